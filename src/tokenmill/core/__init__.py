@@ -1,0 +1,1 @@
+"""Plain data that every layer shares: config, parameters, outputs, messages and errors."""

@@ -1,0 +1,65 @@
+"""What the engine is asked to be, and what it turned out to be once started."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+DType = Literal["float32", "float16", "bfloat16"]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+LoadFormat = Literal["auto", "safetensors", "pt", "dummy"]
+
+# Each row has room for this many logit rules (a biased token, a masked stop token or a bad word),
+# and for as many tokens of bad-word prefixes.
+MAX_LOGIT_RULES = 2048
+
+
+class ModelSource(Struct, frozen=True):
+    """A folder, or a repository on the Hugging Face Hub."""
+
+    name: str
+    revision: str | None = None
+    download_dir: str | None = None
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True):
+    """The engine's settings, in one spelling. None leaves the choice to the device and the model."""
+
+    source: ModelSource
+    load_format: LoadFormat
+    hf_overrides: dict[str, Any]
+    device: Literal["cuda", "cpu"] | None
+    dtype: DType | None
+    max_model_len: int | None
+    allow_long_max_model_len: bool
+    gpu_memory_utilization: float
+    kv_cache_memory_bytes: int | None
+    num_blocks: int | None
+    block_size: int
+    max_num_seqs: int | None
+    max_num_batched_tokens: int | None
+    plan_ahead: bool | None
+    enforce_eager: bool
+    logprobs_mode: LogprobsMode
+    show_progress: bool
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    """The limits that the scheduler works within."""
+
+    num_blocks: int
+    block_size: int
+    num_rows: int
+    max_step_tokens: int
+    max_steps_in_flight: int
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    """What a started engine tells the caller's side, which never reads the model itself."""
+
+    device_name: str
+    dtype: DType
+    vocab_size: int
+    hidden_size: int
+    max_model_len: int
+    eos_token_ids: list[int]
+    capacity: Capacity

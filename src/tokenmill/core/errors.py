@@ -1,0 +1,30 @@
+"""The errors that tokenmill raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """The engine cannot start with these arguments or this checkpoint."""
+
+
+class InvalidRequestError(ValueError):
+    """A request was refused before it was queued. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class RequestFailedError(RuntimeError):
+    """One request failed while it ran. The engine goes on."""
+
+
+class EngineDeadError(RuntimeError):
+    """The engine has stopped, and takes no more requests."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the known name closest to `name`, or nothing."""
+    matches = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""

@@ -1,0 +1,130 @@
+"""What the caller's side and the engine say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tokenmill.core.config import EngineConfig, EngineInfo
+
+# Stands in a prompt's token ids where the caller gave an embedding.
+EMBEDDED = -1
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How one sequence draws its tokens: checked, and free of text and Python objects."""
+
+    seed: int = 0  # 64 bits; already specific to the sample index
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    min_tokens: int = 0
+    masked_until_min_tokens: list[int] = []
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[list[int]] = []
+    num_logprobs: int | None = None
+    num_prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] = []
+
+
+class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
+    """One sequence to generate. The n samples of a prompt are n of these."""
+
+    id: int
+    token_ids: list[int]
+    max_tokens: int
+    sampling: Sampling
+    stop_token_ids: list[int] = []
+    embeds: memoryview | None = None  # one row per EMBEDDED id, in the model's dtype
+    embed_digests: list[bytes] = []  # one per block of the prompt
+    cache_salt: bytes = b""
+    priority: int = 0
+    exports_logits: bool = False  # the caller edits the logits before each draw
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """Drop these requests. With an `error`, each is reported back as failed."""
+
+    ids: list[int]
+    error: str | None = None
+
+
+class EditedLogits(Struct, frozen=True, tag=True):
+    id: int
+    logits: bytes  # float32, [vocab_size]
+
+
+class ResetPrefixCache(Struct, frozen=True, tag=True):
+    pass
+
+
+class Start(Struct, frozen=True, tag=True):
+    config: EngineConfig
+
+
+class Stop(Struct, frozen=True, tag=True):
+    pass
+
+
+class Scores(Struct, frozen=True, array_like=True, gc=False):
+    """The log-probabilities at one position. The position's own token comes first."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    ranks: list[int]
+
+
+class Prefilled(Struct, frozen=True):
+    """What is known about a prompt once its first token is drawn."""
+
+    num_cached_tokens: int
+    queued_s: float
+    scores: list[Scores]  # from the second token on
+
+
+class Update(Struct, array_like=True, gc=False):
+    """What one step did for one request."""
+
+    id: int
+    token_ids: list[int]
+    scores: list[Scores] | None = None
+    prefilled: Prefilled | None = None
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    logits: bytes | None = None  # to be answered with EditedLogits
+
+
+class Stats(Struct, array_like=True):
+    """The engine's load now, and its totals since the start."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    cache_usage: float = 0.0
+    num_preemptions: int = 0
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_generated_tokens: int = 0
+
+
+class Report(Struct, frozen=True, tag=True):
+    updates: list[Update]
+    stats: Stats
+
+
+class Ready(Struct, frozen=True, tag=True):
+    info: EngineInfo
+
+
+class Died(Struct, frozen=True, tag=True):
+    message: str
+    bad_config: bool = False
+
+
+Command = Start | NewRequest | Abort | EditedLogits | ResetPrefixCache | Stop
+Event = Ready | Report | Died

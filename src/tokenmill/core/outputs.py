@@ -1,0 +1,57 @@
+"""What callers get back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None = None  # 1 is the likeliest token
+    decoded_token: str | None = None
+
+
+@dataclass
+class RequestMetrics:
+    """Times of a request's life, in seconds since the epoch."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    time_in_queue: float | None = None
+    first_token_time: float | None = None
+    last_token_time: float | None = None
+    finished_time: float | None = None
+
+
+@dataclass
+class CompletionOutput:
+    """One sample of a request."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None = None  # stop, length, abort or error
+    stop_reason: int | str | None = None  # the stop string or id; None for the end-of-sequence token
+    lora_request: Any = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    """One request's prompt and samples."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]  # zeros where the prompt was embeddings
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics | None = None
+    lora_request: Any = None
+    num_cached_tokens: int | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    error: Exception | None = None  # why the finish reason is "error"
