@@ -1,0 +1,62 @@
+"""The device tensors that tell the kernels about a step."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+NO_ROW = -1  # an item that only pads the step to a graph's shape
+NO_SLOT = -1  # likewise, a token
+UNTIL_MIN_LENGTH = -1  # as a rule's prefix length: the rule holds while the row is shorter than its min_length
+
+
+@dataclass(frozen=True)
+class RowTables:
+    """The state of every running request, one row each. Integers are int32; the rest is float32."""
+
+    token_ids: Tensor  # [num_rows, max_model_len]
+    blocks: Tensor  # [num_rows, max_blocks]
+    length: Tensor  # [num_rows], like all below without a shape; tokens in the cache before this step
+    prompt_length: Tensor
+    min_length: Tensor
+    seed: Tensor  # [num_rows, 2]
+    temperature: Tensor  # 0 is greedy
+    top_k: Tensor  # 0 keeps all
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    frequency_penalty: Tensor
+    presence_penalty: Tensor
+    has_allowed: Tensor
+    allowed: Tensor  # [num_rows, ceil(vocab_size / 32)]; a bit per token, lowest first
+    # A rule adds a bias to one token's logit when the output so far ends with the rule's prefix.
+    num_rules: Tensor
+    rules: Tensor  # [num_rows, max_rules * 3]: token, start in rule_prefixes, prefix length
+    rule_biases: Tensor  # [num_rows, max_rules]
+    rule_prefixes: Tensor  # [num_rows, max_rules]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step. All tensors are int32, and padded alike whenever the same graph is to run them."""
+
+    tables: RowTables
+    block_size: int
+
+    # From the host.
+    rows: Tensor  # [num_items]
+    ends: Tensor  # [num_items]; where each item's tokens end in the flat batch
+    last_tokens: Tensor  # [num_items]; ends - 1
+    actions: Tensor  # [num_items]; see core.step
+    decode_work: Tensor  # these three are described in attention_work
+    merge_work: Tensor
+    prefill_work: Tensor
+
+    # Derived on the device, by locate_tokens.
+    token_ids: Tensor  # [num_tokens]
+    positions: Tensor  # [num_tokens]
+    slots: Tensor  # [num_tokens]
+    next_positions: Tensor  # [num_items]; the position of the token to draw
+
+    # What the twins work out once per step and reuse in every layer.
+    memo: dict[Any, Any] = field(default_factory=dict)

@@ -1,0 +1,27 @@
+"""Picks the kernels that can run on a device."""
+
+import torch
+
+from tokenmill.core.log import logger
+from tokenmill.kernels.interface import Kernels
+
+
+def choose_kernels(device: torch.device) -> Kernels:
+    if device.type != "cuda":
+        return Kernels()
+    try:
+        if torch.cuda.get_device_capability(device) < (8, 0):
+            raise RuntimeError("Triton needs compute capability 8.0 or later")
+        from tokenmill.kernels.gpu.interface import TritonKernels
+
+        kernels = TritonKernels()
+        # Only a real launch shows that Triton has all it needs, such as a C compiler.
+        kernels.silu_and_multiply(torch.zeros(1, 32, device=device))
+    except Exception as error:
+        logger.warning(
+            "Triton cannot run here (%s), so slower PyTorch operators serve, without CUDA graphs. "
+            "On a card from 2020 or later, install triton, a C compiler and Python's headers.",
+            str(error).strip().partition("\n")[0],
+        )
+        return Kernels()
+    return kernels

@@ -1,0 +1,1 @@
+"""The Triton kernels. Each one's contract is the docstring of its twin."""

@@ -1,0 +1,26 @@
+"""The operations that models and workers call, as Triton kernels."""
+
+import torch
+
+from tokenmill.kernels.attention_work import AttentionWork
+from tokenmill.kernels.gpu import attention, layers, linear, logit_edits, rows, sampling
+from tokenmill.kernels.interface import Kernels
+
+
+class TritonKernels(Kernels):
+    name = "Triton"
+    can_be_captured = True
+
+    locate_tokens = staticmethod(rows.locate_tokens)
+    advance_rows = staticmethod(rows.advance_rows)
+    pack_weight = staticmethod(linear.pack_weight)
+    linear = staticmethod(linear.linear)
+    add_rms_norm = staticmethod(layers.add_rms_norm)
+    silu_and_multiply = staticmethod(layers.silu_and_multiply)
+    rotate_and_cache = staticmethod(layers.rotate_and_cache)
+    attend = staticmethod(attention.attend)
+    edit_logits = staticmethod(logit_edits.edit_logits)
+    sample = staticmethod(sampling.sample)
+
+    def attention_work(self, num_heads: int, cache: torch.Tensor) -> AttentionWork:
+        return attention.attention_work(num_heads, cache)

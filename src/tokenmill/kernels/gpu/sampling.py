@@ -1,0 +1,168 @@
+"""Draws tokens in one kernel, with one program per item. The twin explains the method."""
+
+import triton
+from torch import Tensor
+from triton import language as tl
+
+from tokenmill.core.step import NO_TOKEN
+from tokenmill.kernels.batch import RowTables
+from tokenmill.kernels.twins.sampling import HASH_MULTIPLIERS
+
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
+_FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, HASH_MULTIPLIERS)
+_INF = tl.constexpr(float("inf"))
+
+
+def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: RowTables, out: Tensor) -> None:
+    num_items, vocab_size = logits.shape
+    tile = min(8192, triton.next_power_of_2(vocab_size))
+    _sample[(num_items,)](
+        logits, rows, positions, tables.seed, tables.temperature, tables.top_k, tables.top_p, tables.min_p, out,
+        vocab_size, tile, num_warps=max(tile // 512, 1),
+    )  # fmt: skip
+
+
+@triton.jit
+def _sample(
+    all_logits: tl.tensor, rows: tl.tensor, positions: tl.tensor, seeds: tl.tensor,
+    temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor, out: tl.tensor,
+    VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    item = tl.program_id(0)
+    row = tl.load(rows + item)
+    if row < 0:
+        tl.store(out + item, _NO_TOKEN)
+        return
+    logits = all_logits + item.to(tl.int64) * VOCAB_SIZE
+
+    # Each lane keeps the best of the tokens that pass through it.
+    lane_best, lane_start = tl.full((TILE,), -_INF, tl.float32), tl.zeros((TILE,), tl.int32)
+    for start in range(0, VOCAB_SIZE, TILE):
+        x = _load_tile(logits, start, VOCAB_SIZE, TILE)
+        x = tl.where(x == x, x, _INF)
+        lane_start = tl.where(x > lane_best, start, lane_start)
+        lane_best = tl.maximum(x, lane_best)
+    best, token = _first_best(lane_best, lane_start, VOCAB_SIZE, TILE)
+
+    temperature = tl.load(temperatures + row)
+    if tl.abs(best) == _INF:
+        token = tl.full((), _NO_TOKEN, tl.int32)
+    elif temperature > 0:
+        min_p, top_k, top_p = tl.load(min_ps + row), tl.load(top_ks + row), tl.load(top_ps + row)
+        floor = tl.where(min_p > 0, best + temperature * tl.log(tl.maximum(min_p, 1e-37)), -_INF)
+        if top_k > 0:
+            floor = tl.maximum(floor, _kth_largest(logits, top_k, lane_best, best, VOCAB_SIZE, TILE))
+        seed_low, seed_high = tl.load(seeds + 2 * row).to(tl.uint32), tl.load(seeds + 2 * row + 1).to(tl.uint32)
+        position = tl.load(positions + item).to(tl.uint32)
+        low = _mix(seed_low ^ _mix(seed_high + position))
+        high = _mix((seed_high ^ 0xFFFFFFFF) + _mix((seed_low ^ 0xFFFFFFFF) + position))
+
+        rate = 1.4426950408889634 / temperature  # to base 2
+        beaten = tl.full((), -_INF, tl.float32)
+        limit = tl.full((), _INF, tl.float32)
+        is_outside = temperature > 0
+        while is_outside:
+            token, mass = _race(logits, best, rate, floor, beaten, low, high, VOCAB_SIZE, TILE)
+            is_outside = top_p < 1
+            if is_outside:
+                limit = tl.where(limit == _INF, top_p * mass, limit)
+                beaten = tl.load(logits + token)
+                is_outside = beaten < best
+                if is_outside:
+                    is_outside = _mass_above(logits, best, rate, beaten, VOCAB_SIZE, TILE) >= limit
+    tl.store(out + item, token)
+
+
+@triton.jit
+def _load_tile(logits: tl.tensor, start: int, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    token = start + tl.arange(0, TILE)
+    return tl.load(logits + token, token < VOCAB_SIZE, other=-_INF)
+
+
+@triton.jit
+def _first_best(
+    lane_best: tl.tensor, lane_start: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    best = tl.max(lane_best)
+    return best, tl.min(tl.where(lane_best == best, lane_start + tl.arange(0, TILE), VOCAB_SIZE))
+
+
+@triton.jit
+def _kth_largest(
+    logits: tl.tensor, k: int, lane_best: tl.tensor, best: float, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Narrow two logits that bracket the answer until they meet."""
+    # The k-th best lane bounds it from below, and is the answer unless two of the top k share a lane.
+    low, high = tl.full((), -_INF, tl.float32), best
+    if k <= TILE:
+        low = tl.min(lane_best)
+        while low < high:
+            pivot = _between(low, high)
+            if tl.sum((lane_best > pivot).to(tl.int32)) < k:
+                high = tl.max(tl.where(lane_best > pivot, -_INF, lane_best))
+            else:
+                low = tl.min(tl.where(lane_best > pivot, lane_best, _INF))
+        high = best
+    num_passes = 0
+    while low < high:
+        pivot = tl.where(num_passes < 3, low, _between(low, high))
+        counts = tl.zeros((TILE,), tl.int32)
+        above, below = tl.full((TILE,), _INF, tl.float32), tl.full((TILE,), -_INF, tl.float32)
+        for start in range(0, VOCAB_SIZE, TILE):
+            x = _load_tile(logits, start, VOCAB_SIZE, TILE)
+            counts += (x > pivot).to(tl.int32)
+            above = tl.minimum(above, tl.where(x > pivot, x, _INF))
+            below = tl.maximum(below, tl.where(x > pivot, -_INF, x))
+        if tl.sum(counts) < k:
+            high = tl.max(below)
+        else:
+            low = tl.min(above)
+        num_passes += 1
+    return low
+
+
+@triton.jit
+def _between(low: float, high: float) -> tl.tensor:
+    """Return a value from `low` up to, but never at, `high`."""
+    middle = low * 0.5 + high * 0.5
+    return tl.where(middle < high, tl.maximum(middle, low), low)
+
+
+@triton.jit
+def _race(
+    logits: tl.tensor, best: float, rate: float, floor: float, beaten: float, low: int, high: int,
+    VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Return the winner among the logits from `floor` up and above `beaten`, and their total weight."""
+    lane_best, lane_start = tl.full((TILE,), -_INF, tl.float32), tl.zeros((TILE,), tl.int32)
+    mass = tl.zeros((TILE,), tl.float32)
+    for start in range(0, VOCAB_SIZE, TILE):
+        x = _load_tile(logits, start, VOCAB_SIZE, TILE)
+        scaled = tl.where((x >= floor) & (x > beaten), (x - best) * rate, -_INF)
+        mass += tl.exp2(scaled)
+        bits = _mix(_mix((start + tl.arange(0, TILE)).to(tl.uint32) + low) ^ high)
+        u = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+        # -log(1 - u), by its series where the subtraction would lose the digits that matter.
+        exponential = tl.where(u < 0.03, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
+        score = scaled - tl.log2(exponential)
+        lane_start = tl.where(score > lane_best, start, lane_start)
+        lane_best = tl.maximum(score, lane_best)
+    return _first_best(lane_best, lane_start, VOCAB_SIZE, TILE)[1], tl.sum(mass)
+
+
+@triton.jit
+def _mass_above(
+    logits: tl.tensor, best: float, rate: float, value: float, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    mass = tl.zeros((TILE,), tl.float32)
+    for start in range(0, VOCAB_SIZE, TILE):
+        x = _load_tile(logits, start, VOCAB_SIZE, TILE)
+        mass += tl.where(x > value, tl.exp2((x - best) * rate), 0)
+    return tl.sum(mass)
+
+
+@triton.jit
+def _mix(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ (bits >> 16)) * _FIRST_MULTIPLIER
+    bits = (bits ^ (bits >> 15)) * _SECOND_MULTIPLIER
+    return bits ^ (bits >> 16)

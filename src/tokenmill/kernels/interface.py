@@ -1,0 +1,28 @@
+"""The operations that models and workers call."""
+
+import torch
+
+from tokenmill.kernels.attention_work import AttentionWork
+from tokenmill.kernels.twins import attention, layers, linear, logit_edits, rows, sampling
+
+
+class Kernels:
+    """Every operation, served by its PyTorch twin. `TritonKernels` overrides each with its kernel."""
+
+    name = "PyTorch"
+    can_be_captured = False  # the twins read device values on the host, which a CUDA graph cannot
+
+    locate_tokens = staticmethod(rows.locate_tokens)
+    advance_rows = staticmethod(rows.advance_rows)
+    pack_weight = staticmethod(linear.pack_weight)
+    linear = staticmethod(linear.linear)
+    add_rms_norm = staticmethod(layers.add_rms_norm)
+    silu_and_multiply = staticmethod(layers.silu_and_multiply)
+    rotate_and_cache = staticmethod(layers.rotate_and_cache)
+    attend = staticmethod(attention.attend)
+    edit_logits = staticmethod(logit_edits.edit_logits)
+    sample = staticmethod(sampling.sample)
+
+    def attention_work(self, num_heads: int, cache: torch.Tensor) -> AttentionWork | None:
+        """Return how `attend` wants a step cut up, if it does."""
+        return None

@@ -1,0 +1,88 @@
+"""Paged attention by gathering keys and values, and handing them to torch's fused attention."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenmill.kernels.batch import NO_ROW, Batch
+
+_BUNDLE_BYTES = 2 << 20  # of gathered keys and values: they are still in the processor's cache when read
+_MAX_QUERY_TOKENS = 256  # bounds the mask, and skips most of the keys that it would hide
+
+
+@dataclass(frozen=True)
+class _Bundle:
+    """Runs of query tokens, equally long, that attend in one call."""
+
+    num_runs: int
+    tokens: Tensor  # [num_runs * run_length]
+    slots: Tensor  # [num_runs * num_keys]
+    mask: Tensor | None  # [num_runs, 1, run_length, num_keys]
+
+
+def attend(
+    queries: Tensor,  # [num_tokens, num_heads, head_dim]
+    cache: Tensor,  # [num_slots, 2, num_kv_heads, head_dim]; already holds this step's keys and values
+    batch: Batch,
+    scale: float,
+    window: int | None,
+) -> Tensor:  # like queries; undefined for tokens that pad the batch
+    """Let each token attend to its row's tokens up to itself, or to the last `window` of them."""
+    if ("attention", window) not in batch.memo:
+        batch.memo["attention", window] = _bundle(batch, cache, window)
+    num_heads, head_dim = queries.shape[1:]
+    out = queries.new_empty(queries.shape)
+    for bundle in batch.memo["attention", window]:
+        gathered = cache.index_select(0, bundle.slots).unflatten(0, (bundle.num_runs, -1))
+        keys, values = gathered.permute(2, 0, 3, 1, 4)  # [num_runs, num_kv_heads, num_keys, head_dim]
+        selected = queries.index_select(0, bundle.tokens)
+        if len(selected) == bundle.num_runs:
+            # The heads that share a KV head pose as a run of queries, so that they read it once.
+            grouped = selected.view(bundle.num_runs, keys.shape[1], -1, head_dim)
+            result = functional.scaled_dot_product_attention(grouped, keys, values, bundle.mask, scale=scale)
+        else:
+            result = functional.scaled_dot_product_attention(
+                selected.transpose(0, 1)[None], keys, values, bundle.mask, scale=scale, enable_gqa=True
+            ).transpose(1, 2)
+        out.index_copy_(0, bundle.tokens, result.reshape(-1, num_heads, head_dim))
+    return out
+
+
+def _bundle(batch: Batch, cache: Tensor, window: int | None) -> list[_Bundle]:
+    """Give each long run its own bundle, and put single tokens with similar contexts together."""
+    groups: list[list[tuple[int, int, int, int]]] = []  # position, row, first token, run length
+    singles, first = [], 0
+    for row, end, length in zip(batch.rows.tolist(), batch.ends.tolist(), batch.next_positions.tolist(), strict=True):
+        if row != NO_ROW and end - first == 1:
+            singles.append((length - 1, row, first, 1))
+        elif row != NO_ROW:
+            for token in range(first, end, _MAX_QUERY_TOKENS):
+                groups.append([(length - end + token, row, token, min(end - token, _MAX_QUERY_TOKENS))])
+        first = end
+    singles.sort(reverse=True)
+    while singles:
+        size = max(1, _BUNDLE_BYTES // (cache[0].nbytes * (singles[0][0] + 1)))
+        groups.append(singles[:size])
+        del singles[:size]
+    return [_gather_plan(group, batch, cache.dtype, window) for group in groups]
+
+
+def _gather_plan(
+    runs: list[tuple[int, int, int, int]], batch: Batch, dtype: torch.dtype, window: int | None
+) -> _Bundle:
+    device, run_length = batch.rows.device, runs[0][3]
+    starts, rows, firsts, _ = torch.tensor(runs, device=device).T[..., None]
+    offsets = torch.arange(run_length, device=device)
+    query_positions = starts + offsets  # [num_runs, run_length]
+    first_key = 0 if window is None else max(0, runs[-1][0] - window + 1)
+    key_positions = torch.arange(first_key, runs[0][0] + run_length, device=device)
+
+    # Short rows repeat their last slot: a mask would not hide NaN in a slot that belongs to someone else.
+    positions = torch.minimum(key_positions, query_positions[:, -1:])
+    slots = batch.tables.blocks[rows, positions // batch.block_size] * batch.block_size + positions % batch.block_size
+    distances = query_positions[:, None, :, None] - key_positions
+    hidden = distances < 0 if window is None else (distances < 0) | (distances >= window)
+    mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf) if hidden.any() else None
+    return _Bundle(len(runs), (firsts + offsets).flatten(), slots.flatten(), mask)

@@ -1,0 +1,52 @@
+"""The element-wise work between a layer's matrix products."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenmill.kernels.batch import NO_SLOT, Batch
+
+
+def add_rms_norm(
+    residual: Tensor,  # [num_tokens, hidden_size]
+    update: Tensor | None,
+    weight: Tensor,
+    eps: float,
+) -> Tensor:
+    """Add `update` to `residual` in place, and return the normalised sum."""
+    if update is not None:
+        residual += update
+    return functional.rms_norm(residual, weight.shape, weight, eps)
+
+
+def silu_and_multiply(gate_and_up: Tensor) -> Tensor:  # [num_tokens, 2 * width] -> [num_tokens, width]
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return functional.silu(gate).mul_(up)
+
+
+def rotate_and_cache(
+    qkv: Tensor,  # [num_tokens, num_heads + 2 * num_kv_heads, head_dim]
+    cache: Tensor,  # [num_slots, 2, num_kv_heads, head_dim]
+    cos_sin: Tensor,  # [max_model_len, head_dim], float32: half cosines, half sines
+    batch: Batch,
+    head_norms: Tensor | None,  # [2, head_dim]: RMS norm weights of queries and keys
+    eps: float,
+) -> Tensor:  # [num_tokens, num_heads, head_dim], a view of qkv
+    """Apply RoPE to the queries in place, and write the rotated keys and the values to their slots."""
+    num_kv_heads, head_dim = cache.shape[2:]
+    num_heads = qkv.shape[1] - 2 * num_kv_heads
+    if "rope" not in batch.memo:
+        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
+        slots = batch.slots[batch.slots != NO_SLOT].long()
+        batch.memo["rope"] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), slots
+    cos, sin, slots = batch.memo["rope"]
+
+    rotated = qkv[:, :-num_kv_heads]
+    heads = rotated.float()
+    if head_norms is not None:
+        heads = functional.rms_norm(heads, (head_dim,), eps=eps)
+        heads[:, :num_heads] *= head_norms[0]
+        heads[:, num_heads:] *= head_norms[1]
+    torch.addcmul(heads * cos, heads.roll(head_dim // 2, -1), sin, out=rotated)
+    cache.flatten(1, 2).index_copy_(0, slots, qkv[: len(slots), num_heads:])
+    return qkv[:, :num_heads]
