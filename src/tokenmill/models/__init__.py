@@ -1,0 +1,1 @@
+"""One decoder, the families that vary it, and the loader."""

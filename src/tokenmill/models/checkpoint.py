@@ -1,0 +1,64 @@
+"""Finds a checkpoint's weight files, and reads single tensors out of them."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor
+
+from tokenmill.core.config import LoadFormat, ModelSource
+from tokenmill.core.errors import ConfigError
+from tokenmill.core.model_files import fetch, read_json
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    num_elements: int
+    read: Callable[[], Tensor]
+
+
+def open_checkpoint(source: ModelSource, load_format: LoadFormat) -> dict[str, StoredTensor]:
+    """Return every stored tensor by name. The files are mapped, not read."""
+    patterns = {"safetensors": ["model*.safetensors"], "pt": ["pytorch_model*.bin"]}
+    wanted = patterns.get(load_format) or patterns["safetensors"] + patterns["pt"]
+    for pattern in wanted:
+        folder = fetch(source, (pattern, f"{pattern}.index.json"))
+        if files := _weight_files(folder, pattern):
+            return {name: tensor for file in files for name, tensor in _open(file).items()}
+    raise ConfigError(f"{source.name} has no weights: no file matches {' or '.join(wanted)}.")
+
+
+def _weight_files(folder: Path, pattern: str) -> list[Path]:
+    # The index wins, since folders often hold stale shards or a second copy in another layout.
+    whole = folder / pattern.replace("*", "")
+    index = whole.with_name(f"{whole.name}.index.json")
+    if not index.exists():
+        return [whole] if whole.exists() else sorted(folder.glob(pattern))
+    files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    if missing := [file.name for file in files if not file.exists()]:
+        if whole.exists():
+            return [whole]
+        raise ConfigError(f"{index} lists {missing[0]}, which is missing. Download the model again.")
+    return files
+
+
+def _open(file: Path) -> dict[str, StoredTensor]:
+    try:
+        if file.suffix == ".safetensors":
+            handle = safetensors.safe_open(file, framework="pt")
+            sizes = {name: math.prod(handle.get_slice(name).get_shape()) for name in handle.offset_keys()}
+            return {name: StoredTensor(n, functools.partial(handle.get_tensor, name)) for name, n in sizes.items()}
+        with file.open("rb") as stream:
+            is_mappable = stream.read(2) == b"PK"  # files from before torch 1.6 are not
+        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=is_mappable)
+        return {name: StoredTensor(tensor.numel(), tensor.detach) for name, tensor in tensors.items()}
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"{file} is cut short, damaged or holds more than tensors ({reason}). Download it again; "
+            "a git clone needs `git lfs pull`."
+        ) from error

@@ -1,0 +1,49 @@
+"""Reads config.json, as transformers 4 or 5 saved it, without the seconds that importing transformers takes."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenmill.core.errors import ConfigError
+from tokenmill.core.model_files import read_json
+
+HfConfig = dict[str, Any]
+
+
+def read_hf_config(folder: Path, overrides: dict[str, Any]) -> HfConfig:
+    """Return the config with `overrides` applied, in transformers 5's spelling."""
+    config = _modern(read_json(folder / "config.json"))
+    overrides = _modern(overrides)
+    rope = config["rope_parameters"]
+    if "rope_type" in overrides["rope_parameters"]:  # a new scaling replaces the old one's settings
+        rope = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    return config | overrides | {"rope_parameters": rope | overrides["rope_parameters"]}
+
+
+def read_eos_token_ids(folder: Path, config: HfConfig) -> list[int]:
+    path = folder / "generation_config.json"
+    eos = (read_json(path) if path.exists() else {}).get("eos_token_id")
+    eos = config.get("eos_token_id") if eos is None else eos
+    return [] if eos is None else list(eos) if isinstance(eos, list) else [eos]
+
+
+def _modern(config: HfConfig) -> HfConfig:
+    config = dict(config)
+    if old_dtype := config.pop("torch_dtype", None):
+        config.setdefault("dtype", old_dtype)
+    scaling, parameters = config.pop("rope_scaling", None), config.get("rope_parameters") or {}
+    if not isinstance(scaling, dict | None) or not isinstance(parameters, dict):
+        raise ConfigError("rope_scaling and rope_parameters must be JSON objects.")
+    rope = dict(parameters)
+    # People add the old keys to new files, as model cards tell them to.
+    if scaling:
+        rope.pop("rope_type", None)
+        rope |= scaling
+    if old_type := rope.pop("type", None):
+        rope.setdefault("rope_type", old_type)
+    if "rope_type" in rope:
+        kind = str(rope["rope_type"]).lower()
+        rope["rope_type"] = "longrope" if kind == "su" else kind
+    for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings"):
+        if (value := config.pop(key, None)) is not None:
+            rope.setdefault(key, value)
+    return config | {"rope_parameters": rope}
