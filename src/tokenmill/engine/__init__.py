@@ -1,0 +1,1 @@
+"""Decides what runs when: the step loop, the scheduler and the block pool."""

@@ -1,0 +1,40 @@
+"""Runs an engine between a source of commands and a sink for events, in a thread or a process alike."""
+
+import traceback
+from collections.abc import Callable
+
+from tokenmill.core.errors import ConfigError
+from tokenmill.core.messages import Command, Died, Event, Ready, Start, Stats, Stop
+from tokenmill.engine.engine import Engine
+from tokenmill.executor.local import LocalExecutor
+
+# Returns the commands that have arrived. Given True, it first waits for one.
+Receive = Callable[[bool], list[Command]]
+Send = Callable[[Event], None]
+
+
+def run_engine(receive: Receive, send: Send) -> None:
+    """Serve until told to stop. Whatever else ends the engine is reported as its last event."""
+    try:
+        start = receive(True)[0]
+        if isinstance(start, Start):
+            executor = LocalExecutor(start.config)
+            send(Ready(executor.info))
+            _serve(Engine(executor), receive, send)
+    except ConfigError as error:
+        send(Died(str(error), bad_config=True))
+    except Exception:
+        send(Died(traceback.format_exc()))
+
+
+def _serve(engine: Engine, receive: Receive, send: Send) -> None:
+    stats = Stats()
+    while True:
+        for command in receive(engine.is_idle):
+            if isinstance(command, Stop | Start):
+                return
+            engine.handle(command)
+        report = engine.step()
+        if report.updates or report.stats != stats:
+            stats = report.stats
+            send(report)

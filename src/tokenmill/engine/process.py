@@ -1,0 +1,49 @@
+"""The engine as a child process: python -m tokenmill.engine.process SOCKET_FOLDER PARENT_PID."""
+
+import os
+import shutil
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from tokenmill.core.log import configure_logging
+from tokenmill.core.messages import Command, Event
+from tokenmill.engine.loop import run_engine
+
+
+def _die_with_parent(parent_pid: int, socket_folder: Path) -> None:
+    while os.getppid() == parent_pid:
+        time.sleep(0.2)
+    shutil.rmtree(socket_folder, ignore_errors=True)
+    os._exit(1)
+
+
+def main(socket_folder: Path, parent_pid: int) -> None:
+    threading.Thread(target=_die_with_parent, args=(parent_pid, socket_folder), daemon=True).start()
+    configure_logging()
+    context = zmq.Context()
+    commands, events = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+    commands.hwm = events.hwm = 0
+    commands.bind(f"ipc://{socket_folder}/commands")
+    events.connect(f"ipc://{socket_folder}/events")
+    decoder, encoder = msgspec.msgpack.Decoder(list[Command]), msgspec.msgpack.Encoder()
+
+    def receive(wait: bool) -> list[Command]:
+        arrived: list[Command] = []
+        while commands.poll(None if wait and not arrived else 0):
+            arrived += decoder.decode(commands.recv(copy=False).buffer)  # embeddings stay in the frame
+        return arrived
+
+    def send(event: Event) -> None:
+        events.send(encoder.encode(event))
+
+    run_engine(receive, send)
+    context.destroy(linger=2000)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,70 @@
+"""What the engine knows about one request."""
+
+import hashlib
+import time
+from array import array
+
+from tokenmill.core.messages import NewRequest, Scores
+from tokenmill.core.step import CONTINUE, EXPORT, SAMPLE
+
+NO_ROW = -1
+
+
+class Request:
+    def __init__(self, spec: NewRequest, arrival: int) -> None:
+        self.spec = spec
+        self.rank = (spec.priority, arrival)  # lower runs first and is preempted last
+        self.token_ids = list(spec.token_ids)
+        self.num_prompt_tokens = len(spec.token_ids)
+        self.max_length = self.num_prompt_tokens + spec.max_tokens
+        self.stop_token_ids = frozenset(spec.stop_token_ids)
+        self.finished = False
+
+        # Held only while it runs.
+        self.row = NO_ROW
+        self.blocks: list[int] = []
+        self.num_scheduled = 0  # tokens that are in the cache, or will be once the steps in flight end
+        self.num_published = 0  # blocks
+
+        self.num_drawing = 0  # tokens that steps in flight will add
+        self.awaits_logits = False
+        self.edited_logits: bytes | None = None
+        self.is_suspect = False  # it was part of a step that failed
+
+        self.num_to_score = 0 if spec.sampling.num_prompt_logprobs is None else self.num_prompt_tokens - 1
+        self.num_scored = 0  # counts the steps in flight, unlike prompt_scores
+        self.prompt_scores: list[Scores] = []
+        self.arrived_at = time.monotonic()
+        self.queued_s: float | None = None
+        self.num_cached_tokens = 0
+        self._hashes: list[bytes] = []
+
+    def __lt__(self, other: "Request") -> bool:
+        return self.rank < other.rank
+
+    def num_runnable(self) -> int:
+        """Return how many tokens could be computed now."""
+        length = len(self.token_ids) + self.num_drawing
+        return 0 if self.awaits_logits or length >= self.max_length else length - self.num_scheduled
+
+    def action_after(self, count: int) -> int:
+        if self.num_scheduled + count < len(self.token_ids) + self.num_drawing:
+            return CONTINUE
+        # While a token is being drawn, the edited logits on hand are the ones it is drawn from.
+        if self.spec.exports_logits and (self.edited_logits is None or self.num_drawing):
+            return EXPORT
+        return SAMPLE
+
+    def num_skippable(self) -> int:
+        """Return how many tokens may come from the cache: logits exist only for tokens that are computed."""
+        return self.num_scored if self.num_scored < self.num_to_score else len(self.token_ids) - 1
+
+    def block_hashes(self, num_blocks: int, block_size: int) -> list[bytes]:
+        """Return at least `num_blocks` hashes, each of everything that its block's contents depend on."""
+        digests = self.spec.embed_digests
+        for index in range(len(self._hashes), num_blocks):
+            parent = self._hashes[-1] if index else hashlib.sha256(b"salt" + self.spec.cache_salt).digest()
+            tokens = array("i", self.token_ids[index * block_size : (index + 1) * block_size]).tobytes()
+            embeds = digests[index] if index < len(digests) else b""
+            self._hashes.append(hashlib.sha256(parent + tokens + embeds).digest())
+        return self._hashes

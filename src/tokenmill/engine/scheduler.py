@@ -1,0 +1,199 @@
+"""Chooses the tokens of each step, and lends rows and blocks to the requests that it runs."""
+
+import bisect
+import heapq
+import time
+from dataclasses import dataclass, field
+
+from tokenmill.core.config import Capacity
+from tokenmill.core.messages import Stats
+from tokenmill.core.step import EXPORT, SAMPLE, RowStart, Step
+from tokenmill.engine.block_pool import BlockPool
+from tokenmill.engine.request import NO_ROW, Request
+
+
+@dataclass
+class Plan:
+    """A step, and the request behind each of its items."""
+
+    budget: int  # tokens that still fit
+    step: Step = field(default_factory=Step)
+    requests: list[Request] = field(default_factory=list)
+
+
+class Scheduler:
+    """Plans steps without waiting for the results of earlier ones.
+
+    Steps run on the device in the order in which they were planned. So a row or block may be lent again as soon
+    as it is released, and a block may be shared as soon as the step that fills it is planned.
+    """
+
+    def __init__(self, capacity: Capacity, stats: Stats) -> None:
+        self.capacity = capacity
+        self.stats = stats
+        self.pool = BlockPool(capacity.num_blocks)
+        self.running: list[Request] = []  # by rank
+        self._waiting: list[Request] = []  # a heap; finished requests are dropped when they surface
+        self._free_rows = list(reversed(range(capacity.num_rows)))
+
+    def add(self, request: Request) -> None:
+        heapq.heappush(self._waiting, request)
+
+    def finish(self, request: Request) -> None:
+        request.finished = True
+        if request.row != NO_ROW:
+            self._release(request)
+
+    def restart_all(self) -> None:
+        """Trust nothing on the device: every request is computed again."""
+        for request in reversed(list(self.running)):
+            self._release(request)
+            self.add(request)
+        self.pool.forget_all()
+
+    def plan(self) -> Plan | None:
+        plan = Plan(self.capacity.max_step_tokens)
+        self._make_room_for_priority()
+        if not self._plan_suspect(plan):
+            num_preemptions = self.stats.num_preemptions
+            self._plan_running(plan)
+            # A step that had to preempt has no room for newcomers.
+            while plan.budget and num_preemptions == self.stats.num_preemptions:
+                request = self._next_waiting()
+                if request is None or request.is_suspect or not self._admit(request, plan):
+                    break
+        return plan if plan.requests else None
+
+    def _plan_suspect(self, plan: Plan) -> bool:
+        """Give the step to one suspect alone, so that a second failure has an owner."""
+        for request in self.running:
+            if request.is_suspect and request.num_runnable() and not request.num_drawing:
+                return self._extend(request, plan)
+        waiting = self._next_waiting()
+        return waiting is not None and waiting.is_suspect and self._admit(waiting, plan)
+
+    def _plan_running(self, plan: Plan) -> None:
+        # Preemption shortens the list from its end, so it never takes a request that is already in the plan.
+        for request in self.running:
+            if not plan.budget:
+                break
+            if not request.is_suspect:
+                self._extend(request, plan)
+
+    def _make_room_for_priority(self) -> None:
+        while (
+            self.running
+            and (request := self._next_waiting())
+            and request.spec.priority < self.running[-1].spec.priority
+            and self._find_room(request) is None
+        ):
+            self._preempt_last()
+
+    def _next_waiting(self) -> Request | None:
+        """Return the first waiting request, if it is ready to run. Nothing overtakes it, so nothing starves."""
+        while self._waiting and self._waiting[0].finished:
+            heapq.heappop(self._waiting)
+        if not self._waiting or self._waiting[0].num_drawing or self._waiting[0].awaits_logits:
+            return None
+        return self._waiting[0]
+
+    def _find_room(self, request: Request) -> tuple[list[int], int] | None:
+        """Return the cached blocks and the number of new ones that hold all its tokens, if they can be had."""
+        if not self._free_rows:
+            return None
+        block_size = self.capacity.block_size
+        num_skippable = request.num_skippable() // block_size
+        cached = self.pool.match(request.block_hashes(num_skippable, block_size)[:num_skippable])
+        num_new = -(-len(request.token_ids) // block_size) - len(cached)
+        return (cached, num_new) if self.pool.can_take(cached, num_new) else None
+
+    def _admit(self, request: Request, plan: Plan) -> bool:
+        if (room := self._find_room(request)) is None:
+            return False
+        cached, num_new = room
+        heapq.heappop(self._waiting)
+        bisect.insort(self.running, request)
+        request.row = self._free_rows.pop()
+        request.blocks = self.pool.take(cached, num_new)
+        request.num_published = len(cached)
+        request.num_scheduled = len(cached) * self.capacity.block_size
+        if request.queued_s is None:
+            request.queued_s = time.monotonic() - request.arrived_at
+            request.num_cached_tokens = request.num_scheduled
+            self.stats.num_prompt_tokens += request.num_prompt_tokens
+            self.stats.num_cached_tokens += request.num_cached_tokens
+        start = RowStart(
+            row=request.row,
+            token_ids=list(request.token_ids),
+            num_prompt_tokens=request.num_prompt_tokens,
+            num_computed=request.num_scheduled,
+            blocks=list(request.blocks),
+            sampling=request.spec.sampling,
+            embeds=request.spec.embeds,
+        )
+        plan.step.new_rows.append(start)
+        return self._extend(request, plan)
+
+    def _extend(self, request: Request, plan: Plan) -> bool:
+        """Add as many of a running request's next tokens as fit."""
+        step, start = plan.step, request.num_scheduled
+        count = min(request.num_runnable(), plan.budget)
+        if not count:
+            return False
+        while start + count > len(request.blocks) * self.capacity.block_size:
+            if not self._grow(request, step):
+                return False
+
+        item, action = len(step.rows), request.action_after(count)
+        step.rows.append(request.row)
+        step.counts.append(count)
+        step.starts.append(start)
+        step.actions.append(action)
+        plan.requests.append(request)
+        plan.budget -= count
+        request.num_scheduled += count
+        if action == SAMPLE:
+            request.num_drawing += 1
+            if request.edited_logits is not None:
+                step.edited_logits[item] = request.edited_logits
+        elif action == EXPORT:
+            request.awaits_logits = True
+            request.num_scheduled -= 1
+        if request.num_scored < request.num_to_score and request.num_scored < start + count:
+            end = min(start + count, request.num_to_score)
+            step.scored_positions[item] = (request.num_scored, end)
+            request.num_scored = end
+        if request.num_scheduled >= (request.num_published + 1) * self.capacity.block_size:
+            self._publish(request)
+        return True
+
+    def _grow(self, request: Request, step: Step) -> bool:
+        """Add a block, preempting for it if need be. Return False if `request` itself had to go."""
+        while not self.pool.num_free:
+            if self._preempt_last() is request:
+                return False
+        [block] = self.pool.take([], 1)
+        step.new_blocks.append((request.row, len(request.blocks), block))
+        request.blocks.append(block)
+        return True
+
+    def _publish(self, request: Request) -> None:
+        block_size = self.capacity.block_size
+        num_full = min(request.num_scheduled, len(request.token_ids)) // block_size
+        hashes = request.block_hashes(num_full, block_size)
+        for index in range(request.num_published, num_full):
+            self.pool.publish(request.blocks[index], hashes[index])
+        request.num_published = num_full
+
+    def _preempt_last(self) -> Request:
+        request = self.running[-1]
+        self._release(request)
+        self.add(request)
+        self.stats.num_preemptions += 1
+        return request
+
+    def _release(self, request: Request) -> None:
+        del self.running[bisect.bisect_left(self.running, request)]
+        self._free_rows.append(request.row)
+        self.pool.release(request.blocks)
+        request.row, request.blocks, request.num_scheduled = NO_ROW, [], 0

@@ -1,0 +1,21 @@
+"""What the engine needs from its workers, wherever they live."""
+
+from typing import Protocol
+
+from tokenmill.core.config import EngineInfo
+from tokenmill.core.step import Step, StepResult
+
+
+class Executor(Protocol):
+    """A queue of steps, which run and end in the order in which they were submitted."""
+
+    info: EngineInfo
+
+    def submit(self, step: Step) -> None:
+        """Start a step, if possible without waiting for it or for earlier ones."""
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest step."""
+
+    def reset(self) -> None:
+        """Drop every step in flight after a failure. Raise if the device is beyond use."""

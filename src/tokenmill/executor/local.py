@@ -1,0 +1,24 @@
+"""One worker, in the engine's own process."""
+
+from collections import deque
+from collections.abc import Callable
+
+from tokenmill.core.config import EngineConfig
+from tokenmill.core.step import Step, StepResult
+from tokenmill.worker.start import start_worker
+
+
+class LocalExecutor:
+    def __init__(self, config: EngineConfig) -> None:
+        self._runner, self.info = start_worker(config)
+        self._launched: deque[Callable[[], StepResult]] = deque()
+
+    def submit(self, step: Step) -> None:
+        self._launched.append(self._runner.launch(step))
+
+    def collect(self) -> StepResult:
+        return self._launched.popleft()()
+
+    def reset(self) -> None:
+        self._launched.clear()
+        self._runner.drain()

@@ -1,0 +1,69 @@
+"""CUDA graphs, as a cache: a step is padded to a captured shape if there is one, and otherwise runs eagerly."""
+
+import bisect
+from collections.abc import Callable, Iterable
+
+import torch
+
+from tokenmill.worker.inputs import Shape
+
+Stage = Callable[[Shape], None]
+
+# Up to here, launching a mixed step's kernels one by one can take longer than running them.
+_MAX_MIXED_TOKENS = 2048
+
+
+class Buckets:
+    """The shapes that get graphs. They are finer where padding costs more."""
+
+    def __init__(self, num_rows: int, max_step_tokens: int) -> None:
+        self._max_items = min(num_rows, max_step_tokens)
+        items = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1025, 64)]
+        tokens = [16, 32, 64, *range(128, 1024, 128), *range(1024, _MAX_MIXED_TOKENS + 1, 256)]
+        self._items = sorted({min(size, self._max_items) for size in items})
+        self._tokens = sorted({min(size, max_step_tokens) for size in tokens})
+
+    def decode_shapes(self) -> list[Shape]:
+        return [Shape(size, size, True) for size in self._items]
+
+    def mixed_shapes(self) -> list[Shape]:
+        return [Shape(size, min(size, self._max_items), False) for size in self._tokens]
+
+    def pad(self, shape: Shape) -> Shape:
+        if shape.decodes_only:
+            size = _round_up(shape.num_items, self._items)
+            return Shape(size, size, True)
+        if shape.num_tokens > self._tokens[-1]:
+            return shape._replace(num_items=_round_up(shape.num_items, self._items))
+        size = _round_up(shape.num_tokens, self._tokens)
+        return Shape(size, min(size, self._max_items), False)
+
+
+def _round_up(size: int, buckets: list[int]) -> int:
+    return buckets[bisect.bisect_left(buckets, size)] if size <= buckets[-1] else size
+
+
+class Graphs:
+    """Runs stages, each a function of a shape that reads and writes only tensors at fixed addresses."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[tuple[str, Shape], torch.cuda.CUDAGraph] = {}
+
+    def run(self, stage: Stage, shape: Shape) -> None:
+        if graph := self._graphs.get((stage.__name__, shape)):
+            graph.replay()
+        else:
+            stage(shape)
+
+    def capture(self, runs: Iterable[tuple[Stage, Shape]]) -> None:
+        """Capture these runs, whose kernels must be compiled already."""
+        # Stages never overlap and keep nothing, so they share one pool, which the largest sizes.
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for stage, shape in sorted(runs, key=lambda run: -run[1].num_tokens):
+                graph = self._graphs[stage.__name__, shape] = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, "thread_local")  # the caller's threads may use the GPU meanwhile
+                stage(shape)
+                graph.capture_end()
+        torch.cuda.synchronize()

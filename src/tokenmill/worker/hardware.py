@@ -1,0 +1,48 @@
+"""Choices that follow from the hardware: the device, the dtype and the size of a step."""
+
+import torch
+
+from tokenmill.core.config import DType, EngineConfig
+from tokenmill.core.errors import ConfigError
+
+_MAX_ROW_TOKENS = 1 << 28  # by default, the rows' token table takes at most 1 GiB
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    if config.device == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if config.device == "cuda":
+        raise ConfigError(
+            "device='cuda' was asked for, but torch finds no GPU. Check the driver and CUDA_VISIBLE_DEVICES, "
+            "or leave device out to use the CPU."
+        )
+    return torch.device("cpu")
+
+
+def choose_dtype(asked: DType | None, stored: str | None, device: torch.device) -> DType:
+    if device.type == "cuda":
+        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+        if asked == "bfloat16" and not has_bfloat16:
+            raise ConfigError("This GPU has no bfloat16, which needs compute capability 8.0. Use dtype='float16'.")
+        return asked or ("bfloat16" if has_bfloat16 and stored != "float16" else "float16")
+    # Without instructions of its own, a 16-bit product is many times slower than one in float32.
+    features = torch.cpu.get_capabilities()
+    if stored == "bfloat16" and any(map(features.get, ("avx512_bf16", "amx_bf16"))):
+        return asked or "bfloat16"
+    if stored == "float16" and any(map(features.get, ("avx512_fp16", "amx_fp16"))):
+        return asked or "float16"
+    return asked or "float32"
+
+
+def choose_step_limits(config: EngineConfig, device: torch.device, max_model_len: int) -> tuple[int, int]:
+    """Return the number of rows, and the most tokens in a step."""
+    if device.type == "cpu":
+        num_rows, num_tokens = 128, 512
+    elif torch.cuda.get_device_properties(device).total_memory >= 70 << 30:
+        num_rows, num_tokens = 1024, 8192
+    else:
+        num_rows, num_tokens = 256, 4096
+    num_rows = config.max_num_seqs or max(1, min(num_rows, _MAX_ROW_TOKENS // max_model_len))
+    return num_rows, config.max_num_batched_tokens or max(num_tokens, num_rows)

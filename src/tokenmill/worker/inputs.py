@@ -1,0 +1,87 @@
+"""Turns a step into the tensors of a Batch, at fixed addresses that CUDA graphs can rely on."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tokenmill.core.step import Step
+from tokenmill.kernels.attention_work import PIECE_WIDTH, AttentionWork
+from tokenmill.kernels.batch import NO_ROW, Batch, RowTables
+from tokenmill.worker.transfer import staged
+
+
+class Shape(NamedTuple):
+    """The sizes that a step is padded to."""
+
+    num_tokens: int
+    num_items: int
+    decodes_only: bool
+
+
+class StepInputs:
+    def __init__(self, largest: Shape, tables: RowTables, block_size: int, work: AttentionWork | None) -> None:
+        self._tables, self._block_size, self._work = tables, block_size, work
+        self._device = tables.length.device
+        self._offsets: dict[str, int] = {}
+        size = 0
+        for name, length in self._lengths(largest).items():
+            self._offsets[name] = size
+            size += -(-length // 4) * 4
+        # What the host sends shares one buffer, so that it travels in one copy.
+        self._words = self._zeros(size)
+        self._token_ids, self._positions, self._slots = (self._zeros(largest.num_tokens) for _ in range(3))
+        self._next_positions = self._zeros(largest.num_items)
+
+    def write(self, step: Step, shape: Shape) -> None:
+        """Send `step` to the device, padded so that `batch` may view it in `shape` or with fewer items."""
+        lengths = self._lengths(shape)
+        last = "decode_work" if shape.decodes_only else "prefill_work"
+        words = np.zeros(self._offsets[last] + lengths[last], np.int32)
+        host = {name: words[offset : offset + lengths[name]] for name, offset in self._offsets.items()}
+
+        num_items = len(step.rows)
+        rows, counts = np.array(step.rows, np.int32), np.array(step.counts, np.int32)
+        ends = np.cumsum(counts, dtype=np.int32)
+        host["rows"][:num_items], host["rows"][num_items:] = rows, NO_ROW
+        host["ends"][:num_items], host["ends"][num_items:] = ends, ends[-1] if num_items else 0
+        host["last_tokens"][:num_items] = ends - 1
+        host["actions"][:num_items] = step.actions
+        host["merge_work"][:] = -1
+        if self._work:
+            firsts, starts, is_single = ends - counts, np.array(step.starts, np.int32), counts == 1
+            pieces, merges = self._work.decode(rows[is_single], firsts[is_single], starts[is_single] + 1)
+            host["decode_work"][: pieces.size], host["merge_work"][: len(merges)] = pieces.ravel(), merges
+            if not shape.decodes_only:
+                is_long = ~is_single
+                pieces = self._work.prefill(rows[is_long], firsts[is_long], counts[is_long], starts[is_long])
+                host["prefill_work"][: pieces.size] = pieces.ravel()
+        self._words[: len(words)].copy_(staged(words, self._device), non_blocking=True)
+
+    def batch(self, shape: Shape) -> Batch:
+        views = {name: self._words[self._offsets[name] :][:length] for name, length in self._lengths(shape).items()}
+        for name in ("decode_work", "prefill_work"):
+            views[name] = views[name].view(-1, PIECE_WIDTH)
+        return Batch(
+            tables=self._tables,
+            block_size=self._block_size,
+            token_ids=self._token_ids[: shape.num_tokens],
+            positions=self._positions[: shape.num_tokens],
+            slots=self._slots[: shape.num_tokens],
+            next_positions=self._next_positions[: shape.num_items],
+            memo={},
+            **views,
+        )
+
+    def _lengths(self, shape: Shape) -> dict[str, int]:
+        lengths = dict.fromkeys(("rows", "ends", "last_tokens", "actions"), shape.num_items)
+        lengths |= {"merge_work": 0, "decode_work": 0, "prefill_work": 0}
+        if self._work:
+            lengths["merge_work"] = self._work.max_merge(shape.num_items)
+            lengths["decode_work"] = self._work.max_decode(shape.num_items) * PIECE_WIDTH
+            if not shape.decodes_only:
+                lengths["prefill_work"] = self._work.max_prefill(shape.num_items, shape.num_tokens) * PIECE_WIDTH
+        return lengths
+
+    def _zeros(self, length: int) -> torch.Tensor:
+        return torch.zeros(length, dtype=torch.int32, device=self._device)

@@ -1,0 +1,43 @@
+"""Decides how much memory the KV cache gets."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from tokenmill.core.log import logger
+
+GIB = 1 << 30
+_CPU_SHARE = 0.25
+_GPU_MARGIN_BYTES = 512 << 20  # for CUDA graphs, and for kernels that are loaded on first use
+
+
+class MemoryBudget:
+    """Made before the model loads, and asked after a rehearsal of the largest step."""
+
+    def __init__(self, device: torch.device, gpu_memory_utilization: float) -> None:
+        self._device, self._utilization = device, gpu_memory_utilization
+        self._reserved_before = torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+    def cache_bytes(self) -> int:
+        if self._device.type == "cpu":
+            return int(_available_host_bytes() * _CPU_SHARE)
+        # Only our own allocations count against the share, so that engines can start side by side on one card.
+        free, total = torch.cuda.mem_get_info(self._device)
+        used = torch.cuda.memory_reserved(self._device) - self._reserved_before
+        allowed = int(total * self._utilization) - used
+        if allowed > free:
+            logger.warning(
+                "gpu_memory_utilization=%s leaves %.1f GiB for the KV cache, but only %.1f GiB of the GPU is free. "
+                "The cache takes what is free.", self._utilization, allowed / GIB, free / GIB,
+            )  # fmt: skip
+        return min(allowed, free - _GPU_MARGIN_BYTES) - _GPU_MARGIN_BYTES
+
+
+def _available_host_bytes() -> int:
+    available = psutil.virtual_memory().available
+    try:  # a container's limit is not in the machine's figures
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
+        return available
+    return min(available, limit - psutil.Process().memory_info().rss)

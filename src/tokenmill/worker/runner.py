@@ -1,0 +1,107 @@
+"""Runs steps on one device."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tokenmill.core.config import EngineConfig
+from tokenmill.core.step import Step, StepResult
+from tokenmill.kernels.interface import Kernels
+from tokenmill.models.decoder import Decoder
+from tokenmill.worker.embeds import PromptEmbeds
+from tokenmill.worker.graphs import Buckets, Graphs, Stage
+from tokenmill.worker.inputs import Shape, StepInputs
+from tokenmill.worker.rows import Rows
+from tokenmill.worker.sampler import Sampler
+
+
+class Runner:
+    def __init__(
+        self, config: EngineConfig, kernels: Kernels, model: Decoder, num_rows: int, max_step_tokens: int, length: int
+    ) -> None:
+        self._kernels, self._model, self._block_size = kernels, model, config.block_size
+        self._device, dtype, spec = model.embeddings.device, model.embeddings.dtype, model.spec
+        self._largest = Shape(max_step_tokens, min(num_rows, max_step_tokens), False)
+        self._hidden = torch.zeros(max_step_tokens, spec.hidden_size, dtype=dtype, device=self._device)
+        self._caches: list[Tensor] = []
+        self.allocate_cache(num_blocks=1)
+
+        self._rows = Rows(num_rows, length, config.block_size, spec.vocab_size, self._device)
+        work = kernels.attention_work(spec.num_heads, self._caches[0])
+        self._inputs = StepInputs(self._largest, self._rows.tables, config.block_size, work)
+        self._embeds = PromptEmbeds(max_step_tokens, spec.hidden_size, dtype, self._device)
+        self._graphs = Graphs()
+        self._uses_graphs = kernels.can_be_captured and self._device.type == "cuda" and not config.enforce_eager
+        self._buckets = Buckets(num_rows, max_step_tokens)
+        self._sampler = Sampler(
+            kernels, model, self._rows, self._inputs, self._graphs, self._hidden, config.logprobs_mode
+        )
+
+    @property
+    def block_bytes(self) -> int:
+        slot_size = sum(math.prod(layer.attention.slot_shape) for layer in self._model.layers)
+        return slot_size * self._block_size * self._hidden.itemsize
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        # Left uninitialised: no kernel reads a slot before it is written, and a CPU commits pages on first use.
+        num_slots = num_blocks * self._block_size
+        self._caches = [self._hidden.new_empty(num_slots, *layer.attention.slot_shape) for layer in self._model.layers]
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        """Queue a step on the device, and return the function that waits for its result."""
+        num_items, num_tokens = len(step.rows), sum(step.counts)
+        shape, sampled = Shape(num_tokens, num_items, num_tokens == num_items), Shape(num_items, num_items, True)
+        if self._uses_graphs:
+            shape, sampled = self._buckets.pad(shape), self._buckets.pad(sampled)
+            shape = shape._replace(num_items=max(shape.num_items, sampled.num_items))
+        self._rows.update(step)
+        self._embeds.update(step)
+        self._inputs.write(step, shape)
+        self._graphs.run(self.forward, shape)
+        read = self._sampler.launch(step, sampled)
+        if self._device.type == "cpu":
+            return read
+        done = torch.cuda.Event()
+        done.record()
+
+        def wait_and_read() -> StepResult:
+            done.synchronize()
+            return read()
+
+        return wait_and_read
+
+    def forward(self, shape: Shape) -> None:
+        batch = self._inputs.batch(shape)
+        self._kernels.locate_tokens(batch)
+        looked_up = self._model.embed(batch.token_ids.clamp(min=0))
+        embeds = torch.where(batch.token_ids[:, None] < 0, self._embeds.supplied[: shape.num_tokens], looked_up)
+        self._hidden[: shape.num_tokens] = self._model(embeds, self._caches, batch)
+
+    def drain(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+
+    @torch.inference_mode()
+    def rehearse(self) -> None:
+        """Run steps of pure padding: that compiles every kernel, and takes as much memory as any step will."""
+        self._inputs.write(Step(), self._largest)
+        self.forward(self._largest)
+        most = self._largest.num_items
+        for size in sorted({1, min(2, most), most}):  # the products have kernels for one, a few and many rows
+            for stage in self._stages():
+                stage(Shape(size, size, True))
+        self.forward(Shape(min(2, self._largest.num_tokens), 1, False))
+        self._sampler.rehearse_scores()
+        self.drain()
+
+    @torch.inference_mode()
+    def capture_graphs(self) -> None:
+        if self._uses_graphs:
+            runs = [(stage, shape) for shape in self._buckets.decode_shapes() for stage in self._stages()]
+            self._graphs.capture(runs + [(self.forward, shape) for shape in self._buckets.mixed_shapes()])
+
+    def _stages(self) -> tuple[Stage, ...]:
+        return self.forward, self._sampler.project, self._sampler.draw

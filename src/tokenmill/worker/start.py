@@ -1,0 +1,114 @@
+"""Starts a worker: reads the model, sizes the cache and captures the graphs."""
+
+import time
+
+import torch
+
+from tokenmill.core.config import Capacity, EngineConfig, EngineInfo
+from tokenmill.core.errors import ConfigError
+from tokenmill.core.log import logger
+from tokenmill.core.model_files import fetch
+from tokenmill.kernels.choose import choose_kernels
+from tokenmill.models.checkpoint import open_checkpoint
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.families import describe
+from tokenmill.models.hf_config import read_eos_token_ids, read_hf_config
+from tokenmill.models.loader import Loader
+from tokenmill.models.rope import context_lengths, rope_table
+from tokenmill.models.spec import DecoderSpec
+from tokenmill.worker.hardware import choose_device, choose_dtype, choose_step_limits
+from tokenmill.worker.memory import GIB, MemoryBudget
+from tokenmill.worker.runner import Runner
+
+_MAX_SLOTS = 2**31 - 1  # slots are int32
+
+
+def start_worker(config: EngineConfig) -> tuple[Runner, EngineInfo]:
+    try:
+        return _start(config)
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            "The model and its cache do not fit in the GPU's free memory. Free the GPU, use a smaller model, or lower "
+            f"max_num_batched_tokens, max_num_seqs or the cache size. {str(error).partition(' If reserved')[0]}"
+        ) from error
+
+
+def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
+    began = time.perf_counter()
+    folder = fetch(config.source, ("config.json", "generation_config.json"))
+    hf_config = read_hf_config(folder, config.hf_overrides)
+    spec = describe(hf_config)
+    length = _context_length(config, spec)
+    cos_sin = rope_table(spec, length)
+    device = choose_device(config)
+    dtype = choose_dtype(config.dtype, hf_config.get("dtype"), device)
+    budget = MemoryBudget(device, config.gpu_memory_utilization)
+    kernels = choose_kernels(device)
+
+    stored = None if config.load_format == "dummy" else open_checkpoint(config.source, config.load_format)
+    loader = Loader(stored, device, getattr(torch, dtype), config.show_progress)
+    model = Decoder(kernels, loader, spec, cos_sin.to(device))
+    loaded = time.perf_counter()
+
+    num_rows, max_step_tokens = choose_step_limits(config, device, length)
+    runner = Runner(config, kernels, model, num_rows, max_step_tokens, length)
+    if device.type == "cuda":
+        runner.rehearse()
+    num_blocks = config.num_blocks or min(
+        (config.kv_cache_memory_bytes or budget.cache_bytes()) // runner.block_bytes,
+        _MAX_SLOTS // config.block_size,
+    )
+    length = _fit_context(config, length, max(num_blocks, 0) * config.block_size)
+    runner.allocate_cache(num_blocks)
+    runner.capture_graphs()
+
+    plans_ahead = device.type == "cuda" if config.plan_ahead is None else config.plan_ahead
+    info = EngineInfo(
+        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        dtype=dtype,
+        vocab_size=spec.vocab_size,
+        hidden_size=spec.hidden_size,
+        max_model_len=length,
+        eos_token_ids=read_eos_token_ids(folder, hf_config),
+        capacity=Capacity(
+            num_blocks=num_blocks,
+            block_size=config.block_size,
+            num_rows=num_rows,
+            max_step_tokens=max_step_tokens,
+            max_steps_in_flight=2 if plans_ahead else 1,
+        ),
+    )
+    logger.info(
+        "%s runs on %s in %s with %s kernels. The KV cache holds %s tokens (%.1f GiB). "
+        "Loading took %.1f s, and warming up %.1f s.",
+        config.source.name, info.device_name, dtype, kernels.name, f"{num_blocks * config.block_size:,}",
+        num_blocks * runner.block_bytes / GIB, loaded - began, time.perf_counter() - loaded,
+    )  # fmt: skip
+    return runner, info
+
+
+def _context_length(config: EngineConfig, spec: DecoderSpec) -> int:
+    default, longest = context_lengths(spec)
+    if config.max_model_len and config.max_model_len > longest and not config.allow_long_max_model_len:
+        raise ConfigError(
+            f"max_model_len={config.max_model_len} is longer than the model's {longest} positions. Lower it, give "
+            "a RoPE scaling in hf_overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect poor text past them."
+        )
+    return config.max_model_len or default
+
+
+def _fit_context(config: EngineConfig, length: int, num_slots: int) -> int:
+    """Return a context length that one request can fill, so that the oldest request can always go on."""
+    if length <= num_slots:
+        return length
+    fix = "Raise gpu_memory_utilization, kv_cache_memory_bytes or num_gpu_blocks_override"
+    if num_slots < 2:
+        raise ConfigError(f"No memory is left for the KV cache. {fix}, or use a smaller model.")
+    if config.max_model_len:
+        raise ConfigError(
+            f"The KV cache holds {num_slots} tokens, fewer than max_model_len={length}. {fix}, or lower max_model_len."
+        )
+    logger.warning(
+        "The context is %d tokens, not the model's %d: the KV cache holds no more. %s.", num_slots, length, fix
+    )
+    return num_slots

@@ -1,0 +1,22 @@
+"""Copies between host and device that never make the host wait."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def staged(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Return `array` in memory that `device` reads on its own. torch reuses it only once the copy is over."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory()
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return staged(array, device).to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Start a copy to the host. It may be read once the device has got this far."""
+    return tensor.clone() if tensor.is_cpu else tensor.to("cpu", non_blocking=True)
