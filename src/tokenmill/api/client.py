@@ -1,0 +1,132 @@
+"""The caller's end of an engine that runs in a thread or in a child process."""
+
+import ctypes
+import os
+import queue
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import Protocol
+
+import msgspec
+import zmq
+
+from tokenmill.core.messages import Command, Died, Event, Stop
+
+_POLL_MS = 100
+_STOPPED = Died("The engine was shut down.")
+
+
+class EngineClient(Protocol):
+    """Any thread may call any method."""
+
+    def send(self, commands: list[Command]) -> None:
+        """Deliver the commands together, so that the same step sees them all."""
+
+    def receive(self) -> Event:
+        """Wait for the next event. An engine that is gone gives Died."""
+
+    def close(self) -> None: ...
+
+
+def has_gpu() -> bool:
+    """Ask the NVIDIA driver, which takes milliseconds where importing torch takes seconds."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    try:
+        driver = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return False
+    if driver.nvmlInit_v2() != 0:
+        return False
+    count = ctypes.c_uint()
+    driver.nvmlDeviceGetCount_v2(ctypes.byref(count))
+    driver.nvmlShutdown()
+    return count.value > 0
+
+
+class ThreadClient:
+    """Ctrl+C reaches only the main thread, so it cannot leave the engine halfway through a step."""
+
+    def __init__(self) -> None:
+        from tokenmill.engine.loop import run_engine
+
+        self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._thread = threading.Thread(
+            target=run_engine, args=(self._next_commands, self._events.put), name="tokenmill-engine", daemon=True
+        )
+        self._thread.start()
+
+    def send(self, commands: list[Command]) -> None:
+        self._commands.put(commands)
+
+    def receive(self) -> Event:
+        while self._thread.is_alive() or not self._events.empty():
+            try:
+                return self._events.get(timeout=_POLL_MS / 1000)
+            except queue.Empty:
+                continue
+        return _STOPPED
+
+    def close(self) -> None:
+        self.send([Stop()])
+        # A thread that is inside torch when Python exits aborts the process.
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _next_commands(self, wait: bool) -> list[Command]:
+        commands: list[Command] = []
+        while (wait and not commands) or not self._commands.empty():
+            commands += self._commands.get()
+        return commands
+
+
+class ProcessClient:
+    def __init__(self) -> None:
+        # Only this user can enter the folder. A socket's path must stay under about 100 bytes.
+        base = tempfile.gettempdir()
+        self._folder = tempfile.mkdtemp(prefix="tokenmill-", dir=base if len(base) < 70 else "/tmp")
+        self._context = zmq.Context()
+        self._commands, self._events = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
+        self._commands.hwm = self._events.hwm = 0
+        self._events.bind(f"ipc://{self._folder}/events")
+        self._commands.connect(f"ipc://{self._folder}/commands")  # so that it queues until the child is there
+        self._decoder = msgspec.msgpack.Decoder(Event)
+        self._send_lock, self._receive_lock = threading.RLock(), threading.RLock()
+        self._is_closed, self._owner_pid = False, os.getpid()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tokenmill.engine.process", self._folder, str(self._owner_pid)],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},  # it imports what we would
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl+C in a terminal is for the caller alone
+        )
+
+    def send(self, commands: list[Command]) -> None:
+        message = msgspec.msgpack.encode(commands)
+        with self._send_lock:
+            if not self._is_closed:
+                self._commands.send(message, copy=False)
+
+    def receive(self) -> Event:
+        with self._receive_lock:
+            while not self._is_closed:
+                status = self._process.poll()
+                if self._events.poll(_POLL_MS):
+                    return self._decoder.decode(self._events.recv())
+                if status is not None and not self._is_closed:
+                    cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+                    return Died(f"The engine's process {cause}.")
+        return _STOPPED
+
+    def close(self) -> None:
+        if self._is_closed or os.getpid() != self._owner_pid:  # a fork of the caller does not own the engine
+            return
+        self._is_closed = True
+        self._process.kill()  # it holds nothing that must be saved
+        self._process.wait()
+        with self._send_lock, self._receive_lock:
+            self._context.destroy(linger=0)
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,50 @@
+"""Checks prompt embeddings, and turns them into bytes that the engine can hash and carry."""
+
+import hashlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from tokenmill.core.config import EngineInfo
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.messages import EMBEDDED
+
+
+def check_shape(embeds: Any, info: EngineInfo) -> Any:
+    """Return the caller's tensor as a [num_tokens, hidden_size] view."""
+    torch = sys.modules.get("torch")  # whoever holds a tensor has imported it
+    if torch is None or not isinstance(embeds, torch.Tensor):
+        raise _refuse(f"a {type(embeds).__name__}", info)
+    if not embeds.is_floating_point() or embeds.layout != torch.strided or embeds.is_meta or embeds.is_nested:
+        raise _refuse(f"a {embeds.layout} tensor of {embeds.dtype} on {embeds.device}", info)
+    view = embeds.detach()[0] if embeds.ndim == 3 and len(embeds) == 1 else embeds.detach()
+    if view.ndim != 2 or view.shape[1] != info.hidden_size or not len(view):
+        raise _refuse(f"shape {list(embeds.shape)}", info)
+    return view
+
+
+def to_bytes(embeds: Any, info: EngineInfo) -> memoryview:
+    """Copy the rows to the host in the model's dtype. The caller may then do as it likes with its tensor."""
+    import torch
+
+    rows = torch.empty(embeds.shape, dtype=getattr(torch, info.dtype), device="cpu").copy_(embeds)
+    if not all(bound.isfinite() for bound in rows.aminmax()):
+        raise _refuse(f"NaN, infinity or values too large for {info.dtype}", info)
+    return rows.view(torch.uint8).numpy().reshape(-1).data
+
+
+def block_digests(embeds: memoryview, token_ids: list[int], block_size: int) -> list[bytes]:
+    """Hash the embeddings that fall in each block of the prompt."""
+    counts = np.add.reduceat(np.array(token_ids) == EMBEDDED, range(0, len(token_ids), block_size), dtype=np.int64)
+    ends = (np.cumsum(counts) * (len(embeds) // counts.sum())).tolist()
+    spans = zip([0, *ends], ends, strict=False)
+    return [hashlib.sha256(embeds[begin:end]).digest() if end > begin else b"" for begin, end in spans]
+
+
+def _refuse(got: str, info: EngineInfo) -> InvalidRequestError:
+    shapes = f"[num_tokens, {info.hidden_size}] or [1, num_tokens, {info.hidden_size}]"
+    return InvalidRequestError(
+        f"prompt_embeds must be a dense tensor of finite floats, of shape {shapes} with at least one token; got {got}.",
+        "prompt_embeds",
+    )

@@ -1,0 +1,65 @@
+"""The engine for callers who drive it step by step."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from tokenmill.api.args import EngineArgs
+from tokenmill.api.frontend import Frontend
+from tokenmill.api.prompts import PromptType
+from tokenmill.core.outputs import RequestOutput
+from tokenmill.core.sampling_params import SamplingParams
+
+
+class LLMEngine:
+    """Requests run from the moment they are added; `step` hands over their progress. Use it from one thread."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self.frontend = Frontend(engine_args, offline=True)
+        self._finalizer = weakref.finalize(self, self.frontend.shut_down)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> Self:
+        return cls(engine_args)
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        arrival_time: float | None = None,
+        lora_request: object = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+    ) -> str:
+        request = self.frontend.prepare(request_id, prompt, params, priority, tokenization_kwargs, lora_request)
+        request.metrics.arrival_time = arrival_time or request.metrics.arrival_time
+        self.frontend.submit([request])
+        return request_id
+
+    def step(self) -> list[RequestOutput]:
+        """Wait for the engine's next step, and return the outputs that it changed."""
+        if not self.frontend.requests:
+            return []
+        return [request.output() for request in self.frontend.absorb(self.frontend.receive())]
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        self.frontend.abort([request_ids] if isinstance(request_ids, str) else request_ids)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self.frontend.requests)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self.frontend.requests)
+
+    def get_tokenizer(self) -> Any:
+        return self.frontend.require_tokenizer().hf
+
+    def reset_prefix_cache(self) -> bool:
+        self.frontend.reset_prefix_cache()
+        return True
+
+    def shutdown(self) -> None:
+        """Stop the engine and free its memory. Dropping the last reference does the same."""
+        self._finalizer()

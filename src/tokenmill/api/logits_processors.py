@@ -1,0 +1,59 @@
+"""Runs callers' Python logits processors, on a thread of their own so that only their requests wait."""
+
+import inspect
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from tokenmill.api.client import EngineClient
+from tokenmill.api.request import Request
+from tokenmill.core.errors import RequestFailedError
+from tokenmill.core.messages import Abort, EditedLogits
+from tokenmill.core.sampling_params import LogitsProcessor
+
+
+class LogitsProcessors:
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+        # One thread: a processor that several requests share need not be thread-safe.
+        self._thread = ThreadPoolExecutor(1, "tokenmill-logits")
+        self._by_sequence: dict[int, list[LogitsProcessor]] = {}
+
+    def submit(self, request: Request, sequence_id: int, logits: bytes) -> None:
+        if sequence_id not in self._by_sequence:
+            self._by_sequence[sequence_id] = []
+        output_ids = list(request.samples[sequence_id].token_ids)
+        self._thread.submit(self._edit, request, sequence_id, self._by_sequence[sequence_id], output_ids, logits)
+
+    def forget(self, sequence_id: int) -> None:
+        self._by_sequence.pop(sequence_id, None)
+
+    def _edit(
+        self, request: Request, sequence_id: int, processors: list[LogitsProcessor], output_ids: list[int], data: bytes
+    ) -> None:
+        import torch
+
+        try:
+            if not processors:  # a processor with state offers clone(), so that each sample gets its own
+                given = request.params.logits_processors or ()
+                processors += [each.clone() if hasattr(each, "clone") else each for each in given]
+            logits = torch.frombuffer(bytearray(data), dtype=torch.float32)
+            shape = logits.shape
+            for processor in processors:
+                leading = (list(request.prompt_token_ids),) if _takes_prompt(processor) else ()
+                logits = processor(*leading, output_ids, logits)
+                if not isinstance(logits, torch.Tensor) or logits.shape != shape:
+                    got = list(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
+                    raise TypeError(f"it must return a tensor of shape {list(shape)}, not {got}")
+            self._client.send([EditedLogits(sequence_id, logits.detach().float().cpu().numpy().tobytes())])
+        except BaseException as error:  # nothing else would see it on this thread, and the request would hang
+            request.error = RequestFailedError(f"A logits processor failed: {type(error).__name__}: {error}")
+            request.error.__cause__ = error
+            self._client.send([Abort([sequence_id], error="A logits processor failed.")])
+
+
+def _takes_prompt(processor: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(getattr(processor, "forward", processor)).bind("output_ids", "logits")
+    except TypeError:
+        return True
+    return False

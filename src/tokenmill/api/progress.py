@@ -1,0 +1,38 @@
+"""The progress bar of an offline call."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from tokenmill.core.messages import Stats
+
+_REFRESH_S = 0.25
+
+
+class Progress:
+    """Counts finished prompts, and shows token rates that move while long requests are still running."""
+
+    def __init__(self, use_tqdm: bool | Callable[..., Any], num_prompts: int, stats: Stats) -> None:
+        make = use_tqdm if callable(use_tqdm) else tqdm
+        self._bar = make(total=num_prompts, desc="Processed prompts", dynamic_ncols=True) if use_tqdm else None
+        self._before = stats
+        self._began = self._shown = time.perf_counter()
+
+    def update(self, num_finished: int, stats: Stats) -> None:
+        if self._bar is None:
+            return
+        now = time.perf_counter()
+        is_due = now - self._shown > _REFRESH_S
+        if num_finished or is_due:
+            rate_in = (stats.num_prompt_tokens - self._before.num_prompt_tokens) / (now - self._began)
+            rate_out = (stats.num_generated_tokens - self._before.num_generated_tokens) / (now - self._began)
+            self._bar.set_postfix_str(f"input: {rate_in:,.1f} toks/s, output: {rate_out:,.1f} toks/s", refresh=is_due)
+            self._bar.update(num_finished)
+        if is_due:
+            self._shown = now
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,130 @@
+"""The forms that a prompt may take, and the one form that they all become."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
+
+from tokenmill.api import embeds
+from tokenmill.core import checks
+from tokenmill.core.config import EngineInfo
+from tokenmill.core.errors import InvalidRequestError, suggestion
+from tokenmill.core.messages import EMBEDDED
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # only reported back
+    cache_salt: NotRequired[str]
+
+
+class EmbedsPrompt(TypedDict):
+    prompt_embeds: Any  # a torch tensor, [num_tokens, hidden_size]
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_is_token_ids: NotRequired[list[bool]]  # where True, the id is used instead of the embedding
+    prompt: NotRequired[str]
+    cache_salt: NotRequired[str]
+
+
+PromptType = str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt
+
+_MAX_CHARACTERS_PER_TOKEN = 64  # on average; prose has about four
+_KEYS = EmbedsPrompt.__annotations__.keys()
+_TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side", "truncation", "max_length")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | None
+    token_ids: list[int]  # EMBEDDED where the next row of `embeds` stands in
+    embeds: memoryview | None
+    cache_salt: str
+
+
+def read_prompt(given: Any, info: EngineInfo, tokenizer: Tokenizer | None, tokenization: Mapping[str, Any]) -> Prompt:
+    fields = _fields(given)
+    for key in tokenization.keys() - _TOKENIZATION_KEYS:
+        raise checks.refuse("tokenization_kwargs", f"any of {', '.join(_TOKENIZATION_KEYS)}", key)
+    text, rows, kept = fields.get("prompt"), None, _kept_range(tokenization, info.max_model_len)
+    if "prompt_embeds" in fields:
+        rows = embeds.check_shape(fields["prompt_embeds"], info)
+        token_ids = _interleaved_ids(fields, len(rows), info)
+    elif "prompt_token_ids" in fields:
+        token_ids = checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], info.vocab_size)
+    elif text is None:
+        raise checks.refuse("prompt", "a dict with prompt, prompt_token_ids or prompt_embeds", given)
+    elif tokenizer is None:
+        raise InvalidRequestError("With skip_tokenizer_init, give prompt_token_ids instead of text.", "prompt")
+    elif kept == slice(None) and len(text) > info.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
+        raise _too_long(f"{len(text)} characters", info)  # without the seconds that tokenizing it would take
+    else:
+        token_ids = tokenizer.encode(text, tokenization.get("add_special_tokens", True))
+        token_ids = checks.token_ids("prompt", token_ids, info.vocab_size)
+
+    token_ids = token_ids[kept]
+    if not token_ids:
+        raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
+    if len(token_ids) >= info.max_model_len:
+        raise _too_long(f"{len(token_ids)} tokens", info)
+    data = None
+    if rows is not None and EMBEDDED in token_ids:
+        is_mixed = max(token_ids) != EMBEDDED
+        data = embeds.to_bytes(rows[kept][[token == EMBEDDED for token in token_ids]] if is_mixed else rows[kept], info)
+    return Prompt(text, token_ids, data, fields.get("cache_salt", ""))
+
+
+def _too_long(size: str, info: EngineInfo) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"The prompt has {size}, but the maximum context length is {info.max_model_len} tokens, output included. "
+        "Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
+        "prompt",
+    )
+
+
+def _fields(given: Any) -> dict[str, Any]:
+    if isinstance(given, str):
+        return {"prompt": given}
+    if isinstance(given, list):
+        return {"prompt_token_ids": given}
+    if not isinstance(given, Mapping):
+        raise checks.refuse("prompt", "a string, or a dict with prompt, prompt_token_ids or prompt_embeds", given)
+    fields = {key: value for key, value in given.items() if value is not None}
+    if fields.pop("multi_modal_data", None):
+        raise InvalidRequestError("multi_modal_data is not supported. Give text, ids or prompt_embeds.", "prompt")
+    for key in fields.keys() - _KEYS:
+        raise InvalidRequestError(f"A prompt has no key {key!r}.{suggestion(str(key), _KEYS)}", "prompt")
+    for key in ("prompt", "cache_salt"):
+        if not isinstance(fields.get(key, ""), str):
+            raise checks.refuse(key, "a string", fields[key])
+    return fields
+
+
+def _interleaved_ids(fields: dict[str, Any], length: int, info: EngineInfo) -> list[int]:
+    if "prompt_is_token_ids" not in fields:
+        return [EMBEDDED] * length
+    uses_id = checks.items("prompt_is_token_ids", fields["prompt_is_token_ids"], "booleans")
+    ids = checks.items("prompt_token_ids", fields.get("prompt_token_ids"), "token ids")
+    if not len(uses_id) == len(ids) == length:
+        rule = f"as long as prompt_token_ids ({len(ids)}) and prompt_embeds ({length})"
+        raise checks.refuse("prompt_is_token_ids", rule, len(uses_id))
+    used = [token if use else 0 for token, use in zip(ids, uses_id, strict=True)]
+    used = checks.token_ids("prompt_token_ids", used, info.vocab_size)
+    return [token if use else EMBEDDED for token, use in zip(used, uses_id, strict=True)]
+
+
+def _kept_range(tokenization: Mapping[str, Any], max_model_len: int) -> slice:
+    limit, side = tokenization.get("truncate_prompt_tokens"), "left"
+    if limit is None and tokenization.get("truncation"):  # transformers' spelling, which keeps the start
+        limit, side = tokenization.get("max_length") or -1, "right"
+    if limit is None:
+        return slice(None)
+    limit = max_model_len - 1 if limit == -1 else checks.integer("truncate_prompt_tokens", limit, 1)
+    side = tokenization.get("truncation_side") or side
+    if side not in ("left", "right"):
+        raise checks.refuse("truncation_side", "left or right", side)
+    return slice(-limit, None) if side == "left" else slice(limit)

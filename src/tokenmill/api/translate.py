@@ -1,0 +1,134 @@
+"""Checks EngineArgs and translates them into one spelling. Old names and aliases go no further."""
+
+import dataclasses
+import json
+import os
+import re
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.api.args import EngineArgs
+from tokenmill.core import checks
+from tokenmill.core.config import EngineConfig, LoadFormat, LogprobsMode, ModelSource
+from tokenmill.core.errors import ConfigError, InvalidRequestError
+from tokenmill.core.log import logger
+
+_DTYPES = {"auto": None, "half": "float16", "float": "float32"} | {n: n for n in ("float16", "bfloat16", "float32")}
+_DEVICES = {"auto": None, "cuda": "cuda", "cuda:0": "cuda", "cpu": "cpu"}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontendConfig:
+    """The settings that stay in the caller's process."""
+
+    engine: EngineConfig
+    engine_in_process: bool | None
+    tokenizer: ModelSource | None
+    trust_remote_code: bool
+    generation_config: ModelSource | None
+    override_generation_config: dict[str, Any]
+    shares_prefixes: bool
+    uses_priorities: bool
+    seed: int | None
+    max_logprobs: int
+
+
+def translate(args: EngineArgs) -> FrontendConfig:
+    _check_unused(args)
+    try:
+        return _frontend_config(args, _engine_config(args))
+    except InvalidRequestError as error:
+        raise ConfigError(str(error)) from None
+
+
+def _check_unused(args: EngineArgs) -> None:
+    inert = []
+    for field in dataclasses.fields(args):
+        value = getattr(args, field.name)
+        if value not in field.metadata.get("only", [value]):
+            raise ConfigError(f"{field.name}={value!r} is not supported. Leave it at its default, {field.default!r}.")
+        is_always_on = field.name in ("enable_chunked_prefill", "enable_prompt_embeds") and value
+        if field.metadata.get("inert") and value not in (None, field.default) and not is_always_on:
+            inert.append(field.name)
+    if inert:
+        logger.info("These arguments have no effect here: %s.", ", ".join(inert))
+
+
+def _engine_config(args: EngineArgs) -> EngineConfig:
+    overrides = _json_object("hf_overrides", args.hf_overrides)
+    if args.rope_scaling:
+        overrides["rope_scaling"] = _json_object("rope_scaling", args.rope_scaling)
+    if args.rope_theta is not None:
+        overrides["rope_theta"] = checks.number("rope_theta", args.rope_theta, 0, above=True)
+    fits_memory = str(args.max_model_len).lower() in ("-1", "auto")
+    return EngineConfig(
+        source=_source("model", args.model, args.revision, args),
+        load_format=_choice("load_format", args.load_format, {name: name for name in typing.get_args(LoadFormat)}),
+        hf_overrides=overrides,
+        device=_choice("device", args.device, _DEVICES),
+        dtype=_choice("dtype", args.dtype, _DTYPES),
+        max_model_len=None if fits_memory else _size("max_model_len", args.max_model_len, low=2),
+        allow_long_max_model_len=os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true"),
+        gpu_memory_utilization=checks.number("gpu_memory_utilization", args.gpu_memory_utilization, 0, 1, above=True),
+        kv_cache_memory_bytes=_size("kv_cache_memory_bytes", args.kv_cache_memory_bytes),
+        num_blocks=_size("num_gpu_blocks_override", args.num_gpu_blocks_override),
+        block_size=_size("block_size", args.block_size) or 16,
+        max_num_seqs=_size("max_num_seqs", args.max_num_seqs),
+        max_num_batched_tokens=_size("max_num_batched_tokens", args.max_num_batched_tokens),
+        plan_ahead=None if args.async_scheduling is None else bool(args.async_scheduling),
+        enforce_eager=bool(args.enforce_eager),
+        logprobs_mode=_choice("logprobs_mode", args.logprobs_mode, {n: n for n in typing.get_args(LogprobsMode)}),
+        show_progress=bool(args.use_tqdm_on_load),
+    )
+
+
+def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
+    name = args.tokenizer or args.model
+    revision = args.tokenizer_revision or (args.revision if name == args.model else None)
+    defaults = {"auto": engine.source, "vllm": None}
+    return FrontendConfig(
+        engine=engine,
+        engine_in_process=args.engine_in_process,
+        tokenizer=None if args.skip_tokenizer_init else _source("tokenizer", name, revision, args),
+        trust_remote_code=bool(args.trust_remote_code),
+        generation_config=defaults.get(args.generation_config or "auto", ModelSource(str(args.generation_config))),
+        override_generation_config=_json_object("override_generation_config", args.override_generation_config),
+        shares_prefixes=args.enable_prefix_caching is None or bool(args.enable_prefix_caching),
+        uses_priorities=_choice("scheduling_policy", args.scheduling_policy, {"fcfs": False, "priority": True}),
+        seed=None if args.seed is None else checks.integer("seed", args.seed),
+        max_logprobs=checks.integer("max_logprobs", args.max_logprobs, -1),
+    )
+
+
+def _source(name: str, value: Any, revision: str | None, args: EngineArgs) -> ModelSource:
+    if not isinstance(value, str | os.PathLike) or not str(value):
+        raise checks.refuse(name, "a folder, or an id on the Hugging Face Hub", value)
+    return ModelSource(str(os.fspath(value)), revision, os.fspath(args.download_dir) if args.download_dir else None)
+
+
+def _choice(name: str, value: Any, meanings: Mapping[str, Any]) -> Any:
+    key = str("auto" if value is None else value).lower().removeprefix("torch.")
+    if key not in meanings:
+        raise checks.refuse(name, f"one of {', '.join(meanings)}", value)
+    return meanings[key]
+
+
+def _size(name: str, value: Any, low: int = 1) -> int | None:
+    """Read a count, where 1k is 1,000 and 1K is 1,024."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([kmgKMG]?)", value.strip())):
+        value = float(match[1]) * _UNITS[match[2]]
+        value = round(value) if match[2] else value
+    return None if value is None else checks.integer(name, value, low, 1 << 50)
+
+
+def _json_object(name: str, value: Any) -> dict[str, Any]:
+    try:
+        copy = json.loads(value if isinstance(value, str) else json.dumps(value or {}))
+    except (TypeError, ValueError, RecursionError):
+        copy = None
+    if not isinstance(copy, dict):
+        raise checks.refuse(name, "a dict of JSON values", value)
+    return copy

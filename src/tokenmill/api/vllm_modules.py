@@ -1,0 +1,54 @@
+"""vLLM's module paths under our name, so that `from tokenmill.engine.arg_utils import EngineArgs` works too."""
+
+import importlib
+import sys
+import types
+
+from tokenmill.api.args import AsyncEngineArgs, EngineArgs
+from tokenmill.api.async_engine import AsyncLLMEngine
+from tokenmill.api.llm import LLM
+from tokenmill.api.llm_engine import LLMEngine
+from tokenmill.api.metrics import Counter, Gauge, Metric
+from tokenmill.api.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
+from tokenmill.core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
+
+
+def _named(*classes: type, **others: object) -> dict[str, object]:
+    return {each.__name__: each for each in classes} | others
+
+
+MODULES = {
+    "engine.arg_utils": _named(EngineArgs, AsyncEngineArgs),
+    "engine.llm_engine": _named(LLMEngine),
+    "engine.async_llm_engine": _named(AsyncLLMEngine),
+    "v1.engine.async_llm": _named(AsyncLLM=AsyncLLMEngine),
+    "v1.engine.llm_engine": _named(LLMEngine),
+    "v1.metrics.reader": _named(Metric, Counter, Gauge),
+    "entrypoints.llm": _named(LLM),
+    "sampling_params": _named(SamplingParams, RequestOutputKind),
+    "outputs": _named(RequestOutput, CompletionOutput),
+    "inputs": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),
+    "logprobs": _named(Logprob),
+    "sequence": _named(Logprob, RequestMetrics),
+}
+
+
+def install(package: str) -> None:
+    for path, members in MODULES.items():
+        vars(_module(f"{package}.{path}")).update(members)
+
+
+def _module(name: str) -> types.ModuleType:
+    """Return the module `name`, making it and its parents up where they do not exist."""
+    if name in sys.modules:
+        return sys.modules[name]
+    parent_name, _, leaf = name.rpartition(".")
+    parent = _module(parent_name)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__path__ = []
+        setattr(parent, leaf, module)
+        return module
