@@ -1,0 +1,72 @@
+"""The whole engine on Triton's kernels, with graphs, and on the twins that stand in for them."""
+
+import logging
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import SMOL, embed, greedy, random_ids, reference_greedy, start, tokens_of
+
+from tokenmill import SamplingParams
+from tokenmill.worker import start as worker_start
+
+pytest.importorskip("triton")
+
+
+def test_the_engine_on_tritons_kernels(tiny, tiny_llm, monkeypatch):
+    from tokenmill.kernels.gpu.interface import TritonKernels
+
+    monkeypatch.setattr(worker_start, "choose_kernels", lambda device: TritonKernels())
+    prompts = [random_ids(90, 0), {"prompt_embeds": embed(tiny.model, random_ids(9, 1))}, [7]]
+    params = [greedy(4), greedy(3, repetition_penalty=2), SamplingParams(seed=1, top_p=0.8, top_k=9, max_tokens=5)]
+    got = tokens_of(start(tiny.folder, max_num_batched_tokens=64).generate(prompts, params))
+    assert got == tokens_of(tiny_llm.generate(prompts, params))
+
+
+@pytest.mark.gpu
+def test_every_batch_size_gives_the_same_tokens_and_replays_graphs(tiny, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    llm = start(tiny.folder, max_num_seqs=1100, max_num_batched_tokens=4096, enable_prefix_caching=False)
+    prompts = [random_ids(1 + 13 * seed, seed) for seed in range(7)]
+    expected = [reference_greedy(tiny.model, prompt, 12) for prompt in prompts]
+    assert tokens_of(llm.generate(prompts[3], greedy(12))) == [expected[3]]
+    assert len(replays) == 12 * 3  # the forward pass, the logits and the draw
+    for size in [*range(1, 71), 257, 1100]:
+        results = llm.generate([prompts[index % 7] for index in range(size)], greedy(12), use_tqdm=False)
+        assert tokens_of(results) == [expected[index % 7] for index in range(size)]
+
+
+@pytest.mark.gpu
+def test_no_kernel_compiles_after_the_start():
+    code = f"""
+import torch, triton
+from tokenmill import LLM, SamplingParams
+compiled = []
+triton.knobs.runtime.jit_post_compile_hook = lambda **facts: compiled.append(facts["repr"])
+llm = LLM({SMOL!r}, engine_in_process=True, kv_cache_memory_bytes="2G")
+assert compiled
+compiled.clear()
+options = dict(top_k=5, top_p=0.9, logprobs=2, prompt_logprobs=1, bad_words=["a b"], presence_penalty=1, min_tokens=2)
+for length in (1, 2, 3, 16, 17, 129, 131, 3001):
+    for size in (1, 3, 33):
+        prompts = [[5 + index] * length for index in range(size)] + [dict(prompt_embeds=torch.randn(length, 576))]
+        llm.generate(prompts, SamplingParams(max_tokens=3, **options if size < 9 else dict()), use_tqdm=False)
+assert not compiled, compiled
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.gpu
+def test_the_twins_serve_with_one_warning_where_triton_cannot_run(tiny, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "tokenmill.kernels.gpu.interface", None)
+    llm, prompts = start(tiny.folder), [random_ids(40, 0), random_ids(3, 1)]
+    assert [record.message[:22] for record in caplog.records if record.levelno == logging.WARNING] == [
+        "Triton cannot run here"
+    ]
+    params = SamplingParams(top_k=1, top_p=0.5, max_tokens=9, min_tokens=9, repetition_penalty=1.5)
+    expected = [
+        reference_greedy(tiny.model, prompt, 9, repetition_penalty=1.5, suppress_tokens=[2]) for prompt in prompts
+    ]
+    assert tokens_of(llm.generate(prompts, params)) == expected

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+import hypothesis
+import support
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A seeded two-layer Llama without a tokenizer."""
+    return support.save_tiny(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_llm(tiny):
+    return support.start(tiny.folder, max_num_batched_tokens=48, max_num_seqs=24)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """transformers' own SmolLM2, in float32."""
+    return AutoModelForCausalLM.from_pretrained(support.SMOL, dtype=torch.float32).eval()
+
+
+@pytest.fixture(scope="session")
+def smol_tokenizer():
+    return AutoTokenizer.from_pretrained(support.SMOL)
+
+
+@pytest.fixture(scope="session")
+def smol_llm():
+    return support.start(support.SMOL, skip_tokenizer_init=False, max_model_len=512)

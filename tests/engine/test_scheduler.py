@@ -1,0 +1,152 @@
+"""The engine, scheduler and block pool, against a simulated device that checks every slot it reads."""
+
+import logging
+import random
+from collections import Counter, defaultdict
+
+import pytest
+from simulation import POISON, SimulatedExecutor, alone
+
+from tokenmill.core.config import Capacity
+from tokenmill.core.messages import EMBEDDED, Abort, EditedLogits, NewRequest, ResetPrefixCache, Sampling
+from tokenmill.engine.engine import Engine
+
+
+def make_engine(num_blocks=64, block_size=4, num_rows=8, max_step_tokens=32, depth=2):
+    capacity = Capacity(
+        num_blocks=num_blocks, block_size=block_size, num_rows=num_rows, max_step_tokens=max_step_tokens,
+        max_steps_in_flight=depth,
+    )  # fmt: skip
+    device = SimulatedExecutor(capacity)
+    return Engine(device), device
+
+
+def request(index, token_ids, max_tokens, **fields):
+    return NewRequest(id=index, token_ids=token_ids, max_tokens=max_tokens, sampling=Sampling(seed=index), **fields)
+
+
+def random_request(rng, index, capacity, is_poisoned):
+    room, size = capacity.num_blocks * capacity.block_size, capacity.block_size
+    token_ids = rng.choices([0, 1, EMBEDDED], [12, 1, rng.choice([0, 0, 12])], k=rng.randint(1, room - 1))
+    if is_poisoned:
+        token_ids[rng.randrange(len(token_ids))] = POISON
+    embeds = [bytes([rng.random() < 0.1] * (token == EMBEDDED)) for token in token_ids]
+    return NewRequest(
+        id=index,
+        token_ids=token_ids,
+        max_tokens=rng.randint(1, room - len(token_ids)),
+        sampling=Sampling(seed=rng.randrange(2), num_prompt_logprobs=rng.choice([None, None, None, 0])),
+        stop_token_ids=rng.choice([[], [], [1]]),
+        embeds=memoryview(b"".join(embeds)),
+        embed_digests=[b"".join(embeds[first : first + size]) for first in range(0, len(embeds), size)],
+        priority=rng.choice([0, 0, 0, -1, 1]),
+        exports_logits=rng.random() < 0.15,
+    )
+
+
+def assert_blocks_are_accounted_for(engine):
+    pool, running = engine.scheduler.pool, engine.scheduler.running
+    assert pool._num_users == Counter(block for each in running for block in each.blocks)
+    places = [*pool._num_users, *pool._empty, *pool._evictable, *range(pool._num_touched, pool.num_blocks)]
+    assert sorted(places) == list(range(pool.num_blocks))
+    assert len({each.row for each in running}) == len(running)
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    engine, device = make_engine(*(rng.randint(*span) for span in ((2, 12), (1, 4), (1, 6), (1, 16), (1, 3))))
+    device.fails_late, has_faults = rng.random() < 0.5, rng.random() < 0.3
+    specs = [random_request(rng, n, device.capacity, has_faults and rng.random() < 0.1) for n in range(25)]
+    arrivals, aborted, edits = list(reversed(specs)), set(), []
+    tokens, scores, ends = defaultdict(list), {}, {}
+    for _ in range(50_000):
+        while arrivals and rng.random() < 0.3:
+            engine.handle(arrivals.pop())
+        if rng.random() < 0.02 and len(arrivals) < len(specs):
+            aborted.add(victim := rng.randrange(len(specs) - len(arrivals)))
+            engine.handle(Abort([victim]))
+        if rng.random() < 0.01:
+            engine.handle(ResetPrefixCache())
+        if edits and rng.random() < 0.6:
+            engine.handle(edits.pop(rng.randrange(len(edits))))
+        if engine.is_idle:  # as in the real loop, only a command wakes it
+            if not arrivals and not edits:
+                break
+            continue
+        report = engine.step()
+        assert_blocks_are_accounted_for(engine)
+        for update in report.updates:
+            assert update.id not in ends and update.id not in aborted
+            tokens[update.id] += update.token_ids
+            if update.logits:
+                edits.append(EditedLogits(update.id, b"%d" % (int(update.logits) + 1)))
+            if update.prefilled:
+                scores[update.id] = [each.logprobs[0] for each in update.prefilled.scores]
+            if update.finish_reason:
+                ends[update.id] = update.finish_reason
+
+    assert ends.keys() | aborted == set(range(len(specs))), "a request starved"
+    assert (report.stats.num_running, report.stats.num_waiting, report.stats.cache_usage) == (0, 0, 0)
+    for spec in (specs[index] for index in ends):
+        assert (ends[spec.id] == "error") == (POISON in spec.token_ids)
+        if ends[spec.id] != "error":
+            expected_tokens, expected_scores = alone(spec)
+            assert tokens[spec.id] == expected_tokens
+            assert scores[spec.id] == (expected_scores if spec.sampling.num_prompt_logprobs == 0 else [])
+    failed = list(ends.values()).count("error")
+    return Counter(preempted=report.stats.num_preemptions, cached=report.stats.num_cached_tokens, failed=failed)
+
+
+@pytest.mark.parametrize("first_seed", range(0, 600, 100))
+def test_every_request_ends_with_the_tokens_it_would_get_alone(first_seed, caplog):
+    caplog.set_level(logging.CRITICAL, "tokenmill")
+    seen = sum(map(simulate, range(first_seed, first_seed + 100)), Counter())
+    assert seen.keys() == {"preempted", "cached", "failed"}
+
+
+def finishing_order(engine):
+    order = []
+    while not engine.is_idle:
+        order += [update.id for update in engine.step().updates if update.finish_reason]
+    return order
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    engine, device = make_engine()
+    for index in range(6):
+        engine.handle(request(index, [0, 1] * 40 + [index + 10], max_tokens=1))
+    assert len(finishing_order(engine)) == 6
+    assert device.num_computed == 80 + 6
+
+
+def test_a_salt_keeps_prefixes_apart():
+    engine, device = make_engine()
+    for index, salt in enumerate([b"a", b"b", b"a"]):
+        engine.handle(request(index, [0] * 41, max_tokens=1, cache_salt=salt))
+    finishing_order(engine)
+    assert device.num_computed == 41 + 41 + 1
+
+
+def test_an_urgent_request_takes_the_place_of_a_running_one():
+    engine, _ = make_engine(num_rows=1)
+    engine.handle(request(0, [0], max_tokens=20))
+    engine.step()
+    for index, priority in enumerate([0, 5, -1], start=1):
+        engine.handle(request(index, [1], max_tokens=20, priority=priority))
+    assert finishing_order(engine) == [3, 0, 1, 2]
+
+
+def test_a_stream_of_small_requests_does_not_starve_a_large_one():
+    engine, _ = make_engine(num_blocks=8)
+    finished = []
+    for index in range(40):
+        engine.handle(request(index, [1] * 30, 2) if index == 3 else request(index, [0], 6))
+        finished += [update.id for update in engine.step().updates if update.finish_reason]
+    assert finished[:4] == [0, 1, 2, 3]
+
+
+def test_the_next_step_is_launched_before_the_last_one_is_read():
+    engine, device = make_engine(depth=2)
+    engine.handle(request(0, [0, 1], max_tokens=9))
+    assert [len(update.token_ids) for update in engine.step().updates] == [1]
+    assert len(device.results) == 1

@@ -1,0 +1,68 @@
+"""Steps for the kernels' tests, built as the worker builds them."""
+
+import random
+
+import torch
+
+from tokenmill.core.messages import Sampling
+from tokenmill.core.step import CONTINUE, EXPORT, SAMPLE, RowStart, Step
+from tokenmill.kernels.gpu.interface import TritonKernels
+from tokenmill.kernels.interface import Kernels
+from tokenmill.worker.inputs import Shape, StepInputs
+from tokenmill.worker.rows import Rows
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+# Triton's interpreter computes wrong values in bfloat16.
+DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * torch.cuda.is_available()
+TWINS, TRITON = Kernels(), TritonKernels()
+
+
+def assert_close(got, expected, dtype):
+    limit = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}[dtype]
+    assert got.shape == expected.shape
+    assert (got.double() - expected.double()).abs().max() <= limit * expected.double().abs().max()
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def make_batch(items, num_heads=4, slot_shape=(2, 2, 16), dtype=torch.float32, block_size=16, padding=3):
+    """Return a batch of (past, count) items in scattered rows and blocks, and a cache full of NaN."""
+    draw, longest = random.Random(0), max(map(sum, items)) + 1
+    num_blocks = sum(-(-(past + count) // block_size) for past, count in items) + 2
+    free_blocks, row_ids = draw.sample(range(num_blocks), num_blocks), draw.sample(range(len(items) + 2), len(items))
+    step = Step()
+    for row, (past, count) in zip(row_ids, items, strict=True):
+        blocks = [free_blocks.pop() for _ in range(-(-(past + count) // block_size))]
+        token_ids = draw.choices(range(-1, 100), k=past + count)
+        step.new_rows.append(row_start(row, token_ids, Sampling(), num_computed=past, blocks=blocks))
+        step.rows.append(row)
+        step.counts.append(count)
+        step.starts.append(past)
+        step.actions.append([SAMPLE, CONTINUE, EXPORT][len(step.actions) % 3])
+    rows = Rows(len(items) + 2, longest, block_size, 100, DEVICE)
+    rows.update(step)
+    cache = torch.full((num_blocks * block_size, *slot_shape), torch.nan, dtype=dtype, device=DEVICE)
+    shape = Shape(sum(step.counts) + padding, len(items) + padding, max(step.counts) == 1)
+    inputs = StepInputs(shape, rows.tables, block_size, TRITON.attention_work(num_heads, cache))
+    inputs.write(step, shape)
+    return inputs.batch(shape), cache
+
+
+def make_rows(vocab_size, cases):
+    """Return tables, rows and positions for (prompt, output, sampling) cases, and one item of padding."""
+    rows = Rows(len(cases), max(len(prompt + output) for prompt, output, _ in cases) + 1, 16, vocab_size, DEVICE)
+    order = list(reversed(range(len(cases))))
+    starts = [
+        row_start(row, prompt + output, sampling, num_prompt_tokens=len(prompt))
+        for row, (prompt, output, sampling) in zip(order, cases, strict=True)
+    ]
+    rows.update(Step(new_rows=starts))
+    positions = [len(prompt + output) for prompt, output, _ in cases]
+    return rows.tables, *torch.tensor([[*order, -1], [*positions, 0]], dtype=torch.int32, device=DEVICE)
+
+
+def row_start(row, token_ids, sampling, **changes):
+    fields = {"num_prompt_tokens": len(token_ids), "num_computed": 0, "blocks": [0], "embeds": None} | changes
+    return RowStart(row=row, token_ids=token_ids, sampling=sampling, **fields)

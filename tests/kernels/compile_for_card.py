@@ -1,0 +1,63 @@
+"""Compiles every kernel for a card that need not be there: python compile_for_card.py CAPABILITY SHARED_KIB.
+
+The launchers run as usual, on CPU tensors, so they choose that card's tiles; only the launch is left out.
+Prints each compilation's kernel and shared memory as JSON, with the names of all kernels in the package.
+"""
+
+import inspect
+import json
+import re
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tokenmill.kernels.gpu import card
+
+capability, shared_kib = map(int, sys.argv[1:])
+card.card_of = lambda device: card.Card(capability, 108, shared_kib << 10)
+target = GPUTarget("cuda", capability, 32)
+triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
+
+from kernel_cases import TRITON, make_batch, make_rows  # noqa: E402 (it must see the card above)
+
+from tokenmill.core.messages import Sampling  # noqa: E402
+
+compiled, run = [], triton.JITFunction.run
+
+
+def compile_only(kernel, *args, warmup, **options):
+    compiled.append((kernel.__name__, run(kernel, *args, warmup=True, **options).metadata.shared))
+
+
+triton.JITFunction.run = compile_only
+
+for dtype, num_heads, num_kv_heads, head_dim, window in [
+    (torch.bfloat16, 32, 8, 128, None),
+    (torch.float16, 9, 3, 64, 4096),
+    (torch.bfloat16, 8, 4, 256, None),
+    (torch.float32, 28, 4, 128, None),
+]:
+    batch, cache = make_batch([(0, 20), (5, 1)], num_heads, (2, num_kv_heads, head_dim), dtype)
+    qkv = cache.new_zeros(24, num_heads + 2 * num_kv_heads, head_dim)
+    norms = None if window else cache.new_zeros(2, head_dim)
+    queries = TRITON.rotate_and_cache(qkv, cache, torch.zeros(32, head_dim), batch, norms, 1e-6)
+    TRITON.attend(queries, cache, batch, 0.1, window)
+    x = cache.new_empty(16, num_heads * head_dim)
+    TRITON.add_rms_norm(x, x, x[0], 1e-6)
+    TRITON.silu_and_multiply(x)
+    for num_outputs in (1024, 4096, 28672):
+        for num_rows in (1, 16) if dtype != torch.float32 else (1,):
+            TRITON.linear(x[:num_rows], x.new_empty(num_outputs, x.shape[1]))
+TRITON.locate_tokens(batch)
+TRITON.advance_rows(batch, batch.rows)
+tables, rows, positions = make_rows(151936, [([1], [], Sampling())])
+TRITON.edit_logits(torch.zeros(2, 151936), rows, positions, tables)
+TRITON.sample(torch.zeros(2, 151936), rows, positions, tables, rows)
+
+sources = [
+    inspect.getsource(module) for name, module in sys.modules.items() if name.startswith("tokenmill.kernels.gpu.")
+]
+print(json.dumps({"compiled": compiled, "launched": re.findall(r"^ +(_\w+)\[.*\]\(", "".join(sources), re.MULTILINE)}))

@@ -1,0 +1,19 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 163), (86, 99), (89, 99), (90, 227)])
+def test_every_kernel_compiles_within_the_cards_shared_memory(capability, shared_kib):
+    path = os.pathsep.join([str(HERE.parent), *sys.path])
+    env = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}
+    command = [sys.executable, HERE / "compile_for_card.py", str(capability), str(shared_kib)]
+    result = json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
+    assert {name for name, _ in result["compiled"]} == set(result["launched"])
+    assert [(name, size) for name, size in result["compiled"] if size > shared_kib << 10] == []

@@ -1,0 +1,73 @@
+"""Each kernel against its twin: in Triton's interpreter, or on the GPU if there is one."""
+
+import pytest
+import torch
+from kernel_cases import DEVICE, DTYPES, TRITON, TWINS, assert_close, make_batch, randn
+
+ITEMS = [(0, 21), (37, 1), (5, 300), (15, 1)]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def test_locating_tokens_and_advancing_rows():
+    states = []
+    for kernels in (TWINS, TRITON):
+        batch, _ = make_batch(ITEMS)
+        batch.slots.fill_(7)
+        kernels.locate_tokens(batch)
+        kernels.advance_rows(batch, torch.tensor([41, 42, 43, -1, 45, 46, 47], dtype=torch.int32, device=DEVICE))
+        tensors = (batch.token_ids, batch.positions, batch.slots, batch.next_positions)
+        states.append([tensor.tolist() for tensor in (*tensors, batch.tables.length, batch.tables.token_ids)])
+        assert batch.tables.length[batch.rows[:4]].tolist() == [21, 38, 304, 16]
+        assert batch.tables.token_ids[batch.rows[0], 21] == 41
+    assert states[0] == states[1]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("has_update", [True, False])
+@pytest.mark.parametrize("width", [576, 4096])
+def test_add_rms_norm(dtype, has_update, width):
+    residual, weight = randn(5, width, dtype=dtype) * 3, randn(width, dtype=dtype)
+    update, twin_residual = randn(5, width, dtype=dtype) if has_update else None, residual.clone()
+    expected = TWINS.add_rms_norm(twin_residual, update, weight, 0.1)
+    assert_close(TRITON.add_rms_norm(residual, update, weight, 0.1), expected, dtype)
+    assert torch.equal(residual, twin_residual)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_silu_and_multiply(dtype):
+    x = randn(3, 2 * 1500, dtype=dtype) * 4
+    assert_close(TRITON.silu_and_multiply(x), TWINS.silu_and_multiply(x), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("num_heads", "num_kv_heads", "head_dim", "normed"), [(9, 3, 64, False), (4, 2, 80, True)])
+def test_rotate_and_cache(dtype, num_heads, num_kv_heads, head_dim, normed):
+    batch, cache = make_batch([(0, 21), (37, 1), (5, 3)], num_heads, (2, num_kv_heads, head_dim), dtype)
+    TWINS.locate_tokens(batch)
+    qkv = randn(len(batch.slots), num_heads + 2 * num_kv_heads, head_dim, dtype=dtype)
+    cos_sin, norms = randn(64, head_dim), randn(2, head_dim, dtype=dtype) if normed else None
+    twin_cache = cache.clone()
+    expected = TWINS.rotate_and_cache(qkv.clone(), twin_cache, cos_sin, batch, norms, 0.1)
+    assert_close(TRITON.rotate_and_cache(qkv, cache, cos_sin, batch, norms, 0.1), expected, dtype)
+    assert torch.equal(cache.isnan(), twin_cache.isnan())
+    assert_close(cache.nan_to_num(), twin_cache.nan_to_num(), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("num_rows", [1, 2, 13, 40])
+@pytest.mark.parametrize(("num_outputs", "num_inputs", "is_head"), [(70, 2400, False), (131, 64, True)])
+def test_linear(dtype, num_rows, num_outputs, num_inputs, is_head):
+    if is_head and num_rows > 16 and dtype != torch.float32 and DEVICE.type == "cpu":
+        pytest.skip("torch has float32 results of 16-bit products only on a GPU")
+    x, weight = randn(num_rows, num_inputs, dtype=dtype), randn(num_outputs, num_inputs, dtype=dtype)
+    bias = None if is_head else randn(num_outputs, dtype=dtype) * 20
+    results = []
+    for kernels in (TRITON, TWINS):
+        out = torch.full((num_rows, num_outputs), torch.nan, device=DEVICE) if is_head else None
+        results.append(kernels.linear(x, kernels.pack_weight(weight), bias, out))
+        assert out is None or results[-1] is out
+    assert_close(*results, dtype)

@@ -1,0 +1,99 @@
+"""Each family and RoPE scaling against transformers, on tiny seeded models."""
+
+import json
+
+import pytest
+import torch
+from support import VOCAB_SIZE, embed, greedy, random_ids, reference_logits, save_tiny, start
+from transformers import AutoModelForCausalLM
+
+
+def scaled(rope_type, **settings):
+    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, **settings}}
+
+
+TRAINED = {"original_max_position_embeddings": 32}
+CASES = {
+    "llama": ("llama", {}),
+    "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama-wide-heads": ("llama", {"head_dim": 24, "num_key_value_heads": 4}),
+    "mistral-window": ("mistral", {"sliding_window": 20}),
+    "mistral-full": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {"sliding_window": 20}),
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "linear": ("llama", scaled("linear", factor=4.0)),
+    "dynamic": ("llama", scaled("dynamic", factor=2.0)),
+    "llama3": ("llama", scaled("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)),
+    "yarn": ("qwen2", scaled("yarn", factor=8.0, **TRAINED)),
+    "yarn-tuned": ("qwen3", scaled("yarn", factor=8.0, beta_fast=4.0, mscale=0.7, mscale_all_dim=1.2, **TRAINED)),
+    "longrope": ("llama", scaled("longrope", short_factor=[1.1] * 8, long_factor=[1.0, 2, 3, 4] * 2, **TRAINED)),
+}
+PROMPT = random_ids(70, seed=0)
+
+
+def all_logits(llm, prompt, num_new=6):
+    """Return the new tokens, and the logits at every position of the prompt and of the decoding."""
+    [result] = llm.generate(prompt, greedy(num_new, logprobs=-1, prompt_logprobs=-1), use_tqdm=False)
+    positions = result.prompt_logprobs[1:] + result.outputs[0].logprobs
+    logits = [[position[token].logprob for token in range(VOCAB_SIZE)] for position in positions]
+    return result.outputs[0].token_ids, torch.tensor(logits)
+
+
+def start_for_logits(folder, **options):
+    return start(folder, max_num_batched_tokens=25, max_logprobs=-1, logprobs_mode="raw_logits", **options)
+
+
+def assert_matches(llm, model, prompt=PROMPT):
+    tokens, logits = all_logits(llm, prompt)
+    torch.testing.assert_close(logits, reference_logits(model, PROMPT + tokens[:-1]), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_logits_from_ids_and_from_embeddings(name, tmp_path):
+    tiny = save_tiny(tmp_path, CASES[name][0], **CASES[name][1])
+    llm = start_for_logits(tiny.folder)
+    assert_matches(llm, tiny.model)
+    assert_matches(llm, tiny.model, {"prompt_embeds": embed(tiny.model, PROMPT)})
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bit_dtypes_round_about_as_much_as_in_transformers(tiny, dtype):
+    tokens, logits = all_logits(start_for_logits(tiny.folder, dtype=dtype), PROMPT)
+    exact = reference_logits(tiny.model, PROMPT + tokens[:-1])
+    theirs = reference_logits(AutoModelForCausalLM.from_pretrained(tiny.folder, dtype=dtype), PROMPT + tokens[:-1])
+    assert 0.3 < (logits - exact).norm() / (theirs - exact).norm() < 1.3
+
+
+def test_dynamic_scaling_stretches_to_the_context_that_is_asked_for(tmp_path):
+    tiny = save_tiny(tmp_path, "llama", max_position_embeddings=40, **scaled("dynamic", factor=2.0))
+    tokens, logits = all_logits(start_for_logits(tiny.folder, max_model_len=76), PROMPT)
+    torch.testing.assert_close(logits, reference_logits(tiny.model, PROMPT + tokens)[:-1], atol=2e-4, rtol=0)
+
+
+def test_a_transformers_4_config_and_overrides_load_alike(tmp_path):
+    tiny = save_tiny(tmp_path, "qwen2", **CASES["yarn"][1] | CASES["qwen2-window"][1])
+    config = json.loads((tmp_path / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    scaling["type"] = scaling.pop("rope_type")
+    del config["layer_types"]
+    config |= {"torch_dtype": config.pop("dtype"), "rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_matches(start_for_logits(tmp_path), tiny.model)
+
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 9.0, "rope_scaling": None}))
+    assert_matches(start_for_logits(tmp_path, rope_theta=500, hf_overrides={"rope_scaling": scaling}), tiny.model)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+def test_keys_left_out_of_a_config_mean_what_they_mean_to_transformers(model_type, tmp_path):
+    save_tiny(tmp_path, model_type)
+    config = json.loads((tmp_path / "config.json").read_text())
+    needed = ("model_type", "vocab_size", "hidden_size", "intermediate_size")
+    kept = {key: value for key, value in config.items() if key in needed or key.startswith("num_")}
+    (tmp_path / "config.json").write_text(json.dumps(kept))
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    llm = start_for_logits(tmp_path, max_num_seqs=2)
+    assert_matches(llm, model)
+    with pytest.raises(ValueError, match=f"context length is {model.config.max_position_embeddings} "):
+        llm.generate([5] * 200_000)

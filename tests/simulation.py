@@ -1,0 +1,103 @@
+"""A device without a model. Each cache slot holds a digest of the prefix that it was computed from."""
+
+import zlib
+from collections import deque
+
+from tokenmill.core.config import EngineInfo
+from tokenmill.core.messages import EMBEDDED, Scores
+from tokenmill.core.step import EXPORT, SAMPLE, StepResult
+
+POISON = 7  # a token that makes the step fail
+
+
+def digest(previous, token, embed):
+    return zlib.crc32(f"{previous} {token} {embed}".encode())
+
+
+def next_token(state, seed):
+    return digest(state, seed, "draw") >> 8 & 1  # two tokens make shared prefixes common
+
+
+def alone(spec):
+    """Return the tokens and prompt scores that a request gets with no cache, no chunks and no company."""
+    embeds, states = iter(spec.embeds or b""), [0]
+    for token in spec.token_ids:
+        states.append(digest(states[-1], token, next(embeds) if token == EMBEDDED else None))
+    tokens, state = [], states[-1]
+    while len(tokens) < spec.max_tokens and not (tokens and tokens[-1] in spec.stop_token_ids):
+        tokens.append(next_token(state + spec.exports_logits, spec.sampling.seed))
+        state = digest(state, tokens[-1], None)
+    return tokens, states[1:-1]
+
+
+class SimulatedExecutor:
+    def __init__(self, capacity):
+        self.info = EngineInfo(
+            device_name="none", dtype="float32", vocab_size=2, hidden_size=1, max_model_len=0, eos_token_ids=[],
+            capacity=capacity,
+        )  # fmt: skip
+        self.capacity, self.cache, self.rows, self.results = capacity, {}, {}, deque()
+        self.num_computed = 0
+        self.fails_late = False
+
+    def submit(self, step):
+        assert len(self.results) < self.capacity.max_steps_in_flight
+        try:
+            self.results.append(self._run(step))
+        except ZeroDivisionError as error:
+            if not self.fails_late:
+                raise
+            self.results.append(error)
+        except Exception as error:  # the engine would recover from an Exception, and hide the fault
+            raise SystemExit(f"the step was invalid: {error!r}") from error
+
+    def collect(self):
+        if isinstance(result := self.results.popleft(), Exception):
+            raise result
+        return result
+
+    def reset(self):
+        self.cache, self.rows, self.results = {}, {}, deque()
+
+    def _run(self, step):
+        if any(isinstance(result, Exception) for result in self.results):
+            raise ZeroDivisionError("an earlier step failed")
+        assert 0 < sum(step.counts) <= self.capacity.max_step_tokens
+        assert len(set(step.rows)) == len(step.rows)
+        for start in step.new_rows:
+            assert 0 <= start.row < self.capacity.num_rows
+            embeds = iter(start.embeds or b"")
+            inputs = [(token, next(embeds) if token == EMBEDDED else None) for token in start.token_ids]
+            self.rows[start.row] = [inputs, list(start.blocks), start.num_computed, start.sampling.seed]
+        for row, index, block in step.new_blocks:
+            assert index == len(self.rows[row][1])
+            self.rows[row][1].append(block)
+
+        result, written = StepResult([]), set()
+        for item, (row, count, action) in enumerate(zip(step.rows, step.counts, step.actions, strict=True)):
+            inputs, blocks, length, seed = self.rows[row]
+            assert length == step.starts[item]
+            size, states = self.capacity.block_size, [0]
+            assert all(0 <= block < self.capacity.num_blocks for block in blocks)
+            for position in range(length + count):
+                slot = blocks[position // size], position % size
+                states.append(digest(states[-1], *inputs[position]))
+                if position >= length:
+                    assert slot not in written
+                    written.add(slot)
+                    self.cache[slot] = states[-1]
+                    if inputs[position][0] == POISON:
+                        raise ZeroDivisionError("poisoned")
+                assert self.cache[slot] == states[-1], "the slot holds another prefix"
+            self.num_computed += count
+            self.rows[row][2] += count - (action == EXPORT)
+            result.token_ids.append(next_token(int(step.edited_logits.get(item, states[-1])), seed))
+            if action == SAMPLE:
+                inputs.append((result.token_ids[-1], None))
+            elif action == EXPORT:
+                result.logits[item] = b"%d" % states[-1]
+            if item in step.scored_positions:
+                begin, end = step.scored_positions[item]
+                assert length <= begin < end <= length + count
+                result.prompt_scores[item] = [Scores([], [states[place + 1]], []) for place in range(begin, end)]
+        return result

@@ -1,0 +1,97 @@
+"""Seeded models, and transformers as the reference for them."""
+
+import os
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tokenmill import LLM, SamplingParams
+
+# A machine without a network can name a copy in a folder.
+SMOL = os.environ.get("TOKENMILL_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+VOCAB_SIZE = 300
+HIDDEN_SIZE = 64
+EOS = 2
+
+TINY = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": HIDDEN_SIZE,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+# Planning ahead is a GPU's default. It is asked for so that a CPU tests it too.
+ENGINE = {
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "kv_cache_memory_bytes": "256M",
+    "max_num_seqs": 32,
+    "max_num_batched_tokens": 256,
+    "async_scheduling": True,
+    "engine_in_process": True,
+}
+
+
+@dataclass
+class Tiny:
+    folder: Path
+    model: torch.nn.Module
+
+
+def save_tiny(folder, model_type, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | changes)).eval()
+    with torch.no_grad():  # transformers starts biases at 0 and norms at 1, which would hide their misuse
+        for name, weight in model.named_parameters():
+            if "norm" in name:
+                weight.uniform_(0.7, 1.6)
+            else:
+                weight.normal_(0, 0.2)
+    model.save_pretrained(folder)
+    return Tiny(folder, model)
+
+
+def start(model, **options):
+    return LLM(model, **ENGINE | options)
+
+
+def random_ids(length, seed):
+    return random.Random(seed).choices(range(3, VOCAB_SIZE), k=length)
+
+
+def greedy(max_tokens, **options):
+    return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True} | options)
+
+
+def tokens_of(results):
+    return [result.outputs[0].token_ids for result in results]
+
+
+def metric(llm, name):
+    return next(each.value for each in llm.get_metrics() if each.name == f"vllm:{name}")
+
+
+@torch.no_grad()
+def reference_logits(model, token_ids):
+    return model(torch.tensor([token_ids])).logits[0].float()
+
+
+@torch.no_grad()
+def reference_greedy(model, token_ids, count, **options):
+    """transformers' greedy tokens. Unless `options` name an end, they run to `count`."""
+    ids = torch.tensor([token_ids])
+    options = {"eos_token_id": [], "pad_token_id": 0} | options
+    out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options)
+    return out[0, len(token_ids) :].tolist()
+
+
+def embed(model, token_ids):
+    return model.get_input_embeddings()(torch.tensor(token_ids))
