@@ -39,7 +39,7 @@ def _prefill_tiles(card: Card, cache: Tensor) -> _Tiles:
     if cache.itemsize > 2 or head_bytes > 256:
         return _Tiles(32, 16 if head_bytes > 512 else 32, 4, 2)
     if card.shared_bytes >= 160 << 10:
-        return _Tiles(128, 64, 8, 3)
+        return _Tiles(128, 32, 4, 4)
     return _Tiles(64, 64, 4, 2)
 
 

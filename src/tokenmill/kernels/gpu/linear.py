@@ -42,12 +42,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
     return out
 
 
+# Both rules come from benchmarks/tiles.py on an H200.
 def _vector_tiles(num_outputs: int, num_inputs: int) -> tuple[int, int, int]:
-    return 4, min(1024, triton.next_power_of_2(num_inputs)), 4
+    if num_inputs > 2048:
+        return 2, 2048, 4
+    return (4, 1024, 4) if num_inputs > 1024 else (4, 512, 2)
 
 
 def _few_rows_tiles(num_outputs: int, num_inputs: int) -> tuple[int, int, int, int]:
-    return 32, max(16, min(256, triton.next_power_of_2(num_inputs))), 4, 4
+    if num_outputs >= 6144:
+        return 64, 128, 4, 4
+    return (32, 256, 4, 4) if num_outputs > 2048 else (16, 512, 2, 4)
 
 
 @triton.jit

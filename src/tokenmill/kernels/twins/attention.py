@@ -32,12 +32,14 @@ def attend(
     """Let each token attend to its row's tokens up to itself, or to the last `window` of them."""
     if ("attention", window) not in batch.memo:
         batch.memo["attention", window] = _bundle(batch, cache, window)
-    num_heads, head_dim = queries.shape[1:]
-    out = queries.new_empty(queries.shape)
-    for bundle in batch.memo["attention", window]:
-        gathered = cache.index_select(0, bundle.slots).unflatten(0, (bundle.num_runs, -1))
+    bundles, places = batch.memo["attention", window]
+    if not bundles:
+        return torch.zeros_like(queries)
+    head_dim, results = queries.shape[2], []
+    for bundle in bundles:
+        gathered = cache.flatten(1).index_select(0, bundle.slots).view(bundle.num_runs, -1, *cache.shape[1:])
         keys, values = gathered.permute(2, 0, 3, 1, 4)  # [num_runs, num_kv_heads, num_keys, head_dim]
-        selected = queries.index_select(0, bundle.tokens)
+        selected = queries.flatten(1).index_select(0, bundle.tokens).unflatten(1, (-1, head_dim))
         if len(selected) == bundle.num_runs:
             # The heads that share a KV head pose as a run of queries, so that they read it once.
             grouped = selected.view(bundle.num_runs, keys.shape[1], -1, head_dim)
@@ -46,12 +48,15 @@ def attend(
             result = functional.scaled_dot_product_attention(
                 selected.transpose(0, 1)[None], keys, values, bundle.mask, scale=scale, enable_gqa=True
             ).transpose(1, 2)
-        out.index_copy_(0, bundle.tokens, result.reshape(-1, num_heads, head_dim))
-    return out
+        results.append(result.reshape(len(selected), -1))
+    return torch.cat(results).index_select(0, places).view(queries.shape)
 
 
-def _bundle(batch: Batch, cache: Tensor, window: int | None) -> list[_Bundle]:
-    """Give each long run its own bundle, and put single tokens with similar contexts together."""
+def _bundle(batch: Batch, cache: Tensor, window: int | None) -> tuple[list[_Bundle], Tensor]:
+    """Give each long run its own bundle, and put single tokens with similar contexts together.
+
+    Also return each token's place among the bundles' results.
+    """
     groups: list[list[tuple[int, int, int, int]]] = []  # position, row, first token, run length
     singles, first = [], 0
     for row, end, length in zip(batch.rows.tolist(), batch.ends.tolist(), batch.next_positions.tolist(), strict=True):
@@ -66,7 +71,10 @@ def _bundle(batch: Batch, cache: Tensor, window: int | None) -> list[_Bundle]:
         size = max(1, _BUNDLE_BYTES // (cache[0].nbytes * (singles[0][0] + 1)))
         groups.append(singles[:size])
         del singles[:size]
-    return [_gather_plan(group, batch, cache.dtype, window) for group in groups]
+    bundles, places = [_gather_plan(group, batch, cache.dtype, window) for group in groups], batch.slots * 0
+    if bundles:
+        places[:first] = torch.cat([bundle.tokens for bundle in bundles]).argsort()
+    return bundles, places
 
 
 def _gather_plan(

@@ -47,6 +47,7 @@ def rotate_and_cache(
         heads = functional.rms_norm(heads, (head_dim,), eps=eps)
         heads[:, :num_heads] *= head_norms[0]
         heads[:, num_heads:] *= head_norms[1]
-    torch.addcmul(heads * cos, heads.roll(head_dim // 2, -1), sin, out=rotated)
-    cache.flatten(1, 2).index_copy_(0, slots, qkv[: len(slots), num_heads:])
+    rotated.copy_(heads.roll(head_dim // 2, -1).mul_(sin).addcmul_(heads, cos))
+    word = torch.int64 if head_dim % 4 == 0 else cache.dtype  # a CPU scatters element by element
+    cache.flatten(1, 2).view(word).index_copy_(0, slots, qkv[: len(slots), num_heads:].view(word))
     return qkv[:, :num_heads]
