@@ -1,6 +1,7 @@
 """Finds a model's files, on disk or on the Hugging Face Hub."""
 
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,13 @@ class _SlowDownloadBar(tqdm):  # type: ignore[type-arg]
     """Stays out of sight when the files are in the cache already."""
 
     def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
-        options.update(delay=1, leave=False)
+        self._shows_at = time.monotonic() + 1
+        options.update(leave=False)
         super().__init__(*args, **options)
+
+    def display(self, *args: Any, **options: Any) -> None:
+        if time.monotonic() > self._shows_at:
+            super().display(*args, **options)
 
 
 def fetch(source: ModelSource, patterns: tuple[str, ...] = SMALL_FILES) -> Path:
