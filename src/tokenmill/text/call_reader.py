@@ -1,0 +1,98 @@
+"""Reads the pieces that every tool format builds its calls from."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Sequence
+
+from tokenmill.text.cursor import Cursor, Read
+from tokenmill.text.reply_parts import Part, ToolArguments, ToolCall
+
+_NAME = re.compile(r"[\w.:/-]*")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
+
+
+class CallReader:
+    """Drops the text that proves to be a call's syntax. What the cursor still holds afterwards is content."""
+
+    def __init__(
+        self, cursor: Cursor, emit: Callable[[Part], None], markers: Sequence[str], tool_names: Collection[str]
+    ) -> None:
+        self.cursor = cursor
+        self._emit, self._markers, self._tool_names = emit, markers, tool_names
+        self._index, self._has_arguments = -1, False
+
+    def open(self, name: str) -> None:
+        self._index, self._has_arguments = self._index + 1, False
+        self._emit(ToolCall(self._index, name))
+
+    def add_arguments(self, text: str) -> None:
+        if text:
+            self._has_arguments = True
+            self._emit(ToolArguments(self._index, text))
+
+    def close(self) -> None:
+        if not self._has_arguments:
+            self.add_arguments("{}")
+        self.cursor.release()
+
+    def drop(self, *literals: str) -> Read[bool]:
+        """Discard one of the literals that may follow a call, if it comes next."""
+        found = yield from self.cursor.take(*literals)
+        if found:
+            self.cursor.release()
+        return found
+
+    def word(self) -> Read[str]:
+        yield from self.cursor.spaces()
+        return (yield from self.cursor.capture(self.cursor.span(_NAME)))
+
+    def arguments_of(self, name: str, *openers: str) -> Read[bool]:
+        """Read the rest of a call whose name stands outside the JSON, and return whether it was one."""
+        # Only what follows a name shows that it is whole, and that it is not prose.
+        if not name or not ((yield from self.cursor.take(*openers)) or (yield from self.cursor.sees("{"))):
+            return False
+        self.open(name)
+        yield from self.cursor.spaces()
+        if (yield from self.cursor.sees("{")):
+            yield from self.cursor.json_value((*self._markers, "```"), self.add_arguments)
+        self.close()
+        return True
+
+    def json_call(self, known_only: bool = False) -> Read[bool]:
+        """Read {"name": ..., "arguments": ...} in any order, and return whether it was a call."""
+        cursor, name, early_arguments = self.cursor, "", ""
+        goes_on = yield from cursor.take("{")
+        while goes_on and (key := (yield from self._string())) and (yield from cursor.take(":")):
+            yield from cursor.spaces()
+            if key == "name" and not name:
+                name = yield from self._string()
+                if not name or (known_only and name not in self._tool_names):
+                    return False
+                self.open(name)
+                self.add_arguments(early_arguments)
+            elif key in _ARGUMENT_KEYS and not name:
+                early_arguments = yield from cursor.capture(cursor.json_value(self._markers))
+            elif key in _ARGUMENT_KEYS and not self._has_arguments:
+                yield from cursor.json_value(self._markers, self.add_arguments)
+            elif known_only and not name and key not in _CALL_KEYS:
+                return False  # giving up early lets an ordinary JSON reply stream
+            else:
+                yield from cursor.json_value(self._markers)
+            goes_on = yield from cursor.take(",")
+        if name:
+            yield from cursor.take("}")
+            self.close()
+        return bool(name)
+
+    def _string(self) -> Read[str]:
+        """Return the key or name that comes next, or "" if it is not a whole, printable JSON string."""
+        yield from self.cursor.spaces()
+        if not (yield from self.cursor.sees('"')):
+            return ""
+        source = yield from self.cursor.capture(self.cursor.json_value())
+        try:
+            text = json.loads(source)
+        except ValueError:
+            return ""
+        return text if text.isprintable() else ""

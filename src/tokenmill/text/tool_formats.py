@@ -1,0 +1,122 @@
+"""How each family of models writes its tool calls."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tokenmill.text.call_reader import CallReader
+from tokenmill.text.cursor import Read
+
+_DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>"  # noqa: RUF001
+_DEEPSEEK_CALLS_END = "<｜tool▁calls▁end｜>"  # noqa: RUF001
+_DEEPSEEK_CALL = "<｜tool▁call▁begin｜>"  # noqa: RUF001
+_DEEPSEEK_CALL_END = "<｜tool▁call▁end｜>"  # noqa: RUF001
+_DEEPSEEK_SEPARATOR = "<｜tool▁sep｜>"  # noqa: RUF001
+_DEEPSEEK_OTHERS = (_DEEPSEEK_CALLS_END, _DEEPSEEK_CALL, _DEEPSEEK_CALL_END, _DEEPSEEK_SEPARATOR)
+_SPARE_BRACES = re.compile(r"[\s}]*")
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    read: Callable[[CallReader], Read[None]]  # reads the calls that follow a start marker
+    start_markers: tuple[str, ...] = ()
+    other_markers: tuple[str, ...] = ()
+    may_start_bare: bool = False  # calls that begin the reply need no start marker
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """The strings that must survive detokenizing, even if they are special tokens."""
+        return self.start_markers + self.other_markers
+
+
+def _hermes(calls: CallReader) -> Read[None]:
+    if (yield from calls.json_call()):
+        yield from calls.cursor.span(_SPARE_BRACES)  # small models miscount them
+        yield from calls.drop("</tool_call>")
+
+
+def _llama(calls: CallReader) -> Read[None]:
+    while (yield from calls.json_call(known_only=True)):
+        yield from calls.drop(";")
+        yield from calls.drop("<|python_end|>")
+
+
+def _array(calls: CallReader) -> Read[None]:
+    yield from calls.cursor.take("[")
+    while (yield from calls.json_call()):
+        yield from calls.drop(",")
+        if (yield from calls.drop("]")):
+            return
+
+
+def _mistral(calls: CallReader) -> Read[None]:
+    if name := (yield from calls.word()):
+        if (yield from calls.cursor.take("[CALL_ID]")):
+            yield from calls.word()
+        yield from calls.arguments_of(name, "[ARGS]")
+    else:
+        yield from _array(calls)
+
+
+def _deepseek(calls: CallReader, fenced: bool) -> Read[None]:
+    cursor = calls.cursor
+    openers = ("```json", "```", _DEEPSEEK_CALL_END) if fenced else (_DEEPSEEK_SEPARATOR, _DEEPSEEK_CALL_END)
+    while (yield from cursor.take(_DEEPSEEK_CALL)):
+        if fenced and not ((yield from cursor.take("function")) and (yield from cursor.take(_DEEPSEEK_SEPARATOR))):
+            return
+        name = yield from calls.word()
+        if not (yield from calls.arguments_of(name, *openers)):
+            return
+        if fenced:
+            yield from calls.drop("```")
+        yield from calls.drop(_DEEPSEEK_CALL_END)
+        if (yield from calls.drop(_DEEPSEEK_CALLS_END)):
+            return
+
+
+_LLAMA = ToolFormat(_llama, ("<|python_tag|>", "<|python_start|>"), ("<|python_end|>",), may_start_bare=True)
+
+# The keys are vLLM's names for --tool-call-parser.
+TOOL_FORMATS: dict[str, ToolFormat] = {
+    "hermes": ToolFormat(_hermes, ("<tool_call>",), ("</tool_call>",)),
+    "llama3_json": _LLAMA,
+    "llama4_json": _LLAMA,
+    "mistral": ToolFormat(_mistral, ("[TOOL_CALLS]",), ("[ARGS]", "[CALL_ID]")),
+    "deepseek_v3": ToolFormat(partial(_deepseek, fenced=True), (_DEEPSEEK_CALLS,), _DEEPSEEK_OTHERS),
+    "deepseek_v31": ToolFormat(partial(_deepseek, fenced=False), (_DEEPSEEK_CALLS,), _DEEPSEEK_OTHERS),
+}
+
+# For tool_choice="required", where a grammar makes the reply an array of calls.
+REQUIRED = ToolFormat(_array, may_start_bare=True)
+
+
+def named(name: str) -> ToolFormat:
+    """Return the format for a named tool_choice, where the whole reply is that function's arguments."""
+
+    def read(calls: CallReader) -> Read[None]:
+        yield from calls.cursor.spaces()
+        calls.open(name)
+        yield from calls.cursor.until((), calls.add_arguments)
+        calls.close()
+
+    return ToolFormat(read, may_start_bare=True)
+
+
+def detect_tool_format(chat_template: str) -> str | None:
+    """Return the key in TOOL_FORMATS that a template's text implies, if there is one."""
+    text = chat_template.replace('\\"', '"')
+    if _DEEPSEEK_CALLS in text:
+        return "deepseek_v3" if "```json" in text else "deepseek_v31"
+    if "[TOOL_CALLS]" in text:
+        return "mistral"
+    # Qwen3-Coder and GLM share Hermes' markers, but put XML between them.
+    if "<function=" in text or "<arg_key>" in text or '"name":' not in text:
+        return None
+    if "<tool_call>" in text:
+        return "hermes"
+    if '"parameters":' in text and "<|start_header_id|>" in text:
+        return "llama3_json"
+    if '"parameters":' in text and "<|header_start|>" in text:
+        return "llama4_json"
+    return None
