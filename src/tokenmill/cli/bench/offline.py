@@ -1,0 +1,59 @@
+"""Times an engine that this command starts."""
+
+import argparse
+import random
+import statistics
+import time
+from typing import Any
+
+from tokenmill.api.llm import LLM
+from tokenmill.cli import shared
+from tokenmill.cli.bench.workload import Workload
+from tokenmill.core import checks
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.sampling_params import SamplingParams
+
+
+def measure(args: argparse.Namespace, workload: Workload) -> dict[str, Any]:
+    num_iters = checks.integer("--num-iters", 3 if args.num_iters is None else args.num_iters, 1)
+    args.skip_tokenizer_init, args.seed = True, args.seed or 0
+    began = time.perf_counter()
+    llm = shared.start_llm(args)
+    info, start_s = llm.frontend.info, time.perf_counter() - began
+    if (longest := workload.max_request_len) > info.max_model_len:
+        raise InvalidRequestError(f"Requests reach {longest} tokens, past the context of {info.max_model_len}.")
+
+    tokens = random.Random(args.seed)
+    runs = [_timed_run(llm, workload, tokens) for _ in range(num_iters + 1)][1:]
+    figures: dict[str, Any] = {"device": info.device_name, "dtype": info.dtype, "start_s": round(start_s, 1)}
+    return figures | {name: round(statistics.median(run[name] for run in runs), 3) for name in runs[0]}
+
+
+def _timed_run(llm: LLM, workload: Workload, tokens: random.Random) -> dict[str, float]:
+    """Every run has the same lengths and fresh tokens, so that none finds another's prompts in the cache."""
+    requests = workload.draw(range(llm.frontend.info.vocab_size), tokens)
+    prompts = [prompt for prompt, _ in requests]
+    params = [
+        SamplingParams(max_tokens=length, temperature=workload.temperature, ignore_eos=True) for _, length in requests
+    ]
+    began = time.time()
+    results = llm.generate(prompts, params, use_tqdm=False)
+    seconds = time.time() - began
+
+    first_token_s, next_token_s, num_generated = [], [], 0
+    for result in results:
+        if result.error:
+            raise result.error
+        times, count = result.metrics, len(result.outputs[0].token_ids)
+        assert times and times.first_token_time and times.last_token_time
+        first_token_s.append(times.first_token_time - began)
+        next_token_s.append((times.last_token_time - times.first_token_time) / max(count - 1, 1))
+        num_generated += count
+    return {
+        "run_s": seconds,
+        "requests_per_s": len(prompts) / seconds,
+        "output_tokens_per_s": num_generated / seconds,
+        "total_tokens_per_s": (num_generated + sum(map(len, prompts))) / seconds,
+        "time_to_first_token_ms": statistics.median(first_token_s) * 1000,
+        "time_per_output_token_ms": statistics.median(next_token_s) * 1000,
+    }
