@@ -1,8 +1,11 @@
 import os
+import signal
 
 import pytest
 import torch
 
+# Servers under test share the cores with this process, and threads that spin while they wait would starve them.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
@@ -10,6 +13,7 @@ import hypothesis
 import support
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

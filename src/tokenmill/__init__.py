@@ -8,9 +8,12 @@ from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
+from tokenmill.core.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "LLM",
@@ -18,18 +21,23 @@ __all__ = [
     "AsyncLLMEngine",
     "CompletionOutput",
     "ConfigError",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EmbedsPrompt",
     "EngineArgs",
     "EngineDeadError",
+    "GuidedDecodingParams",
     "InvalidRequestError",
     "LLMEngine",
     "Logprob",
+    "PoolingParams",
     "PromptType",
     "RequestFailedError",
     "RequestMetrics",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
 ]

@@ -2,6 +2,8 @@ import pytest
 import torch
 from support import HIDDEN_SIZE, embed, greedy, random_ids, reference_greedy, start, tokens_of
 
+from tokenmill import SamplingParams
+
 PROMPT = random_ids(70, seed=4)
 
 
@@ -89,3 +91,8 @@ def test_bad_tensors_are_refused_with_the_expected_shape(tiny_llm, bad):
     with pytest.raises(ValueError, match=rf"Prompt 1: prompt_embeds must be .*\[num_tokens, {HIDDEN_SIZE}\]"):
         tiny_llm.generate([PROMPT, {"prompt_embeds": bad}])
     assert not tiny_llm.llm_engine.has_unfinished_requests()
+
+
+def test_n_samples_of_embeddings_are_those_of_the_ids(tiny_llm, embeds):
+    from_embeds, from_ids = tiny_llm.generate([{"prompt_embeds": embeds}, PROMPT], SamplingParams(n=3, seed=1))
+    assert from_embeds.outputs == from_ids.outputs

@@ -10,7 +10,7 @@ import threading
 
 import psutil
 import pytest
-from support import ENGINE, SMOL, greedy, metric, random_ids, reference_greedy, start, tokens_of
+from support import ENGINE, SMOL, greedy, metric, random_ids, reference_greedy, save_tiny, start, tokens_of
 
 from tokenmill import (
     AsyncEngineArgs,
@@ -85,15 +85,14 @@ def test_priorities_decide_who_runs_first(tiny):
 
 
 def test_a_step_that_raises_fails_only_its_cause(tiny, tiny_llm, monkeypatch):
-    prompts, launch = [random_ids(20, seed) for seed in range(6)], Runner.launch
+    prompts, launch = [random_ids(20, seed) for seed in range(6)], Runner.launch_forward
 
     def failing_launch(runner, step):
-        result = launch(runner, step)
+        launch(runner, step)
         if any(row.token_ids == prompts[4] for row in step.new_rows):
             raise IndexError("a bug that one prompt meets")
-        return result
 
-    monkeypatch.setattr(Runner, "launch", failing_launch)
+    monkeypatch.setattr(Runner, "launch_forward", failing_launch)
     results = tiny_llm.generate(prompts, greedy(10))
     assert tokens_of(results) == [reference_greedy(tiny.model, p, 10) * (p is not prompts[4]) for p in prompts]
     assert "a bug that one prompt meets" in str(results[4].error)
@@ -212,3 +211,30 @@ def test_the_child_dies_with_a_killed_parent_that_has_no_main_guard(tiny, tmp_pa
         assert len(engine_processes(parent.pid)) == 1
         parent.kill()
         assert parent.communicate(timeout=60)[0] == b""  # the child shares the pipe, which ends only when it does
+
+
+def test_nan_in_one_request_does_not_fail_another_with_the_same_prefix(tmp_path):
+    spoilt = save_tiny(tmp_path, "llama")
+    prefix = random_ids(48, seed=0)
+    expected = reference_greedy(spoilt.model, [*prefix, 7, 8], 5)
+    spoilt.model.get_input_embeddings().weight.data[0] = float("nan")
+    spoilt.model.save_pretrained(tmp_path)
+    results = start(tmp_path).generate([[*prefix, 0, 5], [*prefix, 7, 8]], greedy(5))
+    assert tokens_of(results) == [[], expected]
+
+
+def test_generate_leaves_the_outputs_of_requests_added_by_hand(tiny, tiny_llm):
+    tiny_llm.llm_engine.add_request("mine", PROMPT, greedy(3))
+    tiny_llm.generate(PROMPT, greedy(20))
+    assert tiny_llm.llm_engine.has_unfinished_requests()
+    assert tokens_of(tiny_llm.llm_engine.step()) == [reference_greedy(tiny.model, PROMPT, 3)]
+
+
+def test_an_abort_reaches_a_request_that_is_still_being_prepared(async_engine):
+    async def scenario():
+        reading = asyncio.create_task(collect(async_engine.generate(PROMPT, greedy(200), "early")))
+        await asyncio.sleep(0)
+        await async_engine.abort("early")
+        return await reading
+
+    assert asyncio.run(scenario())[-1].outputs[0].finish_reason == "abort"

@@ -104,3 +104,11 @@ def test_bad_words_match_transformers(smol_llm, smol, smol_tokenizer):
     [result] = smol_llm.generate(TEXTS[0], greedy(16, bad_words=words, logprobs=1))
     assert result.outputs[0].token_ids == reference_greedy(smol, ids, 16, bad_words_ids=banned)
     assert [each.decoded_token for each in result.outputs[0].logprobs[0].values() if each.rank == 1] == [" Paris"]
+
+
+def test_templates_get_parts_and_parsed_arguments_if_they_want_them(smol_llm):
+    template = "{% for part in messages[0].content %}<{{ part.text }}>{% endfor %}"
+    template = "{% set message = messages[0] %}" + template.replace("messages[0]", "message")
+    template += "{{ message.tool_calls[0].function.arguments.city }}"
+    message = {"role": "assistant", "content": "hello", "tool_calls": [{"function": {"arguments": '{"city": "Oslo"}'}}]}
+    assert smol_llm.chat([message], greedy(1), chat_template=template)[0].prompt == "<hello>Oslo"

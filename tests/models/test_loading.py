@@ -1,10 +1,12 @@
 import json
 import shutil
+import sys
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import greedy, random_ids, reference_greedy, start, tokens_of
+from support import greedy, random_ids, reference_greedy, save_tiny, start, tokens_of
 
 from tokenmill import ConfigError
 
@@ -100,6 +102,8 @@ def test_a_truncated_file_is_named(folder):
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantized with bitsandbytes"),
         ({"rope_scaling": {"type": "spiral"}}, "scaling 'spiral' is not supported"),
         ({"rope_scaling": {"type": "linear"}}, "needs the setting 'factor'"),
+        ({"rope_parameters": {"factor": 4}}, "a factor but no rope_type"),
+        ({"rms_norm_eps": None}, "wrong type"),
         ({"hidden_size": "64"}, "hidden_size as a positive integer"),
     ],
 )
@@ -121,3 +125,43 @@ def test_missing_things_are_named(folder):
     (folder / "config.json").write_text("{")
     with pytest.raises(ConfigError, match=r"config\.json is not readable JSON"):
         start(folder)
+
+
+def test_a_stored_head_wins_over_a_config_that_calls_it_tied(tiny, folder):
+    change_config(folder, tie_word_embeddings=True)
+    assert_loads(folder, tiny)
+
+
+@pytest.mark.parametrize("form", ["only the head", "no prefix", "another file name", "beside stale shards"])
+def test_tied_checkpoints_as_people_save_them(tmp_path, form):
+    tied = save_tiny(tmp_path, "llama", tie_word_embeddings=True)
+    path = tmp_path / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    if form == "only the head":
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    elif form == "no prefix":
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    elif form == "another file name":
+        path = path.rename(tmp_path / "llama-00001-of-00001.safetensors")
+    else:
+        save_file({name: tensor * 0 for name, tensor in tensors.items()}, tmp_path / "model-old.safetensors")
+        index = {"weight_map": dict.fromkeys(tensors, "model-old.safetensors")}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    save_file(tensors, path)
+    assert_loads(tmp_path, tied)
+
+
+def test_an_override_of_none_turns_a_scaling_off(tiny, folder):
+    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    change_config(folder, rope_parameters={"full_attention": rope | {"rope_type": "linear", "factor": 8.0}})
+    expected = [reference_greedy(tiny.model, PROMPT, 8)]
+    assert tokens_of(start(folder).generate(PROMPT, greedy(8))) != expected
+    assert tokens_of(start(folder, hf_overrides={"rope_scaling": None}).generate(PROMPT, greedy(8))) == expected
+
+
+def test_modelscope_is_asked_instead_of_the_hub(tiny, monkeypatch):
+    asked = mock.Mock(return_value=str(tiny.folder))
+    monkeypatch.setitem(sys.modules, "modelscope", mock.Mock(snapshot_download=asked))
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
+    assert_loads("someone/tiny", tiny)
+    assert {call.args for call in asked.mock_calls} == {("someone/tiny",)}

@@ -34,7 +34,9 @@ def byte_fallback():
 
 
 def stream(tokenizer, token_ids, skips):
-    detokenizer = Detokenizer(tokenizer, skips, spaces_between_special_tokens=True)
+    detokenizer = Detokenizer(
+        tokenizer, tokenizer.special_ids if skips else frozenset(), spaces_between_special_tokens=True
+    )
     return [*map(detokenizer.add, token_ids), detokenizer.flush()]
 
 
@@ -68,3 +70,7 @@ def test_text_ends_at_the_stop_string_and_shows_no_part_of_it(pieces, stop, incl
 
 def test_within_one_token_the_list_decides_between_stop_strings():
     assert StopScanner(["cd", "ab"], include_stop=False).add("abcd") == ("ab", "cd")
+
+
+def test_a_character_that_is_cut_off_spoils_no_other(byte_fallback):
+    assert "".join(stream(byte_fallback, byte_fallback.encode("🙂🙂")[:5], skips=True)) == "🙂\N{REPLACEMENT CHARACTER}"

@@ -14,12 +14,12 @@ from tokenmill.core import checks
 from tokenmill.core.config import MAX_LOGIT_RULES, EngineInfo
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.log import warn_once
-from tokenmill.core.messages import NewRequest, Sampling
+from tokenmill.core.messages import Grammar, NewRequest, Pooling, Sampling
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.text.tokenizer import Tokenizer
 
 _MAX_NAMED_LOGPROBS = 128
-_UNSUPPORTED = ("structured_outputs", "guided_decoding", "thinking_token_budget", "use_beam_search")
+_UNSUPPORTED = ("thinking_token_budget", "use_beam_search")
 
 
 class Admission:
@@ -29,11 +29,15 @@ class Admission:
         self._ids = itertools.count()
         own_eos = tokenizer.hf.eos_token_id if tokenizer else None
         eos_ids = dict.fromkeys([own_eos, *info.eos_token_ids])
-        self._eos_ids = [token for token in eos_ids if token is not None and 0 <= token < info.vocab_size]
-        self.primary_eos = next(iter(self._eos_ids), None)  # it ends a text without being given as the reason
+        self.eos_ids = [token for token in eos_ids if token is not None and 0 <= token < info.vocab_size]
+        self.primary_eos = next(iter(self.eos_ids), None)  # it ends a text without being given as the reason
 
-    def sequences(self, prompt: Prompt, params: SamplingParams, priority: int) -> list[NewRequest]:
+    def sequences(
+        self, prompt: Prompt, params: SamplingParams, priority: int, grammar: Grammar | None, pooling: Pooling | None
+    ) -> list[NewRequest]:
         """Return one sequence for each sample."""
+        if not pooling and not self._info.can_generate:
+            raise InvalidRequestError("This checkpoint has no output layer, so it can embed but not generate.", "model")
         for name in _UNSUPPORTED:
             if (value := getattr(params, name)) is not None and value is not False:
                 raise InvalidRequestError(f"{name} is not supported. Leave it out.", name)
@@ -41,11 +45,11 @@ class Admission:
         if priority and not self._config.uses_priorities:
             warn_once("Priorities have no effect unless scheduling_policy='priority'.")
         own_stops = checks.token_ids("stop_token_ids", params.stop_token_ids, self._info.vocab_size)
-        stops = own_stops if params.ignore_eos else own_stops + self._eos_ids
-        room = self._info.max_model_len - len(prompt.token_ids)
+        stops = own_stops if params.ignore_eos else own_stops + self.eos_ids
+        room = 1 if pooling else self._info.max_model_len - len(prompt.token_ids)
         if params.min_tokens > room:
             raise checks.refuse("min_tokens", f"at most the {room} tokens left in the context", params.min_tokens)
-        sampling = self._sampling(params, sorted({*stops, *self._eos_ids[:1]}))
+        sampling = self._sampling(params, sorted({*stops, *self.eos_ids[:1]}))
 
         block_size = self._info.capacity.block_size
         digests = embeds.block_digests(prompt.embeds, prompt.token_ids, block_size) if prompt.embeds else []
@@ -54,9 +58,10 @@ class Admission:
             prompt.cache_salt.encode(errors="surrogatepass") if self._config.shares_prefixes else secrets.token_bytes()
         )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
+        ids = [next(self._ids) for _ in range(max(params.n, params.best_of or 1))]
         return [
             NewRequest(
-                id=next(self._ids),
+                id=sequence_id,
                 token_ids=prompt.token_ids,
                 max_tokens=min(params.max_tokens or room, room),
                 sampling=msgspec.structs.replace(
@@ -65,13 +70,16 @@ class Admission:
                     num_prompt_logprobs=None if index else sampling.num_prompt_logprobs,
                 ),
                 stop_token_ids=stops,
-                embeds=prompt.embeds,
+                embeds=None if index else prompt.embeds,
+                embeds_of=ids[0] if index and prompt.embeds else None,
                 embed_digests=digests,
                 cache_salt=salt,
                 priority=priority if self._config.uses_priorities else 0,
                 exports_logits=bool(params.logits_processors),
+                grammar=grammar,
+                pooling=pooling,
             )
-            for index in range(max(params.n, params.best_of or 1))
+            for index, sequence_id in enumerate(ids)
         ]
 
     def _sampling(self, params: SamplingParams, stop_token_ids: list[int]) -> Sampling:

@@ -3,65 +3,30 @@
 import asyncio
 import contextlib
 import functools
-import threading
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from typing import Any, Self
 
 from tokenmill.api.args import EngineArgs
 from tokenmill.api.frontend import Frontend
+from tokenmill.api.model_config import ModelConfig, describe_model
 from tokenmill.api.prompts import PromptType
 from tokenmill.api.request import Request
-from tokenmill.core.errors import EngineDeadError
-from tokenmill.core.log import logger
+from tokenmill.api.streams import Stream, Streams
 from tokenmill.core.outputs import RequestOutput
+from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import SamplingParams
 
 _MAX_INLINE_CHARACTERS = 4096  # other prompts are prepared on a thread, so that they do not stall the event loop
-
-
-class _Streams:
-    """A thread that absorbs the engine's reports, and wakes the streams that they concern, on any event loop."""
-
-    def __init__(self, frontend: Frontend) -> None:
-        self.frontend = frontend
-        self.lock = threading.RLock()  # guards the frontend and its requests
-        self.waiters: dict[Request, tuple[asyncio.AbstractEventLoop, asyncio.Event]] = {}
-        threading.Thread(target=self._listen, name="tokenmill-streams", daemon=True).start()
-
-    def wake(self, requests: Iterable[Request]) -> None:
-        events: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}
-        for loop, event in filter(None, map(self.waiters.get, requests)):
-            events.setdefault(loop, []).append(event)
-        for loop, its_events in events.items():
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(_set_all, its_events)
-
-    def _listen(self) -> None:
-        try:
-            while True:
-                report = self.frontend.receive()
-                with self.lock:
-                    self.wake(self.frontend.absorb(report))
-        except EngineDeadError:
-            pass
-        except Exception:
-            logger.exception("The engine's reports can no longer be read.")
-            self.frontend.shut_down()
-        with self.lock:
-            self.wake(self.waiters)
-
-
-def _set_all(events: list[asyncio.Event]) -> None:
-    for event in events:
-        event.set()
 
 
 class AsyncLLMEngine:
     def __init__(self, engine_args: EngineArgs) -> None:
         self.frontend = Frontend(engine_args, offline=False)
         self._finalizer = weakref.finalize(self, self.frontend.shut_down)
-        self._streams = _Streams(self.frontend)
+        self.streams = Streams(self.frontend)
+        self.model_config = describe_model(self.frontend)
+        self._is_aborted: dict[str, bool] = {}  # for the requests that are being prepared
 
     @classmethod
     def from_engine_args(
@@ -76,44 +41,59 @@ class AsyncLLMEngine:
         request_id: str,
         lora_request: object = None,
         trace_headers: Mapping[str, str] | None = None,
+        prompt_adapter_request: object = None,
         *,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Stream a request's outputs. A slow reader gets fewer, larger ones; one that leaves aborts the request."""
-        frontend, streams, has_news = self.frontend, self._streams, asyncio.Event()
+        """Stream a request's outputs. A reader that leaves aborts the request."""
         prepare = functools.partial(
-            frontend.prepare, request_id, prompt, sampling_params, priority, tokenization_kwargs, lora_request
+            self.frontend.prepare,
+            request_id,
+            prompt,
+            sampling_params,
+            priority,
+            tokenization_kwargs,
+            lora_request or prompt_adapter_request,
         )
-        is_short = isinstance(prompt, str) and len(prompt) <= _MAX_INLINE_CHARACTERS
-        request = prepare() if is_short else await asyncio.to_thread(prepare)
-        with streams.lock:
-            frontend.submit([request])
-            streams.waiters[request] = asyncio.get_running_loop(), has_news
-        try:
-            finished = False
-            while not finished:
-                await has_news.wait()
-                with streams.lock:
-                    has_news.clear()
-                    finished = request.finished
-                    if not finished:
-                        frontend.check_alive()
-                    elif request.error:
-                        raise request.error
-                    output = request.output() if request.has_news else None
-                if output:
-                    yield output
-        finally:
-            with streams.lock:
-                del streams.waiters[request]
-                if not request.finished:
-                    frontend.abort([request_id])
+        is_quick = isinstance(prompt, str) and len(prompt) <= _MAX_INLINE_CHARACTERS
+        is_quick &= not any(getattr(sampling_params, name, None) for name in ("structured_outputs", "guided_decoding"))
+        request = prepare() if is_quick else await self._prepare_on_thread(request_id, prepare)
+        with contextlib.closing(self._open(request)) as stream:
+            async for [(_, output)] in stream:
+                yield output
+
+    async def encode(
+        self, prompt: PromptType, pooling_params: PoolingParams, request_id: str, *, priority: int = 0
+    ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
+        """Yield the prompt's embedding."""
+        prepare = functools.partial(self.frontend.prepare_pooling, request_id, prompt, pooling_params, priority)
+        request = await self._prepare_on_thread(request_id, prepare)
+        with contextlib.closing(self._open(request)) as stream:
+            async for _ in stream:
+                if request.pooled is not None:  # it was not aborted
+                    yield self.frontend.embedding_of(request, pooling_params)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests. Their streams close with the finish reason "abort"."""
-        with self._streams.lock:
-            self._streams.wake(self.frontend.abort([request_id] if isinstance(request_id, str) else request_id))
+        request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
+        self._is_aborted.update(dict.fromkeys(self._is_aborted.keys() & request_ids, True))
+        self.streams.abort(request_ids)
+
+    @property
+    def errored(self) -> bool:
+        return not self.frontend.is_alive
+
+    @property
+    def is_running(self) -> bool:
+        return self.frontend.is_alive
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.errored
+
+    async def get_model_config(self) -> ModelConfig:
+        return self.model_config
 
     async def check_health(self) -> None:
         """Raise EngineDeadError if the engine has stopped."""
@@ -129,3 +109,18 @@ class AsyncLLMEngine:
     def shutdown(self) -> None:
         """Stop the engine and free its memory. Open streams raise EngineDeadError."""
         self._finalizer()
+
+    async def _prepare_on_thread(self, request_id: str, prepare: Callable[[], Request]) -> Request:
+        self._is_aborted[request_id] = False
+        try:
+            return await asyncio.to_thread(prepare)
+        except BaseException:
+            self._is_aborted.pop(request_id, None)
+            raise
+
+    def _open(self, request: Request) -> Stream:
+        was_aborted = self._is_aborted.pop(request.id, False)
+        stream = self.streams.open([request])
+        if was_aborted:
+            self.streams.abort([request.id])
+        return stream

@@ -1,5 +1,6 @@
 """The caller's end of an engine that runs in a thread or in a child process."""
 
+import contextlib
 import ctypes
 import os
 import queue
@@ -77,10 +78,11 @@ class ThreadClient:
         if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _next_commands(self, wait: bool) -> list[Command]:
+    def _next_commands(self, patience_s: float | None) -> list[Command]:
         commands: list[Command] = []
-        while (wait and not commands) or not self._commands.empty():
-            commands += self._commands.get()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                commands += self._commands.get(timeout=0 if commands else patience_s)
         return commands
 
 

@@ -1,10 +1,14 @@
-"""Derives command-line flags from typed fields."""
+"""Arguments as dataclass fields that say what they are for, and the command-line flags derived from them."""
 
 import argparse
+import dataclasses
 import json
 import types
 import typing
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Arguments = TypeVar("Arguments")
 
 _SHORT_FLAGS = {
     "tensor_parallel_size": "-tp",
@@ -14,6 +18,31 @@ _SHORT_FLAGS = {
 }
 
 
+def used(default: Any, description: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": description})
+
+
+def inert(default: Any = None) -> Any:
+    """An argument that cannot change a result here, whatever its value."""
+    return dataclasses.field(default=default, metadata={"inert": True})
+
+
+def only(default: Any = None, *harmless: Any) -> Any:
+    """An argument for something that tokenmill does not do. It is refused unless it asks for nothing."""
+    return dataclasses.field(default=default, metadata={"only": (None, default, *harmless)})
+
+
+def add_flags(group: Any, arguments: Any) -> None:
+    """Add a flag for each field of a dataclass."""
+    for field in dataclasses.fields(arguments):
+        add_flag(group, field.name, field.type, field.default, field.metadata.get("help"))
+
+
+def read_flags(arguments: Callable[..., Arguments], parsed: argparse.Namespace) -> Arguments:
+    names = [field.name for field in dataclasses.fields(typing.cast(Any, arguments))]
+    return arguments(**{name: getattr(parsed, name) for name in names if hasattr(parsed, name)})
+
+
 def add_flag(group: Any, name: str, annotation: Any, default: Any, description: str | None) -> None:
     """Add --some-name, and --some_name out of sight. Without a description, both stay out of the help."""
     kinds = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
@@ -21,14 +50,14 @@ def add_flag(group: Any, name: str, annotation: Any, default: Any, description: 
     options: dict[str, Any] = {"dest": name, "default": default}
     if kind is list:
         options |= {"nargs": "+", "type": typing.get_args(kinds[0])[0]}
-    elif kind is dict:
+    elif kind in (dict, Any):
         options |= {"type": _json, "metavar": "JSON"}
     elif kind is bool:
         options["action"] = argparse.BooleanOptionalAction
     else:
         options |= {"type": str if str in kinds else kind, "metavar": "TEXT" if kind is str else "N"}
 
-    if description and default is not None and kind is not bool:
+    if description and default is not None and kind not in (bool, Any):
         description += f" (default: {default})"
     shown = [f"--{name.replace('_', '-')}", *([_SHORT_FLAGS[name]] if name in _SHORT_FLAGS else [])]
     group.add_argument(*shown, help=description or argparse.SUPPRESS, **options)

@@ -1,46 +1,78 @@
 """What LLM, LLMEngine and AsyncLLMEngine share: an engine, and every open request's state on the caller's side."""
 
 import copy
+import functools
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
 
 from tokenmill.api.admission import Admission
 from tokenmill.api.args import EngineArgs
 from tokenmill.api.client import EngineClient, ProcessClient, ThreadClient, has_gpu
 from tokenmill.api.logits_processors import LogitsProcessors
+from tokenmill.api.pooling import PoolingRecipe, read_pooling_recipe
 from tokenmill.api.prompts import PromptType, read_prompt
 from tokenmill.api.request import Request
 from tokenmill.api.sampling_defaults import read_sampling_defaults
+from tokenmill.api.structured import StructuredOutputs
 from tokenmill.api.translate import translate
 from tokenmill.core import checks
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.log import configure_logging, logger
-from tokenmill.core.messages import Abort, Command, Died, FinishReason, Ready, Report, ResetPrefixCache, Start, Stats
-from tokenmill.core.model_files import fetch
+from tokenmill.core.messages import (
+    Abort,
+    Command,
+    Died,
+    FinishReason,
+    Pooling,
+    Ready,
+    Report,
+    ResetPrefixCache,
+    Start,
+    Stats,
+)
+from tokenmill.core.model_files import fetch, fetch_weights, read_json
+from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.text.reasoning import ReasoningState, reasoning_state
 from tokenmill.text.tokenizer import Tokenizer
 
 
+class Observer(Protocol):
+    """Sees what happens to requests, for metrics."""
+
+    def on_report(self, report: Report, token_gaps_s: list[float]) -> None: ...
+
+    def on_first_token(self, request: Request) -> None: ...
+
+    def on_close(self, request: Request) -> None: ...
+
+
 class Frontend:
-    """`prepare` and `receive` may run on any thread. The other methods must not overlap."""
+    """The `prepare` methods and `receive` may run on any thread. The other methods must not overlap."""
 
     def __init__(self, args: EngineArgs, offline: bool) -> None:
         configure_logging()
-        config = translate(args)
+        config = self.config = translate(args)
         in_process = config.engine_in_process
         if in_process is None:
             in_process = offline and (config.engine.device == "cpu" or not has_gpu())
         self._client: EngineClient = ThreadClient() if in_process else ProcessClient()
         self._death: Died | None = None
         try:
+            read_json(fetch(config.engine.source, ("config.json",)) / "config.json")  # the likeliest mistake, first
             self.sampling_defaults = read_sampling_defaults(config)
-            # A child starts while the tokenizer loads. A thread would gain nothing, and could not be interrupted.
+            # A child starts while the tokenizer loads. A thread would gain nothing, and cannot be interrupted,
+            # so its weights are downloaded here.
             if not in_process:
                 self._client.send([Start(config.engine)])
             source = config.tokenizer
             self.tokenizer = Tokenizer.load(fetch(source), config.trust_remote_code) if source else None
             if in_process:
+                if config.engine.load_format != "dummy":
+                    fetch_weights(config.engine.source, config.engine.load_format)
                 self._client.send([Start(config.engine)])
             ready = self._client.receive()
             if not isinstance(ready, Ready):
@@ -54,29 +86,79 @@ class Frontend:
         self._by_sequence: dict[int, Request] = {}
         self._admission = Admission(config, self.info, self.tokenizer)
         self._processors = LogitsProcessors(self._client)
+        eos_ids = self._admission.eos_ids
+        self._structured = StructuredOutputs(config, self._client, self.tokenizer, self.info.vocab_size, eos_ids)
+        if not offline:  # later, it would stall the streams that are open
+            self._structured.share_vocabulary()
+        self.observer: Observer | None = None
+
+    @functools.cached_property
+    def _recipe(self) -> PoolingRecipe:
+        try:
+            return read_pooling_recipe(self.config.engine.source)
+        except ConfigError as error:  # the model may still generate
+            raise InvalidRequestError(str(error), "model") from error
 
     def prepare(
         self,
         request_id: str,
-        prompt: PromptType,
+        prompt: PromptType | Mapping[str, Any],
         params: SamplingParams,
         priority: int = 0,
         tokenization: Mapping[str, Any] | None = None,
         lora_request: object = None,
+        *,
+        markers: tuple[str, ...] = (),
+        pooling: Pooling | None = None,
     ) -> Request:
         """Check and tokenize a request, without queueing it."""
         if lora_request is not None:
-            raise InvalidRequestError(
-                "LoRA adapters are not supported. Merge the adapter into the model.", "lora_request"
-            )
+            raise InvalidRequestError("Adapters are not supported. Merge the adapter into the model.", "lora_request")
+        if not isinstance(request_id, str):
+            raise checks.refuse("request_id", "a string", request_id)
         if not isinstance(params, SamplingParams):
             raise checks.refuse("sampling_params", "a SamplingParams", params)
         params = copy.copy(params)
         params.__post_init__()  # fields may have been set since; this also copies its lists
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **(tokenization or {})}
-        parsed = read_prompt(prompt, self.info, self.tokenizer, tokenization)
-        sequences = self._admission.sequences(parsed, params, priority)
-        return Request(request_id, parsed, params, sequences, self.tokenizer, self._admission.primary_eos)
+        parsed = read_prompt(prompt, self.info, self.tokenizer, tokenization, needs_room=not pooling)
+        structure = params.structured_outputs or params.guided_decoding
+        grammar = self._structured.grammar(structure, self.reasoning_after(parsed.token_ids)) if structure else None
+        sequences = self._admission.sequences(parsed, params, priority, grammar, pooling)
+        return Request(request_id, parsed, params, sequences, self.tokenizer, self._admission.primary_eos, markers)
+
+    def prepare_pooling(
+        self,
+        request_id: str,
+        prompt: PromptType | Mapping[str, Any],
+        params: PoolingParams,
+        priority: int = 0,
+        tokenization: Mapping[str, Any] | None = None,
+    ) -> Request:
+        if not isinstance(params, PoolingParams) or params.task not in (None, "embed"):
+            raise checks.refuse("pooling_params", "a PoolingParams for the task embed", params)
+        if params.dimensions is not None:
+            checks.integer("dimensions", params.dimensions, 1, self._recipe.width(self.info.hidden_size))
+        one_step = SamplingParams(
+            temperature=0, max_tokens=1, detokenize=False, truncate_prompt_tokens=params.truncate_prompt_tokens
+        )
+        return self.prepare(request_id, prompt, one_step, priority, tokenization, pooling=self._recipe.pooling)
+
+    def embedding_of(self, request: Request, params: PoolingParams) -> EmbeddingRequestOutput:
+        if request.pooled is None:
+            raise request.error or RequestFailedError("The request was aborted.")
+        normalises = params.use_activation if params.normalize is None else params.normalize
+        vector = self._recipe.finish(request.pooled, params.dimensions, normalises)
+        if not np.isfinite(vector).all():
+            raise RequestFailedError("The embedding is not finite. In float16, try bfloat16 or float32.")
+        output = EmbeddingOutput(vector.tolist())
+        return EmbeddingRequestOutput(request.id, output, request.prompt_token_ids, request.num_cached_tokens)
+
+    def reasoning_after(self, token_ids: list[int]) -> ReasoningState:
+        """Return whether the reply to this prompt starts with reasoning."""
+        if not self.config.parses_reasoning or self.tokenizer is None:
+            return ReasoningState.OFF
+        return reasoning_state(self.tokenizer.decode([token for token in token_ids[-16:] if token >= 0]))
 
     def submit(self, requests: list[Request]) -> None:
         self.check_alive()
@@ -111,14 +193,17 @@ class Frontend:
         self.stats, now = report.stats, time.time()
         changed: dict[str, Request] = {}
         commands: list[Command] = []
+        token_gaps_s = []
         for update in report.updates:
             if (request := self._by_sequence.get(update.id)) is None:
                 continue  # it ended here while the engine ran ahead
             if update.logits is not None:
                 self._processors.submit(request, update.id, update.logits)
                 continue
+            if update.token_ids and (last_token_time := request.samples[update.id].last_token_time):
+                token_gaps_s.append(now - last_token_time)
             if update.error is not None:
-                request.error = request.error or RequestFailedError(update.error)
+                request.error = request.error or RequestFailedError(update.error, update.is_callers_fault)
                 logger.error("Request %r failed: %r", request.id, str(request.error))
                 commands.append(self._close(request, "error"))
             elif request.extend(update, now).finish_reason:
@@ -127,11 +212,23 @@ class Frontend:
                     commands.append(Abort([update.id]))
                 if request.finished:
                     self._close(request, "stop")
+            if self.observer and update.prefilled and update.id == request.first_id:
+                self.observer.on_first_token(request)
             if request.finished or request.streams:
                 changed[request.id] = request
         if commands:
             self._client.send(commands)
+        if self.observer:
+            self.observer.on_report(report, token_gaps_s)
         return list(changed.values())
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self._by_sequence)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._death is None
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -145,14 +242,17 @@ class Frontend:
     def shut_down(self) -> None:
         self._death = self._death or Died("The engine was shut down.")
         self._client.close()
+        self._structured.close()
 
     def _close(self, request: Request, reason: FinishReason) -> Abort:
         """Let go of a request, and return the command that makes the engine do the same."""
-        request.cut_short(reason)
+        request.close(reason)
         request.sequences = []  # they may hold large embeddings
         for sequence_id in request.samples:
             self._forget(sequence_id)
         del self.requests[request.id]
+        if self.observer:
+            self.observer.on_close(request)
         return Abort(list(request.samples))
 
     def _forget(self, sequence_id: int) -> None:

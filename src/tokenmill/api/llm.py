@@ -1,5 +1,6 @@
 """Offline generation: prompts in, finished outputs back."""
 
+import contextlib
 import copy
 import itertools
 import numbers
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenmill.api.args import EngineArgs
+from tokenmill.api.chat_prompt import chat_prompt
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Metric, to_metrics
 from tokenmill.api.progress import Progress
@@ -17,8 +19,9 @@ from tokenmill.api.request import Request
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.outputs import RequestOutput
+from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
-from tokenmill.text.chat import Message, read_chat_template, render_chat
+from tokenmill.text.chat import Message, check_content_format, read_chat_template
 
 
 class LLM:
@@ -35,7 +38,8 @@ class LLM:
         self._model_name, self._chat_template = str(model), read_chat_template(chat_template)
         self.llm_engine = LLMEngine(EngineArgs(model, tokenizer=tokenizer, **engine_args))
         self.frontend = self.llm_engine.frontend
-        self._request_ids = map(str, itertools.count())
+        open_requests = self.frontend.requests  # a caller may add some of its own, through llm_engine
+        self._request_ids = (n for n in map(str, itertools.count()) if n not in open_requests)
         self._lock = threading.Lock()  # calls from several threads take turns
 
     def generate(
@@ -45,6 +49,7 @@ class LLM:
         prompt_token_ids: list[int] | list[list[int]] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: object = None,
+        prompt_adapter_request: object = None,
         *,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
@@ -55,23 +60,39 @@ class LLM:
             sampling_params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", sampling_params, len(all_prompts))
         priorities = _one_each("priority", 0 if priority is None else priority, len(all_prompts))
-        loras = _one_each("lora_request", lora_request, len(all_prompts))
+        loras = _one_each("lora_request", lora_request or prompt_adapter_request, len(all_prompts))
 
-        def prepare() -> Iterator[Request]:
-            for index, (prompt, params) in enumerate(zip(all_prompts, all_params, strict=True)):
-                if isinstance(params, SamplingParams):
-                    params = copy.copy(params)
-                    params.output_kind = RequestOutputKind.FINAL_ONLY
-                try:
-                    yield self.frontend.prepare(
-                        next(self._request_ids), prompt, params, priorities[index], tokenization_kwargs, loras[index]
-                    )
-                except InvalidRequestError as error:
-                    where = f"Prompt {index}: " if len(all_prompts) > 1 else ""
-                    raise InvalidRequestError(f"{where}{error}", error.param) from error.__cause__
+        def prepare(request_id: str, index: int) -> Request:
+            params = copy.copy(all_params[index])
+            if isinstance(params, SamplingParams):
+                params.output_kind = RequestOutputKind.FINAL_ONLY
+            prompt = all_prompts[index]
+            return self.frontend.prepare(
+                request_id, prompt, params, priorities[index], tokenization_kwargs, loras[index]
+            )
 
-        with self._lock:
-            return self._run(prepare(), len(all_prompts), use_tqdm)
+        return [request.output() for request in self._run(prepare, len(all_prompts), use_tqdm)]
+
+    def embed(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Return one embedding per prompt, in order."""
+        all_prompts = _list_prompts(prompts, None)
+        all_params = _one_each("pooling_params", pooling_params or PoolingParams(), len(all_prompts))
+        tokenization = dict(tokenization_kwargs or {})
+        if truncate_prompt_tokens is not None:
+            tokenization["truncate_prompt_tokens"] = truncate_prompt_tokens
+
+        def prepare(request_id: str, index: int) -> Request:
+            return self.frontend.prepare_pooling(request_id, all_prompts[index], all_params[index], 0, tokenization)
+
+        return list(map(self.frontend.embedding_of, self._run(prepare, len(all_prompts), use_tqdm), all_params))
 
     def chat(
         self,
@@ -88,8 +109,7 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
-        if chat_template_content_format not in ("auto", "string"):
-            raise checks.refuse("chat_template_content_format", "auto or string", chat_template_content_format)
+        check_content_format(chat_template_content_format)
         tokenizer = self.frontend.require_tokenizer()
         template = read_chat_template(chat_template) or self._chat_template
         options = {
@@ -100,9 +120,12 @@ class LLM:
         }
         given = checks.items("messages", messages, "messages")
         conversations = given if given and isinstance(given[0], list | tuple) else [given]
-        texts = [render_chat(tokenizer, conversation, template, **options) for conversation in conversations]
+        prompts: list[Any] = [
+            chat_prompt(tokenizer, self.frontend.info, each, template, options, chat_template_content_format)
+            for each in conversations
+        ]
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}  # the template has written them
-        return self.generate(texts, sampling_params, None, use_tqdm, lora_request, tokenization_kwargs=tokenization)
+        return self.generate(prompts, sampling_params, None, use_tqdm, lora_request, tokenization_kwargs=tokenization)
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine.get_tokenizer()
@@ -116,24 +139,37 @@ class LLM:
     def reset_prefix_cache(self) -> bool:
         return self.llm_engine.reset_prefix_cache()
 
-    def _run(self, requests: Iterator[Request], count: int, use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
-        frontend, progress = self.frontend, Progress(use_tqdm, count, self.frontend.stats)
+    def _run(
+        self, prepare: Callable[[str, int], Request], count: int, use_tqdm: bool | Callable[..., Any]
+    ) -> list[Request]:
+        """Prepare `count` requests, each from its id and index, and run them to their end."""
+
+        def requests() -> Iterator[Request]:
+            for index in range(count):
+                try:
+                    yield prepare(next(self._request_ids), index)
+                except InvalidRequestError as error:
+                    where = f"Prompt {index}: " if count > 1 else ""
+                    raise InvalidRequestError(f"{where}{error}", error.param) from error.__cause__
+
+        frontend = self.frontend
         accepted: list[Request] = []
-        try:
-            # The engine starts on the first full step while later prompts are still being prepared.
-            for batch in _in_batches(requests, frontend.info.capacity.max_step_tokens):
-                accepted += batch
-                frontend.submit(batch)
-            unfinished, outputs = set(accepted), {}
-            while unfinished:
-                finished = unfinished.intersection(frontend.absorb(frontend.receive()))
-                unfinished -= finished
-                outputs.update({request: request.output() for request in finished})
-                progress.update(len(finished), frontend.stats)
-        finally:
-            frontend.abort(request.id for request in accepted)
-            progress.close()
-        return [outputs[request] for request in accepted]
+        with self._lock, contextlib.closing(Progress(use_tqdm, count, frontend.stats)) as progress:
+            try:
+                # The engine starts on the first full step while later prompts are still being prepared.
+                for batch in _in_batches(requests(), frontend.info.capacity.max_step_tokens):
+                    accepted += batch
+                    frontend.submit(batch)
+                unfinished = set(accepted)
+                while unfinished:
+                    changed = frontend.absorb(frontend.receive())
+                    self.llm_engine.unshown.update({each.id: each for each in changed if each not in unfinished})
+                    finished = unfinished.intersection(changed)
+                    unfinished -= finished
+                    progress.update(len(finished), frontend.stats)
+            finally:
+                frontend.abort(request.id for request in accepted)
+        return accepted
 
 
 def _in_batches(requests: Iterator[Request], num_tokens: int) -> Iterator[list[Request]]:
@@ -150,7 +186,7 @@ def _in_batches(requests: Iterator[Request], num_tokens: int) -> Iterator[list[R
 
 def _list_prompts(prompts: Any, prompt_token_ids: Any) -> list[Any]:
     if prompt_token_ids is not None:  # the old spelling, where `prompts` only labels the ids
-        all_ids = _list_prompts(prompt_token_ids, None)
+        all_ids = _list_prompts(getattr(prompt_token_ids, "tolist", lambda: prompt_token_ids)(), None)
         texts = _one_each("prompts", prompts, len(all_ids))
         return [{"prompt_token_ids": ids, "prompt": text} for ids, text in zip(all_ids, texts, strict=True)]
     if isinstance(prompts, str | Mapping):

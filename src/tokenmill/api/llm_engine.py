@@ -6,7 +6,9 @@ from typing import Any, Self
 
 from tokenmill.api.args import EngineArgs
 from tokenmill.api.frontend import Frontend
+from tokenmill.api.model_config import ModelConfig, describe_model
 from tokenmill.api.prompts import PromptType
+from tokenmill.api.request import Request
 from tokenmill.core.outputs import RequestOutput
 from tokenmill.core.sampling_params import SamplingParams
 
@@ -17,6 +19,8 @@ class LLMEngine:
     def __init__(self, engine_args: EngineArgs) -> None:
         self.frontend = Frontend(engine_args, offline=True)
         self._finalizer = weakref.finalize(self, self.frontend.shut_down)
+        self.model_config = describe_model(self.frontend)
+        self.unshown: dict[str, Request] = {}  # requests with news; an LLM's call leaves other callers' here
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> Self:
@@ -40,18 +44,25 @@ class LLMEngine:
 
     def step(self) -> list[RequestOutput]:
         """Wait for the engine's next step, and return the outputs that it changed."""
-        if not self.frontend.requests:
-            return []
-        return [request.output() for request in self.frontend.absorb(self.frontend.receive())]
+        changed, self.unshown = list(self.unshown.values()), {}
+        if not changed and self.frontend.requests:
+            changed = self.frontend.absorb(self.frontend.receive())
+        return [request.output() for request in changed]
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
-        self.frontend.abort([request_ids] if isinstance(request_ids, str) else request_ids)
+        request_ids = [request_ids] if isinstance(request_ids, str) else list(request_ids)
+        self.frontend.abort(request_ids)
+        for request_id in request_ids:
+            self.unshown.pop(request_id, None)
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self.frontend.requests)
+        return bool(self.frontend.requests or self.unshown)
 
     def get_num_unfinished_requests(self) -> int:
-        return len(self.frontend.requests)
+        return len(self.frontend.requests.keys() | self.unshown.keys())
+
+    def get_model_config(self) -> ModelConfig:
+        return self.model_config
 
     def get_tokenizer(self) -> Any:
         return self.frontend.require_tokenizer().hf

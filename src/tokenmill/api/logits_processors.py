@@ -32,6 +32,8 @@ class LogitsProcessors:
     ) -> None:
         import torch
 
+        if sequence_id not in self._by_sequence:  # it ended while it waited for this thread
+            return
         try:
             if not processors:  # a processor with state offers clone(), so that each sample gets its own
                 given = request.params.logits_processors or ()

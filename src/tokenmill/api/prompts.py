@@ -46,11 +46,14 @@ class Prompt:
     cache_salt: str
 
 
-def read_prompt(given: Any, info: EngineInfo, tokenizer: Tokenizer | None, tokenization: Mapping[str, Any]) -> Prompt:
+def read_prompt(
+    given: Any, info: EngineInfo, tokenizer: Tokenizer | None, tokenization: Mapping[str, Any], needs_room: bool
+) -> Prompt:
+    """With `needs_room`, the prompt must leave at least one position of the context for output."""
     fields = _fields(given)
     for key in tokenization.keys() - _TOKENIZATION_KEYS:
         raise checks.refuse("tokenization_kwargs", f"any of {', '.join(_TOKENIZATION_KEYS)}", key)
-    text, rows, kept = fields.get("prompt"), None, _kept_range(tokenization, info.max_model_len)
+    text, rows, kept = fields.get("prompt"), None, _kept_range(tokenization, info.max_model_len - needs_room)
     if "prompt_embeds" in fields:
         rows = embeds.check_shape(fields["prompt_embeds"], info)
         token_ids = _interleaved_ids(fields, len(rows), info)
@@ -60,17 +63,16 @@ def read_prompt(given: Any, info: EngineInfo, tokenizer: Tokenizer | None, token
         raise checks.refuse("prompt", "a dict with prompt, prompt_token_ids or prompt_embeds", given)
     elif tokenizer is None:
         raise InvalidRequestError("With skip_tokenizer_init, give prompt_token_ids instead of text.", "prompt")
-    elif kept == slice(None) and len(text) > info.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
-        raise _too_long(f"{len(text)} characters", info)  # without the seconds that tokenizing it would take
     else:
+        if kept == slice(None):
+            check_length(0, text, info)
         token_ids = tokenizer.encode(text, tokenization.get("add_special_tokens", True))
         token_ids = checks.token_ids("prompt", token_ids, info.vocab_size)
 
     token_ids = token_ids[kept]
     if not token_ids:
         raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
-    if len(token_ids) >= info.max_model_len:
-        raise _too_long(f"{len(token_ids)} tokens", info)
+    check_length(len(token_ids), "", info, needs_room)
     data = None
     if rows is not None and EMBEDDED in token_ids:
         is_mixed = max(token_ids) != EMBEDDED
@@ -78,8 +80,13 @@ def read_prompt(given: Any, info: EngineInfo, tokenizer: Tokenizer | None, token
     return Prompt(text, token_ids, data, fields.get("cache_salt", ""))
 
 
-def _too_long(size: str, info: EngineInfo) -> InvalidRequestError:
-    return InvalidRequestError(
+def check_length(num_tokens: int, text: str, info: EngineInfo, needs_room: bool = False) -> None:
+    """Refuse a prompt past the context. Overlong text is refused before it takes seconds to tokenize."""
+    fits = num_tokens + needs_room <= info.max_model_len
+    if fits and len(text) <= info.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
+        return
+    size = f"{len(text)} characters" if fits else f"{num_tokens} tokens"
+    raise InvalidRequestError(
         f"The prompt has {size}, but the maximum context length is {info.max_model_len} tokens, output included. "
         "Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
         "prompt",
@@ -117,13 +124,13 @@ def _interleaved_ids(fields: dict[str, Any], length: int, info: EngineInfo) -> l
     return [token if use else EMBEDDED for token, use in zip(used, uses_id, strict=True)]
 
 
-def _kept_range(tokenization: Mapping[str, Any], max_model_len: int) -> slice:
+def _kept_range(tokenization: Mapping[str, Any], longest: int) -> slice:
     limit, side = tokenization.get("truncate_prompt_tokens"), "left"
     if limit is None and tokenization.get("truncation"):  # transformers' spelling, which keeps the start
         limit, side = tokenization.get("max_length") or -1, "right"
     if limit is None:
         return slice(None)
-    limit = max_model_len - 1 if limit == -1 else checks.integer("truncate_prompt_tokens", limit, 1)
+    limit = longest if limit == -1 else checks.integer("truncate_prompt_tokens", limit, 1)
     side = tokenization.get("truncation_side") or side
     if side not in ("left", "right"):
         raise checks.refuse("truncation_side", "left or right", side)

@@ -20,17 +20,20 @@ class Request:
         sequences: list[NewRequest],
         tokenizer: Tokenizer | None,
         primary_eos: int | None,
+        markers: tuple[str, ...] = (),  # special tokens that stay in the text, for a parser
     ) -> None:
         self.id, self.params, self.sequences = request_id, params, sequences
-        self._text = prompt.text
+        self.prompt_text = prompt.text
         self._tokenizer = tokenizer if params.detokenize else None
         self.prompt_token_ids = [max(token, 0) for token in prompt.token_ids] if prompt.embeds else prompt.token_ids
-        self.samples = {sequence.id: Sample(params, self._tokenizer, primary_eos) for sequence in sequences}
+        self.samples = {sequence.id: Sample(params, self._tokenizer, primary_eos, markers) for sequence in sequences}
         self.error: Exception | None = None
-        self._first_id, self._num_unfinished = sequences[0].id, len(sequences)
+        self.pooled: bytes | None = None
+        self.first_id, self._num_unfinished = sequences[0].id, len(sequences)
         self.metrics = RequestMetrics(time.time())
-        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        self._num_cached_tokens = 0
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self._has_shown_prompt, self._has_embeds = False, prompt.embeds is not None
+        self.num_cached_tokens = 0
         # The best samples are known only at the end.
         self._kind = RequestOutputKind.FINAL_ONLY if len(sequences) > params.n else params.output_kind
 
@@ -40,26 +43,31 @@ class Request:
 
     @property
     def streams(self) -> bool:
-        return self._kind is not RequestOutputKind.FINAL_ONLY
+        """Whether it has an output to show before its end. Prompt logprobs come with the first."""
+        is_scoring = self.params.prompt_logprobs is not None and self.prompt_logprobs is None
+        return self._kind is not RequestOutputKind.FINAL_ONLY and not is_scoring
 
-    @property
-    def has_news(self) -> bool:
-        return any(sample.has_news for sample in self.samples.values())
+    def echo_text(self) -> str:
+        if self._has_embeds or self._tokenizer is None:
+            return self.prompt_text or ""
+        is_whole = self.prompt_text is not None and self.params.truncate_prompt_tokens is None
+        return self.prompt_text or "" if is_whole else self._tokenizer.decode(self.prompt_token_ids)
 
     def extend(self, update: Update, now: float) -> Sample:
-        if update.prefilled and update.id == self._first_id:
+        if update.prefilled and update.id == self.first_id:
             self._note_prefill(update.prefilled, now)
         sample = self.samples[update.id]
-        sample.extend(update)
+        sample.extend(update, now)
+        self.pooled = update.pooled
         self.metrics.last_token_time = now
         self._num_unfinished -= sample.finish_reason is not None
         return sample
 
-    def cut_short(self, reason: FinishReason) -> None:
+    def close(self, reason: FinishReason) -> None:
         for sample in self.samples.values():
             if sample.finish_reason is None:
                 sample.finish(reason)
-        self._num_unfinished = 0
+        self._num_unfinished, self.metrics.finished_time = 0, time.time()
 
     def output(self) -> RequestOutput:
         """Return the request as it stands, or what is new in it if that is the output kind."""
@@ -72,20 +80,17 @@ class Request:
             for index, sample in enumerate(samples[: self.params.n])
             if sample.has_news or not only_new
         ]
-        if self.finished:
-            self.metrics.finished_time = time.time()
-        prompt_logprobs = self._prompt_logprobs
-        if only_new:
-            self._prompt_logprobs = None
+        prompt_logprobs = None if only_new and self._has_shown_prompt else self.prompt_logprobs
+        self._has_shown_prompt = self.prompt_logprobs is not None
         return RequestOutput(
-            self.id, self._text, self.prompt_token_ids, prompt_logprobs, outputs, self.finished, self.metrics,
-            num_cached_tokens=self._num_cached_tokens, error=self.error,
+            self.id, self.prompt_text, self.prompt_token_ids, prompt_logprobs, outputs, self.finished, self.metrics,
+            num_cached_tokens=self.num_cached_tokens, error=self.error,
         )  # fmt: skip
 
     def _note_prefill(self, prefilled: Prefilled, now: float) -> None:
-        self._num_cached_tokens = prefilled.num_cached_tokens
+        self.num_cached_tokens = prefilled.num_cached_tokens
         self.metrics.time_in_queue = prefilled.queued_s
         self.metrics.first_scheduled_time = self.metrics.arrival_time + prefilled.queued_s
         self.metrics.first_token_time = now
         if self.params.prompt_logprobs is not None:
-            self._prompt_logprobs = [None, *(to_logprobs(scores, self._tokenizer) for scores in prefilled.scores)]
+            self.prompt_logprobs = [None, *(to_logprobs(scores, self._tokenizer) for scores in prefilled.scores)]

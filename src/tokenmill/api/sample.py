@@ -16,11 +16,15 @@ def to_logprobs(scores: Scores, tokenizer: Tokenizer | None) -> dict[int, Logpro
 
 
 class Sample:
-    def __init__(self, params: SamplingParams, tokenizer: Tokenizer | None, primary_eos: int | None) -> None:
+    def __init__(
+        self, params: SamplingParams, tokenizer: Tokenizer | None, primary_eos: int | None, markers: tuple[str, ...]
+    ) -> None:
         self._params, self._tokenizer, self._primary_eos = params, tokenizer, primary_eos
-        self._detokenizer = tokenizer and Detokenizer(
-            tokenizer, params.skip_special_tokens, params.spaces_between_special_tokens
-        )
+        self._detokenizer = None
+        if tokenizer:
+            skipped = tokenizer.special_ids_except(markers) if params.skip_special_tokens else frozenset()
+            self._detokenizer = Detokenizer(tokenizer, skipped, params.spaces_between_special_tokens)
+        self.last_token_time: float | None = None
         self._stops = StopScanner(list(params.stop or ()), params.include_stop_str_in_output)
         self.token_ids: list[int] = []
         self.cumulative_logprob: float | None = None
@@ -33,9 +37,9 @@ class Sample:
         self._num_shown = 0
         self.has_news = False
 
-    def extend(self, update: Update) -> None:
+    def extend(self, update: Update, now: float) -> None:
         """Take in new tokens, up to a stop string if they complete one."""
-        self.has_news = True
+        self.has_news, self.last_token_time = True, now
         for index, token_id in enumerate(update.token_ids):
             self.token_ids.append(token_id)
             if update.scores:

@@ -11,11 +11,20 @@ from typing import Any
 
 from tokenmill.api.args import EngineArgs
 from tokenmill.core import checks
-from tokenmill.core.config import EngineConfig, LoadFormat, LogprobsMode, ModelSource
+from tokenmill.core.config import EngineConfig, LoadFormat, LogprobsMode, ModelSource, is_set
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
+from tokenmill.text.reasoning import REASONING_PARSERS
 
 _DTYPES = {"auto": None, "half": "float16", "float": "float32"} | {n: n for n in ("float16", "bfloat16", "float32")}
+_ALWAYS_ON = (
+    "enable_prompt_tokens_details",
+    "enable_server_load_tracking",
+    "enable_chunked_prefill",
+    "enable_prompt_embeds",
+    "enable_auto_tool_choice",
+    "enable_reasoning",
+)
 _DEVICES = {"auto": None, "cuda": "cuda", "cuda:0": "cuda", "cpu": "cpu"}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
@@ -34,23 +43,26 @@ class FrontendConfig:
     uses_priorities: bool
     seed: int | None
     max_logprobs: int
+    parses_reasoning: bool
+    compact_json: bool
 
 
 def translate(args: EngineArgs) -> FrontendConfig:
-    _check_unused(args)
+    check_unused(args)
     try:
         return _frontend_config(args, _engine_config(args))
     except InvalidRequestError as error:
         raise ConfigError(str(error)) from None
 
 
-def _check_unused(args: EngineArgs) -> None:
+def check_unused(args: Any) -> None:
+    """Refuse the fields of a dataclass that ask for what tokenmill cannot do, and name those without effect."""
     inert = []
     for field in dataclasses.fields(args):
         value = getattr(args, field.name)
         if value not in field.metadata.get("only", [value]):
             raise ConfigError(f"{field.name}={value!r} is not supported. Leave it at its default, {field.default!r}.")
-        is_always_on = field.name in ("enable_chunked_prefill", "enable_prompt_embeds") and value
+        is_always_on = field.name in _ALWAYS_ON and value
         if field.metadata.get("inert") and value not in (None, field.default) and not is_always_on:
             inert.append(field.name)
     if inert:
@@ -70,14 +82,14 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         hf_overrides=overrides,
         device=_choice("device", args.device, _DEVICES),
         dtype=_choice("dtype", args.dtype, _DTYPES),
-        max_model_len=None if fits_memory else _size("max_model_len", args.max_model_len, low=2),
-        allow_long_max_model_len=os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true"),
+        max_model_len=None if fits_memory else read_size("max_model_len", args.max_model_len, low=2),
+        allow_long_max_model_len=is_set("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
         gpu_memory_utilization=checks.number("gpu_memory_utilization", args.gpu_memory_utilization, 0, 1, above=True),
-        kv_cache_memory_bytes=_size("kv_cache_memory_bytes", args.kv_cache_memory_bytes),
-        num_blocks=_size("num_gpu_blocks_override", args.num_gpu_blocks_override),
-        block_size=_size("block_size", args.block_size) or 16,
-        max_num_seqs=_size("max_num_seqs", args.max_num_seqs),
-        max_num_batched_tokens=_size("max_num_batched_tokens", args.max_num_batched_tokens),
+        kv_cache_memory_bytes=read_size("kv_cache_memory_bytes", args.kv_cache_memory_bytes),
+        num_blocks=read_size("num_gpu_blocks_override", args.num_gpu_blocks_override),
+        block_size=read_size("block_size", args.block_size) or 16,
+        max_num_seqs=read_size("max_num_seqs", args.max_num_seqs),
+        max_num_batched_tokens=read_size("max_num_batched_tokens", args.max_num_batched_tokens),
         plan_ahead=None if args.async_scheduling is None else bool(args.async_scheduling),
         enforce_eager=bool(args.enforce_eager),
         logprobs_mode=_choice("logprobs_mode", args.logprobs_mode, {n: n for n in typing.get_args(LogprobsMode)}),
@@ -88,6 +100,15 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
 def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
     name = args.tokenizer or args.model
     revision = args.tokenizer_revision or (args.revision if name == args.model else None)
+    structured = _json_object("structured_outputs_config", args.structured_outputs_config)
+    for key in structured.keys() - {"backend", "disable_fallback", "disable_any_whitespace", "reasoning_parser"}:
+        if structured[key]:
+            raise ConfigError(f"{key} in structured_outputs_config is not supported.")
+    reasoning_parser = args.reasoning_parser or structured.get("reasoning_parser")
+    if reasoning_parser:
+        _choice("reasoning_parser", reasoning_parser, dict.fromkeys(REASONING_PARSERS))
+    elif args.enable_reasoning:
+        raise ConfigError(f"enable_reasoning needs a reasoning_parser: {' or '.join(REASONING_PARSERS)}.")
     defaults = {"auto": engine.source, "vllm": None}
     return FrontendConfig(
         engine=engine,
@@ -100,13 +121,17 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
         uses_priorities=_choice("scheduling_policy", args.scheduling_policy, {"fcfs": False, "priority": True}),
         seed=None if args.seed is None else checks.integer("seed", args.seed),
         max_logprobs=checks.integer("max_logprobs", args.max_logprobs, -1),
+        parses_reasoning=bool(reasoning_parser),
+        compact_json=bool(structured.get("disable_any_whitespace")),
     )
 
 
 def _source(name: str, value: Any, revision: str | None, args: EngineArgs) -> ModelSource:
     if not isinstance(value, str | os.PathLike) or not str(value):
         raise checks.refuse(name, "a folder, or an id on the Hugging Face Hub", value)
-    return ModelSource(str(os.fspath(value)), revision, os.fspath(args.download_dir) if args.download_dir else None)
+    return ModelSource(
+        str(os.fspath(value)), revision, os.fspath(args.download_dir) if args.download_dir else None, args.hf_token
+    )
 
 
 def _choice(name: str, value: Any, meanings: Mapping[str, Any]) -> Any:
@@ -116,7 +141,7 @@ def _choice(name: str, value: Any, meanings: Mapping[str, Any]) -> Any:
     return meanings[key]
 
 
-def _size(name: str, value: Any, low: int = 1) -> int | None:
+def read_size(name: str, value: Any, low: int = 1) -> int | None:
     """Read a count, where 1k is 1,000 and 1K is 1,024."""
     if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([kmgKMG]?)", value.strip())):
         value = float(match[1]) * _UNITS[match[2]]

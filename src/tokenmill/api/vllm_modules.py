@@ -3,6 +3,7 @@
 import importlib
 import sys
 import types
+import uuid
 
 from tokenmill.api.args import AsyncEngineArgs, EngineArgs
 from tokenmill.api.async_engine import AsyncLLMEngine
@@ -11,7 +12,9 @@ from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Counter, Gauge, Metric
 from tokenmill.api.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from tokenmill.core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 
 
 def _named(*classes: type, **others: object) -> dict[str, object]:
@@ -26,9 +29,12 @@ MODULES = {
     "v1.engine.llm_engine": _named(LLMEngine),
     "v1.metrics.reader": _named(Metric, Counter, Gauge),
     "entrypoints.llm": _named(LLM),
-    "sampling_params": _named(SamplingParams, RequestOutputKind),
-    "outputs": _named(RequestOutput, CompletionOutput),
+    "sampling_params": _named(SamplingParams, RequestOutputKind, StructuredOutputsParams, GuidedDecodingParams),
+    "pooling_params": _named(PoolingParams),
+    "outputs": _named(RequestOutput, CompletionOutput, EmbeddingRequestOutput, EmbeddingOutput),
     "inputs": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),
+    "inputs.data": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),
+    "utils": _named(random_uuid=lambda: uuid.uuid4().hex),
     "logprobs": _named(Logprob),
     "sequence": _named(Logprob, RequestMetrics),
 }

@@ -1,5 +1,6 @@
 """What the engine is asked to be, and what it turned out to be once started."""
 
+import os
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -13,12 +14,17 @@ LoadFormat = Literal["auto", "safetensors", "pt", "dummy"]
 MAX_LOGIT_RULES = 2048
 
 
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true")
+
+
 class ModelSource(Struct, frozen=True):
     """A folder, or a repository on the Hugging Face Hub."""
 
     name: str
     revision: str | None = None
     download_dir: str | None = None
+    token: str | bool | None = None
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -62,4 +68,5 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     hidden_size: int
     max_model_len: int
     eos_token_ids: list[int]
+    can_generate: bool = True  # a checkpoint made for embeddings may have no output layer
     capacity: Capacity

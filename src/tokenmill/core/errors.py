@@ -19,6 +19,10 @@ class InvalidRequestError(ValueError):
 class RequestFailedError(RuntimeError):
     """One request failed while it ran. The engine goes on."""
 
+    def __init__(self, message: str, is_callers_fault: bool = False) -> None:
+        super().__init__(message)
+        self.is_callers_fault = is_callers_fault  # its grammar or its masks, not the model
+
 
 class EngineDeadError(RuntimeError):
     """The engine has stopped, and takes no more requests."""

@@ -10,6 +10,7 @@ from tokenmill.core.config import EngineConfig, EngineInfo
 EMBEDDED = -1
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+Pooling = Literal["last", "first", "mean", "max"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -33,6 +34,24 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logprob_token_ids: list[int] = []
 
 
+class Grammar(Struct, frozen=True):
+    """An llguidance grammar. It applies once any reasoning is over."""
+
+    text: str
+    starts_in_reasoning: bool = False
+    reasoning_start: list[int] = []  # if given, the output may open with these tokens instead
+    reasoning_end: list[int] = []
+
+
+class Vocabulary(Struct, frozen=True, tag=True):
+    """What grammars need to know about tokens. It comes before the first request that has one."""
+
+    tokenizer_json: str
+    num_tokens: int  # in the tokenizer
+    size: int  # of the model's logits
+    eos_token_ids: list[int]
+
+
 class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     """One sequence to generate. The n samples of a prompt are n of these."""
 
@@ -42,10 +61,17 @@ class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     sampling: Sampling
     stop_token_ids: list[int] = []
     embeds: memoryview | None = None  # one row per EMBEDDED id, in the model's dtype
+    embeds_of: int | None = None  # or the id of a request, earlier in the same message, that has them
     embed_digests: list[bytes] = []  # one per block of the prompt
     cache_salt: bytes = b""
     priority: int = 0
     exports_logits: bool = False  # the caller edits the logits before each draw
+    grammar: Grammar | None = None
+    pooling: Pooling | None = None  # instead of tokens, return the prompt's hidden states as one vector
+
+    def can_rule_out_everything(self) -> bool:
+        """Whether it brings masks, or embeddings that may overflow, so that a draw without a token is its own doing."""
+        return bool(self.grammar or self.embeds or self.exports_logits or self.sampling.allowed_token_ids)
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -98,6 +124,8 @@ class Update(Struct, array_like=True, gc=False):
     finish_reason: FinishReason | None = None
     error: str | None = None
     logits: bytes | None = None  # to be answered with EditedLogits
+    is_callers_fault: bool = False
+    pooled: bytes | None = None  # float32, [hidden_size]
 
 
 class Stats(Struct, array_like=True):
@@ -126,5 +154,6 @@ class Died(Struct, frozen=True, tag=True):
     bad_config: bool = False
 
 
-Command = Start | NewRequest | Abort | EditedLogits | ResetPrefixCache | Stop
+Order = NewRequest | Abort | EditedLogits | Vocabulary | ResetPrefixCache  # for a running engine
+Command = Start | Order | Stop
 Event = Ready | Report | Died

@@ -1,5 +1,7 @@
 """Finds a model's files, on disk or on the Hugging Face Hub."""
 
+import contextlib
+import importlib
 import json
 import time
 from pathlib import Path
@@ -7,10 +9,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from tokenmill.core.config import ModelSource
+from tokenmill.core.config import LoadFormat, ModelSource, is_set
 from tokenmill.core.errors import ConfigError
 
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py")
+_WEIGHTS = {"safetensors": ["model*.safetensors", "*.safetensors"], "pt": ["pytorch_model*.bin"]}
 
 
 class _SlowDownloadBar(tqdm):  # type: ignore[type-arg]
@@ -27,7 +30,7 @@ class _SlowDownloadBar(tqdm):  # type: ignore[type-arg]
 
 
 def fetch(source: ModelSource, patterns: tuple[str, ...] = SMALL_FILES) -> Path:
-    """Return the model's folder, having downloaded the top-level files that match `patterns`."""
+    """Return the model's folder, having downloaded the files that match `patterns`. A * skips subfolders."""
     path = Path(source.name).expanduser()
     if path.is_dir():
         return path
@@ -36,18 +39,28 @@ def fetch(source: ModelSource, patterns: tuple[str, ...] = SMALL_FILES) -> Path:
     if path.is_absolute() or source.name.startswith("."):
         raise ConfigError(f"There is no folder {source.name!r}. Name a model's folder, or its id on the Hub.")
 
-    from huggingface_hub import snapshot_download
+    if is_set("VLLM_USE_MODELSCOPE"):
+        return _fetch_from_modelscope(source, patterns)
 
+    import huggingface_hub
+
+    where: dict[str, Any] = {"revision": source.revision, "cache_dir": source.download_dir}
     try:
-        folder = snapshot_download(
+        folder = huggingface_hub.snapshot_download(
             source.name,
-            revision=source.revision,
-            cache_dir=source.download_dir,
             allow_patterns=list(patterns),
-            ignore_patterns=["*/*"],
+            ignore_patterns=None if any("/" in pattern for pattern in patterns) else ["*/*"],
+            token=source.token,
             tqdm_class=_SlowDownloadBar,
+            **where,
         )
     except Exception as error:
+        # Offline, what another program has cached may be enough. If it is not, the reader names the missing file.
+        if isinstance(error, FileNotFoundError):
+            with contextlib.suppress(Exception):
+                return Path(
+                    huggingface_hub.hf_hub_download(source.name, "config.json", local_files_only=True, **where)
+                ).parent
         raise ConfigError(
             f"{source.name!r} is not a folder, and could not be fetched from the Hugging Face Hub. Check the name "
             f"and the network, and set HF_TOKEN if the model is gated. The Hub client said: {error}"
@@ -55,14 +68,57 @@ def fetch(source: ModelSource, patterns: tuple[str, ...] = SMALL_FILES) -> Path:
     return Path(folder)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Read a JSON object in any Unicode encoding, with or without a byte order mark."""
+def _fetch_from_modelscope(source: ModelSource, patterns: tuple[str, ...]) -> Path:
     try:
-        content = json.loads(path.read_bytes())
+        download = importlib.import_module("modelscope").snapshot_download
+    except ImportError:
+        raise ConfigError(
+            "VLLM_USE_MODELSCOPE is set, but modelscope is missing. Run `pip install modelscope`."
+        ) from None
+    try:
+        return Path(
+            download(
+                source.name, revision=source.revision, cache_dir=source.download_dir, allow_patterns=list(patterns)
+            )
+        )
+    except Exception as error:
+        raise ConfigError(
+            f"{source.name!r} is not a folder, and could not be fetched from ModelScope: {error}"
+        ) from error
+
+
+def fetch_weights(source: ModelSource, load_format: LoadFormat) -> list[Path]:
+    """Return the files of one copy of the weights, having downloaded no other."""
+    wanted = _WEIGHTS.get(load_format) or _WEIGHTS["safetensors"] + _WEIGHTS["pt"]
+    for pattern in wanted:
+        folder = fetch(source, (pattern, f"{pattern}.index.json"))
+        # In transformers' order: the single file, then the index. Folders often hold stale shards too.
+        whole = folder / pattern.replace("*", "")
+        index = whole.with_name(f"{whole.name}.index.json")
+        if whole.exists():
+            return [whole]
+        if index.exists():
+            files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+            if missing := [file.name for file in files if not file.exists()]:
+                raise ConfigError(f"{index} lists {missing[0]}, which is missing. Download the model again.")
+            return files
+        if files := sorted(folder.glob(pattern)):
+            return files
+    raise ConfigError(f"{source.name} has no weights: no file matches {' or '.join(wanted)}.")
+
+
+def read_json_value(path: Path) -> Any:
+    """Read JSON in any Unicode encoding, with or without a byte order mark."""
+    try:
+        return json.loads(path.read_bytes())
     except FileNotFoundError:
         raise ConfigError(f"{path.parent} has no {path.name}. Name a model in Hugging Face format.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not readable JSON ({error}). Repair it or download it again.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    content = read_json_value(path)
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.structured_outputs import StructuredOutputsParams
 
 MAX_SAMPLES = 16384
 MIN_TEMPERATURE = 0.01
@@ -55,8 +56,8 @@ class SamplingParams:
     logits_processors: list[LogitsProcessor] | None = None
     truncate_prompt_tokens: int | None = None
     extra_args: dict[str, Any] | None = None
-    structured_outputs: Any = None
-    guided_decoding: Any = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None  # the old name
     thinking_token_budget: int | None = None
     use_beam_search: bool = False
     length_penalty: float = 1.0
@@ -68,6 +69,11 @@ class SamplingParams:
         self._check_tokens()
         if not isinstance(self.output_kind, RequestOutputKind):
             raise checks.refuse("output_kind", "a RequestOutputKind", self.output_kind)
+        for name in ("structured_outputs", "guided_decoding"):
+            if not isinstance(getattr(self, name), StructuredOutputsParams | None):
+                raise checks.refuse(name, "a StructuredOutputsParams", getattr(self, name))
+        if self.structured_outputs and self.guided_decoding:
+            raise InvalidRequestError("Give structured_outputs or guided_decoding, not both.", "guided_decoding")
         if self.logits_processors is not None:
             self.logits_processors = checks.items("logits_processors", self.logits_processors, "callables")
             if not all(map(callable, self.logits_processors)):

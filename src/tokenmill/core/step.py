@@ -4,12 +4,13 @@ from typing import Final
 
 from msgspec import Struct
 
-from tokenmill.core.messages import Sampling, Scores
+from tokenmill.core.messages import Pooling, Sampling, Scores
 
 # What follows the forward pass for one item of a step.
 CONTINUE: Final = 0  # nothing: more of the prompt is to come
 SAMPLE: Final = 1  # draw a token and append it to the row
 EXPORT: Final = 2  # return the logits, and leave the last token to be computed again when they are back
+POOL: Final = 3  # return the pooled hidden states
 
 # Drawn in place of a token when the logits hold NaN, or rule out every token.
 NO_TOKEN: Final = -1
@@ -39,6 +40,8 @@ class Step(Struct):
     new_blocks: list[tuple[int, int, int]] = []  # row, index in its table, block
     edited_logits: dict[int, bytes] = {}  # by item
     scored_positions: dict[int, tuple[int, int]] = {}  # by item: the range whose next prompt tokens are scored
+    poolings: dict[int, Pooling] = {}  # by item
+    awaits_masks: bool = False  # only the forward pass may start; grammar masks follow
 
 
 class StepResult(Struct):
@@ -46,3 +49,4 @@ class StepResult(Struct):
     scores: dict[int, Scores] = {}  # by item, like the rest
     prompt_scores: dict[int, list[Scores]] = {}
     logits: dict[int, bytes] = {}
+    pooled: dict[int, bytes] = {}

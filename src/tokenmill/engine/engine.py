@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 
@@ -10,20 +11,24 @@ from tokenmill.core.messages import (
     Abort,
     EditedLogits,
     NewRequest,
-    Prefilled,
+    Order,
     Report,
     ResetPrefixCache,
     Stats,
     Update,
+    Vocabulary,
 )
-from tokenmill.core.step import EXPORT, NO_TOKEN, SAMPLE, StepResult
+from tokenmill.core.step import EXPORT, NO_TOKEN, POOL, SAMPLE, StepResult
+from tokenmill.engine.grammar import GrammarError, Guides
 from tokenmill.engine.request import Request
 from tokenmill.engine.scheduler import Plan, Scheduler
 from tokenmill.executor.base import Executor
 
+_GRAMMAR_POLL_S = 0.002
 _NO_TOKEN_MESSAGE = (
     "No token could be drawn: the logits are not finite, or the request's options rule out every token. "
-    "Check allowed_token_ids, bad_words, min_tokens and logits processors; in float16, try bfloat16 or float32."
+    "Check allowed_token_ids, bad_words, min_tokens, grammars and logits processors. "
+    "In float16, try bfloat16 or float32."
 )
 
 
@@ -37,25 +42,36 @@ class Engine:
         self._arrivals = itertools.count()
         self._in_flight: deque[Plan] = deque()
         self._updates: list[Update] = []
-        self.is_idle = True  # nothing will happen until a command arrives
+        self._guides: Guides | None = None
+        self._compiling: list[Request] = []
+        self.is_idle = True  # nothing is in flight
 
-    def handle(self, command: NewRequest | Abort | EditedLogits | ResetPrefixCache) -> None:
+    @property
+    def patience_s(self) -> float | None:
+        """How long the engine can wait for a command before its next step. None is for ever."""
+        if not self.is_idle:
+            return 0
+        return _GRAMMAR_POLL_S if any(request.guide for request in self._requests.values()) else None
+
+    def handle(self, command: Order) -> None:
         self.is_idle = False
         match command:
             case NewRequest():
-                self._requests[command.id] = Request(command, next(self._arrivals))
-                self.scheduler.add(self._requests[command.id])
+                self._add(command)
             case Abort():
                 for request in filter(None, map(self._requests.get, command.ids)):
                     self._finish(request, command.error)
             case EditedLogits():
                 if waiter := self._requests.get(command.id):
                     waiter.edited_logits, waiter.awaits_logits = command.logits, False
+            case Vocabulary():
+                self._guides = Guides(command)
             case ResetPrefixCache():
                 self.scheduler.pool.forget_all()
 
     def step(self) -> Report:
         """Launch steps until enough are in flight, then wait for the oldest."""
+        self._queue_compiled()
         self._launch()
         self.is_idle = not self._in_flight
         if self._in_flight:
@@ -72,17 +88,56 @@ class Engine:
         self._stats.cache_usage = 1 - self.scheduler.pool.num_free / self._capacity.num_blocks
         return Report(updates, msgspec.structs.replace(self._stats))
 
+    def _add(self, spec: NewRequest) -> None:
+        if spec.embeds_of is not None:
+            spec = msgspec.structs.replace(spec, embeds=self._requests[spec.embeds_of].spec.embeds)
+        guide = self._guides.make(spec.grammar) if self._guides and spec.grammar else None
+        request = self._requests[spec.id] = Request(spec, next(self._arrivals), guide)
+        if guide:  # it joins the queue once its grammar is compiled, so that nobody waits behind it
+            self._compiling.append(request)
+        else:
+            self.scheduler.add(request)
+
+    def _queue_compiled(self) -> None:
+        compiling, self._compiling = self._compiling, []
+        for request in compiling:
+            if request.is_waiting_for_others() and not request.finished:
+                self._compiling.append(request)
+            else:
+                self.scheduler.add(request)
+
     def _launch(self) -> None:
-        while len(self._in_flight) < self._capacity.max_steps_in_flight:
+        while True:
+            if self._in_flight and self._in_flight[-1].awaits_masks:
+                if len(self._in_flight) > 1:  # the masks depend on tokens that are still being drawn
+                    return
+                self._send(self._in_flight[-1], self._send_masks)
+            if len(self._in_flight) == self._capacity.max_steps_in_flight:
+                return
             num_preemptions = self._stats.num_preemptions
             if plan := self.scheduler.plan():
                 self._in_flight.append(plan)
-                try:
-                    self._executor.submit(plan.step)
-                except Exception as error:
-                    self._recover(plan, error)
+                plan.awaits_masks = plan.step.awaits_masks
+                self._send(plan, lambda plan: self._executor.submit(plan.step))
             elif num_preemptions == self._stats.num_preemptions:
-                break
+                return
+
+    def _send(self, plan: Plan, send: Callable[[Plan], None]) -> None:
+        try:
+            send(plan)
+        except Exception as error:
+            self._recover(plan, error)
+
+    def _send_masks(self, plan: Plan) -> None:
+        masks = {}
+        for item, request in enumerate(plan.requests):
+            if request.guide and plan.step.actions[item] == SAMPLE and not request.finished:
+                try:
+                    masks[item] = request.guide.mask()
+                except GrammarError as error:
+                    self._finish(request, str(error), is_callers_fault=True)
+        plan.awaits_masks = False
+        self._executor.submit_masks(masks)
 
     def _settle(self, plan: Plan, result: StepResult) -> None:
         for item, scores in result.prompt_scores.items():
@@ -94,18 +149,21 @@ class Engine:
                 self._append(request, result, item)
             elif action == EXPORT:
                 self._updates.append(Update(request.spec.id, [], logits=result.logits[item]))
+            elif action == POOL:
+                update = Update(request.spec.id, [], None, request.prefilled(), "stop", pooled=result.pooled[item])
+                self._updates.append(update)
+                self._finish(request)
 
     def _append(self, request: Request, result: StepResult, item: int) -> None:
         token_id = result.token_ids[item]
         if token_id == NO_TOKEN:
-            self.scheduler.pool.forget(request.blocks)  # they may hold NaN
-            self._finish(request, _NO_TOKEN_MESSAGE)
+            self._retry_or_fail(request)
             return
         update = Update(request.spec.id, [token_id])
         if item in result.scores:
             update.scores = [result.scores[item]]
         if len(request.token_ids) == request.num_prompt_tokens:
-            update.prefilled = Prefilled(request.num_cached_tokens, request.queued_s or 0.0, request.prompt_scores)
+            update.prefilled = request.prefilled()
         request.token_ids.append(token_id)
         request.num_drawing -= 1
         request.edited_logits = None
@@ -117,13 +175,29 @@ class Engine:
             update.finish_reason = "length"
         if update.finish_reason:
             self._finish(request)
+        elif request.guide:
+            request.guide.advance(token_id)
         self._updates.append(update)
 
-    def _finish(self, request: Request, error: str | None = None) -> None:
+    def _retry_or_fail(self, request: Request) -> None:
+        # NaN at one position spoils its whole chunk, so it may have come with a prefix that another request computed.
+        self.scheduler.pool.forget(request.blocks)
+        if request.distrusts_cache or not request.num_cached_tokens:
+            self._finish(request, _NO_TOKEN_MESSAGE, request.spec.can_rule_out_everything())
+        else:
+            self.scheduler.finish(request)
+            self._requests[request.spec.id] = request.second_try()
+            self.scheduler.add(self._requests[request.spec.id])
+
+    def _finish(self, request: Request, error: str | None = None, is_callers_fault: bool = False) -> None:
         del self._requests[request.spec.id]
         self.scheduler.finish(request)
+        if request.guide:
+            request.guide.cancel()
         if error is not None:
-            self._updates.append(Update(request.spec.id, [], finish_reason="error", error=error))
+            self._updates.append(
+                Update(request.spec.id, [], finish_reason="error", error=error, is_callers_fault=is_callers_fault)
+            )
 
     def _recover(self, failed: Plan, error: Exception) -> None:
         """Recompute everyone after a failed step. A request that fails again, alone, is the cause."""

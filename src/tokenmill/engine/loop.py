@@ -8,15 +8,15 @@ from tokenmill.core.messages import Command, Died, Event, Ready, Start, Stats, S
 from tokenmill.engine.engine import Engine
 from tokenmill.executor.local import LocalExecutor
 
-# Returns the commands that have arrived. Given True, it first waits for one.
-Receive = Callable[[bool], list[Command]]
+# Returns the commands that have arrived. It first waits for one, for this many seconds or, given None, for ever.
+Receive = Callable[[float | None], list[Command]]
 Send = Callable[[Event], None]
 
 
 def run_engine(receive: Receive, send: Send) -> None:
     """Serve until told to stop. Whatever else ends the engine is reported as its last event."""
     try:
-        start = receive(True)[0]
+        start = receive(None)[0]  # nothing follows it before Ready
         if isinstance(start, Start):
             executor = LocalExecutor(start.config)
             send(Ready(executor.info))
@@ -30,7 +30,7 @@ def run_engine(receive: Receive, send: Send) -> None:
 def _serve(engine: Engine, receive: Receive, send: Send) -> None:
     stats = Stats()
     while True:
-        for command in receive(engine.is_idle):
+        for command in receive(engine.patience_s):
             if isinstance(command, Stop | Start):
                 return
             engine.handle(command)

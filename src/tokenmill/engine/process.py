@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ def _die_with_parent(parent_pid: int, socket_folder: Path) -> None:
 
 def main(socket_folder: Path, parent_pid: int) -> None:
     threading.Thread(target=_die_with_parent, args=(parent_pid, socket_folder), daemon=True).start()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all; the parent decides when we stop
     configure_logging()
     context = zmq.Context()
     commands, events = context.socket(zmq.PULL), context.socket(zmq.PUSH)
@@ -32,9 +34,9 @@ def main(socket_folder: Path, parent_pid: int) -> None:
     events.connect(f"ipc://{socket_folder}/events")
     decoder, encoder = msgspec.msgpack.Decoder(list[Command]), msgspec.msgpack.Encoder()
 
-    def receive(wait: bool) -> list[Command]:
+    def receive(patience_s: float | None) -> list[Command]:
         arrived: list[Command] = []
-        while commands.poll(None if wait and not arrived else 0):
+        while commands.poll(0 if arrived else None if patience_s is None else round(patience_s * 1000)):
             arrived += decoder.decode(commands.recv(copy=False).buffer)  # embeddings stay in the frame
         return arrived
 

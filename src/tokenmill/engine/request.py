@@ -1,18 +1,20 @@
 """What the engine knows about one request."""
 
+import copy
 import hashlib
 import time
 from array import array
 
-from tokenmill.core.messages import NewRequest, Scores
-from tokenmill.core.step import CONTINUE, EXPORT, SAMPLE
+from tokenmill.core.messages import NewRequest, Prefilled, Scores
+from tokenmill.core.step import CONTINUE, EXPORT, POOL, SAMPLE
+from tokenmill.engine.grammar import Guide
 
 NO_ROW = -1
 
 
 class Request:
-    def __init__(self, spec: NewRequest, arrival: int) -> None:
-        self.spec = spec
+    def __init__(self, spec: NewRequest, arrival: int, guide: Guide | None) -> None:
+        self.spec, self.guide = spec, guide
         self.rank = (spec.priority, arrival)  # lower runs first and is preempted last
         self.token_ids = list(spec.token_ids)
         self.num_prompt_tokens = len(spec.token_ids)
@@ -29,6 +31,7 @@ class Request:
         self.num_drawing = 0  # tokens that steps in flight will add
         self.awaits_logits = False
         self.edited_logits: bytes | None = None
+        self.distrusts_cache = False
         self.is_suspect = False  # it was part of a step that failed
 
         self.num_to_score = 0 if spec.sampling.num_prompt_logprobs is None else self.num_prompt_tokens - 1
@@ -42,22 +45,43 @@ class Request:
     def __lt__(self, other: "Request") -> bool:
         return self.rank < other.rank
 
+    def second_try(self) -> "Request":
+        """Return a copy of a released request that no step in flight knows of, and that computes all its tokens."""
+        fresh = copy.copy(self)
+        fresh.finished, fresh.distrusts_cache, fresh.num_drawing = False, True, 0
+        fresh.awaits_logits, fresh.edited_logits = False, None
+        if len(self.token_ids) == self.num_prompt_tokens:
+            fresh.prompt_scores, fresh.num_scored = [], 0
+        return fresh
+
+    def is_waiting_for_others(self) -> bool:
+        """Whether it must sit steps out, for the caller's logits processors or for a slow grammar."""
+        guide = self.guide
+        return self.awaits_logits or (guide is not None and (guide.is_busy or (guide.is_slow and self.num_drawing > 0)))
+
     def num_runnable(self) -> int:
         """Return how many tokens could be computed now."""
         length = len(self.token_ids) + self.num_drawing
-        return 0 if self.awaits_logits or length >= self.max_length else length - self.num_scheduled
+        return 0 if length >= self.max_length or self.is_waiting_for_others() else length - self.num_scheduled
 
     def action_after(self, count: int) -> int:
         if self.num_scheduled + count < len(self.token_ids) + self.num_drawing:
             return CONTINUE
+        if self.spec.pooling:
+            return POOL
         # While a token is being drawn, the edited logits on hand are the ones it is drawn from.
         if self.spec.exports_logits and (self.edited_logits is None or self.num_drawing):
             return EXPORT
         return SAMPLE
 
     def num_skippable(self) -> int:
-        """Return how many tokens may come from the cache: logits exist only for tokens that are computed."""
+        """Return how many tokens may come from the cache: hidden states exist only for tokens that are computed."""
+        if self.distrusts_cache or self.spec.pooling not in (None, "last"):
+            return 0
         return self.num_scored if self.num_scored < self.num_to_score else len(self.token_ids) - 1
+
+    def prefilled(self) -> Prefilled:
+        return Prefilled(self.num_cached_tokens, self.queued_s or 0.0, self.prompt_scores)
 
     def block_hashes(self, num_blocks: int, block_size: int) -> list[bytes]:
         """Return at least `num_blocks` hashes, each of everything that its block's contents depend on."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tokenmill.core.config import Capacity
 from tokenmill.core.messages import Stats
-from tokenmill.core.step import EXPORT, SAMPLE, RowStart, Step
+from tokenmill.core.step import EXPORT, POOL, SAMPLE, RowStart, Step
 from tokenmill.engine.block_pool import BlockPool
 from tokenmill.engine.request import NO_ROW, Request
 
@@ -19,6 +19,7 @@ class Plan:
     budget: int  # tokens that still fit
     step: Step = field(default_factory=Step)
     requests: list[Request] = field(default_factory=list)
+    awaits_masks: bool = False
 
 
 class Scheduler:
@@ -93,7 +94,7 @@ class Scheduler:
         """Return the first waiting request, if it is ready to run. Nothing overtakes it, so nothing starves."""
         while self._waiting and self._waiting[0].finished:
             heapq.heappop(self._waiting)
-        if not self._waiting or self._waiting[0].num_drawing or self._waiting[0].awaits_logits:
+        if not self._waiting or self._waiting[0].num_drawing or self._waiting[0].is_waiting_for_others():
             return None
         return self._waiting[0]
 
@@ -152,8 +153,11 @@ class Scheduler:
         plan.requests.append(request)
         plan.budget -= count
         request.num_scheduled += count
-        if action == SAMPLE:
+        if request.spec.pooling:
+            step.poolings[item] = request.spec.pooling
+        if action in (SAMPLE, POOL):
             request.num_drawing += 1
+            step.awaits_masks |= request.guide is not None
             if request.edited_logits is not None:
                 step.edited_logits[item] = request.edited_logits
         elif action == EXPORT:

@@ -14,6 +14,9 @@ class Executor(Protocol):
     def submit(self, step: Step) -> None:
         """Start a step, if possible without waiting for it or for earlier ones."""
 
+    def submit_masks(self, masks: dict[int, bytes]) -> None:
+        """Let the last step, which awaits masks, go on to draw its tokens. Masks are by item."""
+
     def collect(self) -> StepResult:
         """Wait for the oldest step."""
 

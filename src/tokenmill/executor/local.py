@@ -14,7 +14,12 @@ class LocalExecutor:
         self._launched: deque[Callable[[], StepResult]] = deque()
 
     def submit(self, step: Step) -> None:
-        self._launched.append(self._runner.launch(step))
+        self._runner.launch_forward(step)
+        if not step.awaits_masks:
+            self.submit_masks({})
+
+    def submit_masks(self, masks: dict[int, bytes]) -> None:
+        self._launched.append(self._runner.launch_sampling(masks))
 
     def collect(self) -> StepResult:
         return self._launched.popleft()()

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's weight files, and reads single tensors out of them."""
+"""Reads single tensors out of a checkpoint's weight files."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenmill.core.config import LoadFormat, ModelSource
 from tokenmill.core.errors import ConfigError
-from tokenmill.core.model_files import fetch, read_json
+from tokenmill.core.model_files import fetch_weights
 
 
 @dataclass(frozen=True)
@@ -23,27 +23,7 @@ class StoredTensor:
 
 def open_checkpoint(source: ModelSource, load_format: LoadFormat) -> dict[str, StoredTensor]:
     """Return every stored tensor by name. The files are mapped, not read."""
-    patterns = {"safetensors": ["model*.safetensors"], "pt": ["pytorch_model*.bin"]}
-    wanted = patterns.get(load_format) or patterns["safetensors"] + patterns["pt"]
-    for pattern in wanted:
-        folder = fetch(source, (pattern, f"{pattern}.index.json"))
-        if files := _weight_files(folder, pattern):
-            return {name: tensor for file in files for name, tensor in _open(file).items()}
-    raise ConfigError(f"{source.name} has no weights: no file matches {' or '.join(wanted)}.")
-
-
-def _weight_files(folder: Path, pattern: str) -> list[Path]:
-    # The index wins, since folders often hold stale shards or a second copy in another layout.
-    whole = folder / pattern.replace("*", "")
-    index = whole.with_name(f"{whole.name}.index.json")
-    if not index.exists():
-        return [whole] if whole.exists() else sorted(folder.glob(pattern))
-    files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
-    if missing := [file.name for file in files if not file.exists()]:
-        if whole.exists():
-            return [whole]
-        raise ConfigError(f"{index} lists {missing[0]}, which is missing. Download the model again.")
-    return files
+    return {name: tensor for file in fetch_weights(source, load_format) for name, tensor in _open(file).items()}
 
 
 def _open(file: Path) -> dict[str, StoredTensor]:

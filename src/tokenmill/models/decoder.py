@@ -10,6 +10,8 @@ from tokenmill.models.layers import Attention, Linear, Mlp, RmsNorm
 from tokenmill.models.loader import Loader
 from tokenmill.models.spec import DecoderSpec
 
+_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -22,7 +24,9 @@ class Layer:
 class Decoder:
     def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, cos_sin: Tensor) -> None:
         self.spec = spec
-        self.embeddings = loader.load("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+        is_bare = loader.lacks_prefix and not loader.has(_HEAD)
+        is_stored_as_head = spec.ties_embeddings and loader.has(_HEAD) and not loader.has(_EMBEDDINGS)
+        self.embeddings = loader.load(_HEAD if is_stored_as_head else _EMBEDDINGS, spec.vocab_size, spec.hidden_size)
         self.layers = []
         for index, window in enumerate(spec.windows):
             name = f"model.layers.{index}"
@@ -34,7 +38,11 @@ class Decoder:
             )
             self.layers.append(layer)
         self.norm = RmsNorm(kernels, loader, "model.norm", spec)
-        head = self.embeddings if spec.ties_embeddings else loader.load("lm_head.weight", *self.embeddings.shape)
+        head, self.can_generate = self.embeddings, spec.ties_embeddings or not is_bare
+        if loader.has(_HEAD) or not (spec.ties_embeddings or is_bare):
+            head = loader.load(_HEAD, *self.embeddings.shape)
+            # Like transformers, believe a stored head over a config that calls it tied.
+            head = self.embeddings if spec.ties_embeddings and head.equal(self.embeddings) else head
         self.head = Linear(kernels, head)
         loader.finish()
 

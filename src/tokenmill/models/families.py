@@ -59,6 +59,7 @@ def describe(config: HfConfig) -> DecoderSpec:
     """Return the decoder that `config` describes, or refuse it by name."""
     names = config.get("architectures") or [f"{config.get('model_type')}ForCausalLM"]
     by_name = {name.lower(): family for name, family in FAMILIES.items()}
+    by_name |= {name.replace("forcausallm", "model"): family for name, family in by_name.items()}  # for embeddings
     family = next((by_name[name.lower()] for name in names if name.lower() in by_name), None)
     if family is None:
         raise ConfigError(f"The architecture {names[0]} is not supported. These are: {', '.join(FAMILIES)}.")

@@ -12,11 +12,13 @@ HfConfig = dict[str, Any]
 def read_hf_config(folder: Path, overrides: dict[str, Any]) -> HfConfig:
     """Return the config with `overrides` applied, in transformers 5's spelling."""
     config = _modern(read_json(folder / "config.json"))
-    overrides = _modern(overrides)
-    rope = config["rope_parameters"]
-    if "rope_type" in overrides["rope_parameters"]:  # a new scaling replaces the old one's settings
+    changes, rope = _modern(overrides), config["rope_parameters"]
+    if "rope_scaling" in overrides or "rope_type" in changes["rope_parameters"]:  # it replaces the old scaling
         rope = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    return config | overrides | {"rope_parameters": rope | overrides["rope_parameters"]}
+    rope |= changes["rope_parameters"]
+    if "factor" in rope and "rope_type" not in rope:
+        raise ConfigError("The RoPE scaling has a factor but no rope_type. Name one, such as yarn.")
+    return config | changes | {"rope_parameters": rope}
 
 
 def read_eos_token_ids(folder: Path, config: HfConfig) -> list[int]:
@@ -33,6 +35,10 @@ def _modern(config: HfConfig) -> HfConfig:
     scaling, parameters = config.pop("rope_scaling", None), config.get("rope_parameters") or {}
     if not isinstance(scaling, dict | None) or not isinstance(parameters, dict):
         raise ConfigError("rope_scaling and rope_parameters must be JSON objects.")
+    if by_layer_type := [value for value in parameters.values() if isinstance(value, dict)]:
+        if any(value != by_layer_type[0] for value in by_layer_type):
+            raise ConfigError("rope_parameters that differ between layer types are not supported.")
+        parameters = by_layer_type[0]
     rope = dict(parameters)
     # People add the old keys to new files, as model cards tell them to.
     if scaling:

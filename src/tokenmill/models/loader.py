@@ -11,7 +11,7 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.models.checkpoint import StoredTensor
 
 # Tensors that checkpoints store but that follow from the config, or serve a feature that is off.
-_HARMLESS = re.compile(r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|\.[kv]_scale|^lm_head\.weight)$")
+_HARMLESS = re.compile(r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|\.[kv]_scale)$")
 
 
 class Loader:
@@ -22,12 +22,19 @@ class Loader:
     ) -> None:
         self.device, self.dtype = device, dtype
         self._unread = stored
+        self.lacks_prefix = "embed_tokens.weight" in (stored or ())
+        if stored and self.lacks_prefix:  # saved without its output layer, as for embeddings
+            self._unread = {name if name == "lm_head.weight" else f"model.{name}": stored[name] for name in stored}
         self._random = torch.Generator(device).manual_seed(0)
         total = sum(tensor.num_elements for tensor in (stored or {}).values())
         self._progress: tqdm[Any] = tqdm(
             desc="Loading weights", total=total, unit="", unit_scale=True, delay=1, leave=False,
             disable=not (show_progress and stored),
         )  # fmt: skip
+
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint stores this tensor, and it is still unread."""
+        return self._unread is not None and name in self._unread
 
     def load(self, name: str, *shape: int) -> Tensor:
         return self.load_joined({name: shape[0]}, *shape[1:])

@@ -76,7 +76,7 @@ def _yarn(spec: DecoderSpec, max_model_len: int) -> tuple[Tensor, float]:
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, spec.head_dim - 1)
-    frequencies = _blend(spec, (torch.arange(spec.head_dim // 2) - first) / (last - first or 1e-3))
+    frequencies = _blend(spec, (torch.arange(spec.head_dim // 2, dtype=torch.float32) - first) / (last - first or 1e-3))
     has_weights = rope.get("mscale") and rope.get("mscale_all_dim")
     magnitude = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if has_weights else gain(1)
     return frequencies, rope.get("attention_factor") or magnitude
@@ -85,7 +85,9 @@ def _yarn(spec: DecoderSpec, max_model_len: int) -> tuple[Tensor, float]:
 def _longrope(spec: DecoderSpec, max_model_len: int) -> tuple[Tensor, float]:
     divisors = spec.rope["long_factor" if max_model_len > _trained_length(spec) else "short_factor"]
     magnitude = math.sqrt(1 + math.log(max(_stretch(spec), 1), _trained_length(spec)))
-    return _frequencies(spec) / torch.tensor(divisors), spec.rope.get("attention_factor") or magnitude
+    return _frequencies(spec) / torch.tensor(divisors, dtype=torch.float32), spec.rope.get(
+        "attention_factor"
+    ) or magnitude
 
 
 # Each gives the frequencies and the table's magnitude. Cached keys must stay valid, so a scaling that

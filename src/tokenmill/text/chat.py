@@ -1,15 +1,26 @@
 """Renders a conversation through a chat template."""
 
+import contextlib
+import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.checks import refuse
+from tokenmill.core.checks import items, refuse
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
+
+_LOOP_OVER_CONTENT = re.compile(r"""for \w+ in \w+(\.content\b|\[["']content["']\])""")
+
+
+def check_content_format(name: str) -> None:
+    if name not in ("auto", "string", "openai"):
+        raise refuse("chat_template_content_format", "auto, string or openai", name)
 
 
 def read_chat_template(template_or_path: str | os.PathLike[str] | None) -> str | None:
@@ -24,33 +35,71 @@ def read_chat_template(template_or_path: str | os.PathLike[str] | None) -> str |
 
 
 def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], template: str | None, **options: Any) -> str:
-    """Return the prompt's text. `options` are those of transformers' apply_chat_template."""
+    """Return the text of a conversation without embeddings."""
+    [text] = render_chat_pieces(tokenizer, messages, template, options)
+    return text
+
+
+def render_chat_pieces(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    template: str | None,
+    options: dict[str, Any],
+    content_format: str = "auto",
+) -> list[Any]:
+    """Return text, with the data of each prompt_embeds part between two pieces of it.
+
+    `options` are those of transformers' apply_chat_template.
+    """
     if template is None and not tokenizer.hf.chat_template:
-        raise InvalidRequestError("This model has no chat template. Pass chat_template, or use generate.", "messages")
+        raise InvalidRequestError("This model has no chat template. Give one, or send plain prompts.", "messages")
     if options.get("continue_final_message") and options.get("add_generation_prompt"):
         raise InvalidRequestError("continue_final_message needs add_generation_prompt=False.", "continue_final_message")
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise refuse("messages", "a list of at least one message", messages)
-    conversation = [_with_text_content(message) for message in messages]
+
+    marker, embeds = secrets.token_hex(), []  # no message can hold the marker by chance or by design
+
+    def text_of(part: Any) -> str:
+        if isinstance(part, Mapping) and part.get("type") == "prompt_embeds":
+            embeds.append(part.get("data"))
+            return f"{marker}{len(embeds) - 1}{marker}"
+        text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
+        if not isinstance(text, str):
+            raise refuse("messages", "made of text and prompt_embeds parts only", part)
+        return text
+
+    if content_format == "auto":
+        source = str(template or tokenizer.hf.chat_template)
+        content_format = "openai" if _LOOP_OVER_CONTENT.search(source) and "is string" not in source else "string"
+    conversation = [_for_template(message, text_of, content_format == "openai") for message in messages]
     try:
-        return tokenizer.hf.apply_chat_template(conversation, chat_template=template, **options | {"tokenize": False})
+        text = tokenizer.hf.apply_chat_template(conversation, chat_template=template, **options | {"tokenize": False})
     except Exception as error:
         raise InvalidRequestError(f"The chat template refused the messages: {error}", "messages") from error
+    return [embeds[int(piece)] if index % 2 else piece for index, piece in enumerate(text.split(marker))]
 
 
-def _with_text_content(message: Message) -> dict[str, Any]:
+def _for_template(message: Message, text_of: Callable[[Any], str], wants_parts: bool) -> dict[str, Any]:
+    """Turn a message as OpenAI's clients write it into one as chat templates expect it."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise refuse("messages", "dicts with a role and a content", message)
     content = message.get("content") or ""
-    if isinstance(content, list):
-        content = "\n".join(map(_text_of_part, content))
-    if not isinstance(content, str):
+    if not isinstance(content, str | list):
         raise refuse("messages", "dicts whose content is a string or a list of parts", message)
-    return {**message, "content": content}
+    texts = [content] if isinstance(content, str) else list(map(text_of, content))
+    content = [{"type": "text", "text": text} for text in texts] if wants_parts else "\n".join(texts)
+    plain = {key: value for key, value in message.items() if value is not None} | {"content": content}
+    if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
+        plain |= {"reasoning": reasoning, "reasoning_content": reasoning}
+    if calls := plain.pop("tool_calls", None):
+        plain["tool_calls"] = [_with_parsed_arguments(call) for call in items("tool_calls", calls, "tool calls")]
+    return plain
 
 
-def _text_of_part(part: Any) -> str:
-    text = part.get("text") if isinstance(part, Mapping) else part
-    if not isinstance(text, str):
-        raise refuse("messages", "text only, as in {'type': 'text', 'text': ...}", part)
-    return text
+def _with_parsed_arguments(call: Any) -> Any:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if isinstance(function, Mapping) and isinstance(arguments := function.get("arguments"), str):
+        with contextlib.suppress(ValueError, RecursionError):  # what a model wrote badly goes back to it as it was
+            return {**call, "function": {**function, "arguments": json.loads(arguments or "{}")}}
+    return call

@@ -10,9 +10,9 @@ _MAX_CHARACTER_TOKENS = 4
 class Detokenizer:
     """Decodes a short window that ends in the newest token, and releases only whole characters."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, spaces_between_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skipped_ids: frozenset[int], spaces_between_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped_ids
         self._joins_added_tokens = not spaces_between_special_tokens
         self._restart(tokenizer.lead_in)
 
@@ -29,7 +29,9 @@ class Detokenizer:
         whole = text.rstrip(_INCOMPLETE)
         if len(whole) == len(text):
             new = text[self._num_released :]
-            self._restart(self._window[self._num_context :])
+            # Bytes of a finished character would be spoilt by those of an unfinished one, if decoded together.
+            was_whole = len(self._window) == self._num_context + 1
+            self._restart([token_id] if was_whole else self._tokenizer.lead_in)
         elif len(self._window) - self._num_context > _MAX_PENDING_TOKENS:
             # These bytes never become characters. Only the last few still can.
             new = text[self._num_released : -1]

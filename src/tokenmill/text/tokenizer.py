@@ -1,10 +1,18 @@
 """A model's tokenizer."""
 
+import codecs
+import copy
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
 from tokenmill.core.errors import ConfigError, InvalidRequestError
+
+# Byte-level vocabularies write a printable byte as itself, and the others, in order, as the letters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF_LETTER |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 class Tokenizer:
@@ -15,10 +23,15 @@ class Tokenizer:
         self.added_tokens: dict[int, str] = {index: token.content for index, token in hf.added_tokens_decoder.items()}
         flagged = {index for index, token in hf.added_tokens_decoder.items() if token.special}
         self.special_ids = frozenset(flagged | set(hf.all_special_ids))
-        self._backend = getattr(hf, "backend_tokenizer", None)
+        # A copy, because transformers sets truncation and padding on its own whenever a caller asks for them.
+        self._backend = copy.copy(getattr(hf, "backend_tokenizer", None))
+        if self._backend is not None:
+            self._backend.no_truncation()
+            self._backend.no_padding()
         # Some tokenizers drop the space that starts a text. Tokens are decoded after this word, to keep theirs.
         self.lead_in = self.encode("a", add_special_tokens=False)[-1:]
         self._token_texts: dict[int, str] = {}
+        self._skipped: dict[tuple[str, ...], frozenset[int]] = {}
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool) -> "Tokenizer":
@@ -30,6 +43,9 @@ class Tokenizer:
         try:
             return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
         except Exception as error:
+            for path in sorted(folder.glob("*.json")):
+                if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):
+                    fix = f"{path.name} starts with a byte order mark. Save it as plain UTF-8."
             raise ConfigError(f"The tokenizer in {folder} could not be loaded: {error}\n{fix}") from error
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -38,6 +54,8 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             message = f"The text is not valid Unicode: it has a lone surrogate at index {error.start}."
             raise InvalidRequestError(message, "prompt") from None
+        if self._backend is not None:  # it tracks no offsets, and lets other threads run
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, token_ids: list[int]) -> str:
@@ -46,6 +64,34 @@ class Tokenizer:
             return self._backend.decode(token_ids, skip_special_tokens=False)
         known = [token_id for token_id in token_ids if token_id < self._size]
         return self.hf.decode(known, clean_up_tokenization_spaces=False, spaces_between_special_tokens=False)
+
+    def decode_long(self, token_ids: list[int]) -> str:
+        """The same, without holding up other threads."""
+        if self._backend is None:
+            return self.decode(token_ids)
+        return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Return a token's bytes, even if they are only part of a character."""
+        text = self.token_text(token_id)
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            piece = self.hf.convert_ids_to_tokens(token_id)
+            if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+                return bytes.fromhex(piece[3:5])
+            if all(letter in _BYTE_OF_LETTER for letter in piece):
+                return bytes(map(_BYTE_OF_LETTER.__getitem__, piece))
+        return text.encode()
+
+    def special_ids_except(self, markers: tuple[str, ...]) -> frozenset[int]:
+        """Return the tokens to leave out of a text in which a parser will look for `markers`."""
+        if markers not in self._skipped:
+            texts = {token: self.added_tokens.get(token) for token in self.special_ids}
+            self._skipped[markers] = frozenset(token for token, text in texts.items() if text not in markers)
+        return self._skipped[markers]
+
+    def to_json(self) -> str | None:
+        """Return the tokenizer in the tokenizers library's format, if it has one."""
+        return None if self._backend is None else self._backend.to_str()
 
     def token_text(self, token_id: int) -> str:
         """Return one token's text as it reads in the middle of a sentence."""

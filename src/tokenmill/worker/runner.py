@@ -13,6 +13,7 @@ from tokenmill.models.decoder import Decoder
 from tokenmill.worker.embeds import PromptEmbeds
 from tokenmill.worker.graphs import Buckets, Graphs, Stage
 from tokenmill.worker.inputs import Shape, StepInputs
+from tokenmill.worker.pooling import Pooler
 from tokenmill.worker.rows import Rows
 from tokenmill.worker.sampler import Sampler
 
@@ -38,6 +39,8 @@ class Runner:
         self._sampler = Sampler(
             kernels, model, self._rows, self._inputs, self._graphs, self._hidden, config.logprobs_mode
         )
+        self._pooler = Pooler(self._hidden)
+        self._step, self._sampled_shape = Step(), self._largest
 
     @property
     def block_bytes(self) -> int:
@@ -50,8 +53,7 @@ class Runner:
         self._caches = [self._hidden.new_empty(num_slots, *layer.attention.slot_shape) for layer in self._model.layers]
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> Callable[[], StepResult]:
-        """Queue a step on the device, and return the function that waits for its result."""
+    def launch_forward(self, step: Step) -> None:
         num_items, num_tokens = len(step.rows), sum(step.counts)
         shape, sampled = Shape(num_tokens, num_items, num_tokens == num_items), Shape(num_items, num_items, True)
         if self._uses_graphs:
@@ -61,15 +63,23 @@ class Runner:
         self._embeds.update(step)
         self._inputs.write(step, shape)
         self._graphs.run(self.forward, shape)
-        read = self._sampler.launch(step, sampled)
-        if self._device.type == "cpu":
-            return read
-        done = torch.cuda.Event()
-        done.record()
+        self._step, self._sampled_shape = step, sampled
+
+    @torch.inference_mode()
+    def launch_sampling(self, masks: dict[int, bytes]) -> Callable[[], StepResult]:
+        """Queue the rest of the step whose forward pass is launched, and return the function that waits for it."""
+        step = self._step
+        self._rows.restrict({step.rows[item]: mask for item, mask in masks.items()})
+        pooled = self._pooler.launch(step) if step.poolings else {}
+        read = self._sampler.launch(step, self._sampled_shape)
+        done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
 
         def wait_and_read() -> StepResult:
-            done.synchronize()
-            return read()
+            if done:
+                done.synchronize()
+            result = read()
+            result.pooled = {item: vector.numpy().tobytes() for item, vector in pooled.items()}
+            return result
 
         return wait_and_read
 

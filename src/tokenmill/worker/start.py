@@ -26,9 +26,11 @@ _MAX_SLOTS = 2**31 - 1  # slots are int32
 def start_worker(config: EngineConfig) -> tuple[Runner, EngineInfo]:
     try:
         return _start(config)
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
         raise ConfigError(
-            "The model and its cache do not fit in the GPU's free memory. Free the GPU, use a smaller model, or lower "
+            "The model and its cache do not fit in the free memory. Free some, use a smaller model, or lower "
             f"max_num_batched_tokens, max_num_seqs or the cache size. {str(error).partition(' If reserved')[0]}"
         ) from error
 
@@ -36,10 +38,13 @@ def start_worker(config: EngineConfig) -> tuple[Runner, EngineInfo]:
 def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
     began = time.perf_counter()
     folder = fetch(config.source, ("config.json", "generation_config.json"))
-    hf_config = read_hf_config(folder, config.hf_overrides)
-    spec = describe(hf_config)
-    length = _context_length(config, spec)
-    cos_sin = rope_table(spec, length)
+    try:
+        hf_config = read_hf_config(folder, config.hf_overrides)
+        spec = describe(hf_config)
+        length = _context_length(config, spec)
+        cos_sin = rope_table(spec, length)
+    except (TypeError, AttributeError, IndexError, ZeroDivisionError) as error:
+        raise ConfigError(f"A value in config.json or hf_overrides has the wrong type or size: {error}") from error
     device = choose_device(config)
     dtype = choose_dtype(config.dtype, hf_config.get("dtype"), device)
     budget = MemoryBudget(device, config.gpu_memory_utilization)
@@ -70,6 +75,7 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
         hidden_size=spec.hidden_size,
         max_model_len=length,
         eos_token_ids=read_eos_token_ids(folder, hf_config),
+        can_generate=model.can_generate,
         capacity=Capacity(
             num_blocks=num_blocks,
             block_size=config.block_size,

@@ -1,0 +1,116 @@
+"""Follows each request's grammar through its tokens, and says which tokens may come next."""
+
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from tokenmill.core.messages import Grammar, Vocabulary
+
+_SLOW_MASK_S = 0.005
+_MAX_SLOW_MASKS = 3  # the first masks of most grammars are slow, until llguidance's caches are warm
+
+
+class GrammarError(Exception):
+    """The grammar cannot go on. Only its own request fails."""
+
+
+class Guide:
+    """One request's place in its grammar.
+
+    Masks are normally computed on the engine's thread, while the forward pass runs. Compiling happens in the
+    background, and so do the masks of a grammar that has proved slow: its request sits out steps until each is ready.
+    """
+
+    def __init__(
+        self, grammar: Grammar, make_matcher: Callable[[], Any], threads: ThreadPoolExecutor, size: int
+    ) -> None:
+        self._grammar, self._threads = grammar, threads
+        self._everything = b"\xff" * (-(-size // 32) * 4)
+        self._is_reasoning, self._may_reason = grammar.starts_in_reasoning, bool(grammar.reasoning_start)
+        self._recent: list[int] = []
+        self._unread: list[int] = []
+        self._num_slow_masks = 0
+        self._matcher: Any = None
+        self._mask: Future[bytes] | None = threads.submit(self._start, make_matcher)
+
+    @property
+    def is_slow(self) -> bool:
+        return self._num_slow_masks >= _MAX_SLOW_MASKS
+
+    @property
+    def is_busy(self) -> bool:
+        return self._mask is not None and not self._mask.done()
+
+    def advance(self, token_id: int) -> None:
+        self._unread.append(token_id)
+        self._mask = self._threads.submit(self._next_mask) if self.is_slow else None
+
+    def mask(self) -> bytes:
+        """Return one bit per token, lowest first."""
+        if self._mask is not None:
+            return self._mask.result()
+        began = time.thread_time()
+        mask = self._next_mask()
+        self._num_slow_masks += time.thread_time() - began > _SLOW_MASK_S
+        return mask
+
+    def cancel(self) -> None:
+        if self._mask is not None:
+            self._mask.cancel()
+
+    def _start(self, make_matcher: Callable[[], Any]) -> bytes:
+        try:
+            self._matcher = make_matcher()
+        except Exception as error:
+            raise GrammarError(f"This model's tokenizer cannot be used with grammars: {error}") from error
+        return self._next_mask()
+
+    def _next_mask(self) -> bytes:
+        while self._unread:
+            self._read(self._unread.pop(0))
+        mask = self._everything if self._is_reasoning else self._matcher.compute_bitmask()[: len(self._everything)]
+        if self._matcher.is_error():
+            raise GrammarError(f"The grammar failed: {self._matcher.get_error()[:300]}")
+        if self._may_reason:
+            opened, (index, bit) = bytearray(mask), divmod(self._grammar.reasoning_start[0], 8)
+            opened[index] |= 1 << bit
+            return bytes(opened)
+        return mask
+
+    def _read(self, token_id: int) -> None:
+        if self._may_reason and token_id == self._grammar.reasoning_start[0]:
+            self._is_reasoning = True
+        elif self._is_reasoning:
+            self._recent = [*self._recent, token_id][-len(self._grammar.reasoning_end) :]
+            self._is_reasoning = self._recent != self._grammar.reasoning_end
+        elif not self._matcher.is_stopped():
+            self._matcher.consume_token(token_id)
+        self._may_reason = False
+
+
+class Guides:
+    """Makes guides over one vocabulary. Requests with the same grammar compile it once."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._threads = ThreadPoolExecutor(32, "tokenmill-grammar")
+        self._tokenizer = self._threads.submit(self._read_vocabulary)
+        self._compile = functools.lru_cache(maxsize=64)(lambda text: self._threads.submit(self._make_matcher, text))
+
+    def make(self, grammar: Grammar) -> Guide:
+        compiled = self._compile(grammar.text)
+        return Guide(grammar, lambda: compiled.result().deep_copy(), self._threads, self._vocabulary.size)
+
+    def _read_vocabulary(self) -> Any:
+        import llguidance
+
+        words = self._vocabulary
+        return llguidance.LLTokenizer(words.tokenizer_json, max(words.size, words.num_tokens), words.eos_token_ids)
+
+    def _make_matcher(self, text: str) -> Any:
+        import llguidance
+
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return llguidance.LLMatcher(self._tokenizer.result(), text, log_level=0, limits=limits)
