@@ -22,7 +22,7 @@ def answer(llm, *turns):
     return llm.chat(messages, SamplingParams(temperature=0, max_tokens=12))[0].outputs[0].text
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["chat"], ["bench"]])
+@pytest.mark.parametrize("command", [[], ["serve"], ["generate"], ["chat"], ["run-batch"], ["bench"]])
 def test_help_does_not_import_torch(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "tokenmill", *command, "--help"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)

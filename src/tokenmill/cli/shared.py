@@ -24,7 +24,7 @@ _SAMPLING_FLAGS = {
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_name", nargs="?", metavar="MODEL", help="a folder, or an id on the Hugging Face Hub")
     EngineArgs.add_cli_args(parser)
-    parser.set_defaults(model=None)
+    parser.set_defaults(model=None, configured_model=None)
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,11 +36,15 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--chat-template", "--chat_template", metavar="FILE", help="instead of the model's")
 
 
-def start_llm(args: argparse.Namespace) -> LLM:
-    if bool(args.model) == bool(args.model_name):
+def engine_args(args: argparse.Namespace) -> EngineArgs:
+    models = {args.model, args.model_name} - {None} or {args.configured_model} - {None}
+    if len(models) != 1:
         raise ConfigError("Name one model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    options = dataclasses.asdict(EngineArgs.from_cli_args(args)) | {"model": args.model or args.model_name}
-    return LLM(chat_template=getattr(args, "chat_template", None), **options)
+    return dataclasses.replace(EngineArgs.from_cli_args(args), model=models.pop())
+
+
+def start_llm(args: argparse.Namespace) -> LLM:
+    return LLM(chat_template=getattr(args, "chat_template", None), **dataclasses.asdict(engine_args(args)))
 
 
 def sampling_flags(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""vLLM's `python -m` launchers, which run the same commands."""

@@ -1,0 +1,50 @@
+"""Puts the routes together."""
+
+import pydantic
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+
+from tokenmill.core.config import is_set
+from tokenmill.core.errors import EngineDeadError, InvalidRequestError, RequestFailedError
+from tokenmill.core.version import VERSION
+from tokenmill.server import anthropic, chat, completions, embeddings, generate, responses, status, tokens
+from tokenmill.server.guard import Guard
+from tokenmill.server.metrics import Metrics
+from tokenmill.server.service import Service
+from tokenmill.server.wire import HttpError, error_response
+
+_EXPECTED = (HttpError, HTTPException, RequestValidationError, pydantic.ValidationError)
+_OURS = (InvalidRequestError, RequestFailedError, EngineDeadError)
+
+
+def make_app(service: Service, metrics: Metrics) -> FastAPI:
+    args = service.args
+    app = FastAPI(
+        title="tokenmill",
+        version=VERSION,
+        root_path=args.root_path or "",
+        openapi_url=None if args.disable_fastapi_docs else "/openapi.json",
+    )
+    app.state.service, app.state.metrics = service, metrics
+    for module in (completions, chat, generate, embeddings, responses, anthropic, tokens, status):
+        app.include_router(module.router)
+    if is_set("VLLM_SERVER_DEV_MODE"):
+        app.include_router(status.development_router)
+    for kind in (*_EXPECTED, *_OURS, Exception):
+        app.add_exception_handler(kind, _answer_error)
+    app.add_middleware(Guard, args=args)
+    app.add_middleware(  # outermost, since a browser's preflight carries no key
+        CORSMiddleware,
+        allow_origins=args.allowed_origins,
+        allow_methods=args.allowed_methods,
+        allow_headers=args.allowed_headers,
+        allow_credentials=args.allow_credentials,
+    )
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    return error_response(error)

@@ -1,0 +1,130 @@
+"""The request fields that several protocols share, and their meaning as SamplingParams."""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.core.structured_outputs import StructuredOutputsParams
+
+# Without fail_fast, a long list of wrong items makes one error for each.
+TokenIds = Annotated[list[int], Field(fail_fast=True, strict=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, and null asks for the default."""
+
+    model_config = ConfigDict(extra="ignore", populate_by_name=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class JsonSchemaFormat(Body):
+    name: str | None = None
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(Body):
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Strings | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    structural_tag: str | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class PromptFields(Body):
+    model: str | None = None
+    request_id: str | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    add_special_tokens: bool = True
+
+    def tokenization(self) -> dict[str, Any]:
+        return self.model_dump(include={"add_special_tokens", "truncate_prompt_tokens", "truncation_side"})
+
+
+class SamplingFields(PromptFields):
+    max_tokens: int | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+
+    n: int = 1
+    best_of: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    stop: str | Annotated[Strings, Field(max_length=256)] | None = None
+    stop_token_ids: TokenIds | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    logit_bias: dict[str, float] | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: Strings | None = None
+    prompt_logprobs: int | None = None
+    logprob_token_ids: TokenIds | None = None
+    use_beam_search: bool = False
+    thinking_token_budget: int | None = None
+    logits_processors: Annotated[list[Any], Field(max_length=0)] | None = None  # a request cannot name code to run
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Strings | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        """Return the fields of SamplingParams that this request sets."""
+        given = {name: value for name in _SAME_NAMES if (value := getattr(self, name)) is not None}
+        if self.logit_bias:
+            given["logit_bias"] = {token: min(max(bias, -100), 100) for token, bias in self.logit_bias.items()}
+        return given | {"structured_outputs": self.structure()}
+
+    def structure(self) -> StructuredOutputsParams | None:
+        given: dict[str, Any] = {"whitespace_pattern": self.guided_whitespace_pattern}
+        given |= {name: getattr(self, f"guided_{name}") for name in ("json", "regex", "choice", "grammar")}
+        if self.structured_outputs:
+            given |= self.structured_outputs.model_dump(by_alias=True, exclude_defaults=True)
+        if self.response_format and self.response_format.type == "json_schema":
+            if self.response_format.json_schema is None:
+                raise InvalidRequestError("A response_format of type json_schema needs json_schema.", "response_format")
+            given["json"] = self.response_format.json_schema.json_schema
+        elif self.response_format and self.response_format.type == "json_object" and given["json"] is None:
+            given["json_object"] = True  # old clients send it beside a schema, which says more
+        return StructuredOutputsParams.from_optional(**given)
+
+
+_SAME_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} & SamplingFields.model_fields.keys()

@@ -1,0 +1,201 @@
+"""The one path from any protocol to the engine."""
+
+import asyncio
+import itertools
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
+
+import fastapi
+
+from tokenmill.api.args import EngineArgs
+from tokenmill.api.async_engine import AsyncLLMEngine
+from tokenmill.api.request import Request
+from tokenmill.api.streams import Stream
+from tokenmill.core import checks
+from tokenmill.core.errors import ConfigError, InvalidRequestError
+from tokenmill.core.log import logger
+from tokenmill.core.outputs import CompletionOutput, RequestOutput
+from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.server.fields import PromptFields, SamplingFields
+from tokenmill.server.settings import ServerArgs
+from tokenmill.server.wire import HttpError, Json
+from tokenmill.text.chat import read_chat_template
+from tokenmill.text.tool_formats import TOOL_FORMATS
+
+Result = TypeVar("Result")
+Prompts = Callable[[], list[dict[str, Any]]]  # called on a thread, since decoding and templates take time
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What is new in one choice. Without streaming, each choice comes as a single piece."""
+
+    index: int
+    is_first: bool
+    new: CompletionOutput
+    request: RequestOutput
+
+
+@dataclass
+class Generation:
+    id: str
+    model: str
+    requests: list[Request]
+    stream: Stream
+    created: int = field(default_factory=lambda: int(time.time()))
+    num_generated: dict[int, int] = field(default_factory=dict)  # by choice
+
+    async def pieces(self) -> AsyncIterator[list[Piece]]:
+        n = self.requests[0].params.n
+        async for outputs in self.stream:
+            pieces = []
+            for prompt_index, output in outputs:
+                for new in output.outputs:
+                    index = prompt_index * n + new.index
+                    pieces.append(Piece(index, index not in self.num_generated, new, output))
+                    self.num_generated[index] = self.num_generated.get(index, 0) + len(new.token_ids)
+            yield pieces
+
+    def usage(self) -> Json:
+        num_prompt = sum(len(request.prompt_token_ids) for request in self.requests)
+        num_generated = sum(self.num_generated.values())
+        return {
+            "prompt_tokens": num_prompt,
+            "completion_tokens": num_generated,
+            "total_tokens": num_prompt + num_generated,
+            "prompt_tokens_details": {"cached_tokens": sum(request.num_cached_tokens for request in self.requests)},
+        }
+
+
+class Service:
+    """An engine with a name and limits. Whatever a task starts here is aborted when that task ends."""
+
+    def __init__(self, engine_args: EngineArgs, args: ServerArgs) -> None:
+        self.args, self.engine_args = args, engine_args
+        names = engine_args.served_model_name or str(engine_args.model)
+        self.model_names = [names] if isinstance(names, str) else names
+        self.chat_template = read_chat_template(args.chat_template)
+        if engine_args.tool_call_parser and engine_args.tool_call_parser not in TOOL_FORMATS:
+            raise ConfigError(
+                str(
+                    checks.refuse("tool_call_parser", f"one of {', '.join(TOOL_FORMATS)}", engine_args.tool_call_parser)
+                )
+            )
+        self.engine = AsyncLLMEngine(engine_args)
+        self.frontend = self.engine.frontend
+        self.started = int(time.time())
+        self._ids = itertools.count()
+        self._preparing: set[Future[Any]] = set()
+        # Grammars have threads of their own, so that slow ones cannot hold up other requests.
+        self._threads = ThreadPoolExecutor(32, "tokenmill-prepare")
+        self._grammar_threads = ThreadPoolExecutor(16, "tokenmill-prepare-grammar")
+
+    async def generate(
+        self,
+        id_prefix: str,
+        body: SamplingFields,
+        prompts: Prompts,
+        changes: Mapping[str, Any],
+        *,
+        default_max_tokens: int | None = None,
+        markers: tuple[str, ...] = (),
+    ) -> Generation:
+        """Start generating. `changes` are the fields of SamplingParams that the protocol spells in its own way."""
+        kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+        given: Json = body.sampling() | dict(changes) | {"output_kind": kind}
+        params = SamplingParams(**{"max_tokens": default_max_tokens, **self.frontend.sampling_defaults, **given})
+        for name in ("n", "best_of"):
+            if (count := getattr(params, name) or 1) > self.args.max_n:
+                raise checks.refuse(name, f"at most {self.args.max_n} (--max-n)", count)
+
+        def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
+            tokenization = body.tokenization()
+            request = self.frontend.prepare(request_id, prompt, params, body.priority, tokenization, markers=markers)
+            self._check_room(len(request.prompt_token_ids), given.get("max_tokens", 0))
+            return request
+
+        return await self.submit(id_prefix, body, prompts, prepare, params)
+
+    async def submit(
+        self,
+        id_prefix: str,
+        body: PromptFields,
+        prompts: Prompts,
+        prepare: Callable[[str, dict[str, Any]], Request],
+        params: SamplingParams | None = None,
+    ) -> Generation:
+        """Prepare every prompt, and only then queue them all."""
+        model = self.check_model(body.model)
+
+        def prepare_all() -> list[Request]:
+            listed = prompts()
+            self.check_count(len(listed) * (max(params.n, params.best_of or 1) if params else 1))
+            return [prepare(str(next(self._ids)), prompt | {"cache_salt": body.cache_salt}) for prompt in listed]
+
+        requests = await self.on_thread(prepare_all, has_grammar=bool(params and params.structured_outputs))
+        stream = self.engine.streams.open(requests)
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(lambda _: stream.close())
+        generation = Generation(f"{id_prefix}{body.request_id or uuid.uuid4().hex}", model, requests, stream)
+        self._log(generation)
+        return generation
+
+    @property
+    def is_preparing(self) -> bool:
+        return bool(self._preparing)
+
+    async def on_thread(self, work: Callable[[], Result], has_grammar: bool = False) -> Result:
+        """Do a request's slow work away from the event loop, if the queue has room for it."""
+        self.frontend.check_alive()
+        num_waiting = self.frontend.num_sequences + len(self._preparing) - self.frontend.info.capacity.num_rows
+        if num_waiting >= self.args.max_queued_requests:
+            raise HttpError(
+                429, f"The queue is full, at {num_waiting} requests. Try again, or raise --max-queued-requests."
+            )
+        future = (self._grammar_threads if has_grammar else self._threads).submit(work)
+        self._preparing.add(future)  # it keeps its place even if its client hangs up, for it cannot be stopped
+        future.add_done_callback(self._preparing.discard)
+        return await asyncio.wrap_future(future)
+
+    def check_model(self, name: str | None) -> str:
+        if name and name not in self.model_names:
+            raise HttpError(
+                404, f"The model {name[:200]!r} does not exist. This server has {self.model_names[0]!r}.", "model"
+            )
+        return self.model_names[0]
+
+    def check_count(self, num_sequences: int) -> None:
+        if not num_sequences:
+            raise InvalidRequestError("The request has no prompt. Give at least one.", "prompt")
+        if num_sequences > (limit := self.args.max_prompts_per_request):
+            message = (
+                f"The request has {num_sequences} prompts, times n. Send at most {limit} (--max-prompts-per-request)."
+            )
+            raise InvalidRequestError(message, "prompt")
+
+    def _check_room(self, num_prompt_tokens: int, max_tokens: int) -> None:
+        if num_prompt_tokens + max_tokens > (length := self.frontend.info.max_model_len):
+            raise InvalidRequestError(
+                f"This model's maximum context length is {length} tokens, but the prompt has {num_prompt_tokens} and "
+                f"max_tokens is {max_tokens}. Shorten the prompt, or lower max_tokens to {length - num_prompt_tokens}.",
+                "max_tokens",
+            )
+
+    def _log(self, generation: Generation) -> None:
+        if self.engine_args.enable_log_requests or self.engine_args.disable_log_requests is False:
+            for request in generation.requests:
+                prompt = (request.prompt_text or request.prompt_token_ids)[: self.engine_args.max_log_len]
+                logger.info("Request %r: %r", generation.id, prompt)  # as literals, which cannot forge a log line
+
+
+async def _service(request: fastapi.Request) -> Service:
+    return request.app.state.service
+
+
+TheService = Annotated[Service, fastapi.Depends(_service)]
+RequestId = Annotated[str | None, fastapi.Header(alias="X-Request-Id")]

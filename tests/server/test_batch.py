@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from servers import wait_until
+from support import greedy, start
+
+from tokenmill.cli.main import main
+
+FLAGS = ["--dtype", "float32", "--kv-cache-memory-bytes", "64M", "--max-model-len", "512", "--engine-in-process"]
+
+
+def line(custom_id, url="/v1/completions", **body):
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def read(path):
+    return [json.loads(row) for row in path.read_text().split("\n")[:-1]]
+
+
+@pytest.fixture
+def run(wordy, tmp_path):
+    return lambda *more: main(
+        ["run-batch", "-i", f"{tmp_path}/in", "-o", f"{tmp_path}/out", "--model", str(wordy), *FLAGS, *more]
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_good_lines_are_answered_and_bad_lines_get_errors(wordy, tmp_path, run, encoding):
+    messages = [{"role": "user", "content": "Grüß dich\u2028"}]
+    lines = [
+        line("chat", "/v1/chat/completions", messages=messages, max_tokens=4, temperature=0, stream=True),
+        "",
+        "{broken",
+        line("vector", "/v1/embeddings", input="Hi"),
+        line("wrong url", "/v1/images"),
+        line("wrong field", prompt="Hi", top_p=7),
+    ]
+    (tmp_path / "in").write_text("\n".join(lines), encoding, newline="\r\n")
+    assert run() == 0
+    results = {result["custom_id"]: result for result in read(tmp_path / "out")}
+    expected = start(wordy, skip_tokenizer_init=False, max_model_len=512).chat(messages, greedy(4))[0].outputs[0].text
+    assert results["chat"]["response"]["body"]["choices"][0]["message"]["content"] == expected
+    assert len(results["vector"]["response"]["body"]["data"][0]["embedding"]) == 64
+    errors = {name: result["error"]["message"][:14] for name, result in results.items() if result["error"]}
+    assert errors == {None: "Line 3: Each l", "wrong url": "Line 5: url mu", "wrong field": "Line 6: top_p "}
+
+
+def test_a_rerun_after_a_kill_resumes(wordy, tmp_path, run):
+    (tmp_path / "in").write_text("".join(line(f"r{n}", prompt=f"Line {n}", max_tokens=30) + "\n" for n in range(150)))
+    out, files = tmp_path / "out", ["-i", tmp_path / "in", "-o", tmp_path / "out"]
+    command = [
+        sys.executable,
+        "-m",
+        "tokenmill.entrypoints.openai.run_batch",
+        wordy,
+        *files,
+        *FLAGS,
+        "--max-num-seqs=1",
+    ]
+    with subprocess.Popen(command) as first:
+        wait_until(lambda: out.exists() and out.read_bytes().count(b"\n") >= 3)
+        assert run() == 1  # the file is in use
+        first.kill()
+    before = read(out)
+    out.write_bytes(out.read_bytes() + b'{"id":"batch_req_12')
+    assert len(before) < 150 and run() == 0
+    assert read(out)[: len(before)] == before
+    assert sorted(result["custom_id"] for result in read(out)) == sorted(f"r{n}" for n in range(150))
+
+
+def test_other_peoples_output_is_not_overwritten_unasked(tmp_path, run, capsys):
+    (tmp_path / "in").write_text(line("a", prompt="Hi"))
+    (tmp_path / "out").write_text("precious")
+    assert run() == 1
+    assert "--overwrite" in capsys.readouterr().err and (tmp_path / "out").read_text() == "precious"
+    assert run("--overwrite") == 0
+    assert [result["custom_id"] for result in read(tmp_path / "out")] == ["a"]
