@@ -109,7 +109,7 @@ def test_messages(server, expected):
 
 
 # A template in the manner of Qwen's, which opens the reasoning itself.
-TEMPLATE = """{% for tool in tools or [] %}{{ tool.function.name }}: use <tool_call>, "name", "arguments"{% endfor %}
+TEMPLATE = """{% for tool in tools or [] %}{{ tool.function.name }}: <tool_call>{"name": .., "arguments": ..}{% endfor %}
 {% for m in messages %}{{ m.role }}: {{ m.reasoning_content }}|{{ m.content }}|{{ m.tool_call_id }}
 {%- for call in m.tool_calls %}<tool_call>{{ call.id }} {{ call.function.arguments.city }}</tool_call>{% endfor %}
 {% endfor %}{% if add_generation_prompt %}assistant: <think>
