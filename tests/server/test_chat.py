@@ -109,7 +109,7 @@ def test_messages(server, expected):
 
 
 # A template in the manner of Qwen's, which opens the reasoning itself.
-TEMPLATE = """{% for tool in tools or [] %}{{ tool.function.name }}: <tool_call>{"name": .., "arguments": ..}{% endfor %}
+TEMPLATE = """{% for tool in tools or [] %}{{ tool.function.name }}: <tool_call>{"name": .., "arguments": .}{% endfor %}
 {% for m in messages %}{{ m.role }}: {{ m.reasoning_content }}|{{ m.content }}|{{ m.tool_call_id }}
 {%- for call in m.tool_calls %}<tool_call>{{ call.id }} {{ call.function.arguments.city }}</tool_call>{% endfor %}
 {% endfor %}{% if add_generation_prompt %}assistant: <think>
@@ -207,3 +207,23 @@ def test_reasoning_and_calls_in_responses(scripted):
     result = {"type": "function_call_output", "call_id": calls[0].call_id, "output": "Wet"}
     client.responses.create(input=[*QUESTION, *reply.output, result], **options)
     assert_history_was_rendered(scripted, calls[0].call_id)
+
+
+def test_forced_calls_take_ordinary_schemas_and_invent_no_arguments(client):
+    tags = {"type": "array", "uniqueItems": True, "maxItems": 1, "items": {"$ref": "#/$defs/tag"}}
+    schema = {"$id": "urn:f", "properties": {"tags": tags}, "required": ["tags"], "$defs": {"tag": {"const": "a"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+    [call] = client.chat.completions.create(model="smol", messages=QUESTION, **options).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) in ({"tags": []}, {"tags": ["a"]})
+
+
+def test_a_developer_message_is_a_system_message(server):
+    developer, system = ({"messages": [{"role": role, "content": "Be brief."}]} for role in ("developer", "system"))
+    assert server.json("/tokenize", developer) == server.json("/tokenize", system)
+
+
+def test_a_response_has_every_field_that_the_client_requires(server):
+    openai.types.responses.Response.model_validate(
+        server.json("/v1/responses", {"input": "Hi", "max_output_tokens": 2})
+    )

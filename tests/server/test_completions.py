@@ -210,3 +210,8 @@ def test_models_and_tokens(client, server, smol_tokenizer, ids):
     expected = smol_tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert server.json("/tokenize", {"messages": messages})["tokens"] == expected
     assert server.json("/detokenize", {"tokens": ids}) == {"prompt": TEXT}
+
+
+def test_truncation_leaves_room_for_the_output(server):
+    body = {"prompt": [5] * 600, "max_tokens": 500, "truncate_prompt_tokens": -1, "allowed_token_ids": [2]}
+    assert server.json("/v1/completions", body)["usage"]["prompt_tokens"] == 12

@@ -1,5 +1,6 @@
 """Keys, limits, metrics, load, signals and flags."""
 
+import argparse
 import asyncio
 import http.client
 import json
@@ -18,6 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from servers import serving, wait_until
 
+from tokenmill.cli import parsing, serve
 from tokenmill.cli.main import main
 from tokenmill.server.guard import check_nesting
 from tokenmill.server.wire import HttpError
@@ -265,3 +267,19 @@ def test_mistakes_are_reported_before_the_model_loads(capsys, tmp_path):
     ]:
         (tmp_path / "c.yaml").write_text(text)
         assert message in refusal("--config", tmp_path / "c.yaml")
+
+
+def test_yaml_keeps_text_as_written_and_compiler_flags_are_swallowed(tmp_path):
+    (tmp_path / "c.yaml").write_text("api-key: 0123\nserved_model_name: [3.10]\nhf-overrides: {a: 1}\nrevision: null\n")
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    flags = ["-O3", "-cc.mode", "3", "m", "--config", str(tmp_path / "c.yaml"), "--hf-overrides.b.c=true"]
+    args = parsing.parse(parser, flags)
+    assert (args.model_name, args.api_key, args.served_model_name, args.revision) == ("m", ["0123"], ["3.10"], None)
+    assert args.hf_overrides == {"a": 1, "b": {"c": True}}
+
+
+def test_overlong_lists_are_refused(quick_server):
+    error = quick_server.json(
+        "/v1/messages", {"messages": [{"role": "user", "content": "a"}] * 20000, "max_tokens": 1}, 400
+    )
+    assert "at most 16384" in error["error"]["message"]

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 Arguments = TypeVar("Arguments")
 
 _SHORT_FLAGS = {
-    "tensor_parallel_size": "-tp",
-    "pipeline_parallel_size": "-pp",
-    "data_parallel_size": "-dp",
-    "quantization": "-q",
+    "tensor_parallel_size": ["-tp", "--tensor-parallel"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "quantization": ["-q"],
 }
 
 
@@ -59,7 +59,7 @@ def add_flag(group: Any, name: str, annotation: Any, default: Any, description: 
 
     if description and default is not None and kind not in (bool, Any):
         description += f" (default: {default})"
-    shown = [f"--{name.replace('_', '-')}", *([_SHORT_FLAGS[name]] if name in _SHORT_FLAGS else [])]
+    shown = [f"--{name.replace('_', '-')}", *_SHORT_FLAGS.get(name, [])]
     group.add_argument(*shown, help=description or argparse.SUPPRESS, **options)
     if "_" in name:
         group.add_argument(f"--{name}", help=argparse.SUPPRESS, **options)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,10 @@ def _take_dotted(argv: list[str]) -> tuple[list[str], list[tuple[str, list[str],
         name, equals, value = word.partition("=")
         if word == "--":
             plain += [word, *words]
+        elif re.fullmatch(r"-O\d?|-(O|cc)\..+|-cc", name):  # vLLM's short forms of its compiler's settings
+            if not equals and not name[2:].isdigit():
+                next(words, None)
+            plain.append('--compilation-config={"given": true}')
         elif not name.startswith("--") or " " in name:
             plain.append(word)
         elif "." not in name:
@@ -74,6 +79,7 @@ def _read_config(path: Path, actions: dict[str, argparse.Action]) -> dict[str, A
         if any(isinstance(each, yaml.AliasEvent) for each in yaml.parse(data, yaml.SafeLoader)):
             raise ValueError("aliases are not supported")  # a few lines of them can expand to gigabytes
         content = yaml.safe_load(data) or {}
+        as_written = yaml.load(data, yaml.BaseLoader)  # every value is text here, so a key such as 0123 stays itself
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"{path} is not readable YAML: {error}") from None
     if not isinstance(content, dict):
@@ -87,6 +93,8 @@ def _read_config(path: Path, actions: dict[str, argparse.Action]) -> dict[str, A
                 f"In {path}, {key} is not a flag.{suggestion(flag, (f for f in actions if '_' not in f))}"
             )
         try:
+            if actions[flag].type is str and (value is not None or actions[flag].dest == "api_key"):
+                value = as_written[key]
             if value is not None:
                 settings[actions[flag].dest] = _convert(actions[flag], flag, value)
         except (ValueError, TypeError, argparse.ArgumentTypeError) as error:

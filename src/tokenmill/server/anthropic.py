@@ -10,7 +10,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from tokenmill.server.blocks import Block, Blocks
-from tokenmill.server.conversation import ChatRequest, Conversation, Objects
+from tokenmill.server.conversation import BOUNDED, ChatRequest, Conversation, Objects
 from tokenmill.server.fields import Body, Strings
 from tokenmill.server.service import TheService
 from tokenmill.server.tokens import tokenize_conversation
@@ -32,7 +32,7 @@ class ContentBlock(Body):
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[ContentBlock], Field(fail_fast=True)]
+    content: str | Annotated[list[ContentBlock], BOUNDED]
 
 
 class ToolDefinition(Body):
@@ -61,9 +61,9 @@ class OutputConfig(Body):
 
 class CountRequest(Body):
     model: str | None = None
-    messages: Annotated[list[Turn], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Turn], BOUNDED, Field(min_length=1)]
     system: str | Objects | None = None
-    tools: Annotated[list[ToolDefinition], Field(fail_fast=True)] = []
+    tools: Annotated[list[ToolDefinition], BOUNDED] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

@@ -28,6 +28,8 @@ def read_lines(path: Path, model: str) -> list[Line]:
             data = data.decode("utf-16").encode()
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"The input file cannot be read: {error}. Name a local file of JSON lines.") from None
+    if data.removeprefix(codecs.BOM_UTF8).lstrip()[:1] == b"[" and data.rstrip().endswith(b"]"):
+        raise ConfigError(f"{path} is a JSON array. Write one request per line, as `jq -c '.[]'` does.")
     lines, seen = [], Counter[bytes]()
     for number, raw in enumerate(data.splitlines(), start=1):
         if content := raw.removeprefix(codecs.BOM_UTF8).strip():

@@ -19,12 +19,14 @@ from tokenmill.text.reasoning import THINK_END, THINK_START
 from tokenmill.text.reply_parser import Part, Reasoning, ReplyParser, ToolArguments, ToolCall
 from tokenmill.text.tool_formats import detect_tool_format
 
-Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+# Lists are checked and translated on the event loop, so their length is bounded.
+BOUNDED = Field(fail_fast=True, max_length=16384)
+Objects = Annotated[list[dict[str, Any]], BOUNDED]
 
 
 class ConversationFields(PromptFields):
     messages: Objects | None = None
-    tools: Annotated[list[Tool], Field(fail_fast=True)] = []
+    tools: Annotated[list[Tool], BOUNDED] = []
     documents: Objects | None = None
     add_special_tokens: bool = False  # the template writes them
     add_generation_prompt: bool = True

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.server.blocks import Block, Blocks, Change
-from tokenmill.server.conversation import ChatRequest, Conversation, Objects
+from tokenmill.server.conversation import BOUNDED, ChatRequest, Conversation, Objects
 from tokenmill.server.fields import Body
 from tokenmill.server.service import TheService
 from tokenmill.server.tools import Function
@@ -55,13 +55,13 @@ class ResponsesRequest(Body):
     model_config = Body.model_config | {"extra": "allow"}  # vLLM's sampling fields pass through to the chat request
 
     model: str | None = None
-    input: str | Annotated[list[InputItem], Field(fail_fast=True)]
+    input: str | Annotated[list[InputItem], BOUNDED]
     instructions: str | None = None
     max_output_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     stream: bool = False
-    tools: Annotated[list[FunctionTool], Field(fail_fast=True)] = []
+    tools: Annotated[list[FunctionTool], BOUNDED] = []
     tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -158,6 +158,10 @@ async def create_response(body: ResponsesRequest, service: TheService) -> Respon
     head = echoed | {"id": generation.id.replace("chatcmpl-", "resp_"), "object": "response", "model": generation.model}
     head |= {"created_at": generation.created, "store": False, "status": "in_progress", "output": [], "error": None}
 
+    def num_reasoning_tokens() -> int:
+        thoughts = "".join(block.text for block in blocks.all if block.kind == "reasoning")
+        return len(service.frontend.require_tokenizer().encode(thoughts, add_special_tokens=False))
+
     def finished() -> Json:
         counts, is_cut = generation.usage(), blocks.finish_reason == "length"
         return head | {
@@ -166,8 +170,9 @@ async def create_response(body: ResponsesRequest, service: TheService) -> Respon
             "output": list(map(_item, blocks.all)),
             "usage": {
                 "input_tokens": counts["prompt_tokens"],
-                "input_tokens_details": counts["prompt_tokens_details"],
+                "input_tokens_details": counts["prompt_tokens_details"] | {"cache_write_tokens": 0},
                 "output_tokens": counts["completion_tokens"],
+                "output_tokens_details": {"reasoning_tokens": num_reasoning_tokens()},
                 "total_tokens": counts["total_tokens"],
             },
         }

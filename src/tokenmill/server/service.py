@@ -112,8 +112,13 @@ class Service:
             if (count := getattr(params, name) or 1) > self.args.max_n:
                 raise checks.refuse(name, f"at most {self.args.max_n} (--max-n)", count)
 
+        tokenization = body.tokenization()
+        if body.truncate_prompt_tokens == -1:  # keep what fits beside the output
+            tokenization["truncate_prompt_tokens"] = max(
+                self.frontend.info.max_model_len - given.get("max_tokens", 1), 1
+            )
+
         def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
-            tokenization = body.tokenization()
             request = self.frontend.prepare(request_id, prompt, params, body.priority, tokenization, markers=markers)
             self._check_room(len(request.prompt_token_ids), given.get("max_tokens", 0))
             return request

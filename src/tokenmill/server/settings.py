@@ -68,6 +68,7 @@ class ServerArgs:
     api_server_count: int = inert(1)
     limit_concurrency: int | None = inert()
     log_level: str | None = inert()
+    disable_access_log_for_endpoints: str | None = inert()
     log_config_file: str | None = inert()
 
 
@@ -96,6 +97,8 @@ def settle(args: ServerArgs) -> ServerArgs:
         raise ConfigError("The TLS flags need --ssl-certfile.")
     # A secret read from a file often ends in a newline, which no header can carry.
     keys = [key.strip() for key in args.api_key or () if key.strip()] or [os.environ.get("VLLM_API_KEY", "").strip()]
+    if not any(keys) and (args.api_key or "VLLM_API_KEY" in os.environ):
+        logger.warning("The API key is blank, so the server is open to anyone who can reach it.")
     return dataclasses.replace(args, max_body_bytes=max_body_bytes or 1, api_key=[key for key in keys if key])
 
 

@@ -54,13 +54,17 @@ def plan_tools(tools: list[Tool], choice: ToolChoice | None, format_name: str | 
 
 
 def _structure(schema: Json) -> StructuredOutputsParams:
+    # Tools come from ordinary Python types. A keyword that llguidance lacks, such as uniqueItems, is left unenforced.
+    schema = schema | {"x-guidance": {"lenient": True}}
     return StructuredOutputsParams(json=schema, disable_any_whitespace=True)
 
 
 def _arguments(function: Function) -> Json:
     if not function.parameters:
         return {"type": "object", "properties": {}, "additionalProperties": False}
-    return {"type": "object", **function.parameters}
+    # An argument that the function does not name would only make its caller fail.
+    closed = {"additionalProperties": False} if "properties" in function.parameters else {}
+    return {"type": "object", **closed, **{key: value for key, value in function.parameters.items() if key != "$id"}}
 
 
 def _list_of_calls(tools: list[Tool], allows_several: bool) -> Json:

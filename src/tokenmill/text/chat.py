@@ -69,10 +69,12 @@ def render_chat_pieces(
             raise refuse("messages", "made of text and prompt_embeds parts only", part)
         return text
 
+    source = str(template or tokenizer.hf.chat_template)
     if content_format == "auto":
-        source = str(template or tokenizer.hf.chat_template)
         content_format = "openai" if _LOOP_OVER_CONTENT.search(source) and "is string" not in source else "string"
     conversation = [_for_template(message, text_of, content_format == "openai") for message in messages]
+    if "developer" not in source:  # OpenAI's newer name for the system role
+        conversation = [each | {"role": "system"} if each["role"] == "developer" else each for each in conversation]
     try:
         text = tokenizer.hf.apply_chat_template(conversation, chat_template=template, **options | {"tokenize": False})
     except Exception as error:
