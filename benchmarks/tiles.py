@@ -1,6 +1,6 @@
 """Time the Triton kernels with candidate tiles, on this GPU. The rules in kernels/gpu come from its output.
 
-python benchmarks/tiles.py [vector few_rows decode prefill sample]
+python benchmarks/tiles.py [vector few_rows decode prefill sample int4_vector int4_rows fp8_vector fp8_rows]
 """
 
 import contextlib
@@ -18,7 +18,8 @@ import torch
 from tokenmill.core.messages import Sampling
 from tokenmill.core.step import SAMPLE, RowStart, Step
 from tokenmill.kernels.batch import Batch
-from tokenmill.kernels.gpu import attention, linear, logit_edits, rows, sampling
+from tokenmill.kernels.gpu import attention, linear, logit_edits, quantized, rows, sampling
+from tokenmill.kernels.weights import QuantizedWeight
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.rows import Rows
 
@@ -26,6 +27,7 @@ DEVICE = torch.device("cuda", 0)
 COLD_BYTES = 300 << 20  # inputs rotate through this much, several times the L2 cache
 WEIGHTS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]  # Llama 8B
 WEIGHTS += [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072), (151936, 1024)]  # Qwen3 0.6B
+QWEN_7B_WEIGHTS = [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)]
 Calls = list[Callable[[], Any]]
 Trial = tuple[str, str, dict[str, Any], Callable[[], Calls]]  # case, candidate, what to patch, the calls to time
 
@@ -66,6 +68,27 @@ def products(num_rows: int, rule: str, candidates: list[tuple[int, ...]]) -> Ite
         for tiles in candidates:
             if tiles[1] <= shape[1]:
                 yield case, str(tiles), {f"{linear.__name__}.{rule}": lambda *_, tiles=tiles: tiles}, calls
+
+
+def quantized_products(kind: str, num_rows: int, rule: str, candidates: list[tuple[int, ...]]) -> Iterator[Trial]:
+    for shape in QWEN_7B_WEIGHTS if kind == "int4" else WEIGHTS[:4]:
+
+        def weight(shape: tuple[int, int] = shape) -> QuantizedWeight:
+            if kind == "fp8":
+                return QuantizedWeight(
+                    randn(*shape).to(torch.float8_e4m3fn), randn(shape[0], 1).float(), None, 8, None, True
+                )
+            scales = randn(shape[0], shape[1] // 128)
+            return QuantizedWeight(randn(shape[0], shape[1] // 4).view(torch.int32), scales, scales.clone(), 4)
+
+        def calls(shape: tuple[int, int] = shape, weight: Callable[[], QuantizedWeight] = weight) -> Calls:
+            x, weights = randn(num_rows, shape[1]), [weight() for _ in range(COLD_BYTES // shape[0] // shape[1] + 2)]
+            return [lambda each=each: quantized.quantized_linear(x, each) for each in weights]
+
+        case, module = f"{kind} {num_rows} x {shape}", quantized.__name__
+        yield case, "cuBLAS", {f"{module}._MAX_FUSED_ROWS": 0, f"{module}._MAX_FUSED_FP8_ROWS": 0}, calls
+        for tiles in candidates:
+            yield case, str(tiles), {f"{module}.{rule}": lambda *_, tiles=tiles: tiles}, calls
 
 
 def attentions(
@@ -127,7 +150,14 @@ def trials(names: list[str]) -> list[Trial]:
         (128, 32, 4, 4),
         (256, 64, 16, 3),
     ]
+    int_vector = [(4, 4096, 4), (8, 4096, 4), (16, 4096, 4), (4, 2048, 2), (8, 2048, 2), (8, 1024, 1), (2, 2048, 2)]
+    fp8_vector = [(2, 4096, 4), (4, 4096, 4), (4, 2048, 4), (2, 2048, 2), (1, 2048, 2), (1, 4096, 2), (2, 1024, 2)]
+    fused = [(64, 128, 4, 3, n) for n in (3, 5, 8)] + [(128, 128, 8, 3, 2), (128, 128, 4, 3, 3), (64, 256, 4, 2, 3)]
     suites = {
+        "int4_vector": quantized_products("int4", 1, "_vector_tiles", int_vector),
+        "fp8_vector": quantized_products("fp8", 1, "_vector_tiles", fp8_vector),
+        "int4_rows": itertools.chain(*(quantized_products("int4", n, "_rows_tiles", fused) for n in (16, 64))),
+        "fp8_rows": quantized_products("fp8", 16, "_rows_tiles", fused),
         "vector": products(1, "_vector_tiles", vector),
         "few_rows": products(16, "_few_rows_tiles", few),
         "decode": attentions(decodes, "_decode_tiles", decode),

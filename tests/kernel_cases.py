@@ -8,6 +8,7 @@ from tokenmill.core.messages import Sampling
 from tokenmill.core.step import CONTINUE, EXPORT, SAMPLE, RowStart, Step
 from tokenmill.kernels.gpu.interface import TritonKernels
 from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.weights import QuantizedWeight, pack_codes
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.rows import Rows
 
@@ -66,3 +67,14 @@ def make_rows(vocab_size, cases):
 def row_start(row, token_ids, sampling, **changes):
     fields = {"num_prompt_tokens": len(token_ids), "num_computed": 0, "blocks": [0], "embeds": None} | changes
     return RowStart(row=row, token_ids=token_ids, sampling=sampling, **fields)
+
+
+def make_quantized(kind, num_outputs, num_inputs, dtype, group_size=32):
+    scales = randn(num_outputs, 1 if kind == "fp8" else num_inputs // group_size) * 0.01
+    if kind.startswith("fp8"):
+        codes = torch.randint(0, 256, (num_outputs, num_inputs), dtype=torch.uint8)
+        codes[codes % 128 == 127] = 3  # those two are NaN
+        return QuantizedWeight(codes.view(torch.float8_e4m3fn).to(DEVICE), scales / 10, None, 8)
+    bits = int(kind[3:])
+    codes, zeros = (torch.randint(0, 2**bits, size).to(DEVICE) for size in ((num_outputs, num_inputs), scales.shape))
+    return QuantizedWeight(pack_codes(codes, bits), scales.to(dtype), zeros.to(dtype), bits)

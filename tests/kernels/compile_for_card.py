@@ -21,9 +21,10 @@ card.card_of = lambda device: card.Card(capability, 108, shared_kib << 10)
 target = GPUTarget("cuda", capability, 32)
 triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
 
-from kernel_cases import TRITON, make_batch, make_rows  # noqa: E402 (it must see the card above)
+from kernel_cases import TRITON, make_batch, make_quantized, make_rows  # noqa: E402 (it must see the card above)
 
 from tokenmill.core.messages import Sampling  # noqa: E402
+from tokenmill.kernels.gpu import quantized  # noqa: E402
 
 compiled, run = [], triton.JITFunction.run
 
@@ -51,13 +52,25 @@ for dtype, num_heads, num_kv_heads, head_dim, window in [
     for num_outputs in (1024, 4096, 28672):
         for num_rows in (1, 16) if dtype != torch.float32 else (1,):
             TRITON.linear(x[:num_rows], x.new_empty(num_outputs, x.shape[1]))
+for kind in ("int4", "int8", "fp8", "fp8-block"):
+    for num_outputs in (512, 16384):
+        weight = make_quantized(kind, num_outputs, 256 if num_outputs > 512 else 8192, torch.bfloat16)
+        for num_rows in (1, 16, 64):
+            TRITON.quantized_linear(torch.zeros(num_rows, weight.shape[1], dtype=torch.bfloat16), weight)
+    quantized.dequantize(weight, torch.float16)
+if capability >= 89:
+    quantized.round_to_fp8(torch.zeros(2, 4096, dtype=torch.bfloat16))
 TRITON.locate_tokens(batch)
 TRITON.advance_rows(batch, batch.rows)
 tables, rows, positions = make_rows(151936, [([1], [], Sampling())])
 TRITON.edit_logits(torch.zeros(2, 151936), rows, positions, tables)
 TRITON.sample(torch.zeros(2, 151936), rows, positions, tables, rows)
 
-sources = [
-    inspect.getsource(module) for name, module in sys.modules.items() if name.startswith("tokenmill.kernels.gpu.")
-]
-print(json.dumps({"compiled": compiled, "launched": re.findall(r"^ +(_\w+)\[.*\]\(", "".join(sources), re.MULTILINE)}))
+# A kernel is a Triton function that no other calls.
+modules = [module for name, module in sys.modules.items() if name.startswith("tokenmill.kernels.gpu.")]
+functions = {
+    name for module in modules for name, value in vars(module).items() if isinstance(value, triton.JITFunction)
+}
+source = "".join(map(inspect.getsource, modules))
+kernels = [name for name in functions if not re.search(rf"(?<!def )\b{name}\(", source)]
+print(json.dumps({"compiled": compiled, "kernels": kernels}))

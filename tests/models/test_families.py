@@ -1,9 +1,11 @@
 """Each family and RoPE scaling against transformers, on tiny seeded models."""
 
+import itertools
 import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import VOCAB_SIZE, embed, greedy, random_ids, reference_logits, save_tiny, start
 from transformers import AutoModelForCausalLM
 
@@ -22,6 +24,7 @@ CASES = {
     "qwen2": ("qwen2", {"sliding_window": 20}),
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "phi3": ("phi3", {"sliding_window": 20}),
     "linear": ("llama", scaled("linear", factor=4.0)),
     "dynamic": ("llama", scaled("dynamic", factor=2.0)),
     "llama3": ("llama", scaled("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)),
@@ -85,11 +88,11 @@ def test_a_transformers_4_config_and_overrides_load_alike(tmp_path):
     assert_matches(start_for_logits(tmp_path, rope_theta=500, hf_overrides={"rope_scaling": scaling}), tiny.model)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "phi3"])
 def test_keys_left_out_of_a_config_mean_what_they_mean_to_transformers(model_type, tmp_path):
     save_tiny(tmp_path, model_type)
     config = json.loads((tmp_path / "config.json").read_text())
-    needed = ("model_type", "vocab_size", "hidden_size", "intermediate_size")
+    needed = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "pad_token_id")
     kept = {key: value for key, value in config.items() if key in needed or key.startswith("num_")}
     (tmp_path / "config.json").write_text(json.dumps(kept))
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -97,3 +100,20 @@ def test_keys_left_out_of_a_config_mean_what_they_mean_to_transformers(model_typ
     assert_matches(llm, model)
     with pytest.raises(ValueError, match=f"context length is {model.config.max_position_embeddings} "):
         llm.generate([5] * 200_000)
+
+
+def test_internlm2_is_llama_under_other_names_with_grouped_projections(tmp_path):
+    tiny = save_tiny(tmp_path, "llama", attention_bias=True)
+    tensors = dict(tiny.model.state_dict())
+    for layer, kind in itertools.product(range(2), ("weight", "bias")):
+        parts = [tensors.pop(f"model.layers.{layer}.self_attn.{part}_proj.{kind}").chunk(2) for part in "qkv"]
+        tensors[f"model.layers.{layer}.attention.wqkv.{kind}"] = torch.cat(
+            [p[head] for head in range(2) for p in parts]
+        )
+    renamed = {"embed_tokens": "tok_embeddings", "lm_head": "output", "self_attn.o_proj": "attention.wo"}
+    renamed |= {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm", "mlp": "feed_forward"}
+    for old, new in (renamed | {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}).items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    changes = {"architectures": ["InternLM2ForCausalLM"], "attention_bias": False, "bias": True}
+    assert_matches(start_for_logits(tmp_path, hf_overrides=changes), tiny.model)

@@ -26,6 +26,8 @@ _ALWAYS_ON = (
     "enable_reasoning",
 )
 _DEVICES = {"auto": None, "cuda": "cuda", "cuda:0": "cuda", "cpu": "cpu"}
+_QUANTIZATIONS = {"auto": None, "none": None, "gptq_marlin": "gptq", "awq_marlin": "awq"}
+_QUANTIZATIONS |= {name: name for name in ("gptq", "awq", "moe_wna16", "fp8", "fbgemm_fp8", "compressed-tensors")}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -82,6 +84,7 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         hf_overrides=overrides,
         device=_choice("device", args.device, _DEVICES),
         dtype=_choice("dtype", args.dtype, _DTYPES),
+        quantization=_choice("quantization", args.quantization, _QUANTIZATIONS),
         max_model_len=None if fits_memory else read_size("max_model_len", args.max_model_len, low=2),
         allow_long_max_model_len=is_set("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
         gpu_memory_utilization=checks.number("gpu_memory_utilization", args.gpu_memory_utilization, 0, 1, above=True),

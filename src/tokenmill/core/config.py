@@ -35,6 +35,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     hf_overrides: dict[str, Any]
     device: Literal["cuda", "cpu"] | None
     dtype: DType | None
+    quantization: str | None
     max_model_len: int | None
     allow_long_max_model_len: bool
     gpu_memory_utilization: float

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.weights import Weight
+from tokenmill.models.formats import load_weight
 from tokenmill.models.layers import Attention, Linear, Mlp, RmsNorm
 from tokenmill.models.loader import Loader
 from tokenmill.models.spec import DecoderSpec
-
-_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -24,26 +24,21 @@ class Layer:
 class Decoder:
     def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, cos_sin: Tensor) -> None:
         self.spec = spec
-        is_bare = loader.lacks_prefix and not loader.has(_HEAD)
-        is_stored_as_head = spec.ties_embeddings and loader.has(_HEAD) and not loader.has(_EMBEDDINGS)
-        self.embeddings = loader.load(_HEAD if is_stored_as_head else _EMBEDDINGS, spec.vocab_size, spec.hidden_size)
+        names = spec.names
+        self.embeddings, head = _load_ends(loader, spec)
+        self.can_generate = head is not None
+        self.head = Linear(kernels, [self.embeddings if head is None else head])
         self.layers = []
         for index, window in enumerate(spec.windows):
             name = f"model.layers.{index}"
             layer = Layer(
-                RmsNorm(kernels, loader, f"{name}.input_layernorm", spec),
-                Attention(kernels, loader, f"{name}.self_attn", spec, window, cos_sin),
-                RmsNorm(kernels, loader, f"{name}.post_attention_layernorm", spec),
-                Mlp(kernels, loader, f"{name}.mlp", spec),
+                RmsNorm(kernels, loader, f"{name}.{names.attention_norm}", spec),
+                Attention(kernels, loader, f"{name}.{names.attention}", spec, window, cos_sin),
+                RmsNorm(kernels, loader, f"{name}.{names.mlp_norm}", spec),
+                Mlp(kernels, loader, f"{name}.{names.mlp}", spec),
             )
             self.layers.append(layer)
         self.norm = RmsNorm(kernels, loader, "model.norm", spec)
-        head, self.can_generate = self.embeddings, spec.ties_embeddings or not is_bare
-        if loader.has(_HEAD) or not (spec.ties_embeddings or is_bare):
-            head = loader.load(_HEAD, *self.embeddings.shape)
-            # Like transformers, believe a stored head over a config that calls it tied.
-            head = self.embeddings if spec.ties_embeddings and head.equal(self.embeddings) else head
-        self.head = Linear(kernels, head)
         loader.finish()
 
     def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
@@ -60,3 +55,18 @@ class Decoder:
             update = layer.attention(layer.attention_norm(residual, update), cache, batch)
             update = layer.mlp(layer.mlp_norm(residual, update))
         return self.norm(residual, update)
+
+
+def _load_ends(loader: Loader, spec: DecoderSpec) -> tuple[Tensor, Weight | None]:
+    """Return the embeddings and the head. A checkpoint made for embedding texts may have no head."""
+    shape, head = (spec.vocab_size, spec.hidden_size), spec.names.head
+    own_name, head_name = f"{spec.names.embeddings}.weight", f"{head}.weight"
+    is_stored_as_head = spec.ties_embeddings and loader.has(head_name) and not loader.has(own_name)
+    embeddings = loader.load(head_name if is_stored_as_head else own_name, *shape)
+    if any(loader.has(f"{head}.{sign}") for sign in ("qweight", "weight_scale", "weight_scale_inv")):
+        return embeddings, load_weight(loader, head, *shape)
+    if not loader.has(head_name) and (spec.ties_embeddings or loader.lacks_prefix):
+        return embeddings, embeddings if spec.ties_embeddings else None
+    # Like transformers, believe a stored head over a config that calls it tied.
+    stored = loader.load(head_name, *shape)
+    return embeddings, embeddings if spec.ties_embeddings and stored.equal(embeddings) else stored

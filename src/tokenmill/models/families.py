@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.hf_config import HfConfig
-from tokenmill.models.spec import DecoderSpec
+from tokenmill.models.spec import DecoderSpec, Names
 
 
 def llama(config: HfConfig) -> DecoderSpec:
@@ -47,11 +47,28 @@ def qwen3(config: HfConfig) -> DecoderSpec:
     return replace(qwen2({"head_dim": 128} | config), qkv_bias=bias, output_bias=bias, head_norms=True)
 
 
+def phi3(config: HfConfig) -> DecoderSpec:
+    spec = llama({"rms_norm_eps": 1e-5, "max_position_embeddings": 4096} | config)
+    names = Names(qkv=("qkv_proj",), gate_and_up=("gate_up_proj",))
+    return replace(spec, names=names, windows=_windows(config, config.get("sliding_window"), first_sliding=0))
+
+
+def internlm2(config: HfConfig) -> DecoderSpec:
+    names = Names(
+        embeddings="model.tok_embeddings", head="output",
+        attention_norm="attention_norm", attention="attention", qkv=("wqkv",), output="wo",
+        mlp_norm="ffn_norm", mlp="feed_forward", gate_and_up=("w1", "w3"), down="w2",
+    )  # fmt: skip
+    return replace(llama(config | {"attention_bias": config.get("bias", True)}), names=names, groups_qkv=True)
+
+
 FAMILIES: dict[str, Callable[[HfConfig], DecoderSpec]] = {
     "LlamaForCausalLM": llama,
     "MistralForCausalLM": mistral,
     "Qwen2ForCausalLM": qwen2,
     "Qwen3ForCausalLM": qwen3,
+    "Phi3ForCausalLM": phi3,
+    "InternLM2ForCausalLM": internlm2,
 }
 
 
@@ -63,9 +80,6 @@ def describe(config: HfConfig) -> DecoderSpec:
     family = next((by_name[name.lower()] for name in names if name.lower() in by_name), None)
     if family is None:
         raise ConfigError(f"The architecture {names[0]} is not supported. These are: {', '.join(FAMILIES)}.")
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method", "an unknown method")
-        raise ConfigError(f"This checkpoint is quantized with {method}, which is not supported. Use a 16-bit one.")
     spec = family(config)
     if spec.num_heads % spec.num_kv_heads:
         raise ConfigError("In config.json, num_attention_heads must be a multiple of num_key_value_heads.")

@@ -1,28 +1,59 @@
 """The parts of a decoder. Each loads its own weights, and computes through the kernels."""
 
+import itertools
+
+import torch
 from torch import Tensor
 
+from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.weights import Weight, join
+from tokenmill.models.formats import load_weight
 from tokenmill.models.loader import Loader
 from tokenmill.models.spec import DecoderSpec
 
 
 class Linear:
-    def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None = None) -> None:
+    """Projections of one input. They are a single product, unless they are quantized in different ways."""
+
+    def __init__(self, kernels: Kernels, weights: list[Weight], biases: list[Tensor] | None = None) -> None:
         self._kernels = kernels
-        self.weight = kernels.pack_weight(weight)
-        self.bias = bias
+        if (joined := join(weights)) is not None:
+            weights, biases = [joined], biases and [torch.cat(biases)]
+        packed = [kernels.pack_weight(weight) if isinstance(weight, Tensor) else weight for weight in weights]
+        self._parts = list(itertools.zip_longest(packed, biases or ()))
 
     @classmethod
-    def load(cls, kernels: Kernels, loader: Loader, outputs: dict[str, int], num_inputs: int, bias: bool) -> "Linear":
-        """Load projections of one input, named with their widths, as a single product."""
-        weight = loader.load_joined({f"{name}.weight": width for name, width in outputs.items()}, num_inputs)
-        biases = loader.load_joined({f"{name}.bias": width for name, width in outputs.items()}) if bias else None
-        return cls(kernels, weight, biases)
+    def load(
+        cls,
+        kernels: Kernels,
+        loader: Loader,
+        outputs: dict[str, int],  # each projection's name and width
+        num_inputs: int,
+        has_bias: bool,
+        order: Tensor | None = None,  # of a single projection's outputs, if they are stored in another
+    ) -> "Linear":
+        weights = [load_weight(loader, name, width, num_inputs) for name, width in outputs.items()]
+        biases = [loader.load(f"{name}.bias", width) for name, width in outputs.items()] if has_bias else []
+        for name, width in outputs.items():
+            # Some quantizers store a bias of zeros for layers that have none.
+            if loader.quantization and loader.has(f"{name}.bias") and loader.load(f"{name}.bias", width).any():
+                raise ConfigError(f"The checkpoint holds {name}.bias, which its config.json has no place for.")
+        if order is not None:
+            weights, biases = [weights[0][order]], [bias[order] for bias in biases]
+        return cls(kernels, weights, biases)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return self._kernels.linear(x, self.weight, self.bias, out)
+        if len(self._parts) == 1:
+            return self._multiply(x, *self._parts[0], out)
+        return torch.cat([self._multiply(x, *part, None) for part in self._parts], dim=1)
+
+    def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        if isinstance(weight, Tensor):
+            return self._kernels.linear(x, weight, bias, out)
+        product = self._kernels.quantized_linear(x, weight, bias)
+        return product if out is None else out.copy_(product)
 
 
 class RmsNorm:
@@ -39,9 +70,9 @@ class Mlp:
     def __init__(self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec) -> None:
         self._kernels = kernels
         hidden, width = spec.hidden_size, spec.intermediate_size
-        gate_and_up = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
+        gate_and_up = _named(name, spec.names.gate_and_up, [width, width])
         self.gate_and_up = Linear.load(kernels, loader, gate_and_up, hidden, spec.mlp_bias)
-        self.down = Linear.load(kernels, loader, {f"{name}.down_proj": hidden}, width, spec.mlp_bias)
+        self.down = Linear.load(kernels, loader, {f"{name}.{spec.names.down}": hidden}, width, spec.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self._kernels.silu_and_multiply(self.gate_and_up(x)))
@@ -56,14 +87,27 @@ class Attention:
         self._kernels, self._spec, self._window, self._cos_sin = kernels, spec, window, cos_sin
         self.slot_shape = (2, spec.num_kv_heads, spec.head_dim)  # what one token keeps in the cache
         hidden, width, kv_width = spec.hidden_size, spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        qkv = {f"{name}.q_proj": width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
-        self.qkv = Linear.load(kernels, loader, qkv, hidden, spec.qkv_bias)
-        self.output = Linear.load(kernels, loader, {f"{name}.o_proj": hidden}, width, spec.output_bias)
-        norms = {f"{name}.q_norm.weight": spec.head_dim, f"{name}.k_norm.weight": spec.head_dim}
-        self.head_norms = loader.load_joined(norms).view(2, -1) if spec.head_norms else None
+        qkv = _named(name, spec.names.qkv, [width, kv_width, kv_width])
+        order = _ungrouped_order(spec).to(loader.device) if spec.groups_qkv else None
+        self.qkv = Linear.load(kernels, loader, qkv, hidden, spec.qkv_bias, order)
+        self.output = Linear.load(kernels, loader, {f"{name}.{spec.names.output}": hidden}, width, spec.output_bias)
+        norms = [loader.load(f"{name}.{part}_norm.weight", spec.head_dim) for part in "qk" if spec.head_norms]
+        self.head_norms = torch.stack(norms) if norms else None
 
     def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         spec = self._spec
         qkv = self.qkv(x).view(len(x), -1, spec.head_dim)
         queries = self._kernels.rotate_and_cache(qkv, cache, self._cos_sin, batch, self.head_norms, spec.norm_eps)
         return self.output(self._kernels.attend(queries, cache, batch, spec.head_dim**-0.5, self._window).flatten(1))
+
+
+def _named(layer: str, names: tuple[str, ...], widths: list[int]) -> dict[str, int]:
+    """Pair projections with their widths. A single name stores them all."""
+    return {f"{layer}.{n}": width for n, width in zip(names, widths if names[1:] else [sum(widths)], strict=True)}
+
+
+def _ungrouped_order(spec: DecoderSpec) -> Tensor:
+    """Return where all queries, then all keys, then all values are among outputs that are grouped by KV head."""
+    outputs = torch.arange((spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+    groups = outputs.view(spec.num_kv_heads, -1, spec.head_dim)
+    return torch.cat([groups[:, :-2].flatten(), groups[:, -2].flatten(), groups[:, -1].flatten()])

@@ -9,18 +9,24 @@ from tqdm import tqdm
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.checkpoint import StoredTensor
+from tokenmill.models.quantization import Quantization
 
 # Tensors that checkpoints store but that follow from the config, or serve a feature that is off.
-_HARMLESS = re.compile(r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|\.[kv]_scale)$")
+_HARMLESS = re.compile(r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|\.(k|v|kv)_scale)$")
 
 
 class Loader:
     """Reads each tensor once. Without a checkpoint, it makes up seeded random weights."""
 
     def __init__(
-        self, stored: dict[str, StoredTensor] | None, device: torch.device, dtype: torch.dtype, show_progress: bool
+        self,
+        stored: dict[str, StoredTensor] | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantization: Quantization | None,
+        show_progress: bool,
     ) -> None:
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.quantization, self.is_dummy = device, dtype, quantization, stored is None
         self._unread = stored
         self.lacks_prefix = "embed_tokens.weight" in (stored or ())
         if stored and self.lacks_prefix:  # saved without its output layer, as for embeddings
@@ -36,26 +42,36 @@ class Loader:
         """Whether the checkpoint stores this tensor, and it is still unread."""
         return self._unread is not None and name in self._unread
 
-    def load(self, name: str, *shape: int) -> Tensor:
-        return self.load_joined({name: shape[0]}, *shape[1:])
+    def num_elements(self, name: str) -> int:
+        return (self._unread or {})[name].num_elements
 
-    def load_joined(self, heights: dict[str, int], *width: int) -> Tensor:
-        """Load several tensors as one, each under the last."""
-        joined = torch.empty(sum(heights.values()), *width, device=self.device, dtype=self.dtype)
-        if self._unread is None:
-            return joined.normal_(0, width[0] ** -0.5, generator=self._random) if width else joined.fill_(1)
-        for name, part in zip(heights, joined.split(list(heights.values())), strict=True):
-            if name not in self._unread:
-                raise ConfigError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
-            tensor = self._unread.pop(name).read()
-            if tensor.shape != part.shape or not tensor.is_floating_point():
-                raise ConfigError(
-                    f"The tensor {name} is {tensor.dtype} {list(tensor.shape)}, "
-                    f"but config.json calls for floats of shape {list(part.shape)}."
-                )
-            part.copy_(tensor if tensor.dtype == part.dtype else tensor.to(self.device))
-            self._progress.update(tensor.numel())
-        return joined
+    def skip(self, *names: str) -> None:
+        """Let these tensors be stored without being used."""
+        for name in filter(self.has, names):
+            self._progress.update((self._unread or {}).pop(name).num_elements)
+
+    def load(self, name: str, *shape: int) -> Tensor:
+        """Return a float tensor in the model's dtype."""
+        if self.is_dummy:
+            made_up = torch.ones(shape, device=self.device, dtype=self.dtype)
+            return made_up.normal_(0, shape[1] ** -0.5, generator=self._random) if shape[1:] else made_up
+        return self.read(name, None, *shape).to(self.dtype)
+
+    def read(self, name: str, dtype: torch.dtype | None, *shape: int | None) -> Tensor:
+        """Return a copy of a tensor as it is stored. None stands for any size, or for any float of 16 bits or more."""
+        if self._unread is None or name not in self._unread:
+            raise ConfigError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
+        tensor = self._unread.pop(name).read()
+        has_dtype = tensor.dtype == dtype if dtype else tensor.is_floating_point() and tensor.itemsize > 1
+        has_shape = tensor.ndim == len(shape) and all(a in (b, None) for a, b in zip(shape, tensor.shape, strict=True))
+        if not has_dtype or (shape and not has_shape):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise ConfigError(
+                f"The tensor {name} is {tensor.dtype} {list(tensor.shape)}, "
+                f"but config.json calls for {dtype or 'floats'} of shape [{wanted}]."
+            )
+        self._progress.update(tensor.numel())
+        return tensor.to(self.device, memory_format=torch.contiguous_format, copy=True)
 
     def finish(self) -> None:
         """Refuse a checkpoint with tensors that no layer asked for: it is not the model that was built."""

@@ -5,6 +5,22 @@ from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
+class Names:
+    """What a checkpoint calls each part. The defaults are Llama's."""
+
+    embeddings: str = "model.embed_tokens"
+    head: str = "lm_head"
+    attention_norm: str = "input_layernorm"
+    attention: str = "self_attn"
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    output: str = "o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    mlp: str = "mlp"
+    gate_and_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
     vocab_size: int
     hidden_size: int
@@ -21,6 +37,8 @@ class DecoderSpec:
     output_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False  # queries and keys are normalised, head by head
+    groups_qkv: bool = False  # one projection holds each KV head's queries, key and value together
+    names: Names = Names()
 
     @property
     def num_layers(self) -> int:

@@ -19,6 +19,13 @@ class MemoryBudget:
         self._device, self._utilization = device, gpu_memory_utilization
         self._reserved_before = torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
+    def settle_weights(self) -> int:
+        """Give back what repacking the weights left over on a GPU, and return what they take there."""
+        if self._device.type == "cpu":
+            return 0
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self._device) - self._reserved_before
+
     def cache_bytes(self) -> int:
         if self._device.type == "cpu":
             return int(_available_host_bytes() * _CPU_SHARE)

@@ -103,7 +103,8 @@ class Runner:
         for size in sorted({1, min(2, most), most}):  # the products have kernels for one, a few and many rows
             for stage in self._stages():
                 stage(Shape(size, size, True))
-        self.forward(Shape(min(2, self._largest.num_tokens), 1, False))
+        for size in (2, 17, 65):  # and, when quantized, for some sizes between
+            self.forward(Shape(min(size, self._largest.num_tokens), 1, False))
         self._sampler.rehearse_scores()
         self.drain()
 

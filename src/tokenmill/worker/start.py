@@ -14,6 +14,7 @@ from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import describe
 from tokenmill.models.hf_config import read_eos_token_ids, read_hf_config
 from tokenmill.models.loader import Loader
+from tokenmill.models.quantization import SIDE_FILES, read_quantization
 from tokenmill.models.rope import context_lengths, rope_table
 from tokenmill.models.spec import DecoderSpec
 from tokenmill.worker.hardware import choose_device, choose_dtype, choose_step_limits
@@ -37,10 +38,11 @@ def start_worker(config: EngineConfig) -> tuple[Runner, EngineInfo]:
 
 def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
     began = time.perf_counter()
-    folder = fetch(config.source, ("config.json", "generation_config.json"))
+    folder = fetch(config.source, ("config.json", "generation_config.json", *SIDE_FILES))
     try:
         hf_config = read_hf_config(folder, config.hf_overrides)
         spec = describe(hf_config)
+        quantization = read_quantization(folder, hf_config, config.quantization)
         length = _context_length(config, spec)
         cos_sin = rope_table(spec, length)
     except (TypeError, AttributeError, IndexError, ZeroDivisionError) as error:
@@ -51,9 +53,9 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
     kernels = choose_kernels(device)
 
     stored = None if config.load_format == "dummy" else open_checkpoint(config.source, config.load_format)
-    loader = Loader(stored, device, getattr(torch, dtype), config.show_progress)
+    loader = Loader(stored, device, getattr(torch, dtype), quantization, config.show_progress)
     model = Decoder(kernels, loader, spec, cos_sin.to(device))
-    loaded = time.perf_counter()
+    weight_bytes, loaded = budget.settle_weights(), time.perf_counter()
 
     num_rows, max_step_tokens = choose_step_limits(config, device, length)
     runner = Runner(config, kernels, model, num_rows, max_step_tokens, length)
@@ -85,9 +87,10 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
         ),
     )
     logger.info(
-        "%s runs on %s in %s with %s kernels. The KV cache holds %s tokens (%.1f GiB). "
+        "%s runs on %s in %s with %s kernels%s. The KV cache holds %s tokens (%.1f GiB). "
         "Loading took %.1f s, and warming up %.1f s.",
-        config.source.name, info.device_name, dtype, kernels.name, f"{num_blocks * config.block_size:,}",
+        config.source.name, info.device_name, dtype, kernels.name,
+        f" and {weight_bytes / GIB:.1f} GiB of weights" if weight_bytes else "", f"{num_blocks * config.block_size:,}",
         num_blocks * runner.block_bytes / GIB, loaded - began, time.perf_counter() - loaded,
     )  # fmt: skip
     return runner, info

@@ -3,7 +3,7 @@
 import torch
 
 from tokenmill.kernels.attention_work import AttentionWork
-from tokenmill.kernels.gpu import attention, layers, linear, logit_edits, rows, sampling
+from tokenmill.kernels.gpu import attention, layers, linear, logit_edits, quantized, rows, sampling
 from tokenmill.kernels.interface import Kernels
 
 
@@ -15,6 +15,7 @@ class TritonKernels(Kernels):
     advance_rows = staticmethod(rows.advance_rows)
     pack_weight = staticmethod(linear.pack_weight)
     linear = staticmethod(linear.linear)
+    quantized_linear = staticmethod(quantized.quantized_linear)
     add_rms_norm = staticmethod(layers.add_rms_norm)
     silu_and_multiply = staticmethod(layers.silu_and_multiply)
     rotate_and_cache = staticmethod(layers.rotate_and_cache)

@@ -29,12 +29,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
     out = x.new_empty(num_rows, num_outputs) if out is None else out
     chaining = card_of(x.device).chaining
     if num_rows == 1:
-        tile_outputs, tile_inputs, num_warps = _vector_tiles(num_outputs, num_inputs)
+        tile_outputs, tile_inputs, num_warps = _vector_tiles(num_inputs)
         _matrix_vector[(triton.cdiv(num_outputs, tile_outputs),)](
             x, weight, bias, out, num_outputs, num_inputs, tile_outputs, tile_inputs, num_warps=num_warps, **chaining
         )
     else:
-        tile_outputs, tile_inputs, num_warps, num_stages = _few_rows_tiles(num_outputs, num_inputs)
+        tile_outputs, tile_inputs, num_warps, num_stages = _few_rows_tiles(num_outputs)
         _few_rows[(triton.cdiv(num_outputs, tile_outputs),)](
             x, weight, bias, out, num_rows, num_outputs, num_inputs, _FEW_ROWS, tile_outputs, tile_inputs,
             num_warps=num_warps, num_stages=num_stages, **chaining,
@@ -43,13 +43,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
 
 
 # Both rules come from benchmarks/tiles.py on an H200.
-def _vector_tiles(num_outputs: int, num_inputs: int) -> tuple[int, int, int]:
+def _vector_tiles(num_inputs: int) -> tuple[int, int, int]:
     if num_inputs > 2048:
         return 2, 2048, 4
     return (4, 1024, 4) if num_inputs > 1024 else (4, 512, 2)
 
 
-def _few_rows_tiles(num_outputs: int, num_inputs: int) -> tuple[int, int, int, int]:
+def _few_rows_tiles(num_outputs: int) -> tuple[int, int, int, int]:
     if num_outputs >= 6144:
         return 64, 128, 4, 4
     return (32, 256, 4, 4) if num_outputs > 2048 else (16, 512, 2, 4)

@@ -1,0 +1,32 @@
+"""Products with quantized weights, which are unpacked a slice at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenmill.kernels.weights import QuantizedWeight
+
+_CPU_SLICE_ELEMENTS = 1 << 20  # the unpacked slice is still in the processor's cache when it is multiplied
+_GPU_SLICE_ELEMENTS = 1 << 25
+
+
+def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """Return x @ weight.T + bias. A kernel may round x to FP8 if the weight says so; this twin never does."""
+    if weight.input_order is not None:
+        x = x.index_select(1, weight.input_order)
+    num_outputs, num_inputs = weight.shape
+    step = max(1, (_CPU_SLICE_ELEMENTS if x.is_cpu else _GPU_SLICE_ELEMENTS) // num_inputs)
+    slices = (dequantize(weight[first : first + step], x.dtype) for first in range(0, num_outputs, step))
+    product = torch.cat([functional.linear(x, each) for each in slices], dim=1)
+    return product if bias is None else product.add_(bias)
+
+
+def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """Return the dense matrix, with its columns in the order in which they are stored."""
+    if weight.zeros is None:
+        values = weight.codes.float().view(*weight.scales.shape, -1)
+    else:
+        shifts = torch.arange(0, 32, weight.bits, dtype=torch.int32, device=weight.codes.device)[:, None]
+        codes = (weight.codes.view(len(weight.codes), -1, 1, 4) >> shifts).bitwise_and_(2**weight.bits - 1)
+        values = codes.view(*weight.scales.shape, -1).to(dtype).sub_(weight.zeros[..., None])
+    return values.mul_(weight.scales[..., None]).flatten(1).to(dtype)

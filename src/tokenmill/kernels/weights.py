@@ -1,0 +1,63 @@
+"""The two layouts that quantized weights keep in memory. Every checkpoint format is repacked into one of them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+MIN_GROUP_SIZE = 32  # four words of 4-bit codes, which a thread loads at once
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """Stands for the matrix (code - zero) * scale, with one zero and scale per output and group of inputs.
+
+    Integer codes are packed in int32 words. Four words hold a run of inputs, and field j of word w, counted from the
+    lowest bits, is the run's input 4 * j + w. FP8 codes are plain e4m3 values, without zeros.
+    """
+
+    codes: Tensor  # [num_outputs, num_inputs * bits / 32] int32, or [num_outputs, num_inputs] float8_e4m3fn
+    scales: Tensor  # [num_outputs, num_groups]; in the model's dtype for integers, and float32 for FP8
+    zeros: Tensor | None  # like scales
+    bits: int
+    input_order: Tensor | None = None  # the input that each column multiplies, if they are shuffled
+    rounds_inputs: bool = False  # its makers meant the inputs to be rounded to FP8 too
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * self.codes.itemsize * 8 // self.bits
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[1] // self.scales.shape[1]
+
+    def __getitem__(self, outputs: slice | Tensor) -> "QuantizedWeight":
+        zeros = None if self.zeros is None else self.zeros[outputs]
+        return replace(self, codes=self.codes[outputs], scales=self.scales[outputs], zeros=zeros)
+
+
+Weight = Tensor | QuantizedWeight
+
+
+def pack_codes(codes: Tensor, bits: int) -> Tensor:  # [num_outputs, num_inputs] -> int32 words
+    fields = codes.view(len(codes), -1, 32 // bits, 4)
+    words = torch.zeros_like(fields[:, :, 0], dtype=torch.int32)
+    for index, field in enumerate(fields.unbind(2)):
+        words |= field.int() << index * bits
+    return words.flatten(1)
+
+
+def join(weights: list[Weight]) -> Weight | None:
+    """Put weights of one input under each other, if they are laid out alike."""
+    if len(weights) == 1:
+        return weights[0]
+    dense = [weight for weight in weights if isinstance(weight, Tensor)]
+    parts = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
+    if not parts:
+        return torch.cat(dense)
+    orders = [None if part.input_order is None else tuple(part.input_order.tolist()) for part in parts]
+    if dense or len({(p.codes.dtype, p.bits, p.group_size, order) for p, order in zip(parts, orders, strict=True)}) > 1:
+        return None
+    zeros = [part.zeros for part in parts if part.zeros is not None]
+    codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+    return replace(parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)

@@ -1,0 +1,118 @@
+"""Reads one projection's weight, in whatever format it is stored, into a layout that the kernels know."""
+
+import torch
+from torch import Tensor
+
+from tokenmill.core.errors import ConfigError
+from tokenmill.kernels.weights import MIN_GROUP_SIZE, QuantizedWeight, Weight, pack_codes
+from tokenmill.models.loader import Loader
+from tokenmill.models.quantization import Quantization
+
+_AWQ_FIELD_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]  # a word's fields hold the columns 0, 2, 4, 6, 1, 3, 5, 7
+_FP8 = torch.float8_e4m3fn
+
+
+def load_weight(loader: Loader, name: str, num_outputs: int, num_inputs: int) -> Weight:
+    quantization, shape = loader.quantization, (num_outputs, num_inputs)
+    if quantization is None:
+        return loader.load(f"{name}.weight", *shape)
+    if quantization.method == "fp8 on load":
+        return _rounded_to_fp8(loader.load(f"{name}.weight", *shape))
+    if loader.is_dummy:
+        raise ConfigError("load_format='dummy' makes no quantized weights. Override quantization_config with null.")
+    if loader.has(f"{name}.qweight"):
+        return (_awq if quantization.method == "awq" else _gptq)(loader, name, quantization, *shape)
+    if loader.has(f"{name}.weight_packed"):
+        return _compressed(loader, name, *shape)
+    if loader.has(f"{name}.weight_scale") or loader.has(f"{name}.weight_scale_inv"):
+        return _fp8(loader, name, quantization, *shape)
+    return loader.load(f"{name}.weight", *shape)  # the quantizer skipped this layer
+
+
+def _gptq(loader: Loader, name: str, quantization: Quantization, num_outputs: int, num_inputs: int) -> QuantizedWeight:
+    words = loader.read(f"{name}.qweight", torch.int32, None, num_outputs)
+    bits = _bits(name, len(words), num_inputs)
+    scales = loader.read(f"{name}.scales", None, None, num_outputs)
+    zeros = _fields(loader.read(f"{name}.qzeros", torch.int32, len(scales), num_outputs * bits // 32), bits)
+    # A zero of 0 is stored as all ones, so the sum wraps within its field.
+    zeros = (zeros + quantization.zero_offset) & (2**bits - 1)
+    return _integers(loader, name, _fields(words.T, bits), scales.T, zeros.T, bits, f"{name}.g_idx")
+
+
+def _awq(loader: Loader, name: str, quantization: Quantization, num_outputs: int, num_inputs: int) -> QuantizedWeight:
+    def columns(tensor: str, height: int) -> Tensor:
+        fields = _fields(loader.read(f"{name}.{tensor}", torch.int32, height, num_outputs // 8), 4)
+        return fields.view(height, -1, 8)[..., _AWQ_FIELD_OF_COLUMN].flatten(1).T
+
+    scales = loader.read(f"{name}.scales", None, None, num_outputs)
+    return _integers(loader, name, columns("qweight", num_inputs), scales.T, columns("qzeros", len(scales)), 4, "")
+
+
+def _compressed(loader: Loader, name: str, num_outputs: int, num_inputs: int) -> QuantizedWeight:
+    words = loader.read(f"{name}.weight_packed", torch.int32, num_outputs, None)
+    bits = _bits(name, words.shape[1], num_inputs)
+    scales = loader.read(f"{name}.weight_scale", None, num_outputs, None)
+    zeros = torch.full_like(scales, 2 ** (bits - 1))  # signed values are stored with this added
+    if loader.has(f"{name}.weight_zero_point"):
+        packed = loader.read(f"{name}.weight_zero_point", torch.int32, -(-num_outputs * bits // 32), scales.shape[1])
+        zeros = _fields(packed.T, bits).T[:num_outputs]
+    loader.skip(f"{name}.weight_shape")
+    return _integers(loader, name, _fields(words, bits), scales, zeros, bits, f"{name}.weight_g_idx")
+
+
+def _integers(
+    loader: Loader, name: str, codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, groups_name: str
+) -> QuantizedWeight:
+    """Repack [num_outputs, num_inputs] codes. With act-order, columns are sorted so that each group is one run."""
+    num_inputs, num_groups = codes.shape[1], scales.shape[1]
+    if not num_groups or num_inputs % (num_groups * MIN_GROUP_SIZE):
+        raise ConfigError(
+            f"{name} has {num_groups} groups over {num_inputs} inputs. Only groups of equal size, "
+            f"a multiple of {MIN_GROUP_SIZE}, are supported."
+        )
+    order = None
+    if loader.has(groups_name):
+        groups = loader.read(groups_name, torch.int32, num_inputs)
+        in_order, order = groups.sort(stable=True)
+        if not in_order.equal(torch.arange(num_inputs, device=groups.device).int() // (num_inputs // num_groups)):
+            raise ConfigError(f"{groups_name} does not deal the inputs evenly among {num_groups} groups.")
+        order = None if in_order.equal(groups) else order
+    words = pack_codes((codes if order is None else codes[:, order]).contiguous(), bits)
+    return QuantizedWeight(
+        words, scales.to(loader.dtype).contiguous(), zeros.to(loader.dtype).contiguous(), bits, order
+    )
+
+
+def _fp8(loader: Loader, name: str, quantization: Quantization, num_outputs: int, num_inputs: int) -> QuantizedWeight:
+    codes = loader.read(f"{name}.weight", _FP8, num_outputs, num_inputs)
+    scale_name = f"{name}.weight_scale" + "_inv" * loader.has(f"{name}.weight_scale_inv")  # both multiply
+    if quantization.block_shape and loader.num_elements(scale_name) not in (1, num_outputs):
+        height, width = quantization.block_shape
+        if width % MIN_GROUP_SIZE or num_inputs % width:
+            raise ConfigError(f"{name} has {num_inputs} inputs, which FP8 blocks {width} wide do not divide.")
+        scales = loader.read(scale_name, None, -(-num_outputs // height), num_inputs // width)
+        scales = scales.repeat_interleave(height, 0)[:num_outputs]
+    else:
+        scales = loader.read(scale_name, None).reshape(-1, 1)
+        if len(scales) not in (1, num_outputs):
+            raise ConfigError(f"{scale_name} has {len(scales)} values, not 1 or one for each of {num_outputs} outputs.")
+    # Each token gets its own scale, which is at least as exact as a calibrated one.
+    loader.skip(f"{name}.input_scale", f"{name}.input_scale_ub")
+    scales = scales.float().expand(num_outputs, -1).clone(memory_format=torch.contiguous_format)
+    return QuantizedWeight(codes, scales, None, 8, rounds_inputs=quantization.rounds_inputs)
+
+
+def _rounded_to_fp8(weight: Tensor) -> QuantizedWeight:
+    scales = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / torch.finfo(_FP8).max
+    return QuantizedWeight((weight / scales).to(_FP8), scales, None, 8, rounds_inputs=True)
+
+
+def _bits(name: str, num_words: int, num_inputs: int) -> int:
+    if (bits := num_words * 32 / num_inputs) not in (4, 8):
+        raise ConfigError(f"{name} packs its {num_inputs} inputs in {num_words} words, which is not 4 or 8 bits each.")
+    return int(bits)
+
+
+def _fields(words: Tensor, bits: int) -> Tensor:  # [rows, num_words] -> [rows, num_words * 32 / bits], uint8
+    data = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return data if bits == 8 else torch.stack([data & 15, data >> 4], dim=-1).flatten(1)

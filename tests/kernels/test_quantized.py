@@ -1,0 +1,49 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from kernel_cases import DEVICE, DTYPES, TRITON, TWINS, assert_close, make_quantized, randn
+
+from tokenmill.kernels.gpu import card, quantized
+
+
+def check(kind, dtype, num_rows, num_outputs=37, num_inputs=4416, group_size=32):
+    torch.manual_seed(0)
+    weight = make_quantized(kind, num_outputs, num_inputs, dtype, group_size)
+    weight = replace(weight, input_order=torch.randperm(num_inputs).to(DEVICE) if kind == "int4" else None)
+    x, bias = randn(num_rows, num_inputs, dtype=dtype), randn(num_outputs, dtype=dtype) * 3
+    assert_close(TRITON.quantized_linear(x, weight, bias), TWINS.quantized_linear(x, weight, bias), dtype)
+
+
+@pytest.mark.parametrize("num_rows", [1, 5, 40, 70])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "fp8-block"])
+def test_quantized_linear(kind, dtype, num_rows):
+    check(kind, dtype, num_rows)
+
+
+@pytest.mark.parametrize("num_rows", [1, 5])
+@pytest.mark.parametrize("group_size", [128, 384])
+def test_larger_groups(num_rows, group_size):
+    check("int4", torch.float16, num_rows, num_inputs=384, group_size=group_size)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_rows", [1, 5, 70])
+def test_fp8_as_cards_without_fp8_units_read_it(num_rows, monkeypatch):
+    monkeypatch.setattr(quantized, "card_of", lambda device: replace(card.card_of(device), capability=80))
+    check("fp8", torch.bfloat16, num_rows)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_inputs_are_rounded_to_fp8_only_where_the_checkpoint_means_them_to_be(dtype):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 units")
+    torch.manual_seed(0)
+    weight, bias = make_quantized("fp8", 256, 1536, dtype), randn(256, dtype=dtype)
+    x = randn(99, 1536, dtype=dtype) * torch.logspace(-2, 1, 99, device=DEVICE, dtype=dtype)[:, None]
+    expected = TWINS.quantized_linear(x, weight, bias).float()
+    for rounds, low, high in [(False, 0, 0.006), (True, 0.01, 0.05)]:
+        got = TRITON.quantized_linear(x, replace(weight, rounds_inputs=rounds), bias)
+        assert low <= ((got - expected).norm(dim=1) / expected.norm(dim=1)).max() < high

@@ -1,0 +1,166 @@
+"""Each weight format, written here from its definition, against transformers on the weights that it stands for."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import greedy, random_ids, reference_logits, save_tiny, start
+
+from tokenmill import ConfigError
+
+PROMPT = random_ids(90, seed=0)
+GROUP = 32
+
+
+def pack(values, bits, order=None):
+    """Pack along the last dimension, the first value lowest."""
+    fields = values.long().unflatten(-1, (-1, 32 // bits))
+    return ((fields if order is None else fields[..., order]) << torch.arange(0, 32, bits)).sum(-1).int()
+
+
+def integers(shape, bits, group=GROUP, is_symmetric=False, is_shuffled=False):
+    group = shape[1] if group == -1 else group
+    codes, groups = torch.randint(2**bits, shape), torch.arange(shape[1]) // group
+    groups = groups[torch.randperm(shape[1])] if is_shuffled else groups
+    scales = (torch.rand(shape[0], shape[1] // group) + 0.5).div(2**bits * 3).half()
+    zeros = torch.full(scales.shape, 2 ** (bits - 1)) if is_symmetric else torch.randint(2**bits, scales.shape)
+    return codes, scales, zeros, groups.int(), (codes - zeros[:, groups]) * scales[:, groups].float()
+
+
+def gptq(shape, bits=4, version=1, **options):
+    codes, scales, zeros, groups, weight = integers(shape, bits, **options)
+    stored_zeros = (zeros - int(version == 1)) % 2**bits
+    return weight, {
+        "qweight": pack(codes, bits).T,
+        "qzeros": pack(stored_zeros.T, bits),
+        "scales": scales.T,
+        "g_idx": groups,
+    }
+
+
+def awq(shape):
+    codes, scales, zeros, _, weight = integers(shape, 4)
+    order = [0, 2, 4, 6, 1, 3, 5, 7]
+    return weight, {"qweight": pack(codes.T, 4, order), "qzeros": pack(zeros.T, 4, order), "scales": scales.T}
+
+
+def compressed(shape, bits=4, is_symmetric=True, **options):
+    codes, scales, zeros, groups, weight = integers(shape, bits, is_symmetric=is_symmetric, **options)
+    tensors = {"weight_packed": pack(codes, bits), "weight_scale": scales, "weight_shape": torch.tensor(shape)}
+    return weight, tensors | (
+        {} if is_symmetric else {"weight_zero_point": pack(zeros.T, bits).T, "weight_g_idx": groups}
+    )
+
+
+def fp8(shape, block, name="weight_scale", **extra):
+    codes = (torch.randn(shape) * 60).to(torch.float8_e4m3fn)
+    height, width = block[0] or shape[0], block[1] or shape[1]
+    scales = (torch.rand(-(-shape[0] // height), shape[1] // width) + 0.5) / 400
+    weight = codes.float() * torch.kron(scales, torch.ones(height, width))[: shape[0]]
+    return weight, {
+        "weight": codes,
+        name: scales.squeeze() if scales.numel() == 1 and block == (0, 0) else scales,
+        **extra,
+    }
+
+
+def tensors_config(kind, bits, inputs=None, **weights):
+    group = {"weights": {"type": kind, "num_bits": bits, **weights}, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4}
+FORMATS = {
+    "gptq": (GPTQ, lambda s: gptq(s, is_symmetric=True)),
+    "gptq-asymmetric-act-order": (GPTQ, lambda s: gptq(s, is_shuffled=True)),
+    "gptq-v2-one-group": (GPTQ | {"checkpoint_format": "gptq_v2"}, lambda s: gptq(s, version=2, group=-1)),
+    "gptq-8": (GPTQ | {"bits": 8}, lambda s: gptq(s, bits=8)),
+    "awq": ({"quant_method": "awq", "bits": 4, "version": "GEMM"}, awq),
+    "w4a16": (tensors_config("int", 4), compressed),
+    "w4a16-asymmetric-act-order": (tensors_config("int", 4), lambda s: compressed(s, 4, False, is_shuffled=True)),
+    "w8a16": (tensors_config("int", 8), lambda s: compressed(s, 8, group=-1)),
+    "fp8-static": ({"quant_method": "fp8"}, lambda s: fp8(s, (0, 0), input_scale=torch.tensor(0.1))),
+    "fp8-block": (
+        {"quant_method": "fp8", "weight_block_size": [64, 32]},
+        lambda s: fp8(s, (64, 32), "weight_scale_inv"),
+    ),
+    "fp8-channel": (tensors_config("float", 8, {"num_bits": 8}), lambda s: fp8(s, (1, 0))),
+}
+
+
+def save_quantized(folder, name, model_type="qwen2", changes=()):
+    """Return a transformers model with the weights that the checkpoint in `folder` stands for."""
+    model, (settings, quantize) = save_tiny(folder, model_type).model, FORMATS[name]
+    tensors = dict(model.state_dict())
+    for layer_name, layer in model.named_modules():
+        # One projection of a fused group is skipped, and the head is quantized, as some tools do it.
+        is_head = layer_name == "lm_head" and name.startswith(("w8", "fp8"))
+        if (layer_name.endswith("_proj") or is_head) and layer_name != "model.layers.1.mlp.up_proj":
+            layer.weight.data, stored = quantize(tensors.pop(f"{layer_name}.weight").shape)
+            if name == "gptq" and layer.bias is None:
+                stored["bias"] = torch.zeros(len(layer.weight))
+            tensors |= {f"{layer_name}.{key}": tensor.contiguous() for key, tensor in stored.items()}
+    save_file(tensors | dict(changes), folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return model
+
+
+def distance(llm, model):
+    """Return the largest error in the log-probabilities of a prefill, and of the decoding after it."""
+    [result] = llm.generate(PROMPT, greedy(5, logprobs=0, prompt_logprobs=0), use_tqdm=False)
+    tokens, positions = PROMPT + result.outputs[0].token_ids, result.prompt_logprobs[1:] + result.outputs[0].logprobs
+    expected = reference_logits(model, tokens[:-1]).log_softmax(-1)[range(len(positions)), tokens[1:]]
+    return (
+        torch.tensor([each[token].logprob for each, token in zip(positions, tokens[1:], strict=True)]) - expected
+    ).abs()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_means_what_its_definition_says(name, tmp_path):
+    model = save_quantized(tmp_path, name)
+    assert distance(start(tmp_path, max_num_batched_tokens=70), model).max() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["awq", "fp8-block"])
+def test_formats_in_sixteen_bits_on_fused_projections(name, dtype, tmp_path):
+    model = save_quantized(tmp_path, name, "phi3")
+    assert distance(start(tmp_path, dtype=dtype), model).median() < (0.01 if dtype == "float16" else 0.06)
+
+
+def test_fp8_on_load_rounds_a_little(tiny):
+    assert 0.005 < distance(start(tiny.folder, quantization="fp8"), tiny.model).median() < 0.3
+
+
+def test_settings_in_a_file_of_their_own_and_a_flag_that_agrees(tmp_path):
+    model = save_quantized(tmp_path, "gptq")
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
+    llm = start(tmp_path, hf_overrides={"quantization_config": None}, quantization="gptq_marlin")
+    assert distance(llm, model).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantization": "awq"}, "'awq' was asked for, but the checkpoint is gptq"),
+        ({"hf_overrides": {"quantization_config": GPTQ | {"bits": 3}}}, r"gptq \(3 bits"),
+        ({"hf_overrides": {"quantization_config": tensors_config("int", 8, {"num_bits": 8})}}, "int W8A8"),
+        ({"hf_overrides": {"quantization_config": None}}, "lacks the tensor model.layers.0.self_attn.q_proj.weight"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_by_name(tmp_path, options, message):
+    save_quantized(tmp_path, "gptq")
+    with pytest.raises(ConfigError, match=message):
+        start(tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [("bias", torch.ones(64)), ("g_idx", torch.zeros(96, dtype=torch.int32)), ("qzeros", torch.zeros(3, 9).int())],
+)
+def test_a_wrong_tensor_is_named(tmp_path, name, tensor):
+    save_quantized(tmp_path, "gptq", changes={f"model.layers.0.mlp.down_proj.{name}": tensor})
+    with pytest.raises(ConfigError, match=f"model.layers.0.mlp.down_proj.{name}"):
+        start(tmp_path)
