@@ -51,7 +51,7 @@ def save_tiny(folder, model_type, **changes):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | changes)).eval()
     with torch.no_grad():  # transformers starts biases at 0 and norms at 1, which would hide their misuse
         for name, weight in model.named_parameters():
-            if "norm" in name:
+            if "norm" in name or "ln_" in name:
                 weight.uniform_(0.7, 1.6)
             else:
                 weight.normal_(0, 0.2)

@@ -45,10 +45,10 @@ for dtype, num_heads, num_kv_heads, head_dim, window in [
     qkv = cache.new_zeros(24, num_heads + 2 * num_kv_heads, head_dim)
     norms = None if window else cache.new_zeros(2, head_dim)
     queries = TRITON.rotate_and_cache(qkv, cache, torch.zeros(32, head_dim), batch, norms, 1e-6)
-    TRITON.attend(queries, cache, batch, 0.1, window)
+    TRITON.attend(queries, cache, batch, 0.1, window, 50.0 if head_dim == 256 else None)
     x = cache.new_empty(16, num_heads * head_dim)
-    TRITON.add_rms_norm(x, x, x[0], 1e-6)
-    TRITON.silu_and_multiply(x)
+    TRITON.add_and_normalise(x, x, x[0], x[0] if window else None, 1e-6)
+    TRITON.activate(x, {128: "silu", 64: "gelu", 256: "gelu_tanh"}[head_dim], is_gated=not window)
     for num_outputs in (1024, 4096, 28672):
         for num_rows in (1, 16) if dtype != torch.float32 else (1,):
             TRITON.linear(x[:num_rows], x.new_empty(num_outputs, x.shape[1]))

@@ -11,17 +11,18 @@ MIXED = [(0, 70), (200, 1), (150, 33), (0, 1), (63, 2)]
 DECODES = [(700, 1), (0, 1), (63, 1), (64, 1)]
 
 
-def plain_attention(queries, keys_and_values, window):
+def plain_attention(queries, keys_and_values, window, cap):
     """Attention for a row's last tokens, in float64 and straight from its definition."""
     keys, values = keys_and_values.double().repeat_interleave(queries.shape[1] // keys_and_values.shape[2], 2).unbind(1)
     scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * 0.2
+    scores = (scores / cap).tanh() * cap if cap else scores
     positions = torch.arange(len(keys), device=keys.device)
     distances = positions[-len(queries) :, None] - positions
     scores = scores.masked_fill((distances < 0) | (distances >= (window or len(keys))), -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
 
 
-def check(items, num_heads, num_kv_heads, head_dim, dtype, window=None, block_size=16):
+def check(items, num_heads, num_kv_heads, head_dim, dtype, window=None, block_size=16, cap=None):
     torch.manual_seed(0)
     batch, cache = make_batch(items, num_heads, (2, num_kv_heads, head_dim), dtype, block_size)
     TWINS.locate_tokens(batch)
@@ -31,9 +32,9 @@ def check(items, num_heads, num_kv_heads, head_dim, dtype, window=None, block_si
         positions = torch.arange(past + count, device=cache.device)
         slots = batch.tables.blocks[row, positions // block_size] * block_size + positions % block_size
         cache[slots] = randn(past + count, *cache.shape[1:], dtype=dtype)  # every other slot stays NaN
-        expected.append(plain_attention(queries[end - count : end], cache[slots], window))
+        expected.append(plain_attention(queries[end - count : end], cache[slots], window, cap))
     for kernels in (TWINS, TRITON):
-        got = kernels.attend(queries, cache, batch, 0.2, window)
+        got = kernels.attend(queries, cache, batch, 0.2, window, cap)
         for part, wanted in zip(got.split([count for _, count in items] + [3]), expected, strict=False):
             assert_close(part, wanted, dtype)
 
@@ -49,6 +50,12 @@ def test_attention_equals_its_definition(items, heads, dtype):
 @pytest.mark.parametrize(("window", "block_size"), [(1, 16), (50, 16), (130, 5)])
 def test_sliding_window_and_odd_blocks(items, window, block_size):
     check(items, 4, 2, 32, torch.float16, window, block_size)
+
+
+@pytest.mark.parametrize("items", [MIXED, DECODES], ids=["mixed", "decodes"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_soft_cap(items, dtype):
+    check(items, 4, 2, 32, dtype, cap=1.5)
 
 
 @pytest.mark.gpu

@@ -27,20 +27,22 @@ def test_locating_tokens_and_advancing_rows():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("has_update", [True, False])
+@pytest.mark.parametrize(("has_update", "has_bias"), [(True, False), (False, False), (True, True)])
 @pytest.mark.parametrize("width", [576, 4096])
-def test_add_rms_norm(dtype, has_update, width):
-    residual, weight = randn(5, width, dtype=dtype) * 3, randn(width, dtype=dtype)
+def test_add_and_normalise(dtype, has_update, has_bias, width):
+    residual, weight = randn(5, width, dtype=dtype) * 3 + 1, randn(width, dtype=dtype if has_update else torch.float32)
     update, twin_residual = randn(5, width, dtype=dtype) if has_update else None, residual.clone()
-    expected = TWINS.add_rms_norm(twin_residual, update, weight, 0.1)
-    assert_close(TRITON.add_rms_norm(residual, update, weight, 0.1), expected, dtype)
+    bias = randn(width, dtype=dtype) if has_bias else None
+    expected = TWINS.add_and_normalise(twin_residual, update, weight, bias, 0.1)
+    assert_close(TRITON.add_and_normalise(residual, update, weight, bias, 0.1), expected, dtype)
     assert torch.equal(residual, twin_residual)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_silu_and_multiply(dtype):
+@pytest.mark.parametrize("kind", [("silu", True), ("gelu_tanh", True), ("gelu", False), ("relu", False)], ids=str)
+def test_activate(dtype, kind):
     x = randn(3, 2 * 1500, dtype=dtype) * 4
-    assert_close(TRITON.silu_and_multiply(x), TWINS.silu_and_multiply(x), dtype)
+    assert_close(TRITON.activate(x, *kind), TWINS.activate(x, *kind), dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -2,11 +2,12 @@
 
 import itertools
 import json
+import os
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import VOCAB_SIZE, embed, greedy, random_ids, reference_logits, save_tiny, start
+from support import VOCAB_SIZE, embed, greedy, random_ids, reference_greedy, reference_logits, save_tiny, start
 from transformers import AutoModelForCausalLM
 
 
@@ -15,6 +16,11 @@ def scaled(rope_type, **settings):
 
 
 TRAINED = {"original_max_position_embeddings": 32}
+GEMMA = {"head_dim": 32, "sliding_window": 20, "query_pre_attn_scalar": 24}
+BY_TYPE = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
 CASES = {
     "llama": ("llama", {}),
     "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -25,6 +31,13 @@ CASES = {
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "phi3": ("phi3", {"sliding_window": 20}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3, "rope_parameters": BY_TYPE},
+    ),
+    "gpt2": ("gpt2", {}),
+    "opt": ("opt", {"ffn_dim": 96}),
     "linear": ("llama", scaled("linear", factor=4.0)),
     "dynamic": ("llama", scaled("dynamic", factor=2.0)),
     "llama3": ("llama", scaled("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)),
@@ -88,7 +101,7 @@ def test_a_transformers_4_config_and_overrides_load_alike(tmp_path):
     assert_matches(start_for_logits(tmp_path, rope_theta=500, hf_overrides={"rope_scaling": scaling}), tiny.model)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "phi3"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text"])
 def test_keys_left_out_of_a_config_mean_what_they_mean_to_transformers(model_type, tmp_path):
     save_tiny(tmp_path, model_type)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -96,7 +109,7 @@ def test_keys_left_out_of_a_config_mean_what_they_mean_to_transformers(model_typ
     kept = {key: value for key, value in config.items() if key in needed or key.startswith("num_")}
     (tmp_path / "config.json").write_text(json.dumps(kept))
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    llm = start_for_logits(tmp_path, max_num_seqs=2)
+    llm = start_for_logits(tmp_path, max_num_seqs=2, kv_cache_memory_bytes="2G")
     assert_matches(llm, model)
     with pytest.raises(ValueError, match=f"context length is {model.config.max_position_embeddings} "):
         llm.generate([5] * 200_000)
@@ -117,3 +130,20 @@ def test_internlm2_is_llama_under_other_names_with_grouped_projections(tmp_path)
     save_file(tensors, tmp_path / "model.safetensors")
     changes = {"architectures": ["InternLM2ForCausalLM"], "attention_bias": False, "bias": True}
     assert_matches(start_for_logits(tmp_path, hf_overrides=changes), tiny.model)
+
+
+def test_gemma3_as_transformers_4_saved_it(tmp_path):
+    tiny = save_tiny(tmp_path, CASES["gemma3"][0], **CASES["gemma3"][1])
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"], config["layer_types"]
+    config |= {"rope_theta": 900, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 4}}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"sliding_window_pattern": 3}))
+    assert_matches(start_for_logits(tmp_path), tiny.model)
+
+
+@pytest.mark.skipif("TOKENMILL_TEST_MODEL" in os.environ, reason="needs the network")
+def test_real_gpt2_gives_transformers_tokens():
+    name = "openai-community/gpt2"
+    [result] = start(name, skip_tokenizer_init=False).generate("The mill stood by the river", greedy(20))
+    expected = reference_greedy(AutoModelForCausalLM.from_pretrained(name), result.prompt_token_ids, 20)
+    assert result.outputs[0].token_ids == expected

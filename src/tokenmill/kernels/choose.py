@@ -16,7 +16,7 @@ def choose_kernels(device: torch.device) -> Kernels:
 
         kernels = TritonKernels()
         # Only a real launch shows that Triton has all it needs, such as a C compiler.
-        kernels.silu_and_multiply(torch.zeros(1, 32, device=device))
+        kernels.activate(torch.zeros(1, 32, device=device), "relu", is_gated=False)
     except Exception as error:
         logger.warning(
             "Triton cannot run here (%s), so slower PyTorch operators serve, without CUDA graphs. "

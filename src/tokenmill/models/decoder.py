@@ -1,48 +1,55 @@
 """The one decoder. It takes embeddings, so it need not know where they came from."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.weights import Weight
 from tokenmill.models.formats import load_weight
-from tokenmill.models.layers import Attention, Linear, Mlp, RmsNorm
+from tokenmill.models.layers import Attention, Linear, Mlp, Norm
 from tokenmill.models.loader import Loader
 from tokenmill.models.spec import DecoderSpec
 
 
-@dataclass(frozen=True)
 class Layer:
-    attention_norm: RmsNorm
-    attention: Attention
-    mlp_norm: RmsNorm
-    mlp: Mlp
+    def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, index: int, rope: list[Tensor]) -> None:
+        names, window = spec.names, spec.windows[index]
+        name = f"{names.prefix}.{names.layers}.{index}"
+        self.attention_norm = Norm(kernels, loader, f"{name}.{names.attention_norm}", spec)
+        self.attention = Attention(
+            kernels, loader, f"{name}.{names.attention}", spec, window, rope[-1 if window else 0]
+        )
+        self.mlp_norm = Norm(kernels, loader, f"{name}.{names.mlp_norm}", spec)
+        self.mlp = Mlp(kernels, loader, name, spec)
+        self.update_norms = [Norm(kernels, loader, f"{name}.{norm}", spec) for norm in names.update_norms or ()]
+
+    def __call__(self, residual: Tensor, update: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+        """Return this layer's last update. The next norm adds it to `residual`, in the same kernel."""
+        update = self.attention(self.attention_norm(residual, update), cache, batch)
+        update = self.update_norms[0](update) if self.update_norms else update
+        update = self.mlp(self.mlp_norm(residual, update))
+        return self.update_norms[1](update) if self.update_norms else update
 
 
 class Decoder:
-    def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, cos_sin: Tensor) -> None:
-        self.spec = spec
-        names = spec.names
+    def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, rope: list[Tensor]) -> None:
+        self.spec, names = spec, spec.names
         self.embeddings, head = _load_ends(loader, spec)
         self.can_generate = head is not None
-        self.head = Linear(kernels, [self.embeddings if head is None else head])
-        self.layers = []
-        for index, window in enumerate(spec.windows):
-            name = f"model.layers.{index}"
-            layer = Layer(
-                RmsNorm(kernels, loader, f"{name}.{names.attention_norm}", spec),
-                Attention(kernels, loader, f"{name}.{names.attention}", spec, window, cos_sin),
-                RmsNorm(kernels, loader, f"{name}.{names.mlp_norm}", spec),
-                Mlp(kernels, loader, f"{name}.{names.mlp}", spec),
-            )
-            self.layers.append(layer)
-        self.norm = RmsNorm(kernels, loader, "model.norm", spec)
+        self._head = Linear(kernels, [self.embeddings if head is None else head])
+        self._positions = None
+        if names.positions:
+            size = spec.max_positions + spec.position_offset, spec.hidden_size
+            self._positions = loader.load(f"{names.prefix}.{names.positions}.weight", *size)[spec.position_offset :]
+        # transformers rounds the scale to the model's dtype first.
+        self._embedding_scale = spec.embedding_scale and self.embeddings.new_tensor(spec.embedding_scale).item()
+        self.layers = [Layer(kernels, loader, spec, index, rope) for index in range(spec.num_layers)]
+        self.norm = Norm(kernels, loader, f"{names.prefix}.{names.norm}", spec)
         loader.finish()
 
     def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
-        return self.embeddings.index_select(0, token_ids)
+        embeds = self.embeddings.index_select(0, token_ids)
+        return embeds.mul_(self._embedding_scale) if self._embedding_scale else embeds
 
     def __call__(
         self,
@@ -50,17 +57,20 @@ class Decoder:
         caches: list[Tensor],  # one per layer
         batch: Batch,
     ) -> Tensor:  # [num_tokens, hidden_size]: what `head` turns into logits
-        update = None
+        update = None if self._positions is None else self._positions.index_select(0, batch.positions)
         for layer, cache in zip(self.layers, caches, strict=True):
-            update = layer.attention(layer.attention_norm(residual, update), cache, batch)
-            update = layer.mlp(layer.mlp_norm(residual, update))
+            update = layer(residual, update, cache, batch)
         return self.norm(residual, update)
+
+    def head(self, states: Tensor, out: Tensor) -> Tensor:  # out: [num_states, vocab_size], float32
+        logits, cap = self._head(states, out), self.spec.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
 def _load_ends(loader: Loader, spec: DecoderSpec) -> tuple[Tensor, Weight | None]:
     """Return the embeddings and the head. A checkpoint made for embedding texts may have no head."""
     shape, head = (spec.vocab_size, spec.hidden_size), spec.names.head
-    own_name, head_name = f"{spec.names.embeddings}.weight", f"{head}.weight"
+    own_name, head_name = f"{spec.names.prefix}.{spec.names.embeddings}.weight", f"{head}.weight"
     is_stored_as_head = spec.ties_embeddings and loader.has(head_name) and not loader.has(own_name)
     embeddings = loader.load(head_name if is_stored_as_head else own_name, *shape)
     if any(loader.has(f"{head}.{sign}") for sign in ("qweight", "weight_scale", "weight_scale_inv")):

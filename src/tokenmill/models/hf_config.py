@@ -35,10 +35,9 @@ def _modern(config: HfConfig) -> HfConfig:
     scaling, parameters = config.pop("rope_scaling", None), config.get("rope_parameters") or {}
     if not isinstance(scaling, dict | None) or not isinstance(parameters, dict):
         raise ConfigError("rope_scaling and rope_parameters must be JSON objects.")
-    if by_layer_type := [value for value in parameters.values() if isinstance(value, dict)]:
-        if any(value != by_layer_type[0] for value in by_layer_type):
-            raise ConfigError("rope_parameters that differ between layer types are not supported.")
-        parameters = by_layer_type[0]
+    if any(isinstance(value, dict) for value in parameters.values()):  # by layer type
+        config["sliding_rope"] = parameters.get("sliding_attention")
+        parameters = parameters.get("full_attention") or parameters["sliding_attention"]
     rope = dict(parameters)
     # People add the old keys to new files, as model cards tell them to.
     if scaling:

@@ -29,12 +29,20 @@ class Linear:
         cls,
         kernels: Kernels,
         loader: Loader,
+        spec: DecoderSpec,
         outputs: dict[str, int],  # each projection's name and width
         num_inputs: int,
         has_bias: bool,
         order: Tensor | None = None,  # of a single projection's outputs, if they are stored in another
     ) -> "Linear":
-        weights = [load_weight(loader, name, width, num_inputs) for name, width in outputs.items()]
+        if spec.stores_transposed and loader.quantization:
+            raise ConfigError("This family cannot be quantized. Use its 16 or 32-bit checkpoint as it is.")
+        weights: list[Weight] = [
+            loader.load(f"{name}.weight", num_inputs, width).T.contiguous()
+            if spec.stores_transposed
+            else load_weight(loader, name, width, num_inputs)
+            for name, width in outputs.items()
+        ]
         biases = [loader.load(f"{name}.bias", width) for name, width in outputs.items()] if has_bias else []
         for name, width in outputs.items():
             # Some quantizers store a bias of zeros for layers that have none.
@@ -56,26 +64,27 @@ class Linear:
         return product if out is None else out.copy_(product)
 
 
-class RmsNorm:
+class Norm:
     def __init__(self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec) -> None:
         self._kernels, self._eps = kernels, spec.norm_eps
-        self.weight = loader.load(f"{name}.weight", spec.hidden_size)
+        self.weight = _load_gain(loader, name, spec.hidden_size, spec)
+        self.bias = loader.load(f"{name}.bias", spec.hidden_size) if spec.norm == "layer" else None
 
-    def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
         """Add the last block's `update` to `residual` in place, and return the next block's input."""
-        return self._kernels.add_rms_norm(residual, update, self.weight, self._eps)
+        return self._kernels.add_and_normalise(residual, update, self.weight, self.bias, self._eps)
 
 
 class Mlp:
     def __init__(self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec) -> None:
-        self._kernels = kernels
+        self._kernels, self._spec = kernels, spec
         hidden, width = spec.hidden_size, spec.intermediate_size
-        gate_and_up = _named(name, spec.names.gate_and_up, [width, width])
-        self.gate_and_up = Linear.load(kernels, loader, gate_and_up, hidden, spec.mlp_bias)
-        self.down = Linear.load(kernels, loader, {f"{name}.{spec.names.down}": hidden}, width, spec.mlp_bias)
+        gate_and_up = _named(name, spec.names.gate_and_up, [width] * (1 + spec.is_gated))
+        self.gate_and_up = Linear.load(kernels, loader, spec, gate_and_up, hidden, spec.mlp_bias)
+        self.down = Linear.load(kernels, loader, spec, {f"{name}.{spec.names.down}": hidden}, width, spec.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self._kernels.silu_and_multiply(self.gate_and_up(x)))
+        return self.down(self._kernels.activate(self.gate_and_up(x), self._spec.activation, self._spec.is_gated))
 
 
 class Attention:
@@ -89,16 +98,26 @@ class Attention:
         hidden, width, kv_width = spec.hidden_size, spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         qkv = _named(name, spec.names.qkv, [width, kv_width, kv_width])
         order = _ungrouped_order(spec).to(loader.device) if spec.groups_qkv else None
-        self.qkv = Linear.load(kernels, loader, qkv, hidden, spec.qkv_bias, order)
-        self.output = Linear.load(kernels, loader, {f"{name}.{spec.names.output}": hidden}, width, spec.output_bias)
-        norms = [loader.load(f"{name}.{part}_norm.weight", spec.head_dim) for part in "qk" if spec.head_norms]
+        self.qkv = Linear.load(kernels, loader, spec, qkv, hidden, spec.qkv_bias, order)
+        self.output = Linear.load(
+            kernels, loader, spec, {f"{name}.{spec.names.output}": hidden}, width, spec.output_bias
+        )
+        norms = [_load_gain(loader, f"{name}.{part}_norm", spec.head_dim, spec) for part in "qk" if spec.head_norms]
         self.head_norms = torch.stack(norms) if norms else None
 
     def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         spec = self._spec
         qkv = self.qkv(x).view(len(x), -1, spec.head_dim)
         queries = self._kernels.rotate_and_cache(qkv, cache, self._cos_sin, batch, self.head_norms, spec.norm_eps)
-        return self.output(self._kernels.attend(queries, cache, batch, spec.head_dim**-0.5, self._window).flatten(1))
+        scale = spec.attention_scale or spec.head_dim**-0.5
+        return self.output(
+            self._kernels.attend(queries, cache, batch, scale, self._window, spec.attention_cap).flatten(1)
+        )
+
+
+def _load_gain(loader: Loader, name: str, size: int, spec: DecoderSpec) -> Tensor:
+    gain = loader.load(f"{name}.weight", size)
+    return gain.float() + 1 if spec.norm == "rms plus one" else gain  # 16 bits would lose small offsets
 
 
 def _named(layer: str, names: tuple[str, ...], widths: list[int]) -> dict[str, int]:

@@ -10,9 +10,12 @@ from tqdm import tqdm
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.checkpoint import StoredTensor
 from tokenmill.models.quantization import Quantization
+from tokenmill.models.spec import Names
 
 # Tensors that checkpoints store but that follow from the config, or serve a feature that is off.
-_HARMLESS = re.compile(r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|\.(k|v|kv)_scale)$")
+_HARMLESS = re.compile(
+    r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|\.attn\.(masked_)?bias|\.(k|v|kv)_scale)$"
+)
 
 
 class Loader:
@@ -21,6 +24,7 @@ class Loader:
     def __init__(
         self,
         stored: dict[str, StoredTensor] | None,
+        names: Names,
         device: torch.device,
         dtype: torch.dtype,
         quantization: Quantization | None,
@@ -28,9 +32,11 @@ class Loader:
     ) -> None:
         self.device, self.dtype, self.quantization, self.is_dummy = device, dtype, quantization, stored is None
         self._unread = stored
-        self.lacks_prefix = "embed_tokens.weight" in (stored or ())
-        if stored and self.lacks_prefix:  # saved without its output layer, as for embeddings
-            self._unread = {name if name == "lm_head.weight" else f"model.{name}": stored[name] for name in stored}
+        self.lacks_prefix = f"{names.embeddings}.weight" in (stored or ())
+        if stored and self.lacks_prefix:
+            self._unread = {
+                name if name.startswith(names.head) else f"{names.prefix}.{name}": stored[name] for name in stored
+            }
         self._random = torch.Generator(device).manual_seed(0)
         total = sum(tensor.num_elements for tensor in (stored or {}).values())
         self._progress: tqdm[Any] = tqdm(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -21,7 +22,13 @@ def context_lengths(spec: DecoderSpec) -> tuple[int, int]:
     return spec.max_positions if kind == "dynamic" else longest, longest
 
 
-def rope_table(spec: DecoderSpec, max_model_len: int) -> Tensor:  # [max_model_len, head_dim]: cosines, then sines
+def rope_tables(spec: DecoderSpec, max_model_len: int) -> list[Tensor]:
+    """Return the table for full attention and, if they have their own, the one for sliding layers."""
+    kinds = [spec.rope, *([{"rope_type": "default"} | spec.sliding_rope] if spec.sliding_rope else [])]
+    return [_table(replace(spec, rope=rope), max_model_len) for rope in kinds]
+
+
+def _table(spec: DecoderSpec, max_model_len: int) -> Tensor:  # [max_model_len, head_dim]: cosines, then sines
     kind = spec.rope["rope_type"]
     if kind not in _SCALINGS:
         raise ConfigError(f"The RoPE scaling {kind!r} is not supported. These are: {', '.join(_SCALINGS)}.")
@@ -94,6 +101,7 @@ def _longrope(spec: DecoderSpec, max_model_len: int) -> tuple[Tensor, float]:
 # depends on the sequence's length takes it to be max_model_len.
 _SCALINGS: dict[str, Callable[[DecoderSpec, int], tuple[Tensor, float]]] = {
     "default": lambda spec, _: (_frequencies(spec), 1.0),
+    "none": lambda spec, _: (_frequencies(spec) * 0, 1.0),  # for models with learned positions
     "linear": lambda spec, _: (_frequencies(spec) / spec.rope["factor"], 1.0),
     "dynamic": _dynamic,
     "llama3": _llama3,

@@ -15,7 +15,7 @@ from tokenmill.models.families import describe
 from tokenmill.models.hf_config import read_eos_token_ids, read_hf_config
 from tokenmill.models.loader import Loader
 from tokenmill.models.quantization import SIDE_FILES, read_quantization
-from tokenmill.models.rope import context_lengths, rope_table
+from tokenmill.models.rope import context_lengths, rope_tables
 from tokenmill.models.spec import DecoderSpec
 from tokenmill.worker.hardware import choose_device, choose_dtype, choose_step_limits
 from tokenmill.worker.memory import GIB, MemoryBudget
@@ -44,8 +44,8 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
         spec = describe(hf_config)
         quantization = read_quantization(folder, hf_config, config.quantization)
         length = _context_length(config, spec)
-        cos_sin = rope_table(spec, length)
-    except (TypeError, AttributeError, IndexError, ZeroDivisionError) as error:
+        rope = rope_tables(spec, length)
+    except (TypeError, AttributeError, LookupError, ZeroDivisionError) as error:
         raise ConfigError(f"A value in config.json or hf_overrides has the wrong type or size: {error}") from error
     device = choose_device(config)
     dtype = choose_dtype(config.dtype, hf_config.get("dtype"), device)
@@ -53,8 +53,8 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
     kernels = choose_kernels(device)
 
     stored = None if config.load_format == "dummy" else open_checkpoint(config.source, config.load_format)
-    loader = Loader(stored, device, getattr(torch, dtype), quantization, config.show_progress)
-    model = Decoder(kernels, loader, spec, cos_sin.to(device))
+    loader = Loader(stored, spec.names, device, getattr(torch, dtype), quantization, config.show_progress)
+    model = Decoder(kernels, loader, spec, [table.to(device) for table in rope])
     weight_bytes, loaded = budget.settle_weights(), time.perf_counter()
 
     num_rows, max_step_tokens = choose_step_limits(config, device, length)
@@ -98,10 +98,11 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
 
 def _context_length(config: EngineConfig, spec: DecoderSpec) -> int:
     default, longest = context_lengths(spec)
-    if config.max_model_len and config.max_model_len > longest and not config.allow_long_max_model_len:
+    may_exceed = config.allow_long_max_model_len and not spec.names.positions  # learned positions simply end
+    if config.max_model_len and config.max_model_len > longest and not may_exceed:
         raise ConfigError(
-            f"max_model_len={config.max_model_len} is longer than the model's {longest} positions. Lower it, give "
-            "a RoPE scaling in hf_overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect poor text past them."
+            f"max_model_len={config.max_model_len} is longer than the model's {longest} positions. Lower it. With "
+            "RoPE, you can give a scaling in hf_overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect poor text."
         )
     return config.max_model_len or default
 

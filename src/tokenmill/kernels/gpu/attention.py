@@ -49,7 +49,9 @@ def attention_work(num_heads: int, cache: Tensor) -> AttentionWork:
     return AttentionWork(num_heads // num_kv_heads, _prefill_tiles(card, cache).queries, num_shares)
 
 
-def attend(queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int | None) -> Tensor:
+def attend(
+    queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int | None, cap: float | None = None
+) -> Tensor:
     card, (_, num_heads, head_dim), num_kv_heads = card_of(cache.device), queries.shape, cache.shape[2]
     group, tile_dim = num_heads // num_kv_heads, _tile_dim(cache)
     out = queries.new_empty(queries.shape)
@@ -59,7 +61,7 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: i
             queries, cache, out, parts, part_weights, pieces, batch.tables.length, batch.tables.blocks,
             batch.tables.blocks.stride(0), scale * math.log2(math.e),
             queries.stride(0), num_kv_heads, group, head_dim, batch.block_size, window or 0,
-            tiles.queries, tiles.keys, tile_dim,
+            (cap or 0) / scale, tiles.queries, tiles.keys, tile_dim,
             num_warps=tiles.num_warps, num_stages=tiles.num_stages, **card.chaining,
         )  # fmt: skip
 
@@ -79,7 +81,7 @@ def _attend(
     queries: tl.tensor, cache: tl.tensor, out: tl.tensor, parts: tl.tensor, part_weights: tl.tensor,
     pieces: tl.tensor, lengths: tl.tensor, row_blocks: tl.tensor, block_stride: int, scale: float,
     QUERY_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     NUM_HEADS: tl.constexpr = NUM_KV_HEADS * GROUP
@@ -120,12 +122,12 @@ def _attend(
         unmasked_end = (first_position + 1) // TILE_KEYS * TILE_KEYS
         total, peak, mass = _accumulate(
             total, peak, mass, q, positions, keys, blocks, 0, unmasked_end, scale,
-            NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, False,
+            NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW, CAP, TILE_KEYS, TILE_DIM, False,
         )  # fmt: skip
         begin = unmasked_end
     total, peak, mass = _accumulate(
         total, peak, mass, q, positions, keys, blocks, begin, end, scale,
-        NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, True,
+        NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW, CAP, TILE_KEYS, TILE_DIM, True,
     )  # fmt: skip
 
     mass = tl.where(mass == 0, 1, mass)  # a split may be empty
@@ -142,7 +144,7 @@ def _accumulate(
     total: tl.tensor, peak: tl.tensor, mass: tl.tensor, q: tl.tensor, positions: tl.tensor,
     keys: tl.tensor, blocks: tl.tensor, begin: int, end: int, scale: float,
     NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr,
-    TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MASKED: tl.constexpr,
+    CAP: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Fold the keys from `begin` to `end` into a running softmax, in base 2."""
     KV_WIDTH: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
@@ -159,6 +161,8 @@ def _accumulate(
         place = keys + slot.to(tl.int64)[:, None] * (2 * KV_WIDTH) + column
         k = tl.load(place) if HEAD_DIM == TILE_DIM else tl.load(place, column < HEAD_DIM, other=0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if CAP:  # in units of unscaled scores; tanh(z) is 2 * sigmoid(2z) - 1
+            scores = tl.sigmoid(scores * (2 / CAP)) * (2 * CAP) - CAP
         if MASKED:
             distance = positions[:, None] - key[None, :]
             is_visible = (distance >= 0) & (key < end)[None, :]

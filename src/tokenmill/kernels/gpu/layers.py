@@ -6,26 +6,29 @@ from triton import language as tl
 
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu.card import await_inputs, card_of
+from tokenmill.kernels.twins.layers import Activation
 
 _ACTIVATION_TILE = 1024
 _HEADS_PER_PROGRAM = 8
 
 
-def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def add_and_normalise(
+    residual: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+) -> Tensor:
     num_tokens, width = residual.shape
     out, tile = residual.new_empty(residual.shape), triton.next_power_of_2(width)
-    _add_rms_norm[(num_tokens,)](
-        residual, update, weight, out, eps, width, tile,
+    _add_and_normalise[(num_tokens,)](
+        residual, update, weight, bias, out, eps, width, tile,
         num_warps=min(max(tile // 512, 1), 16), **card_of(out.device).chaining,
     )  # fmt: skip
     return out
 
 
-def silu_and_multiply(gate_and_up: Tensor) -> Tensor:
-    num_tokens, width = len(gate_and_up), gate_and_up.shape[1] // 2
-    out = gate_and_up.new_empty(num_tokens, width)
+def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+    num_tokens, width = len(x), x.shape[1] // (1 + is_gated)
+    out = x.new_empty(num_tokens, width)
     grid = (num_tokens * triton.cdiv(width, _ACTIVATION_TILE),)
-    _silu_and_multiply[grid](gate_and_up, out, width, _ACTIVATION_TILE, **card_of(out.device).chaining)
+    _activate[grid](x, out, activation, is_gated, width, _ACTIVATION_TILE, **card_of(out.device).chaining)
     return out
 
 
@@ -44,8 +47,8 @@ def rotate_and_cache(
 
 
 @triton.jit
-def _add_rms_norm(
-    residual: tl.tensor, update: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float,
+def _add_and_normalise(
+    residual: tl.tensor, update: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, eps: float,
     WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, TILE)
@@ -58,21 +61,36 @@ def _add_rms_norm(
         total = (total.to(tl.float32) + tl.load(update + place, inside, other=0).to(tl.float32)).to(total.dtype)
         tl.store(residual + place, total, inside)
     x = total.to(tl.float32)
-    tl.store(out + place, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, inside)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0)
+    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
+    if bias is not None:
+        x += tl.load(bias + column, inside, other=0).to(tl.float32)
+    tl.store(out + place, x, inside)
 
 
 @triton.jit
-def _silu_and_multiply(
-    gate_and_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
+def _activate(
+    inputs: tl.tensor, out: tl.tensor, KIND: tl.constexpr, IS_GATED: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     NUM_TILES: tl.constexpr = (WIDTH + TILE - 1) // TILE
     token = (tl.program_id(0) // NUM_TILES).to(tl.int64)
     column = tl.program_id(0) % NUM_TILES * TILE + tl.arange(0, TILE)
-    inside = column < WIDTH
+    inside, source = column < WIDTH, inputs + token * (2 * WIDTH if IS_GATED else WIDTH) + column
     await_inputs(CHAINED)
-    gate = tl.load(gate_and_up + token * 2 * WIDTH + column, inside).to(tl.float32)
-    up = tl.load(gate_and_up + token * 2 * WIDTH + WIDTH + column, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
+    x = tl.load(source, inside).to(tl.float32)
+    if KIND == "silu":
+        x *= tl.sigmoid(x)
+    elif KIND == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif KIND == "gelu_tanh":
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(z)) / 2 is sigmoid(2z)
+    else:
+        x = tl.where(x < 0, 0, x)
+    if IS_GATED:
+        x *= tl.load(source + WIDTH, inside).to(tl.float32)
+    tl.store(out + token * WIDTH + column, x, inside)
 
 
 @triton.jit

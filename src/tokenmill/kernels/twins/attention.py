@@ -28,6 +28,7 @@ def attend(
     batch: Batch,
     scale: float,
     window: int | None,
+    cap: float | None = None,  # scores are squashed softly into (-cap, cap)
 ) -> Tensor:  # like queries; undefined for tokens that pad the batch
     """Let each token attend to its row's tokens up to itself, or to the last `window` of them."""
     if ("attention", window) not in batch.memo:
@@ -40,7 +41,9 @@ def attend(
         gathered = cache.flatten(1).index_select(0, bundle.slots).view(bundle.num_runs, -1, *cache.shape[1:])
         keys, values = gathered.permute(2, 0, 3, 1, 4)  # [num_runs, num_kv_heads, num_keys, head_dim]
         selected = queries.flatten(1).index_select(0, bundle.tokens).unflatten(1, (-1, head_dim))
-        if len(selected) == bundle.num_runs:
+        if cap:
+            result = _capped_attention(selected, keys, values, bundle.mask, scale, cap)
+        elif len(selected) == bundle.num_runs:
             # The heads that share a KV head pose as a run of queries, so that they read it once.
             grouped = selected.view(bundle.num_runs, keys.shape[1], -1, head_dim)
             result = functional.scaled_dot_product_attention(grouped, keys, values, bundle.mask, scale=scale)
@@ -50,6 +53,16 @@ def attend(
             ).transpose(1, 2)
         results.append(result.reshape(len(selected), -1))
     return torch.cat(results).index_select(0, places).view(queries.shape)
+
+
+def _capped_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, cap: float
+) -> Tensor:
+    num_runs, num_kv_heads, _, head_dim = keys.shape
+    grouped = queries.view(num_runs, len(queries) // num_runs, num_kv_heads, -1, head_dim)
+    scores = torch.einsum("rqhgd,rhkd->rhgqk", grouped.float(), keys.float()).mul_(scale / cap).tanh_().mul_(cap)
+    weights = (scores if mask is None else scores.add_(mask[:, None])).softmax(-1)
+    return torch.einsum("rhgqk,rhkd->rqhgd", weights.to(values.dtype), values)
 
 
 def _bundle(batch: Batch, cache: Tensor, window: int | None) -> tuple[list[_Bundle], Tensor]:

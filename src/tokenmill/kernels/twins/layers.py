@@ -1,27 +1,45 @@
 """The element-wise work between a layer's matrix products."""
 
+from collections.abc import Callable
+from typing import Literal
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tokenmill.kernels.batch import NO_SLOT, Batch
 
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
-def add_rms_norm(
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+def add_and_normalise(
     residual: Tensor,  # [num_tokens, hidden_size]
     update: Tensor | None,
-    weight: Tensor,
+    weight: Tensor,  # may be float32 in a 16-bit model
+    bias: Tensor | None,
     eps: float,
 ) -> Tensor:
-    """Add `update` to `residual` in place, and return the normalised sum."""
+    """Add `update` to `residual` in place, and return the sum's RMS norm or, given a bias, its layer norm."""
     if update is not None:
         residual += update
-    return functional.rms_norm(residual, weight.shape, weight, eps)
+    if bias is not None:
+        return functional.layer_norm(residual, weight.shape, weight, bias, eps)
+    return functional.rms_norm(residual.to(weight.dtype), weight.shape, weight, eps).to(residual.dtype)
 
 
-def silu_and_multiply(gate_and_up: Tensor) -> Tensor:  # [num_tokens, 2 * width] -> [num_tokens, width]
-    gate, up = gate_and_up.chunk(2, dim=-1)
-    return functional.silu(gate).mul_(up)
+def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+    """Apply the activation. With a gate, apply it to the first half of each row and multiply by the second."""
+    if not is_gated:
+        return _ACTIVATIONS[activation](x)
+    gate, up = x.chunk(2, dim=-1)
+    return _ACTIVATIONS[activation](gate).mul_(up)
 
 
 def rotate_and_cache(
@@ -35,11 +53,12 @@ def rotate_and_cache(
     """Apply RoPE to the queries in place, and write the rotated keys and the values to their slots."""
     num_kv_heads, head_dim = cache.shape[2:]
     num_heads = qkv.shape[1] - 2 * num_kv_heads
-    if "rope" not in batch.memo:
+    key = "rope", id(cos_sin)  # sliding layers may have a table of their own
+    if key not in batch.memo:
         cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
         slots = batch.slots[batch.slots != NO_SLOT].long()
-        batch.memo["rope"] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), slots
-    cos, sin, slots = batch.memo["rope"]
+        batch.memo[key] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), slots
+    cos, sin, slots = batch.memo[key]
 
     rotated = qkv[:, :-num_kv_heads]
     heads = rotated.float()
