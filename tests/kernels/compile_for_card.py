@@ -49,6 +49,7 @@ for dtype, num_heads, num_kv_heads, head_dim, window in [
     x = cache.new_empty(16, num_heads * head_dim)
     TRITON.add_and_normalise(x, x, x[0], x[0] if window else None, 1e-6)
     TRITON.activate(x, {128: "silu", 64: "gelu", 256: "gelu_tanh"}[head_dim], is_gated=not window)
+    TRITON.activate(x, "relu", is_gated=False)
     for num_outputs in (1024, 4096, 28672):
         for num_rows in (1, 16) if dtype != torch.float32 else (1,):
             TRITON.linear(x[:num_rows], x.new_empty(num_outputs, x.shape[1]))
@@ -56,7 +57,8 @@ for kind in ("int4", "int8", "fp8", "fp8-block"):
     for num_outputs in (512, 16384):
         weight = make_quantized(kind, num_outputs, 256 if num_outputs > 512 else 8192, torch.bfloat16)
         for num_rows in (1, 16, 64):
-            TRITON.quantized_linear(torch.zeros(num_rows, weight.shape[1], dtype=torch.bfloat16), weight)
+            x = torch.zeros(num_rows, weight.shape[1], dtype=torch.bfloat16)
+            TRITON.quantized_linear(x, weight, x.new_zeros(num_outputs) if num_outputs == 512 else None)
     quantized.dequantize(weight, torch.float16)
 if capability >= 89:
     quantized.round_to_fp8(torch.zeros(2, 4096, dtype=torch.bfloat16))

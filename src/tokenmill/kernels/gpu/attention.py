@@ -161,7 +161,7 @@ def _accumulate(
         place = keys + slot.to(tl.int64)[:, None] * (2 * KV_WIDTH) + column
         k = tl.load(place) if HEAD_DIM == TILE_DIM else tl.load(place, column < HEAD_DIM, other=0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if CAP:  # in units of unscaled scores; tanh(z) is 2 * sigmoid(2z) - 1
+        if CAP > 0:  # in units of unscaled scores; tanh(z) is 2 * sigmoid(2z) - 1
             scores = tl.sigmoid(scores * (2 / CAP)) * (2 * CAP) - CAP
         if MASKED:
             distance = positions[:, None] - key[None, :]
