@@ -48,7 +48,10 @@ class Tiny:
 
 def save_tiny(folder, model_type, **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | changes)).eval()
+    # Eager attention, because some releases of transformers leave Gemma 2's soft cap out of their fused one.
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **TINY | changes), attn_implementation="eager"
+    ).eval()
     with torch.no_grad():  # transformers starts biases at 0 and norms at 1, which would hide their misuse
         for name, weight in model.named_parameters():
             if "norm" in name or "ln_" in name:

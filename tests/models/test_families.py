@@ -108,7 +108,7 @@ def test_keys_left_out_of_a_config_mean_what_they_mean_to_transformers(model_typ
     needed = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "pad_token_id")
     kept = {key: value for key, value in config.items() if key in needed or key.startswith("num_")}
     (tmp_path / "config.json").write_text(json.dumps(kept))
-    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     llm = start_for_logits(tmp_path, max_num_seqs=2, kv_cache_memory_bytes="2G")
     assert_matches(llm, model)
     with pytest.raises(ValueError, match=f"context length is {model.config.max_position_embeddings} "):

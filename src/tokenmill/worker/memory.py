@@ -17,14 +17,11 @@ class MemoryBudget:
 
     def __init__(self, device: torch.device, gpu_memory_utilization: float) -> None:
         self._device, self._utilization = device, gpu_memory_utilization
-        self._reserved_before = torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+        self._reserved_before = self._reserved_after_tidying()
 
     def settle_weights(self) -> int:
         """Give back what repacking the weights left over on a GPU, and return what they take there."""
-        if self._device.type == "cpu":
-            return 0
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved(self._device) - self._reserved_before
+        return max(self._reserved_after_tidying() - self._reserved_before, 0)
 
     def cache_bytes(self) -> int:
         if self._device.type == "cpu":
@@ -39,6 +36,12 @@ class MemoryBudget:
                 "The cache takes what is free.", self._utilization, allowed / GIB, free / GIB,
             )  # fmt: skip
         return min(allowed, free - _GPU_MARGIN_BYTES) - _GPU_MARGIN_BYTES
+
+    def _reserved_after_tidying(self) -> int:
+        if self._device.type == "cpu":
+            return 0
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self._device)
 
 
 def _available_host_bytes() -> int:
