@@ -98,7 +98,10 @@ def gemma3(config: HfConfig) -> DecoderSpec:
     config = {"vocab_size": 262208, "max_position_embeddings": 131072, "final_logit_softcapping": None} | config
     config["rope_parameters"] = {"rope_theta": 1e6} | config["rope_parameters"]
     config.setdefault("sliding_rope", {"rope_theta": config.get("rope_local_base_freq", 1e4)})
-    return replace(gemma2(config, config.get("sliding_window_pattern", 6)), head_norms=True, attention_cap=None)
+    spec = gemma2(config, config.get("sliding_window_pattern", 6))
+    # Unlike in other families, its max_position_embeddings already counts the linear scaling.
+    stretch = spec.rope["factor"] if spec.rope["rope_type"] == "linear" else 1
+    return replace(spec, head_norms=True, attention_cap=None, max_positions=int(spec.max_positions / stretch))
 
 
 def gpt2(config: HfConfig) -> DecoderSpec:
