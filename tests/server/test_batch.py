@@ -1,3 +1,4 @@
+import hashlib
 import json
 import subprocess
 import sys
@@ -77,3 +78,14 @@ def test_other_peoples_output_is_not_overwritten_unasked(tmp_path, run, capsys):
     assert "--overwrite" in capsys.readouterr().err and (tmp_path / "out").read_text() == "precious"
     assert run("--overwrite") == 0
     assert [result["custom_id"] for result in read(tmp_path / "out")] == ["a"]
+
+
+def test_a_stored_result_is_known_by_the_id_that_the_manual_describes(tmp_path):
+    stored = '{"id":"batch_req_%s_1","custom_id":"a","response":{"status_code":200},"error":null}\n'
+    stored %= hashlib.sha256(b'/no/model\n{"custom_id": "a"}').hexdigest()[:32]
+    (tmp_path / "in").write_text(' {"custom_id": "a"}\n')
+    (tmp_path / "out").write_text(stored)
+    assert (
+        main(["run-batch", "/no/model", "-i", f"{tmp_path}/in", "-o", f"{tmp_path}/out"]) == 0
+    )  # nothing is left to run
+    assert (tmp_path / "out").read_text() == stored
