@@ -33,7 +33,9 @@ def test_help_does_not_import_torch(command):
 
 def test_generate_answers_each_prompt(smol_llm, capsys):
     assert main(["generate", SMOL, *ENGINE, "Name a fruit.", *GREEDY, "Say hello."]) == 0
-    assert capsys.readouterr().out == f"{answer(smol_llm, 'Name a fruit.')}\n{answer(smol_llm, 'Say hello.')}\n"
+    out, err = capsys.readouterr()
+    assert "\x1b[A" not in err  # cached files get no download bar
+    assert out == f"{answer(smol_llm, 'Name a fruit.')}\n{answer(smol_llm, 'Say hello.')}\n"
 
 
 def test_generate_continues_standard_input_as_windows_saves_it(smol_llm, capsys, monkeypatch):

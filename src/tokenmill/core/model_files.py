@@ -28,6 +28,13 @@ class _SlowDownloadBar(tqdm):  # type: ignore[type-arg]
         if time.monotonic() > self._shows_at:
             super().display(*args, **options)
 
+    def close(self) -> None:
+        if time.monotonic() > self._shows_at:
+            super().close()
+        else:  # closing would move the cursor over lines that were never drawn
+            self._decr_instances(self)  # type: ignore[attr-defined]
+            self.disable = True
+
 
 def fetch(source: ModelSource, patterns: tuple[str, ...] = SMALL_FILES) -> Path:
     """Return the model's folder, having downloaded the files that match `patterns`. A * skips subfolders."""
