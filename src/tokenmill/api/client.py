@@ -17,7 +17,7 @@ import zmq
 from tokenmill.core.messages import Command, Died, Event, Stop
 
 _POLL_MS = 100
-_STOPPED = Died("The engine was shut down.")
+STOPPED = Died("The engine was shut down.")
 
 
 class EngineClient(Protocol):
@@ -70,7 +70,7 @@ class ThreadClient:
                 return self._events.get(timeout=_POLL_MS / 1000)
             except queue.Empty:
                 continue
-        return _STOPPED
+        return STOPPED
 
     def close(self) -> None:
         self.send([Stop()])
@@ -121,7 +121,7 @@ class ProcessClient:
                 if status is not None and not self._is_closed:
                     cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
                     return Died(f"The engine's process {cause}.")
-        return _STOPPED
+        return STOPPED
 
     def close(self) -> None:
         if self._is_closed or os.getpid() != self._owner_pid:  # a fork of the caller does not own the engine

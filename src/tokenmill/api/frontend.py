@@ -10,12 +10,12 @@ import numpy as np
 
 from tokenmill.api.admission import Admission
 from tokenmill.api.args import EngineArgs
-from tokenmill.api.client import EngineClient, ProcessClient, ThreadClient, has_gpu
+from tokenmill.api.client import STOPPED, EngineClient, ProcessClient, ThreadClient, has_gpu
 from tokenmill.api.logits_processors import LogitsProcessors
 from tokenmill.api.pooling import PoolingRecipe, read_pooling_recipe
 from tokenmill.api.prompts import PromptType, read_prompt
 from tokenmill.api.request import Request
-from tokenmill.api.sampling_defaults import read_sampling_defaults
+from tokenmill.api.sampling_defaults import GENERATION_CONFIG, read_sampling_defaults
 from tokenmill.api.structured import StructuredOutputs
 from tokenmill.api.translate import translate
 from tokenmill.core import checks
@@ -62,8 +62,9 @@ class Frontend:
         self._client: EngineClient = ThreadClient() if in_process else ProcessClient()
         self._death: Died | None = None
         try:
-            read_json(fetch(config.engine.source, ("config.json",)) / "config.json")  # the likeliest mistake, first
-            self.sampling_defaults = read_sampling_defaults(config)
+            folder = fetch(config.engine.source, ("config.json", GENERATION_CONFIG))
+            read_json(folder / "config.json")  # the likeliest mistake, first
+            self.sampling_defaults = read_sampling_defaults(config, folder)
             # A child starts while the tokenizer loads. A thread would gain nothing, and cannot be interrupted,
             # so its weights are downloaded here.
             if not in_process:
@@ -240,7 +241,7 @@ class Frontend:
             raise EngineDeadError(self._death.message)
 
     def shut_down(self) -> None:
-        self._death = self._death or Died("The engine was shut down.")
+        self._death = self._death or STOPPED
         self._client.close()
         self._structured.close()
 

@@ -10,25 +10,26 @@ from tokenmill.core.errors import RequestFailedError
 from tokenmill.core.messages import Abort, EditedLogits
 from tokenmill.core.sampling_params import LogitsProcessor
 
+_Processors = list[tuple[LogitsProcessor, bool]]  # each with whether it takes the prompt
+
 
 class LogitsProcessors:
     def __init__(self, client: EngineClient) -> None:
         self._client = client
         # One thread: a processor that several requests share need not be thread-safe.
         self._thread = ThreadPoolExecutor(1, "tokenmill-logits")
-        self._by_sequence: dict[int, list[LogitsProcessor]] = {}
+        self._by_sequence: dict[int, _Processors] = {}
 
     def submit(self, request: Request, sequence_id: int, logits: bytes) -> None:
-        if sequence_id not in self._by_sequence:
-            self._by_sequence[sequence_id] = []
+        processors = self._by_sequence.setdefault(sequence_id, [])
         output_ids = list(request.samples[sequence_id].token_ids)
-        self._thread.submit(self._edit, request, sequence_id, self._by_sequence[sequence_id], output_ids, logits)
+        self._thread.submit(self._edit, request, sequence_id, processors, output_ids, logits)
 
     def forget(self, sequence_id: int) -> None:
         self._by_sequence.pop(sequence_id, None)
 
     def _edit(
-        self, request: Request, sequence_id: int, processors: list[LogitsProcessor], output_ids: list[int], data: bytes
+        self, request: Request, sequence_id: int, processors: _Processors, output_ids: list[int], data: bytes
     ) -> None:
         import torch
 
@@ -37,11 +38,12 @@ class LogitsProcessors:
         try:
             if not processors:  # a processor with state offers clone(), so that each sample gets its own
                 given = request.params.logits_processors or ()
-                processors += [each.clone() if hasattr(each, "clone") else each for each in given]
+                own = [each.clone() if hasattr(each, "clone") else each for each in given]
+                processors += [(each, _takes_prompt(each)) for each in own]
             logits = torch.frombuffer(bytearray(data), dtype=torch.float32)
             shape = logits.shape
-            for processor in processors:
-                leading = (list(request.prompt_token_ids),) if _takes_prompt(processor) else ()
+            for processor, takes_prompt in processors:
+                leading = (list(request.prompt_token_ids),) if takes_prompt else ()
                 logits = processor(*leading, output_ids, logits)
                 if not isinstance(logits, torch.Tensor) or logits.shape != shape:
                     got = list(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__

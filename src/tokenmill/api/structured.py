@@ -16,13 +16,8 @@ class StructuredOutputs:
     def __init__(
         self, config: FrontendConfig, client: EngineClient, tokenizer: Tokenizer | None, size: int, eos_ids: list[int]
     ) -> None:
-        self._config, self._client, self._tokenizer, self._size, self._eos_ids = (
-            config,
-            client,
-            tokenizer,
-            size,
-            eos_ids,
-        )
+        self._config, self._client, self._tokenizer = config, client, tokenizer
+        self._size, self._eos_ids = size, eos_ids
         self._grammars = Grammars()
         self._lock = threading.Lock()
         self._has_shared = False

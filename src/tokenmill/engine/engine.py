@@ -108,7 +108,7 @@ class Engine:
 
     def _launch(self) -> None:
         while True:
-            if self._in_flight and self._in_flight[-1].awaits_masks:
+            if self._in_flight and self._in_flight[-1].step.awaits_masks:
                 if len(self._in_flight) > 1:  # the masks depend on tokens that are still being drawn
                     return
                 self._send(self._in_flight[-1], self._send_masks)
@@ -117,7 +117,6 @@ class Engine:
             num_preemptions = self._stats.num_preemptions
             if plan := self.scheduler.plan():
                 self._in_flight.append(plan)
-                plan.awaits_masks = plan.step.awaits_masks
                 self._send(plan, lambda plan: self._executor.submit(plan.step))
             elif num_preemptions == self._stats.num_preemptions:
                 return
@@ -136,7 +135,7 @@ class Engine:
                     masks[item] = request.guide.mask()
                 except GrammarError as error:
                     self._finish(request, str(error), is_callers_fault=True)
-        plan.awaits_masks = False
+        plan.step.awaits_masks = False
         self._executor.submit_masks(masks)
 
     def _settle(self, plan: Plan, result: StepResult) -> None:

@@ -19,7 +19,6 @@ class Plan:
     budget: int  # tokens that still fit
     step: Step = field(default_factory=Step)
     requests: list[Request] = field(default_factory=list)
-    awaits_masks: bool = False
 
 
 class Scheduler:

@@ -79,12 +79,8 @@ class Service:
         names = engine_args.served_model_name or str(engine_args.model)
         self.model_names = [names] if isinstance(names, str) else names
         self.chat_template = read_chat_template(args.chat_template)
-        if engine_args.tool_call_parser and engine_args.tool_call_parser not in TOOL_FORMATS:
-            raise ConfigError(
-                str(
-                    checks.refuse("tool_call_parser", f"one of {', '.join(TOOL_FORMATS)}", engine_args.tool_call_parser)
-                )
-            )
+        if (parser := engine_args.tool_call_parser) and parser not in TOOL_FORMATS:
+            raise ConfigError(f"tool_call_parser must be one of {', '.join(TOOL_FORMATS)}, got {parser!r}.")
         self.engine = AsyncLLMEngine(engine_args)
         self.frontend = self.engine.frontend
         self.started = int(time.time())
