@@ -11,6 +11,7 @@ import threading
 import psutil
 import pytest
 from support import ENGINE, SMOL, greedy, metric, random_ids, reference_greedy, save_tiny, start, tokens_of
+from tqdm import tqdm
 
 from tokenmill import (
     AsyncEngineArgs,
@@ -238,3 +239,17 @@ def test_an_abort_reaches_a_request_that_is_still_being_prepared(async_engine):
         return await reading
 
     assert asyncio.run(scenario())[-1].outputs[0].finish_reason == "abort"
+
+
+def test_an_interrupt_while_the_bar_is_drawn_leaves_tqdm_usable_from_other_threads(tiny_llm, monkeypatch):
+    def interrupt(*args, **options):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tqdm, "display", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tiny_llm.generate(PROMPT, greedy(2))
+    other = threading.Thread(target=lambda: tqdm(disable=True), daemon=True)  # as the next engine's loader does
+    other.start()
+    other.join(timeout=10)
+    assert not other.is_alive()

@@ -1,5 +1,6 @@
 """The progress bar of an offline call."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,16 @@ from tokenmill.core.messages import Stats
 _REFRESH_S = 0.25
 
 
+def _bar_with_own_lock() -> Callable[..., Any]:
+    """Ctrl+C during a redraw leaves tqdm's lock held. Were it the shared one, other threads' bars would hang."""
+    return type("Bar", (tqdm,), {"_lock": threading.RLock(), "monitor_interval": 0})
+
+
 class Progress:
     """Counts finished prompts, and shows token rates that move while long requests are still running."""
 
     def __init__(self, use_tqdm: bool | Callable[..., Any], num_prompts: int, stats: Stats) -> None:
-        make = use_tqdm if callable(use_tqdm) else tqdm
+        make = use_tqdm if callable(use_tqdm) else _bar_with_own_lock()
         self._bar = make(total=num_prompts, desc="Processed prompts", dynamic_ncols=True) if use_tqdm else None
         self._before = stats
         self._began = self._shown = time.perf_counter()
