@@ -17,6 +17,7 @@ import torch
 
 from tokenmill.core.messages import Sampling
 from tokenmill.core.step import SAMPLE, RowStart, Step
+from tokenmill.kernels.attention_settings import AttentionSettings
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu import attention, linear, logit_edits, quantized, rows, sampling
 from tokenmill.kernels.weights import QuantizedWeight
@@ -49,7 +50,7 @@ def make_batch(items: list[tuple[int, int]], settings: Sampling) -> tuple[Batch,
     state = Rows(len(items), max(sizes) * 16 + 1, 16, 128256, DEVICE)
     state.update(step)
     shape = Shape(sum(step.counts), len(items), max(step.counts) == 1)
-    inputs = StepInputs(shape, state.tables, 16, attention.attention_work(32, randn(1, 2, 8, 128)))
+    inputs = StepInputs(shape, state.tables, 16, attention.attention_work(32, randn(1, 2, 8, 128), torch.bfloat16))
     inputs.write(step, shape)
     rows.locate_tokens(batch := inputs.batch(shape))
     return batch, sum(sizes) * 16
@@ -100,7 +101,10 @@ def attentions(
             batch, num_slots = make_batch(items, Sampling())
             queries = randn(len(batch.slots), 48, 128)[:, :32]
             caches = randn(min(COLD_BYTES // 4096 // num_slots + 2, 64), num_slots, 2, 8, 128)
-            return [lambda cache=cache: attention.attend(queries, cache, batch, 0.088, None) for cache in caches]
+            return [
+                lambda cache=cache: attention.attend(queries, cache, batch, AttentionSettings(0.088))
+                for cache in caches
+            ]
 
         case += f" ({sum(map(sum, items)) * 4096 / 1e6:.1f} MB of cache)"
         yield case, "current", {}, calls

@@ -28,7 +28,9 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(DEVICE, dtype)
 
 
-def make_batch(items, num_heads=4, slot_shape=(2, 2, 16), dtype=torch.float32, block_size=16, padding=3):
+def make_batch(
+    items, num_heads=4, slot_shape=(2, 2, 16), dtype=torch.float32, block_size=16, padding=3, cache_dtype=None
+):
     """Return a batch of (past, count) items in scattered rows and blocks, and a cache full of NaN."""
     draw, longest = random.Random(0), max(map(sum, items)) + 1
     num_blocks = sum(-(-(past + count) // block_size) for past, count in items) + 2
@@ -44,9 +46,9 @@ def make_batch(items, num_heads=4, slot_shape=(2, 2, 16), dtype=torch.float32, b
         step.actions.append([SAMPLE, CONTINUE, EXPORT][len(step.actions) % 3])
     rows = Rows(len(items) + 2, longest, block_size, 100, DEVICE)
     rows.update(step)
-    cache = torch.full((num_blocks * block_size, *slot_shape), torch.nan, dtype=dtype, device=DEVICE)
+    cache = torch.full((num_blocks * block_size, *slot_shape), torch.nan, dtype=cache_dtype or dtype, device=DEVICE)
     shape = Shape(sum(step.counts) + padding, len(items) + padding, max(step.counts) == 1)
-    inputs = StepInputs(shape, rows.tables, block_size, TRITON.attention_work(num_heads, cache))
+    inputs = StepInputs(shape, rows.tables, block_size, TRITON.attention_work(num_heads, cache, dtype))
     inputs.write(step, shape)
     return inputs.batch(shape), cache
 

@@ -28,6 +28,11 @@ TINY = {
     "eos_token_id": EOS,
     "pad_token_id": None,
 }
+DEEPSEEK = {
+    "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8,
+    "v_head_dim": 16, "first_k_dense_replace": 1, "moe_intermediate_size": 32, "n_routed_experts": 12,
+    "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2,
+}  # fmt: skip
 # Planning ahead is a GPU's default. It is asked for so that a CPU tests it too.
 ENGINE = {
     "dtype": "float32",
@@ -58,6 +63,9 @@ def save_tiny(folder, model_type, **changes):
                 weight.uniform_(0.7, 1.6)
             else:
                 weight.normal_(0, 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.2)
     model.save_pretrained(folder)
     return Tiny(folder, model)
 

@@ -5,6 +5,7 @@ Prints each compilation's kernel and shared memory as JSON, with the names of al
 """
 
 import inspect
+import itertools
 import json
 import re
 import sys
@@ -24,7 +25,9 @@ triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target, ge
 from kernel_cases import TRITON, make_batch, make_quantized, make_rows  # noqa: E402 (it must see the card above)
 
 from tokenmill.core.messages import Sampling  # noqa: E402
+from tokenmill.kernels.attention_settings import AttentionSettings  # noqa: E402
 from tokenmill.kernels.gpu import quantized  # noqa: E402
+from tokenmill.kernels.routing import Routing  # noqa: E402
 
 compiled, run = [], triton.JITFunction.run
 
@@ -44,8 +47,10 @@ for dtype, num_heads, num_kv_heads, head_dim, window in [
     batch, cache = make_batch([(0, 20), (5, 1)], num_heads, (2, num_kv_heads, head_dim), dtype)
     qkv = cache.new_zeros(24, num_heads + 2 * num_kv_heads, head_dim)
     norms = None if window else cache.new_zeros(2, head_dim)
-    queries = TRITON.rotate_and_cache(qkv, cache, torch.zeros(32, head_dim), batch, norms, 1e-6)
-    TRITON.attend(queries, cache, batch, 0.1, window, 50.0 if head_dim == 256 else None)
+    settings = AttentionSettings(0.1, window, 50.0 if head_dim == 256 else None, is_causal=dtype != torch.float32)
+    cos_sin = torch.zeros(32, head_dim) if settings.is_causal else None
+    for each in [cache, cache.to(torch.float8_e4m3fn)] if num_heads == 32 else [cache]:
+        TRITON.attend(TRITON.rotate_and_cache(qkv, each, cos_sin, batch, settings, norms, 1e-6), each, batch, settings)
     x = cache.new_empty(16, num_heads * head_dim)
     TRITON.add_and_normalise(x, x, x[0], x[0] if window else None, 1e-6)
     TRITON.activate(x, {128: "silu", 64: "gelu", 256: "gelu_tanh"}[head_dim], is_gated=not window)
@@ -53,6 +58,19 @@ for dtype, num_heads, num_kv_heads, head_dim, window in [
     for num_outputs in (1024, 4096, 28672):
         for num_rows in (1, 16) if dtype != torch.float32 else (1,):
             TRITON.linear(x[:num_rows], x.new_empty(num_outputs, x.shape[1]))
+for dtype, cache_dtype in [(torch.bfloat16, None), (torch.float16, torch.float8_e5m2), (torch.float32, None)]:
+    batch, cache = make_batch([(0, 20), (5, 1)], 128, (1, 1, 576), dtype, cache_dtype=cache_dtype)
+    x, settings = torch.zeros(24, 128, 576, dtype=dtype), AttentionSettings(0.1, latent_rank=512)
+    queries = TRITON.cache_latent(
+        x[..., :64], x[:, 0], cache, torch.zeros(32, 64), batch, settings, x[0, 0, :512], 1e-6
+    )
+    TRITON.attend(queries, cache, batch, settings)
+for kind, num_tokens in [*itertools.product(("dense", "int4"), (1, 8, 100, 1000)), ("fp8-block", 1), ("fp8", 1000)]:
+    routing = Routing(num_experts=16, top_k=4, num_groups=4, top_groups=2, sums_two_best=True)
+    x = torch.zeros(num_tokens, 1024, dtype=torch.bfloat16)
+    assignment = TRITON.route(torch.zeros(num_tokens, 16), torch.zeros(16), batch.slots, routing)
+    weight = x.new_empty(16 * 128, 1024) if kind == "dense" else make_quantized(kind, 16 * 128, 1024, x.dtype)
+    TRITON.mix_experts(TRITON.expert_linear(x, weight, assignment), assignment, x)
 for kind in ("int4", "int8", "fp8", "fp8-block"):
     for num_outputs in (512, 16384):
         weight = make_quantized(kind, num_outputs, 256 if num_outputs > 512 else 8192, torch.bfloat16)

@@ -5,36 +5,41 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernel_cases import DTYPES, TRITON, TWINS, assert_close, make_batch, randn
 
+from tokenmill.kernels.attention_settings import AttentionSettings
 from tokenmill.kernels.attention_work import AttentionWork
 
 MIXED = [(0, 70), (200, 1), (150, 33), (0, 1), (63, 2)]
 DECODES = [(700, 1), (0, 1), (63, 1), (64, 1)]
 
 
-def plain_attention(queries, keys_and_values, window, cap):
+def plain_attention(queries, entries, settings):
     """Attention for a row's last tokens, in float64 and straight from its definition."""
-    keys, values = keys_and_values.double().repeat_interleave(queries.shape[1] // keys_and_values.shape[2], 2).unbind(1)
+    entries, cap = entries.double().repeat_interleave(queries.shape[1] // entries.shape[2], 2), settings.cap
+    keys, values = entries[:, 0] * settings.key_scale, entries[:, -1, :, : settings.latent_rank] * settings.value_scale
     scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * 0.2
     scores = (scores / cap).tanh() * cap if cap else scores
     positions = torch.arange(len(keys), device=keys.device)
     distances = positions[-len(queries) :, None] - positions
-    scores = scores.masked_fill((distances < 0) | (distances >= (window or len(keys))), -torch.inf)
+    if settings.is_causal:
+        scores = scores.masked_fill((distances < 0) | (distances >= (settings.window or len(keys))), -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
 
 
-def check(items, num_heads, num_kv_heads, head_dim, dtype, window=None, block_size=16, cap=None):
+def check(items, num_heads, num_kv_heads, head_dim, dtype, block_size=16, cache_dtype=None, **options):
     torch.manual_seed(0)
-    batch, cache = make_batch(items, num_heads, (2, num_kv_heads, head_dim), dtype, block_size)
+    settings = AttentionSettings(0.2, **options)
+    slot_shape = (1 if settings.latent_rank else 2, num_kv_heads, head_dim)
+    batch, cache = make_batch(items, num_heads, slot_shape, dtype, block_size, cache_dtype=cache_dtype)
     TWINS.locate_tokens(batch)
     queries = randn(len(batch.slots), num_heads + 2 * num_kv_heads, head_dim, dtype=dtype)[:, :num_heads]
     expected = []
     for row, end, (past, count) in zip(batch.rows, batch.ends.tolist(), items, strict=False):
         positions = torch.arange(past + count, device=cache.device)
         slots = batch.tables.blocks[row, positions // block_size] * block_size + positions % block_size
-        cache[slots] = randn(past + count, *cache.shape[1:], dtype=dtype)  # every other slot stays NaN
-        expected.append(plain_attention(queries[end - count : end], cache[slots], window, cap))
+        cache[slots] = randn(past + count, *slot_shape, dtype=cache.dtype)  # every other slot stays NaN
+        expected.append(plain_attention(queries[end - count : end], cache[slots], settings))
     for kernels in (TWINS, TRITON):
-        got = kernels.attend(queries, cache, batch, 0.2, window, cap)
+        got = kernels.attend(queries, cache, batch, settings)
         for part, wanted in zip(got.split([count for _, count in items] + [3]), expected, strict=False):
             assert_close(part, wanted, dtype)
 
@@ -49,13 +54,31 @@ def test_attention_equals_its_definition(items, heads, dtype):
 @pytest.mark.parametrize("items", [MIXED, DECODES], ids=["mixed", "decodes"])
 @pytest.mark.parametrize(("window", "block_size"), [(1, 16), (50, 16), (130, 5)])
 def test_sliding_window_and_odd_blocks(items, window, block_size):
-    check(items, 4, 2, 32, torch.float16, window, block_size)
+    check(items, 4, 2, 32, torch.float16, block_size, window=window)
 
 
 @pytest.mark.parametrize("items", [MIXED, DECODES], ids=["mixed", "decodes"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_soft_cap(items, dtype):
     check(items, 4, 2, 32, dtype, cap=1.5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_in_both_directions(dtype):
+    check([(0, 300), (0, 1), (0, 33)], 2, 2, 32, dtype, is_causal=False)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("num_heads", "rank", "tail"), [(6, 48, 8), (32, 512, 64)])
+def test_latent_attention(num_heads, rank, tail, dtype):
+    check([(200, 1), (40, 5), (0, 1)], num_heads, 1, rank + tail, dtype, latent_rank=rank)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("cache_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_fp8_caches(cache_dtype, dtype):
+    check(MIXED, 4, 2, 80, dtype, cache_dtype=cache_dtype, key_scale=0.7, value_scale=3.0)
+    check(DECODES, 4, 1, 80, dtype, cache_dtype=cache_dtype, key_scale=0.7, value_scale=0.7, latent_rank=64)
 
 
 @pytest.mark.gpu

@@ -46,20 +46,6 @@ def test_activate(dtype, kind):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("num_heads", "num_kv_heads", "head_dim", "normed"), [(9, 3, 64, False), (4, 2, 80, True)])
-def test_rotate_and_cache(dtype, num_heads, num_kv_heads, head_dim, normed):
-    batch, cache = make_batch([(0, 21), (37, 1), (5, 3)], num_heads, (2, num_kv_heads, head_dim), dtype)
-    TWINS.locate_tokens(batch)
-    qkv = randn(len(batch.slots), num_heads + 2 * num_kv_heads, head_dim, dtype=dtype)
-    cos_sin, norms = randn(64, head_dim), randn(2, head_dim, dtype=dtype) if normed else None
-    twin_cache = cache.clone()
-    expected = TWINS.rotate_and_cache(qkv.clone(), twin_cache, cos_sin, batch, norms, 0.1)
-    assert_close(TRITON.rotate_and_cache(qkv, cache, cos_sin, batch, norms, 0.1), expected, dtype)
-    assert torch.equal(cache.isnan(), twin_cache.isnan())
-    assert_close(cache.nan_to_num(), twin_cache.nan_to_num(), dtype)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("num_rows", [1, 2, 13, 40])
 @pytest.mark.parametrize(("num_outputs", "num_inputs", "is_head"), [(70, 2400, False), (131, 64, True)])
 def test_linear(dtype, num_rows, num_outputs, num_inputs, is_head):

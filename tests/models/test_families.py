@@ -7,7 +7,17 @@ import os
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import VOCAB_SIZE, embed, greedy, random_ids, reference_greedy, reference_logits, save_tiny, start
+from support import (
+    DEEPSEEK,
+    VOCAB_SIZE,
+    embed,
+    greedy,
+    random_ids,
+    reference_greedy,
+    reference_logits,
+    save_tiny,
+    start,
+)
 from transformers import AutoModelForCausalLM
 
 
@@ -21,6 +31,8 @@ BY_TYPE = {
     "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "sliding_window": 20}
+DEEPSEEK_YARN = scaled("yarn", factor=8.0, mscale=0.7, mscale_all_dim=0.9, **TRAINED)
 CASES = {
     "llama": ("llama", {}),
     "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -36,6 +48,12 @@ CASES = {
         "gemma3_text",
         GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3, "rope_parameters": BY_TYPE},
     ),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 20}),
+    "qwen2-moe": ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 64, "use_sliding_window": True}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "deepseek-v2-lite": ("deepseek_v2", DEEPSEEK | {"q_lora_rank": None} | DEEPSEEK_YARN),
+    "deepseek-v2": ("deepseek_v2", DEEPSEEK | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 1.5}),
+    "deepseek-v3": ("deepseek_v3", DEEPSEEK | DEEPSEEK_YARN),
     "gpt2": ("gpt2", {}),
     "opt": ("opt", {"ffn_dim": 96}),
     "linear": ("llama", scaled("linear", factor=4.0)),

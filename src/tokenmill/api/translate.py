@@ -28,6 +28,7 @@ _ALWAYS_ON = (
 _DEVICES = {"auto": None, "cuda": "cuda", "cuda:0": "cuda", "cpu": "cpu"}
 _QUANTIZATIONS = {"auto": None, "none": None, "gptq_marlin": "gptq", "awq_marlin": "awq"}
 _QUANTIZATIONS |= {name: name for name in ("gptq", "awq", "moe_wna16", "fp8", "fbgemm_fp8", "compressed-tensors")}
+_CACHE_DTYPES = {"auto": None, "fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -78,6 +79,11 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
     if args.rope_theta is not None:
         overrides["rope_theta"] = checks.number("rope_theta", args.rope_theta, 0, above=True)
     fits_memory = str(args.max_model_len).lower() in ("-1", "auto")
+    kv_cache_dtype = _choice("kv_cache_dtype", args.kv_cache_dtype, _CACHE_DTYPES)
+    if kv_cache_dtype and args.calculate_kv_scales:
+        raise ConfigError(
+            "calculate_kv_scales is not supported. Leave it out: scales come from the checkpoint, or are 1."
+        )
     return EngineConfig(
         source=_source("model", args.model, args.revision, args),
         load_format=_choice("load_format", args.load_format, {name: name for name in typing.get_args(LoadFormat)}),
@@ -85,6 +91,9 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         device=_choice("device", args.device, _DEVICES),
         dtype=_choice("dtype", args.dtype, _DTYPES),
         quantization=_choice("quantization", args.quantization, _QUANTIZATIONS),
+        kv_cache_dtype=kv_cache_dtype,
+        uses_transformers=_choice("model_impl", args.model_impl, {"auto": None, "vllm": False, "transformers": True}),
+        trust_remote_code=bool(args.trust_remote_code),
         max_model_len=None if fits_memory else read_size("max_model_len", args.max_model_len, low=2),
         allow_long_max_model_len=is_set("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
         gpu_memory_utilization=checks.number("gpu_memory_utilization", args.gpu_memory_utilization, 0, 1, above=True),

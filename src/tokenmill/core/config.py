@@ -36,6 +36,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     device: Literal["cuda", "cpu"] | None
     dtype: DType | None
     quantization: str | None
+    kv_cache_dtype: Literal["float8_e4m3fn", "float8_e5m2"] | None
+    uses_transformers: bool | None  # for the model's modules; by default, only where no family fits
+    trust_remote_code: bool
     max_model_len: int | None
     allow_long_max_model_len: bool
     gpu_memory_utilization: float
@@ -58,6 +61,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     num_rows: int
     max_step_tokens: int
     max_steps_in_flight: int
+    splits_prompts: bool = True  # an encoder's prompt runs in one step, and none of it comes from the cache
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

@@ -102,13 +102,14 @@ class Scheduler:
         if not self._free_rows:
             return None
         block_size = self.capacity.block_size
-        num_skippable = request.num_skippable() // block_size
+        num_skippable = request.num_skippable() // block_size if self.capacity.splits_prompts else 0
         cached = self.pool.match(request.block_hashes(num_skippable, block_size)[:num_skippable])
         num_new = -(-len(request.token_ids) // block_size) - len(cached)
         return (cached, num_new) if self.pool.can_take(cached, num_new) else None
 
     def _admit(self, request: Request, plan: Plan) -> bool:
-        if (room := self._find_room(request)) is None:
+        fits = self.capacity.splits_prompts or len(request.token_ids) <= plan.budget
+        if not fits or (room := self._find_room(request)) is None:
             return False
         cached, num_new = room
         heapq.heappop(self._waiting)

@@ -3,7 +3,7 @@
 import torch
 
 from tokenmill.kernels.attention_work import AttentionWork
-from tokenmill.kernels.twins import attention, layers, linear, logit_edits, quantized, rows, sampling
+from tokenmill.kernels.twins import attention, cache, experts, layers, linear, logit_edits, quantized, rows, sampling
 
 
 class Kernels:
@@ -19,11 +19,15 @@ class Kernels:
     quantized_linear = staticmethod(quantized.quantized_linear)
     add_and_normalise = staticmethod(layers.add_and_normalise)
     activate = staticmethod(layers.activate)
-    rotate_and_cache = staticmethod(layers.rotate_and_cache)
+    route = staticmethod(experts.route)
+    expert_linear = staticmethod(experts.expert_linear)
+    mix_experts = staticmethod(experts.mix_experts)
+    rotate_and_cache = staticmethod(cache.rotate_and_cache)
+    cache_latent = staticmethod(cache.cache_latent)
     attend = staticmethod(attention.attend)
     edit_logits = staticmethod(logit_edits.edit_logits)
     sample = staticmethod(sampling.sample)
 
-    def attention_work(self, num_heads: int, cache: torch.Tensor) -> AttentionWork | None:
+    def attention_work(self, num_heads: int, cache: torch.Tensor, dtype: torch.dtype) -> AttentionWork | None:
         """Return how `attend` wants a step cut up, if it does."""
         return None

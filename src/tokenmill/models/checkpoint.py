@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
@@ -14,28 +14,51 @@ from tokenmill.core.config import LoadFormat, ModelSource
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import fetch_weights
 
+_PACKED_SIZES = {"I32": 4, "I64": 8, "I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1}
+
 
 @dataclass(frozen=True)
 class StoredTensor:
+    file: Path
+    name: str
     num_elements: int
-    read: Callable[[], Tensor]
+    packed_size: int | None  # bytes per element, unless it is a float that loading converts
+
+    def read(self) -> Tensor:
+        content = _open(self.file)
+        return content[self.name] if isinstance(content, dict) else content.get_tensor(self.name)
 
 
 def open_checkpoint(source: ModelSource, load_format: LoadFormat) -> dict[str, StoredTensor]:
-    """Return every stored tensor by name. The files are mapped, not read."""
-    return {name: tensor for file in fetch_weights(source, load_format) for name, tensor in _open(file).items()}
+    """Return every stored tensor by name, without reading any."""
+    return {tensor.name: tensor for file in fetch_weights(source, load_format) for tensor in list_tensors(file)}
 
 
-def _open(file: Path) -> dict[str, StoredTensor]:
+def list_tensors(file: Path) -> list[StoredTensor]:
+    close_files()  # it may have changed since it was last open
+    content = _open(file)
+    if isinstance(content, dict):
+        sizes = {name: None if t.is_floating_point() and t.itemsize > 1 else t.itemsize for name, t in content.items()}
+        return [StoredTensor(file, name, content[name].numel(), size) for name, size in sizes.items()]
+    slices = {name: content.get_slice(name) for name in content.offset_keys()}
+    return [
+        StoredTensor(file, n, math.prod(s.get_shape()), _PACKED_SIZES.get(s.get_dtype())) for n, s in slices.items()
+    ]
+
+
+def close_files() -> None:
+    _open.cache_clear()
+
+
+@functools.lru_cache(maxsize=1)  # the pages of a mapped file count as the process's memory until it is closed
+def _open(file: Path) -> Any:
     try:
         if file.suffix == ".safetensors":
-            handle = safetensors.safe_open(file, framework="pt")
-            sizes = {name: math.prod(handle.get_slice(name).get_shape()) for name in handle.offset_keys()}
-            return {name: StoredTensor(n, functools.partial(handle.get_tensor, name)) for name, n in sizes.items()}
+            return safetensors.safe_open(file, framework="pt")
         with file.open("rb") as stream:
             is_mappable = stream.read(2) == b"PK"  # files from before torch 1.6 are not
         tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=is_mappable)
-        return {name: StoredTensor(tensor.numel(), tensor.detach) for name, tensor in tensors.items()}
+        return {name: tensor.detach() for name, tensor in tensors.items()}
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise ConfigError(

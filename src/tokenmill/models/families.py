@@ -1,12 +1,15 @@
 """Each model family, as its difference from Llama. The defaults are those of transformers' config classes."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from tokenmill.core.errors import ConfigError
+from tokenmill.kernels.routing import Routing
 from tokenmill.kernels.twins.layers import Activation
 from tokenmill.models.hf_config import HfConfig
-from tokenmill.models.spec import DecoderSpec, Names
+from tokenmill.models.rope import yarn_gain
+from tokenmill.models.spec import DecoderSpec, ExpertsSpec, LatentSpec, Names, NotBuiltInError
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
 _ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -14,7 +17,7 @@ _ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 def llama(config: HfConfig) -> DecoderSpec:
     if (activation := config.get("hidden_act") or "silu") not in _ACTIVATIONS:
-        raise ConfigError(f"The activation {activation!r} is not supported. These are: {', '.join(_ACTIVATIONS)}.")
+        raise NotBuiltInError(f"The activation {activation!r} is not supported. These are: {', '.join(_ACTIVATIONS)}.")
     num_heads = _size(config, "num_attention_heads")
     return DecoderSpec(
         vocab_size=_size(config, "vocab_size"),
@@ -104,6 +107,103 @@ def gemma3(config: HfConfig) -> DecoderSpec:
     return replace(spec, head_norms=True, attention_cap=None, max_positions=int(spec.max_positions / stretch))
 
 
+def mixtral(config: HfConfig) -> DecoderSpec:
+    config = {"rms_norm_eps": 1e-5, "sliding_window": None} | config
+    spec = mistral(config | {"rope_parameters": {"rope_theta": 1e6} | config["rope_parameters"]})
+    count, top_k = _size(config, "num_local_experts", 8), _size(config, "num_experts_per_tok", 2)
+    experts = ExpertsSpec(
+        routing=Routing(num_experts=count, top_k=top_k, normalises=True), layers=frozenset(range(spec.num_layers)),
+        width=spec.intermediate_size, block="block_sparse_moe", projections=("w1", "w3", "w2"),
+    )  # fmt: skip
+    return replace(spec, experts=experts)
+
+
+def qwen2_moe(config: HfConfig) -> DecoderSpec:
+    layers, last = range(_size(config, "num_hidden_layers")), config.get("max_window_layers", 28)
+    kinds = ["full_attention" if layer % 2 or layer >= last else "sliding_attention" for layer in layers]
+    spec = qwen2({"num_key_value_heads": 16, "layer_types": kinds} | config)
+    experts = replace(
+        _qwen_experts(config, count=60, top_k=4, width=1408), shared="shared_expert", shared_gate="shared_expert_gate",
+        shared_width=_size(config, "shared_expert_intermediate_size", 5632),
+    )  # fmt: skip
+    return replace(spec, experts=experts, qkv_bias=config.get("qkv_bias", True))
+
+
+def qwen3_moe(config: HfConfig) -> DecoderSpec:
+    spec = qwen3({"num_key_value_heads": 4, "head_dim": None} | config | {"max_window_layers": 0})
+    return replace(spec, experts=_qwen_experts(config, config.get("num_local_experts", 128), top_k=8, width=768))
+
+
+def _qwen_experts(config: HfConfig, count: int, top_k: int, width: int) -> ExpertsSpec:
+    count, top_k = _size(config, "num_experts", count), _size(config, "num_experts_per_tok", top_k)
+    step = _size(config, "decoder_sparse_step", 1)
+    return ExpertsSpec(
+        routing=Routing(num_experts=count, top_k=top_k, normalises=bool(config.get("norm_topk_prob"))),
+        layers=frozenset(range(step - 1, config["num_hidden_layers"], step)) - set(config.get("mlp_only_layers") or ()),
+        width=_size(config, "moe_intermediate_size", width),
+    )
+
+
+def deepseek_v2(config: HfConfig) -> DecoderSpec:
+    _require(config, attention_bias=False, mlp_bias=False, moe_layer_freq=1, rope_interleave=True)
+    spec = llama(config | {"head_dim": config.get("qk_rope_head_dim", 64), "num_key_value_heads": None})
+    latent = LatentSpec(
+        rank=_size(config, "kv_lora_rank", 512), query_rank=config.get("q_lora_rank", 1536),
+        plain_dim=_size(config, "qk_nope_head_dim", 128), value_dim=_size(config, "v_head_dim", 128),
+    )  # fmt: skip
+    is_grouped = config.get("topk_method", "greedy") != "greedy"
+    routing = Routing(
+        num_experts=_size(config, "n_routed_experts", 64), top_k=_size(config, "num_experts_per_tok"),
+        num_groups=_size(config, "n_group") if is_grouped else 1,
+        top_groups=_size(config, "topk_group") if is_grouped else 1,
+        scale=float(config.get("routed_scaling_factor", 1)),
+    )  # fmt: skip
+    width, num_stored = _size(config, "moe_intermediate_size"), spec.num_layers + _num_mtp_layers(config)
+    experts = ExpertsSpec(
+        routing=routing, layers=frozenset(range(config.get("first_k_dense_replace", 0), num_stored)),
+        width=width, shared_width=width * (config.get("n_shared_experts", 2) or 0),
+    )  # fmt: skip
+    gain = yarn_gain(spec, spec.rope.get("mscale_all_dim") or 0) if spec.rope["rope_type"] != "default" else 1
+    names = Names(unused=tuple(f"model.layers.{index}." for index in range(spec.num_layers, num_stored)))
+    scale = (latent.plain_dim + spec.head_dim) ** -0.5 * gain**2
+    return replace(spec, latent=latent, experts=experts, attention_scale=scale, names=names)
+
+
+def deepseek_v3(config: HfConfig) -> DecoderSpec:
+    config = {
+        "max_position_embeddings": 4096, "first_k_dense_replace": 3, "n_routed_experts": 256, "n_shared_experts": 1,
+        "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True,
+    } | config  # fmt: skip
+    spec = deepseek_v2(config | {"topk_method": "noaux_tc"})
+    assert spec.experts
+    routing = replace(spec.experts.routing, scoring="sigmoid", sums_two_best=True, normalises=config["norm_topk_prob"])
+    return replace(spec, experts=replace(spec.experts, routing=routing, has_choice_bias=True))
+
+
+def _num_mtp_layers(config: HfConfig) -> int:
+    return config.get("num_nextn_predict_layers") or 0
+
+
+def bert(config: HfConfig, prefix: str = "bert", position_offset: int = 0) -> DecoderSpec:
+    _require(config, position_embedding_type="absolute", is_decoder=False)
+    names = Names(
+        prefix=prefix, embeddings="embeddings.word_embeddings", positions="embeddings.position_embeddings",
+        norm="embeddings.LayerNorm", layers="encoder.layer", attention="attention",
+        qkv=("self.query", "self.key", "self.value"), output="output.dense",
+        attention_norm="attention.output.LayerNorm", gate_and_up=("intermediate.dense",), down="output.dense",
+        mlp_norm="output.LayerNorm", unused=(f"{prefix}.pooler.", "cls.", "lm_head."),
+    )  # fmt: skip
+    spec = _before_llama({"max_position_embeddings": 512} | config, names, config.get("hidden_act", "gelu"))
+    return replace(
+        spec, is_encoder=True, num_token_types=_size(config, "type_vocab_size", 2), position_offset=position_offset,
+        max_positions=spec.max_positions - position_offset, norm_eps=config.get("layer_norm_eps", 1e-12),
+    )  # fmt: skip
+
+
+def roberta(config: HfConfig) -> DecoderSpec:
+    return bert(config, "roberta", position_offset=config.get("pad_token_id", 1) + 1)
+
+
 def gpt2(config: HfConfig) -> DecoderSpec:
     _require(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
     sizes = {"hidden_size": "n_embd", "num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
@@ -136,14 +236,14 @@ def opt(config: HfConfig) -> DecoderSpec:
 def _before_llama(config: HfConfig, names: Names, activation: str) -> DecoderSpec:
     """The first decoders: layer norms, biases everywhere, learned positions, and neither a gate nor shared KV heads."""
     fixed = {"hidden_act": activation, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": None}
-    spec = llama({"tie_word_embeddings": True} | config | fixed | {"rope_parameters": {"rope_type": "none"}})
+    spec = llama({"tie_word_embeddings": True} | config | fixed | {"rope_parameters": {}})
     return replace(spec, names=names, norm="layer", is_gated=False)
 
 
 def _require(config: HfConfig, **values: object) -> None:
     for key, value in values.items():
         if config.get(key) not in (None, value):
-            raise ConfigError(f"{key}={config[key]!r} in config.json is not supported.")
+            raise NotBuiltInError(f"{key}={config[key]!r} in config.json is not supported.")
 
 
 FAMILIES: dict[str, Callable[[HfConfig], DecoderSpec]] = {
@@ -155,24 +255,39 @@ FAMILIES: dict[str, Callable[[HfConfig], DecoderSpec]] = {
     "InternLM2ForCausalLM": internlm2,
     "Gemma2ForCausalLM": gemma2,
     "Gemma3ForCausalLM": gemma3,
+    "MixtralForCausalLM": mixtral,
+    "Qwen2MoeForCausalLM": qwen2_moe,
+    "Qwen3MoeForCausalLM": qwen3_moe,
+    "DeepseekV2ForCausalLM": deepseek_v2,
+    "DeepseekV3ForCausalLM": deepseek_v3,
     "GPT2LMHeadModel": gpt2,
     "OPTForCausalLM": opt,
+    "BertModel": bert,
+    "RobertaModel": roberta,
+    "XLMRobertaModel": roberta,
 }
 
 
 def describe(config: HfConfig) -> DecoderSpec:
     """Return the decoder that `config` describes, or refuse it by name."""
-    names = config.get("architectures") or [f"{config.get('model_type')}ForCausalLM"]
-    by_name = {name.lower(): family for name, family in FAMILIES.items()}
-    by_name |= {name.replace("forcausallm", "model"): family for name, family in by_name.items()}  # for embeddings
-    by_name |= {"gpt2forcausallm": gpt2, "gemma3_textforcausallm": gemma3}  # from model_type alone
-    family = next((by_name[name.lower()] for name in names if name.lower() in by_name), None)
+    names = config.get("architectures") or [str(config.get("model_type"))]
+    by_stem = {_stem(name): family for name, family in FAMILIES.items()}
+    family = next((by_stem[_stem(name)] for name in names if _stem(name) in by_stem), None)
     if family is None:
-        raise ConfigError(f"The architecture {names[0]} is not supported. These are: {', '.join(FAMILIES)}.")
+        raise NotBuiltInError(f"The architecture {names[0]} is not supported. These are: {', '.join(FAMILIES)}.")
     spec = family(config)
     if spec.num_heads % spec.num_kv_heads:
         raise ConfigError("In config.json, num_attention_heads must be a multiple of num_key_value_heads.")
+    if routing := spec.experts and spec.experts.routing:
+        group_size, rest = divmod(routing.num_experts, routing.num_groups)
+        if rest or routing.top_k > group_size * min(routing.top_groups, routing.num_groups):
+            raise ConfigError("In config.json, the experts must fill equal groups, and cover num_experts_per_tok.")
     return spec
+
+
+def _stem(name: str) -> str:
+    """Return what a family's model_type and its architectures, with or without a head, have in common."""
+    return re.sub(r"(text)?(forcausallm|formaskedlm|lmheadmodel|model)?$|[-_]", "", name.lower())
 
 
 def _size(config: HfConfig, key: str, default: int | None = None) -> int:

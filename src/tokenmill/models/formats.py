@@ -1,9 +1,13 @@
 """Reads one projection's weight, in whatever format it is stored, into a layout that the kernels know."""
 
+import math
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from tokenmill.core.errors import ConfigError
+from tokenmill.kernels.twins.quantized import dequantize
 from tokenmill.kernels.weights import MIN_GROUP_SIZE, QuantizedWeight, Weight, pack_codes
 from tokenmill.models.loader import Loader
 from tokenmill.models.quantization import Quantization
@@ -19,7 +23,7 @@ def load_weight(loader: Loader, name: str, num_outputs: int, num_inputs: int) ->
     if quantization.method == "fp8 on load":
         return _rounded_to_fp8(loader.load(f"{name}.weight", *shape))
     if loader.is_dummy:
-        raise ConfigError("load_format='dummy' makes no quantized weights. Override quantization_config with null.")
+        return _made_up(loader, name, quantization, *shape)
     if loader.has(f"{name}.qweight"):
         return (_awq if quantization.method == "awq" else _gptq)(loader, name, quantization, *shape)
     if loader.has(f"{name}.weight_packed"):
@@ -27,6 +31,52 @@ def load_weight(loader: Loader, name: str, num_outputs: int, num_inputs: int) ->
     if loader.has(f"{name}.weight_scale") or loader.has(f"{name}.weight_scale_inv"):
         return _fp8(loader, name, quantization, *shape)
     return loader.load(f"{name}.weight", *shape)  # the quantizer skipped this layer
+
+
+def load_dense(loader: Loader, name: str, num_outputs: int, num_inputs: int) -> Tensor:
+    """Return a small weight unpacked, however it is stored."""
+    skip_zero_bias(loader, name, num_outputs)
+    if not is_quantized(loader, name):
+        return loader.load(f"{name}.weight", num_outputs, num_inputs)
+    weight = load_weight(loader, name, num_outputs, num_inputs)
+    assert isinstance(weight, QuantizedWeight)
+    dense = dequantize(weight, loader.dtype)
+    return dense if weight.input_order is None else dense[:, weight.input_order.argsort()]
+
+
+def is_quantized(loader: Loader, name: str) -> bool:
+    signs = "qweight", "weight_scale", "weight_scale_inv"
+    return loader.quantization is not None and any(loader.has(f"{name}.{sign}") for sign in signs)
+
+
+def skip_zero_bias(loader: Loader, name: str, size: int) -> None:
+    """Some quantizers store a bias of zeros for layers that have none."""
+    if loader.quantization and loader.has(f"{name}.bias") and loader.load(f"{name}.bias", size).any():
+        raise ConfigError(f"The checkpoint holds {name}.bias, which its config.json has no place for.")
+
+
+def read_cache_scales(loader: Loader, attention: str) -> tuple[float, float]:
+    """Return what an FP8 cache divides keys and values by. Without a calibration, that is 1."""
+
+    def read(kind: str, default: float) -> float:
+        names = [f"{attention}.{place}{kind}_scale" for place in ("", "attn.", f"{kind}_proj.")]
+        found = [loader.read(name, None).max().item() for name in names if loader.has(name)]
+        return found[0] if found and found[0] > 0 else default  # some tools store 0 or -1 for none
+
+    both = read("kv", 1.0) if loader.scales_cache else 1.0
+    return (read("k", both), read("v", both)) if loader.scales_cache else (1.0, 1.0)
+
+
+def _made_up(loader: Loader, name: str, quantization: Quantization, num_outputs: int, num_inputs: int) -> Weight:
+    weight, bits = loader.load(f"{name}.weight", num_outputs, num_inputs), quantization.integer_bits
+    if bits is None:
+        rounded = _rounded_to_fp8(weight)
+        scales = rounded.scales.repeat(1, num_inputs // quantization.block_shape[1] if quantization.block_shape else 1)
+        return replace(rounded, scales=scales, rounds_inputs=quantization.rounds_inputs)
+    groups = weight.view(num_outputs, -1, math.gcd(max(quantization.group_size, 0), num_inputs)).float()
+    scales, zero = groups.abs().amax(2) / (2 ** (bits - 1) - 1), 2 ** (bits - 1)
+    codes = (groups / scales[..., None] + zero).round().flatten(1).int()
+    return _integers(loader, name, codes, scales, torch.full_like(scales, zero), bits, "")
 
 
 def _gptq(loader: Loader, name: str, quantization: Quantization, num_outputs: int, num_inputs: int) -> QuantizedWeight:

@@ -8,13 +8,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.models.checkpoint import StoredTensor
+from tokenmill.models.checkpoint import StoredTensor, close_files
 from tokenmill.models.quantization import Quantization
 from tokenmill.models.spec import Names
 
 # Tensors that checkpoints store but that follow from the config, or serve a feature that is off.
 _HARMLESS = re.compile(
-    r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|\.attn\.(masked_)?bias|\.(k|v|kv)_scale)$"
+    r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|\.attn\.(masked_)?bias|\.(q|k|v|kv|prob)_scale)$"
 )
 
 
@@ -29,20 +29,31 @@ class Loader:
         dtype: torch.dtype,
         quantization: Quantization | None,
         show_progress: bool,
+        scales_cache: bool = False,  # the KV cache is FP8
     ) -> None:
         self.device, self.dtype, self.quantization, self.is_dummy = device, dtype, quantization, stored is None
-        self._unread = stored
+        self.scales_cache = scales_cache
         self.lacks_prefix = f"{names.embeddings}.weight" in (stored or ())
-        if stored and self.lacks_prefix:
-            self._unread = {
-                name if name.startswith(names.head) else f"{names.prefix}.{name}": stored[name] for name in stored
-            }
+        self._unread = None
+        if stored is not None:
+            renamed = {self._usual_name(name, names): tensor for name, tensor in stored.items()}
+            self._unread = {name: tensor for name, tensor in renamed.items() if not name.startswith(names.unused)}
         self._random = torch.Generator(device).manual_seed(0)
-        total = sum(tensor.num_elements for tensor in (stored or {}).values())
+        total = sum(tensor.num_elements for tensor in (self._unread or {}).values())
         self._progress: tqdm[Any] = tqdm(
             desc="Loading weights", total=total, unit="", unit_scale=True, delay=1, leave=False,
             disable=not (show_progress and stored),
         )  # fmt: skip
+
+    def _usual_name(self, name: str, names: Names) -> str:
+        name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        return f"{names.prefix}.{name}" if self.lacks_prefix and not name.startswith(names.head) else name
+
+    def bytes_needed(self) -> int:
+        """Return about how much the unread weights will take once they are loaded."""
+        rounds = self.quantization is not None and self.quantization.method == "fp8 on load"
+        float_size = 1 if rounds else self.dtype.itemsize
+        return sum(each.num_elements * (each.packed_size or float_size) for each in (self._unread or {}).values())
 
     def has(self, name: str) -> bool:
         """Whether the checkpoint stores this tensor, and it is still unread."""
@@ -56,12 +67,12 @@ class Loader:
         for name in filter(self.has, names):
             self._progress.update((self._unread or {}).pop(name).num_elements)
 
-    def load(self, name: str, *shape: int) -> Tensor:
-        """Return a float tensor in the model's dtype."""
+    def load(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Return a float tensor, by default in the model's dtype."""
         if self.is_dummy:
-            made_up = torch.ones(shape, device=self.device, dtype=self.dtype)
+            made_up = torch.ones(shape, device=self.device, dtype=dtype or self.dtype)
             return made_up.normal_(0, shape[1] ** -0.5, generator=self._random) if shape[1:] else made_up
-        return self.read(name, None, *shape).to(self.dtype)
+        return self.read(name, None, *shape).to(dtype or self.dtype)
 
     def read(self, name: str, dtype: torch.dtype | None, *shape: int | None) -> Tensor:
         """Return a copy of a tensor as it is stored. None stands for any size, or for any float of 16 bits or more."""
@@ -82,6 +93,7 @@ class Loader:
     def finish(self) -> None:
         """Refuse a checkpoint with tensors that no layer asked for: it is not the model that was built."""
         self._progress.close()
+        close_files()
         if extra := [name for name in self._unread or () if not _HARMLESS.search(name)]:
             raise ConfigError(
                 f"The checkpoint holds {len(extra)} tensors that its config.json has no place for, such as {extra[0]}."

@@ -20,6 +20,8 @@ class Quantization:
     zero_offset: int = 0  # GPTQ's first version stores each zero less one
     block_shape: tuple[int, int] | None = None  # of FP8 scales
     rounds_inputs: bool = False
+    integer_bits: int | None = None  # these two only serve to make up weights
+    group_size: int = -1
 
 
 def read_quantization(folder: Path, config: HfConfig, asked: str | None) -> Quantization | None:
@@ -41,12 +43,13 @@ def read_quantization(folder: Path, config: HfConfig, asked: str | None) -> Quan
 
 def _read(method: str, settings: dict[str, Any]) -> Quantization:
     bits = settings.get("bits", settings.get("w_bit"))
+    group_size = settings.get("group_size", settings.get("q_group_size")) or -1
     layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     version = str(settings.get("version", "gemm")).lower()
     if method == "gptq" and bits in (4, 8) and layout in ("gptq", "gptq_v2") and not settings.get("is_marlin_format"):
-        return Quantization("gptq", zero_offset=int(layout == "gptq"))
+        return Quantization("gptq", zero_offset=int(layout == "gptq"), integer_bits=bits, group_size=group_size)
     if method == "awq" and bits == 4 and version == "gemm":
-        return Quantization("awq")
+        return Quantization("awq", integer_bits=bits, group_size=group_size)
     if method in ("fp8", "fbgemm-fp8"):
         return Quantization("fp8", block_shape=_pair(settings.get("weight_block_size")), rounds_inputs=True)
     if method == "compressed-tensors":
@@ -58,7 +61,7 @@ def _read(method: str, settings: dict[str, Any]) -> Quantization:
 def _read_compressed_tensors(settings: dict[str, Any]) -> Quantization:
     if settings.get("transform_config") or (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise _refuse("compressed-tensors with transforms or sparsity")
-    block_shape, rounding = None, []
+    block_shape, rounding, bits, group_size = None, [], None, -1
     for group in (settings.get("config_groups") or {}).values():
         weights, inputs = group.get("weights") or {}, group.get("input_activations")
         kind = weights.get("type"), weights.get("num_bits")
@@ -67,7 +70,9 @@ def _read_compressed_tensors(settings: dict[str, Any]) -> Quantization:
         if kind == ("float", 8):
             block_shape = block_shape or _pair(weights.get("block_structure"))
             rounding.append(bool(inputs))
-    return Quantization("compressed-tensors", block_shape=block_shape, rounds_inputs=bool(rounding) and all(rounding))
+        else:
+            bits, group_size = kind[1], weights.get("group_size") or -1
+    return Quantization("compressed-tensors", 0, block_shape, bool(rounding) and all(rounding), bits, group_size)
 
 
 def _pair(value: Any) -> tuple[int, int] | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.models.spec import DecoderSpec
+from tokenmill.models.spec import DecoderSpec, NotBuiltInError
 
 
 def context_lengths(spec: DecoderSpec) -> tuple[int, int]:
@@ -24,6 +24,8 @@ def context_lengths(spec: DecoderSpec) -> tuple[int, int]:
 
 def rope_tables(spec: DecoderSpec, max_model_len: int) -> list[Tensor]:
     """Return the table for full attention and, if they have their own, the one for sliding layers."""
+    if spec.names.positions:
+        return []
     kinds = [spec.rope, *([{"rope_type": "default"} | spec.sliding_rope] if spec.sliding_rope else [])]
     return [_table(replace(spec, rope=rope), max_model_len) for rope in kinds]
 
@@ -31,9 +33,9 @@ def rope_tables(spec: DecoderSpec, max_model_len: int) -> list[Tensor]:
 def _table(spec: DecoderSpec, max_model_len: int) -> Tensor:  # [max_model_len, head_dim]: cosines, then sines
     kind = spec.rope["rope_type"]
     if kind not in _SCALINGS:
-        raise ConfigError(f"The RoPE scaling {kind!r} is not supported. These are: {', '.join(_SCALINGS)}.")
+        raise NotBuiltInError(f"The RoPE scaling {kind!r} is not supported. These are: {', '.join(_SCALINGS)}.")
     if spec.rope.get("partial_rotary_factor", 1) != 1:
-        raise ConfigError("A partial_rotary_factor other than 1 is not supported.")
+        raise NotBuiltInError("A partial_rotary_factor other than 1 is not supported.")
     try:
         frequencies, magnitude = _SCALINGS[kind](spec, max_model_len)
     except KeyError as error:
@@ -71,12 +73,13 @@ def _llama3(spec: DecoderSpec, max_model_len: int) -> tuple[Tensor, float]:
     return _blend(spec, (many - turns) / max(many - few, 1e-6)), 1.0
 
 
+def yarn_gain(spec: DecoderSpec, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(_stretch(spec), 1))
+
+
 def _yarn(spec: DecoderSpec, max_model_len: int) -> tuple[Tensor, float]:
     def pair_that_turns(times: float) -> float:
         return spec.head_dim / 2 * math.log(_trained_length(spec) / (times * math.tau), spec.rope["rope_theta"])
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(_stretch(spec), 1))
 
     rope = spec.rope
     first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
@@ -85,7 +88,9 @@ def _yarn(spec: DecoderSpec, max_model_len: int) -> tuple[Tensor, float]:
     first, last = max(first, 0), min(last, spec.head_dim - 1)
     frequencies = _blend(spec, (torch.arange(spec.head_dim // 2, dtype=torch.float32) - first) / (last - first or 1e-3))
     has_weights = rope.get("mscale") and rope.get("mscale_all_dim")
-    magnitude = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if has_weights else gain(1)
+    magnitude = (
+        yarn_gain(spec, rope["mscale"]) / yarn_gain(spec, rope["mscale_all_dim"]) if has_weights else yarn_gain(spec)
+    )
     return frequencies, rope.get("attention_factor") or magnitude
 
 
@@ -101,7 +106,6 @@ def _longrope(spec: DecoderSpec, max_model_len: int) -> tuple[Tensor, float]:
 # depends on the sequence's length takes it to be max_model_len.
 _SCALINGS: dict[str, Callable[[DecoderSpec, int], tuple[Tensor, float]]] = {
     "default": lambda spec, _: (_frequencies(spec), 1.0),
-    "none": lambda spec, _: (_frequencies(spec) * 0, 1.0),  # for models with learned positions
     "linear": lambda spec, _: (_frequencies(spec) / spec.rope["factor"], 1.0),
     "dynamic": _dynamic,
     "llama3": _llama3,

@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tokenmill.core.errors import ConfigError
+from tokenmill.kernels.routing import Routing
 from tokenmill.kernels.twins.layers import Activation
+
+
+class NotBuiltInError(ConfigError):
+    """No spec describes this model. transformers' own modules may still run it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +30,30 @@ class Names:
     gate_and_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
     update_norms: tuple[str, str] | None = None  # after attention and after the MLP, before the residual sum
+    unused: tuple[str, ...] = ()  # how the names of tensors start that may be stored, but play no part
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    routing: Routing
+    layers: frozenset[int]  # the others have a plain MLP
+    width: int
+    block: str = "mlp"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    has_choice_bias: bool = False
+    shared: str = "shared_experts"  # an MLP that every token passes through
+    shared_width: int = 0
+    shared_gate: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentSpec:
+    """Latent attention. The decoder's head_dim is the part of a query or key that RoPE turns."""
+
+    rank: int
+    query_rank: int | None
+    plain_dim: int  # the rest of a query or key
+    value_dim: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +84,10 @@ class DecoderSpec:
     logit_cap: float | None = None
     stores_transposed: bool = False  # projections are [num_inputs, num_outputs]
     groups_qkv: bool = False  # one projection holds each KV head's queries, key and value together
+    experts: ExpertsSpec | None = None
+    latent: LatentSpec | None = None
+    is_encoder: bool = False  # BERT's kind: it attends both ways, and normalises after each sum
+    num_token_types: int = 0
     names: Names = Names()
 
     @property

@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
 
 GIB = 1 << 30
@@ -18,6 +19,22 @@ class MemoryBudget:
     def __init__(self, device: torch.device, gpu_memory_utilization: float) -> None:
         self._device, self._utilization = device, gpu_memory_utilization
         self._reserved_before = self._reserved_after_tidying()
+
+    def check_weights(self, num_bytes: int) -> None:
+        """Refuse weights that cannot fit, before they load."""
+        fixes = "a quantized checkpoint, quantization='fp8' or a smaller model"
+        if self._device.type == "cpu":
+            room, where, fixes = _available_host_bytes(), "the free memory", f"dtype='bfloat16', {fixes}"
+        else:
+            free, total = torch.cuda.mem_get_info(self._device)
+            room = min(free, int(total * self._utilization))
+            where = f"gpu_memory_utilization={self._utilization}" if room < free else "the GPU's free memory"
+            fixes = f"a higher gpu_memory_utilization, {fixes}" if room < num_bytes < free else fixes
+        if num_bytes > room:
+            raise ConfigError(
+                f"The weights need {num_bytes / GIB:.1f} GiB, and the KV cache more, but {where} allows "
+                f"{room / GIB:.1f} GiB. Use {fixes}."
+            )
 
     def settle_weights(self) -> int:
         """Give back what repacking the weights left over on a GPU, and return what they take there."""

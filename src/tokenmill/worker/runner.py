@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.step import Step, StepResult
 from tokenmill.kernels.interface import Kernels
-from tokenmill.models.decoder import Decoder
+from tokenmill.models.base import Model
 from tokenmill.worker.embeds import PromptEmbeds
 from tokenmill.worker.graphs import Buckets, Graphs, Stage
 from tokenmill.worker.inputs import Shape, StepInputs
@@ -20,21 +20,28 @@ from tokenmill.worker.sampler import Sampler
 
 class Runner:
     def __init__(
-        self, config: EngineConfig, kernels: Kernels, model: Decoder, num_rows: int, max_step_tokens: int, length: int
+        self, config: EngineConfig, kernels: Kernels, model: Model, num_rows: int, max_step_tokens: int, length: int
     ) -> None:
         self._kernels, self._model, self._block_size = kernels, model, config.block_size
-        self._device, dtype, spec = model.embeddings.device, model.embeddings.dtype, model.spec
+        self._device, dtype = model.embeddings.device, model.embeddings.dtype
+        vocab_size, hidden_size = model.embeddings.shape
+        self._cache_dtype: torch.dtype = getattr(torch, config.kv_cache_dtype) if config.kv_cache_dtype else dtype
         self._largest = Shape(max_step_tokens, min(num_rows, max_step_tokens), False)
-        self._hidden = torch.zeros(max_step_tokens, spec.hidden_size, dtype=dtype, device=self._device)
+        self._hidden = torch.zeros(max_step_tokens, hidden_size, dtype=dtype, device=self._device)
         self._caches: list[Tensor] = []
         self.allocate_cache(num_blocks=1)
 
-        self._rows = Rows(num_rows, length, config.block_size, spec.vocab_size, self._device)
-        work = kernels.attention_work(spec.num_heads, self._caches[0])
+        self._rows = Rows(num_rows, length, config.block_size, vocab_size, self._device)
+        work = kernels.attention_work(model.num_heads, self._caches[0], dtype)
         self._inputs = StepInputs(self._largest, self._rows.tables, config.block_size, work)
-        self._embeds = PromptEmbeds(max_step_tokens, spec.hidden_size, dtype, self._device)
+        self._embeds = PromptEmbeds(max_step_tokens, hidden_size, dtype, self._device)
         self._graphs = Graphs()
-        self._uses_graphs = kernels.can_be_captured and self._device.type == "cuda" and not config.enforce_eager
+        self._uses_graphs = (
+            kernels.can_be_captured
+            and model.can_be_captured
+            and self._device.type == "cuda"
+            and not config.enforce_eager
+        )
         self._buckets = Buckets(num_rows, max_step_tokens)
         self._sampler = Sampler(
             kernels, model, self._rows, self._inputs, self._graphs, self._hidden, config.logprobs_mode
@@ -44,13 +51,14 @@ class Runner:
 
     @property
     def block_bytes(self) -> int:
-        slot_size = sum(math.prod(layer.attention.slot_shape) for layer in self._model.layers)
-        return slot_size * self._block_size * self._hidden.itemsize
+        return sum(map(math.prod, self._model.slot_shapes)) * self._block_size * self._cache_dtype.itemsize
 
     def allocate_cache(self, num_blocks: int) -> None:
         # Left uninitialised: no kernel reads a slot before it is written, and a CPU commits pages on first use.
         num_slots = num_blocks * self._block_size
-        self._caches = [self._hidden.new_empty(num_slots, *layer.attention.slot_shape) for layer in self._model.layers]
+        self._caches = [
+            self._hidden.new_empty(num_slots, *shape, dtype=self._cache_dtype) for shape in self._model.slot_shapes
+        ]
 
     @torch.inference_mode()
     def launch_forward(self, step: Step) -> None:
@@ -103,7 +111,7 @@ class Runner:
         for size in sorted({1, min(2, most), most}):  # the products have kernels for one, a few and many rows
             for stage in self._stages():
                 stage(Shape(size, size, True))
-        for size in (2, 17, 65):  # and, when quantized, for some sizes between
+        for size in (2, 5, 17, 65, 257, 1025, 4097):  # quantized weights and experts have more for sizes between
             self.forward(Shape(min(size, self._largest.num_tokens), 1, False))
         self._sampler.rehearse_scores()
         self.drain()

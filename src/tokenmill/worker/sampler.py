@@ -10,7 +10,7 @@ from tokenmill.core.config import LogprobsMode
 from tokenmill.core.step import EXPORT, SAMPLE, Step, StepResult
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.twins.sampling import filtered_logits
-from tokenmill.models.decoder import Decoder
+from tokenmill.models.base import Model
 from tokenmill.worker.graphs import Graphs
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.rows import Rows
@@ -24,7 +24,7 @@ class Sampler:
     def __init__(
         self,
         kernels: Kernels,
-        model: Decoder,
+        model: Model,
         rows: Rows,
         inputs: StepInputs,
         graphs: Graphs,
@@ -35,7 +35,9 @@ class Sampler:
         self._hidden, self._device = hidden, hidden.device
         self._scores_are_raw, self._normalises = mode.startswith("raw"), mode.endswith("logprobs")
         max_items = min(len(rows.sampling), len(hidden))
-        self._logits = hidden.new_empty(max_items, model.spec.vocab_size, dtype=torch.float32)
+        self._logits = hidden.new_empty(
+            max_items, len(model.embeddings) if model.can_generate else 1, dtype=torch.float32
+        )
         self._drawn = hidden.new_empty(max_items, dtype=torch.int32)
 
     def project(self, shape: Shape) -> None:

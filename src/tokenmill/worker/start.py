@@ -7,16 +7,8 @@ import torch
 from tokenmill.core.config import Capacity, EngineConfig, EngineInfo
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
-from tokenmill.core.model_files import fetch
 from tokenmill.kernels.choose import choose_kernels
-from tokenmill.models.checkpoint import open_checkpoint
-from tokenmill.models.decoder import Decoder
-from tokenmill.models.families import describe
-from tokenmill.models.hf_config import read_eos_token_ids, read_hf_config
-from tokenmill.models.loader import Loader
-from tokenmill.models.quantization import SIDE_FILES, read_quantization
-from tokenmill.models.rope import context_lengths, rope_tables
-from tokenmill.models.spec import DecoderSpec
+from tokenmill.models.load import read_blueprint
 from tokenmill.worker.hardware import choose_device, choose_dtype, choose_step_limits
 from tokenmill.worker.memory import GIB, MemoryBudget
 from tokenmill.worker.runner import Runner
@@ -38,32 +30,24 @@ def start_worker(config: EngineConfig) -> tuple[Runner, EngineInfo]:
 
 def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
     began = time.perf_counter()
-    folder = fetch(config.source, ("config.json", "generation_config.json", *SIDE_FILES))
-    try:
-        hf_config = read_hf_config(folder, config.hf_overrides)
-        spec = describe(hf_config)
-        quantization = read_quantization(folder, hf_config, config.quantization)
-        length = _context_length(config, spec)
-        rope = rope_tables(spec, length)
-    except (TypeError, AttributeError, LookupError, ZeroDivisionError) as error:
-        raise ConfigError(f"A value in config.json or hf_overrides has the wrong type or size: {error}") from error
-    device = choose_device(config)
-    dtype = choose_dtype(config.dtype, hf_config.get("dtype"), device)
+    blueprint, device = read_blueprint(config), choose_device(config)
+    dtype = choose_dtype(config.dtype, blueprint.stored_dtype, device)
     budget = MemoryBudget(device, config.gpu_memory_utilization)
     kernels = choose_kernels(device)
-
-    stored = None if config.load_format == "dummy" else open_checkpoint(config.source, config.load_format)
-    loader = Loader(stored, spec.names, device, getattr(torch, dtype), quantization, config.show_progress)
-    model = Decoder(kernels, loader, spec, [table.to(device) for table in rope])
-    weight_bytes, loaded = budget.settle_weights(), time.perf_counter()
+    model = blueprint.build(kernels, device, getattr(torch, dtype), budget.check_weights)
+    weight_bytes, loaded, length = budget.settle_weights(), time.perf_counter(), blueprint.max_model_len
 
     num_rows, max_step_tokens = choose_step_limits(config, device, length)
+    max_slots = _MAX_SLOTS
+    if not model.is_causal:  # a prompt runs in one piece, and its cache is needed only while its step is in flight
+        max_step_tokens = max(max_step_tokens, length)
+        max_slots = 2 * (max_step_tokens + num_rows * config.block_size)
     runner = Runner(config, kernels, model, num_rows, max_step_tokens, length)
     if device.type == "cuda":
         runner.rehearse()
     num_blocks = config.num_blocks or min(
         (config.kv_cache_memory_bytes or budget.cache_bytes()) // runner.block_bytes,
-        _MAX_SLOTS // config.block_size,
+        max_slots // config.block_size,
     )
     length = _fit_context(config, length, max(num_blocks, 0) * config.block_size)
     runner.allocate_cache(num_blocks)
@@ -73,10 +57,10 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
     info = EngineInfo(
         device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         dtype=dtype,
-        vocab_size=spec.vocab_size,
-        hidden_size=spec.hidden_size,
+        vocab_size=model.embeddings.shape[0],
+        hidden_size=model.embeddings.shape[1],
         max_model_len=length,
-        eos_token_ids=read_eos_token_ids(folder, hf_config),
+        eos_token_ids=blueprint.eos_token_ids,
         can_generate=model.can_generate,
         capacity=Capacity(
             num_blocks=num_blocks,
@@ -84,6 +68,7 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
             num_rows=num_rows,
             max_step_tokens=max_step_tokens,
             max_steps_in_flight=2 if plans_ahead else 1,
+            splits_prompts=model.is_causal,
         ),
     )
     logger.info(
@@ -94,17 +79,6 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
         num_blocks * runner.block_bytes / GIB, loaded - began, time.perf_counter() - loaded,
     )  # fmt: skip
     return runner, info
-
-
-def _context_length(config: EngineConfig, spec: DecoderSpec) -> int:
-    default, longest = context_lengths(spec)
-    may_exceed = config.allow_long_max_model_len and not spec.names.positions  # learned positions simply end
-    if config.max_model_len and config.max_model_len > longest and not may_exceed:
-        raise ConfigError(
-            f"max_model_len={config.max_model_len} is longer than the model's {longest} positions. Lower it. With "
-            "RoPE, you can give a scaling in hf_overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect poor text."
-        )
-    return config.max_model_len or default
 
 
 def _fit_context(config: EngineConfig, length: int, num_slots: int) -> int:

@@ -3,7 +3,7 @@
 import torch
 
 from tokenmill.kernels.attention_work import AttentionWork
-from tokenmill.kernels.gpu import attention, layers, linear, logit_edits, quantized, rows, sampling
+from tokenmill.kernels.gpu import attention, cache, experts, layers, linear, logit_edits, quantized, rows, sampling
 from tokenmill.kernels.interface import Kernels
 
 
@@ -18,10 +18,14 @@ class TritonKernels(Kernels):
     quantized_linear = staticmethod(quantized.quantized_linear)
     add_and_normalise = staticmethod(layers.add_and_normalise)
     activate = staticmethod(layers.activate)
-    rotate_and_cache = staticmethod(layers.rotate_and_cache)
+    route = staticmethod(experts.route)
+    expert_linear = staticmethod(experts.expert_linear)
+    mix_experts = staticmethod(experts.mix_experts)
+    rotate_and_cache = staticmethod(cache.rotate_and_cache)
+    cache_latent = staticmethod(cache.cache_latent)
     attend = staticmethod(attention.attend)
     edit_logits = staticmethod(logit_edits.edit_logits)
     sample = staticmethod(sampling.sample)
 
-    def attention_work(self, num_heads: int, cache: torch.Tensor) -> AttentionWork:
-        return attention.attention_work(num_heads, cache)
+    def attention_work(self, num_heads: int, cache: torch.Tensor, dtype: torch.dtype) -> AttentionWork:
+        return attention.attention_work(num_heads, cache, dtype)

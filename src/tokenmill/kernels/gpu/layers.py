@@ -4,12 +4,10 @@ import triton
 from torch import Tensor
 from triton import language as tl
 
-from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu.card import await_inputs, card_of
 from tokenmill.kernels.twins.layers import Activation
 
 _ACTIVATION_TILE = 1024
-_HEADS_PER_PROGRAM = 8
 
 
 def add_and_normalise(
@@ -30,20 +28,6 @@ def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
     grid = (num_tokens * triton.cdiv(width, _ACTIVATION_TILE),)
     _activate[grid](x, out, activation, is_gated, width, _ACTIVATION_TILE, **card_of(out.device).chaining)
     return out
-
-
-def rotate_and_cache(
-    qkv: Tensor, cache: Tensor, cos_sin: Tensor, batch: Batch, head_norms: Tensor | None, eps: float
-) -> Tensor:
-    num_tokens, num_all_heads, head_dim = qkv.shape
-    num_kv_heads = cache.shape[2]
-    num_heads = num_all_heads - 2 * num_kv_heads
-    _rotate_and_cache[(num_tokens * triton.cdiv(num_all_heads, _HEADS_PER_PROGRAM),)](
-        qkv, cache, cos_sin, batch.positions, batch.slots, head_norms, eps,
-        num_heads, num_kv_heads, head_dim, triton.next_power_of_2(head_dim // 2), _HEADS_PER_PROGRAM,
-        num_warps=2, **card_of(qkv.device).chaining,
-    )  # fmt: skip
-    return qkv[:, :num_heads]
 
 
 @triton.jit
@@ -91,41 +75,3 @@ def _activate(
     if IS_GATED:
         x *= tl.load(source + WIDTH, inside).to(tl.float32)
     tl.store(out + token * WIDTH + column, x, inside)
-
-
-@triton.jit
-def _rotate_and_cache(
-    qkv: tl.tensor, cache: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    head_norms: tl.tensor, eps: float, NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    TILE_HALF: tl.constexpr, TILE_HEADS: tl.constexpr, CHAINED: tl.constexpr,
-) -> None:  # fmt: skip
-    NUM_ALL: tl.constexpr = NUM_HEADS + 2 * NUM_KV_HEADS
-    NUM_TILES: tl.constexpr = (NUM_ALL + TILE_HEADS - 1) // TILE_HEADS
-    HALF: tl.constexpr = HEAD_DIM // 2
-    token = (tl.program_id(0) // NUM_TILES).to(tl.int64)
-    head = (tl.program_id(0) % NUM_TILES * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
-    column = tl.arange(0, TILE_HALF)[None, :]
-    inside = (head < NUM_ALL) & (column < HALF)
-    is_query, is_value = head < NUM_HEADS, head >= NUM_HEADS + NUM_KV_HEADS
-
-    slot = tl.load(slots + token).to(tl.int64)
-    angles = cos_sin + tl.load(positions + token).to(tl.int64) * HEAD_DIM + column
-    cos, sin = tl.load(angles, column < HALF, other=0), tl.load(angles + HALF, column < HALF, other=0)
-    await_inputs(CHAINED)
-    source = qkv + (token * NUM_ALL + head) * HEAD_DIM + column
-    raw_low, raw_high = tl.load(source, inside, other=0), tl.load(source + HALF, inside, other=0)
-    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
-    if head_norms is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
-        gains = head_norms + tl.where(is_query, 0, HEAD_DIM) + column
-        low *= scale * tl.load(gains, inside, other=0).to(tl.float32)
-        high *= scale * tl.load(gains + HALF, inside, other=0).to(tl.float32)
-    new_low = tl.where(is_value, raw_low, (low * cos - high * sin).to(raw_low.dtype))
-    new_high = tl.where(is_value, raw_high, (high * cos + low * sin).to(raw_low.dtype))
-
-    tl.store(source, new_low, inside & is_query)
-    tl.store(source + HALF, new_high, inside & is_query)
-    target = cache + (slot * 2 * NUM_KV_HEADS + head - NUM_HEADS) * HEAD_DIM + column
-    is_cached = inside & (head >= NUM_HEADS) & (slot >= 0)
-    tl.store(target, new_low, is_cached)
-    tl.store(target + HALF, new_high, is_cached)

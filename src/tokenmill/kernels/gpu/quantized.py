@@ -11,6 +11,7 @@ from torch.nn import functional
 from triton import language as tl
 
 from tokenmill.kernels.gpu.card import await_inputs, card_of
+from tokenmill.kernels.gpu.fp8 import for_kernel, widen
 from tokenmill.kernels.weights import QuantizedWeight
 
 _MAX_FUSED_ROWS = 64
@@ -70,10 +71,7 @@ def _can_multiply_in_fp8(x: Tensor, weight: QuantizedWeight) -> bool:
 
 
 def _describe(weight: QuantizedWeight) -> tuple[Any, ...]:
-    codes = weight.codes
-    if weight.zeros is None and card_of(codes.device).capability < 89:  # older cards have no FP8 type
-        codes = codes.view(torch.uint8)
-    return codes, weight.scales, weight.zeros, *weight.shape, weight.group_size, weight.bits
+    return for_kernel(weight.codes), weight.scales, weight.zeros, *weight.shape, weight.group_size, weight.bits
 
 
 # Both rules come from benchmarks/tiles.py on an H200.
@@ -88,7 +86,7 @@ def _rows_tiles() -> tuple[int, int, int, int, int]:
 
 
 @triton.jit
-def _load_groups(
+def load_groups(
     scales: tl.tensor, zeros: tl.tensor, row: tl.tensor, start: int,
     NUM_INPUTS: tl.constexpr, GROUP_SIZE: tl.constexpr, BITS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
@@ -98,16 +96,6 @@ def _load_groups(
     group = row * (NUM_INPUTS // GROUP_SIZE) + column // GROUP_SIZE
     scale = tl.load(scales + group, column < NUM_INPUTS, other=0)
     return scale, scale if zeros is None else tl.load(zeros + group, column < NUM_INPUTS, other=0)
-
-
-@triton.jit
-def _fp8_values(codes: tl.tensor) -> tl.tensor:
-    if codes.dtype == tl.uint8:
-        # e4m3's fields, moved into float16's, give its value over 256.
-        bits = codes.to(tl.uint16)
-        return (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True).to(tl.float32) * 256
-    else:  # noqa: RET505 (Triton compiles both returns without it)
-        return codes.to(tl.float32)
 
 
 @triton.jit
@@ -124,7 +112,7 @@ def _fp8_vector(
     await_inputs(CHAINED)
     total = tl.zeros((TILE_OUTPUTS, TILE_INPUTS), tl.float32)
     for start in range(0, NUM_INPUTS, TILE_INPUTS):
-        values, following, inside = _fp8_values(ahead), start + TILE_INPUTS, start + column < NUM_INPUTS
+        values, following, inside = widen(ahead, tl.float32), start + TILE_INPUTS, start + column < NUM_INPUTS
         ahead = tl.load(source + following, following + column < NUM_INPUTS, other=0.0, eviction_policy="evict_first")
         if GROUP_SIZE < NUM_INPUTS:
             values *= tl.load(scales + (row[:, None] * NUM_INPUTS + start + column) // GROUP_SIZE, inside, other=0)
@@ -149,7 +137,7 @@ def _integer_vector(
     row, word = (output % NUM_OUTPUTS).to(tl.int64)[:, None], tl.arange(0, NUM_RUNS * 4)[None, :]
     source = codes + row * (NUM_INPUTS // FIELDS) + word
     ahead = tl.load(source, word < NUM_INPUTS // FIELDS, other=0, eviction_policy="evict_first")
-    next_scale, next_zero = _load_groups(scales, zeros, row, 0, NUM_INPUTS, GROUP_SIZE, BITS, TILE_INPUTS)
+    next_scale, next_zero = load_groups(scales, zeros, row, 0, NUM_INPUTS, GROUP_SIZE, BITS, TILE_INPUTS)
     await_inputs(CHAINED)
     total = tl.zeros((TILE_OUTPUTS, NUM_RUNS), tl.float32)
     for first in range(0, NUM_INPUTS // FIELDS, NUM_RUNS * 4):
@@ -158,7 +146,7 @@ def _integer_vector(
             source + following, following + word < NUM_INPUTS // FIELDS, other=0, eviction_policy="evict_first"
         )
         scale, zero = next_scale.to(tl.float32), next_zero.to(tl.float32)
-        next_scale, next_zero = _load_groups(
+        next_scale, next_zero = load_groups(
             scales, zeros, row, following * FIELDS, NUM_INPUTS, GROUP_SIZE, BITS, TILE_INPUTS
         )
         products, inputs = tl.zeros(words.shape, tl.float32), tl.zeros(word.shape, tl.float32)
@@ -181,7 +169,7 @@ def _store_vector(result: tl.tensor, bias: tl.tensor, out: tl.tensor, output: tl
 
 
 @triton.jit
-def _unpack_tile(
+def unpack_tile(
     codes: tl.tensor, scale: tl.tensor, zero: tl.tensor, row: tl.tensor, start: int, dtype: tl.constexpr,
     NUM_INPUTS: tl.constexpr, BITS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -192,7 +180,7 @@ def _unpack_tile(
     scale = scale.to(tl.float32)
     if codes.dtype.element_ty != tl.int32:
         place = start + tl.arange(0, TILE_INPUTS)[None, :]
-        values = _fp8_values(tl.load(codes + row * NUM_INPUTS + place, place < NUM_INPUTS, other=0.0))
+        values = widen(tl.load(codes + row * NUM_INPUTS + place, place < NUM_INPUTS, other=0.0), tl.float32)
         tile = (tl.reshape(values, (row.shape[0], TILE_INPUTS // RUN, RUN)) * scale[:, :, None]).to(dtype)
     else:
         word = start // RUN * 4 + tl.arange(0, TILE_INPUTS // FIELDS)[None, :]
@@ -216,7 +204,7 @@ def _quantized_rows(
     output = (tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[:, None]
     source, first = (output % NUM_OUTPUTS).to(tl.int64), tl.program_id(1) * NUM_STEPS * TILE_INPUTS
     row, column = tl.arange(0, TILE_ROWS)[None, :], tl.arange(0, TILE_INPUTS)[:, None]
-    scale, zero = _load_groups(scales, zeros, source, first, NUM_INPUTS, GROUP_SIZE, BITS, TILE_INPUTS)
+    scale, zero = load_groups(scales, zeros, source, first, NUM_INPUTS, GROUP_SIZE, BITS, TILE_INPUTS)
     await_inputs(CHAINED)
     total = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
     for step in range(NUM_STEPS):
@@ -224,10 +212,8 @@ def _quantized_rows(
         inputs = tl.load(
             x + row * NUM_INPUTS + start + column, (start + column < NUM_INPUTS) & (row < num_rows), other=0
         )
-        tile = _unpack_tile(codes, scale, zero, source, start, inputs.dtype, NUM_INPUTS, BITS, TILE_INPUTS)
-        scale, zero = _load_groups(
-            scales, zeros, source, start + TILE_INPUTS, NUM_INPUTS, GROUP_SIZE, BITS, TILE_INPUTS
-        )
+        tile = unpack_tile(codes, scale, zero, source, start, inputs.dtype, NUM_INPUTS, BITS, TILE_INPUTS)
+        scale, zero = load_groups(scales, zeros, source, start + TILE_INPUTS, NUM_INPUTS, GROUP_SIZE, BITS, TILE_INPUTS)
         total = tl.dot(tile, inputs, total)
     place = (tl.program_id(1) * num_rows + row) * NUM_OUTPUTS + output
     tl.store(parts + place, total, (row < num_rows) & (output < NUM_OUTPUTS))
@@ -258,8 +244,8 @@ def _dequantize(
 ) -> None:  # fmt: skip
     output, start = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS), tl.program_id(0) * TILE_INPUTS
     source = (output % NUM_OUTPUTS).to(tl.int64)[:, None]
-    scale, zero = _load_groups(scales, zeros, source, start, NUM_INPUTS, GROUP_SIZE, BITS, TILE_INPUTS)
-    tile = _unpack_tile(codes, scale, zero, source, start, out.dtype.element_ty, NUM_INPUTS, BITS, TILE_INPUTS)
+    scale, zero = load_groups(scales, zeros, source, start, NUM_INPUTS, GROUP_SIZE, BITS, TILE_INPUTS)
+    tile = unpack_tile(codes, scale, zero, source, start, out.dtype.element_ty, NUM_INPUTS, BITS, TILE_INPUTS)
     row, column = output.to(tl.int64)[:, None], start + tl.arange(0, TILE_INPUTS)[None, :]
     tl.store(out + row * NUM_INPUTS + column, tile, (row < NUM_OUTPUTS) & (column < NUM_INPUTS))
 

@@ -1,0 +1,120 @@
+"""Rotates queries and keys, and writes keys and values to the cache."""
+
+import triton
+from torch import Tensor
+from triton import language as tl
+
+from tokenmill.kernels.attention_settings import AttentionSettings
+from tokenmill.kernels.batch import Batch
+from tokenmill.kernels.gpu.card import await_inputs, card_of
+from tokenmill.kernels.gpu.fp8 import for_kernel, store_scaled
+
+_HEADS_PER_PROGRAM = 8
+
+
+def rotate_and_cache(
+    qkv: Tensor, cache: Tensor, cos_sin: Tensor | None, batch: Batch, settings: AttentionSettings,
+    head_norms: Tensor | None = None, eps: float = 0.0,
+) -> Tensor:  # fmt: skip
+    num_tokens, num_all_heads, head_dim = qkv.shape
+    num_kv_heads = cache.shape[2]
+    num_heads = num_all_heads - 2 * num_kv_heads
+    _rotate_and_cache[(num_tokens * triton.cdiv(num_all_heads, _HEADS_PER_PROGRAM),)](
+        qkv, for_kernel(cache), cos_sin, batch.positions, batch.slots, head_norms, eps,
+        settings.key_scale, settings.value_scale,
+        num_heads, num_kv_heads, head_dim, triton.next_power_of_2(head_dim // 2), _HEADS_PER_PROGRAM,
+        num_warps=2, **card_of(qkv.device).chaining,
+    )  # fmt: skip
+    return qkv[:, :num_heads]
+
+
+def cache_latent(
+    query_tails: Tensor, latents: Tensor, cache: Tensor, cos_sin: Tensor, batch: Batch, settings: AttentionSettings,
+    gain: Tensor, eps: float,
+) -> Tensor:  # fmt: skip
+    (num_tokens, num_heads, tail_dim), rank = query_tails.shape, len(gain)
+    queries = latents.new_empty(num_tokens, num_heads, rank + tail_dim)
+    _cache_latent[(num_tokens,)](
+        query_tails, latents, queries, for_kernel(cache), cos_sin, batch.positions, batch.slots, gain, eps,
+        settings.key_scale, *query_tails.stride()[:2], latents.stride(0), num_heads, rank, tail_dim,
+        *map(triton.next_power_of_2, (num_heads, rank, tail_dim // 2)), **card_of(cache.device).chaining,
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit
+def _rotate_and_cache(
+    qkv: tl.tensor, cache: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    head_norms: tl.tensor, eps: float, key_scale: float, value_scale: float,
+    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    TILE_HALF: tl.constexpr, TILE_HEADS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    NUM_ALL: tl.constexpr = NUM_HEADS + 2 * NUM_KV_HEADS
+    NUM_TILES: tl.constexpr = (NUM_ALL + TILE_HEADS - 1) // TILE_HEADS
+    HALF: tl.constexpr = HEAD_DIM // 2
+    token = (tl.program_id(0) // NUM_TILES).to(tl.int64)
+    head = (tl.program_id(0) % NUM_TILES * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    column = tl.arange(0, TILE_HALF)[None, :]
+    inside = (head < NUM_ALL) & (column < HALF)
+    is_query, is_value = head < NUM_HEADS, head >= NUM_HEADS + NUM_KV_HEADS
+
+    slot = tl.load(slots + token).to(tl.int64)
+    if cos_sin is None:
+        cos, sin = 1.0, 0.0
+    else:
+        angles = cos_sin + tl.load(positions + token).to(tl.int64) * HEAD_DIM + column
+        cos, sin = tl.load(angles, column < HALF, other=0), tl.load(angles + HALF, column < HALF, other=0)
+    await_inputs(CHAINED)
+    source = qkv + (token * NUM_ALL + head) * HEAD_DIM + column
+    raw_low, raw_high = tl.load(source, inside, other=0), tl.load(source + HALF, inside, other=0)
+    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
+    if head_norms is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
+        gains = head_norms + tl.where(is_query, 0, HEAD_DIM) + column
+        low *= scale * tl.load(gains, inside, other=0).to(tl.float32)
+        high *= scale * tl.load(gains + HALF, inside, other=0).to(tl.float32)
+    new_low = tl.where(is_value, raw_low, (low * cos - high * sin).to(raw_low.dtype))
+    new_high = tl.where(is_value, raw_high, (high * cos + low * sin).to(raw_low.dtype))
+
+    tl.store(source, new_low, inside & is_query)
+    tl.store(source + HALF, new_high, inside & is_query)
+    target = cache + (slot * 2 * NUM_KV_HEADS + head - NUM_HEADS) * HEAD_DIM + column
+    is_cached, cache_scale = inside & (head >= NUM_HEADS) & (slot >= 0), tl.where(is_value, value_scale, key_scale)
+    store_scaled(target, new_low, cache_scale, is_cached)
+    store_scaled(target + HALF, new_high, cache_scale, is_cached)
+
+
+@triton.jit
+def _cache_latent(
+    query_tails: tl.tensor, latents: tl.tensor, queries: tl.tensor, cache: tl.tensor, cos_sin: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, gains: tl.tensor, eps: float, scale: float,
+    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr,
+    NUM_HEADS: tl.constexpr, RANK: tl.constexpr, TAIL_DIM: tl.constexpr,
+    TILE_HEADS: tl.constexpr, TILE_RANK: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    HALF: tl.constexpr = TAIL_DIM // 2
+    token, column, pair = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_RANK), tl.arange(0, TILE_HALF)[None, :]
+    slot = tl.load(slots + token).to(tl.int64)
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * TAIL_DIM + pair
+    cos, sin = tl.load(angles, pair < HALF, other=0), tl.load(angles + HALF, pair < HALF, other=0)
+    gain = tl.load(gains + column, column < RANK, other=0).to(tl.float32)
+    await_inputs(CHAINED)
+
+    source, target = latents + token * LATENT_STRIDE, cache + slot * (RANK + TAIL_DIM)
+    x = tl.load(source + column, column < RANK, other=0).to(tl.float32)
+    store_scaled(target + column, x * tl.rsqrt(tl.sum(x * x) / RANK + eps) * gain, scale, (column < RANK) & (slot >= 0))
+    low, high = _rotate_pairs(source + RANK + 2 * pair, pair < HALF, cos, sin)
+    store_scaled(target + RANK + pair, low, scale, (pair < HALF) & (slot >= 0))
+    store_scaled(target + RANK + HALF + pair, high, scale, (pair < HALF) & (slot >= 0))
+
+    head = tl.arange(0, TILE_HEADS)[:, None]
+    inside, tails = (head < NUM_HEADS) & (pair < HALF), queries + (token * NUM_HEADS + head) * (RANK + TAIL_DIM) + RANK
+    low, high = _rotate_pairs(query_tails + token * TOKEN_STRIDE + head * HEAD_STRIDE + 2 * pair, inside, cos, sin)
+    tl.store(tails + pair, low, inside)
+    tl.store(tails + HALF + pair, high, inside)
+
+
+@triton.jit
+def _rotate_pairs(place: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    low, high = tl.load(place, mask, other=0).to(tl.float32), tl.load(place + 1, mask, other=0).to(tl.float32)
+    return low * cos - high * sin, high * cos + low * sin

@@ -1,0 +1,29 @@
+"""How tokens are dealt to experts. A pair is a token and one of its experts, numbered token * top_k + choice."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+NO_EXPERT = -1  # for the tokens that pad a step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    num_experts: int
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalises: bool = False  # a token's weights sum to `scale`
+    scale: float = 1.0
+    num_groups: int = 1
+    top_groups: int = 1  # only the experts of this many groups compete
+    sums_two_best: bool = False  # a group counts for the sum of its two best scores, not for its best
+
+
+@dataclass(frozen=True)
+class Assignment:
+    num_experts: int
+    experts: Tensor  # [num_tokens, top_k], int32
+    weights: Tensor  # [num_tokens, top_k], float32
+    order: Tensor | None = None  # the pairs, sorted by expert; only kernels make these two, and only for many pairs
+    tiles: Tensor | None = None  # [num_tiles, 3]: expert, start in `order`, number of pairs

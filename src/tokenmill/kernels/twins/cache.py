@@ -1,0 +1,71 @@
+"""Rotates queries and keys, and writes keys and values to the cache."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenmill.kernels.attention_settings import AttentionSettings
+from tokenmill.kernels.batch import NO_SLOT, Batch
+
+
+def rotate_and_cache(
+    qkv: Tensor,  # [num_tokens, num_heads + 2 * num_kv_heads, head_dim]
+    cache: Tensor,  # [num_slots, 2, num_kv_heads, head_dim]
+    cos_sin: Tensor | None,  # [max_model_len, head_dim], float32: half cosines, half sines
+    batch: Batch,
+    settings: AttentionSettings,
+    head_norms: Tensor | None = None,  # [2, head_dim]: RMS norm weights of queries and keys
+    eps: float = 0.0,
+) -> Tensor:  # [num_tokens, num_heads, head_dim], a view of qkv
+    """Apply RoPE to the queries in place, and write the rotated keys and the values to their slots."""
+    num_kv_heads, head_dim = cache.shape[2:]
+    num_heads = qkv.shape[1] - 2 * num_kv_heads
+    heads = qkv[:, :-num_kv_heads].float()
+    if head_norms is not None:
+        heads = functional.rms_norm(heads, (head_dim,), eps=eps)
+        heads[:, :num_heads] *= head_norms[0]
+        heads[:, num_heads:] *= head_norms[1]
+    qkv[:, :-num_kv_heads] = heads if cos_sin is None else _rotate(heads, cos_sin, batch)
+    _write(cache, qkv[:, num_heads:].unflatten(1, (2, -1)), batch, settings)
+    return qkv[:, :num_heads]
+
+
+def cache_latent(
+    query_tails: Tensor,  # [num_tokens, num_heads, tail_dim]: the part that RoPE turns, in neighbouring pairs
+    latents: Tensor,  # [num_tokens, rank + tail_dim]
+    cache: Tensor,  # [num_slots, 1, 1, rank + tail_dim]
+    cos_sin: Tensor,  # [max_model_len, tail_dim]
+    batch: Batch,
+    settings: AttentionSettings,
+    gain: Tensor,  # [rank]
+    eps: float,
+) -> Tensor:  # [num_tokens, num_heads, rank + tail_dim]
+    """Cache the normalised latents with their rotated tails. Return queries of which only the tails are filled."""
+    rank = len(gain)
+    tails = torch.cat([query_tails, latents[:, None, rank:]], dim=1).float()
+    tails = _rotate(torch.cat([tails[..., ::2], tails[..., 1::2]], dim=-1), cos_sin, batch).to(latents.dtype)
+    keys = torch.cat([functional.rms_norm(latents[:, :rank], (rank,), gain, eps), tails[:, -1]], dim=1)
+    _write(cache, keys[:, None, None], batch, settings)
+    return functional.pad(tails[:, :-1], (rank, 0))
+
+
+def _rotate(heads: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+    key = "rope", id(cos_sin)  # sliding layers may have a table of their own
+    if key not in batch.memo:
+        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
+        batch.memo[key] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    cos, sin = batch.memo[key]
+    return heads.roll(heads.shape[2] // 2, -1).mul_(sin).addcmul_(heads, cos)
+
+
+def _write(cache: Tensor, entries: Tensor, batch: Batch, settings: AttentionSettings) -> None:
+    if "slots" not in batch.memo:
+        batch.memo["slots"] = batch.slots[batch.slots != NO_SLOT].long()
+    slots = batch.memo["slots"]
+    if cache.itemsize == 1:
+        entries, largest = entries.to(torch.float32, copy=True), torch.finfo(cache.dtype).max
+        entries[:, :1] /= settings.key_scale
+        entries[:, 1:] /= settings.value_scale
+        entries = entries.clamp_(-largest, largest).to(cache.dtype)
+    word = torch.uint8 if cache[0, 0, 0].nbytes % 8 else torch.int64  # a CPU scatters element by element
+    cache.view(word).index_copy_(0, slots, entries[: len(slots)].view(word))

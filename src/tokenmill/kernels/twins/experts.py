@@ -1,0 +1,51 @@
+"""Mixtures of experts: choosing them, multiplying by their weights, and summing their results."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenmill.kernels.batch import NO_SLOT
+from tokenmill.kernels.routing import NO_EXPERT, Assignment, Routing
+from tokenmill.kernels.twins.quantized import quantized_linear
+from tokenmill.kernels.weights import Weight
+
+
+def route(
+    logits: Tensor,  # [num_tokens, num_experts], float32
+    bias: Tensor | None,  # [num_experts]; it sways the choice, but not the weights
+    slots: Tensor,  # [num_tokens]; they tell which tokens are padding
+    routing: Routing,
+) -> Assignment:
+    scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+    merits = scores if bias is None else scores + bias
+    if routing.top_groups < routing.num_groups:
+        groups = merits.unflatten(1, (routing.num_groups, -1))
+        best = groups.topk(1 + routing.sums_two_best).values.sum(-1).topk(routing.top_groups).indices
+        penalties = torch.full_like(groups[..., 0], -torch.inf).scatter_(1, best, 0)
+        merits = (groups + penalties[..., None]).flatten(1)
+    experts = merits.topk(routing.top_k).indices
+    weights = scores.gather(1, experts)
+    if routing.normalises:
+        weights /= weights.sum(-1, keepdim=True) + 1e-20
+    experts = experts.int().masked_fill_(slots[:, None] == NO_SLOT, NO_EXPERT)
+    return Assignment(routing.num_experts, experts, weights * routing.scale)
+
+
+def expert_linear(
+    x: Tensor,  # a row for each token, or for each pair
+    weight: Weight,  # [num_experts * num_outputs, num_inputs], with no input_order
+    assignment: Assignment,
+) -> Tensor:  # [num_pairs, num_outputs]; undefined for padding
+    experts, width = assignment.experts.flatten(), weight.shape[0] // assignment.num_experts
+    out, (used, counts) = x.new_zeros(len(experts), width), experts.unique(return_counts=True)
+    for expert, pairs in zip(used.tolist(), experts.argsort().split(counts.tolist()), strict=True):
+        if expert != NO_EXPERT:
+            inputs, own = x[pairs // (len(experts) // len(x))], weight[expert * width : (expert + 1) * width]
+            out[pairs] = functional.linear(inputs, own) if isinstance(own, Tensor) else quantized_linear(inputs, own)
+    return out
+
+
+def mix_experts(results: Tensor, assignment: Assignment, shared: Tensor | None) -> Tensor:
+    """Sum each token's pairs by their weights, and add `shared`."""
+    total = (results.view(*assignment.weights.shape, -1) * assignment.weights[..., None]).sum(1)
+    return (total if shared is None else total.add_(shared)).to(results.dtype)

@@ -1,0 +1,27 @@
+"""What a worker needs from a model."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from tokenmill.kernels.batch import Batch
+
+SlotShape = tuple[int, int, int]  # what one token keeps in one layer's cache
+
+
+class Model(Protocol):
+    embeddings: Tensor  # [vocab_size, hidden_size], on the model's device and in its dtype
+    num_heads: int
+    slot_shapes: list[SlotShape]  # one per layer
+    can_generate: bool  # it has an output layer
+    can_be_captured: bool  # in CUDA graphs
+    is_causal: bool  # if not, a prompt runs in one piece and shares nothing
+
+    def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
+        ...
+
+    def __call__(self, embeds: Tensor, caches: list[Tensor], batch: Batch) -> Tensor:
+        """Return the states that `head` turns into logits, [num_tokens, hidden_size]. `embeds` may be overwritten."""
+
+    def head(self, states: Tensor, out: Tensor) -> Tensor:  # out: [num_states, vocab_size], float32
+        ...

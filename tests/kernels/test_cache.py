@@ -1,0 +1,50 @@
+import pytest
+import torch
+from kernel_cases import DTYPES, TRITON, TWINS, assert_close, make_batch, randn
+
+from tokenmill.kernels.attention_settings import AttentionSettings
+
+ITEMS = [(0, 21), (37, 1), (5, 3)]
+SETTINGS = AttentionSettings(1.0, key_scale=0.01, value_scale=30.0)  # some overflow e4m3, and some are subnormal in it
+CACHE_DTYPES = [None, torch.float8_e4m3fn, torch.float8_e5m2]
+
+
+def assert_caches_agree(got, expected):
+    dtype, got, expected = got.dtype, got.float(), expected.float()
+    assert torch.equal(got.isnan(), expected.isnan())
+    got, expected = got.nan_to_num(), expected.nan_to_num()
+    if dtype.itemsize > 1:
+        assert_close(got, expected, dtype)
+    else:  # a few values lie so near a tie that they round the other way
+        assert (got != expected).float().mean() < 0.01
+        torch.testing.assert_close(got, expected, rtol=0.26, atol=0.01)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("cache_dtype", CACHE_DTYPES)
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads", "head_dim", "normed", "rotates"),
+    [(9, 3, 64, False, True), (4, 2, 80, True, True), (2, 2, 6, False, False)],
+)
+def test_rotate_and_cache(dtype, cache_dtype, num_heads, num_kv_heads, head_dim, normed, rotates):
+    batch, cache = make_batch(ITEMS, num_heads, (2, num_kv_heads, head_dim), dtype, cache_dtype=cache_dtype)
+    TWINS.locate_tokens(batch)
+    qkv, twin_cache = randn(len(batch.slots), num_heads + 2 * num_kv_heads, head_dim, dtype=dtype), cache.clone()
+    norms = randn(2, head_dim, dtype=dtype) if normed else None
+    rest = randn(64, head_dim) if rotates else None, batch, SETTINGS, norms, 0.1
+    expected = TWINS.rotate_and_cache(qkv.clone(), twin_cache, *rest)
+    assert_close(TRITON.rotate_and_cache(qkv, cache, *rest), expected, dtype)
+    assert_caches_agree(cache, twin_cache)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("cache_dtype", CACHE_DTYPES[:2])
+def test_cache_latent(dtype, cache_dtype):
+    batch, cache = make_batch(ITEMS, 6, (1, 1, 60), dtype, cache_dtype=cache_dtype)
+    TWINS.locate_tokens(batch)
+    heads, latents = randn(len(batch.slots), 6 * 20 + 60, dtype=dtype).split([6 * 20, 60], dim=1)
+    tails, twin_cache = heads.unflatten(1, (6, 20))[..., 8:], cache.clone()
+    rest = randn(64, 12), batch, SETTINGS, randn(48, dtype=dtype), 0.1
+    expected = TWINS.cache_latent(tails, latents, twin_cache, *rest)
+    assert_close(TRITON.cache_latent(tails, latents, cache, *rest)[..., 48:], expected[..., 48:], dtype)
+    assert_caches_agree(cache, twin_cache)
