@@ -6,9 +6,10 @@ import sys
 
 import pytest
 import torch
-from support import SMOL, embed, greedy, random_ids, reference_greedy, start, tokens_of
+from support import DEEPSEEK, SMOL, embed, greedy, random_ids, reference_greedy, save_tiny, start, tokens_of
 
 from tokenmill import SamplingParams
+from tokenmill.kernels.interface import Kernels
 from tokenmill.worker import start as worker_start
 
 pytest.importorskip("triton")
@@ -22,6 +23,18 @@ def test_the_engine_on_tritons_kernels(tiny, tiny_llm, monkeypatch):
     params = [greedy(4), greedy(3, repetition_penalty=2), SamplingParams(seed=1, top_p=0.8, top_k=9, max_tokens=5)]
     got = tokens_of(start(tiny.folder, max_num_batched_tokens=64).generate(prompts, params))
     assert got == tokens_of(tiny_llm.generate(prompts, params))
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_experts_and_latent_attention_on_tritons_kernels(tmp_path, cache, monkeypatch):
+    from tokenmill.kernels.gpu.interface import TritonKernels
+
+    save_tiny(tmp_path, "deepseek_v3", **DEEPSEEK)
+    prompts, results = [random_ids(30, 0), [7]], []
+    for kernels in (Kernels, TritonKernels):
+        monkeypatch.setattr(worker_start, "choose_kernels", lambda device, kernels=kernels: kernels())
+        results.append(tokens_of(start(tmp_path, kv_cache_dtype=cache).generate(prompts, [greedy(2), greedy(3)])))
+    assert results[0] == results[1]
 
 
 @pytest.mark.gpu

@@ -119,7 +119,9 @@ def test_a_transformers_4_config_and_overrides_load_alike(tmp_path):
     assert_matches(start_for_logits(tmp_path, rope_theta=500, hf_overrides={"rope_scaling": scaling}), tiny.model)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize(
+    "model_type", ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text", "mixtral"]
+)
 def test_keys_left_out_of_a_config_mean_what_they_mean_to_transformers(model_type, tmp_path):
     save_tiny(tmp_path, model_type)
     config = json.loads((tmp_path / "config.json").read_text())

@@ -1,11 +1,13 @@
 """Each weight format, written here from its definition, against transformers on the weights that it stands for."""
 
+import copy
 import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
-from support import greedy, random_ids, reference_logits, save_tiny, start
+from safetensors.torch import load_file, save_file
+from support import DEEPSEEK, greedy, random_ids, reference_logits, save_tiny, start
+from transformers import AutoModelForCausalLM
 
 from tokenmill import ConfigError
 
@@ -107,6 +109,26 @@ def save_quantized(folder, name, model_type="qwen2", changes=()):
     return model
 
 
+def save_quantized_experts(folder, name):
+    """Likewise, for DeepSeek. transformers stores experts apart, but fuses them in memory, so it reads a file too."""
+    save_tiny(folder, "deepseek_v3", **DEEPSEEK | {"qk_nope_head_dim": 16})
+    (settings, quantize), path = FORMATS[name], folder / "model.safetensors"
+    dense, tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}, {}
+    for key, tensor in dense.items():
+        if "_proj" in key:
+            dense[key], stored = quantize(tensor.shape)
+            tensors |= {key.replace("weight", part): each.contiguous() for part, each in stored.items()}
+        else:
+            tensors[key] = tensor
+    save_file(dense, path)
+    model = copy.deepcopy(AutoModelForCausalLM.from_pretrained(folder))
+    path.unlink()
+    save_file(tensors, path)
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return model
+
+
 def distance(llm, model):
     """Return the largest error in the log-probabilities of a prefill, and of the decoding after it."""
     [result] = llm.generate(PROMPT, greedy(5, logprobs=0, prompt_logprobs=0), use_tqdm=False)
@@ -128,6 +150,37 @@ def test_each_format_means_what_its_definition_says(name, tmp_path):
 def test_formats_in_sixteen_bits_on_fused_projections(name, dtype, tmp_path):
     model = save_quantized(tmp_path, name, "phi3")
     assert distance(start(tmp_path, dtype=dtype), model).median() < (0.01 if dtype == "float16" else 0.06)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_for_experts_and_latent_attention(name, tmp_path):
+    model = save_quantized_experts(tmp_path, name)
+    llm = start(tmp_path, max_num_batched_tokens=70, quantization="moe_wna16" if name == "awq" else None)
+    assert distance(llm, model).max() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["gptq-asymmetric-act-order", "fp8-block"])
+def test_quantized_experts_in_sixteen_bits(name, dtype, tmp_path):
+    model = save_quantized_experts(tmp_path, name)
+    assert distance(start(tmp_path, dtype=dtype), model).median() < (0.01 if dtype == "float16" else 0.06)
+
+
+def test_fp8_on_load_for_experts(tmp_path):
+    model = save_tiny(tmp_path, "mixtral").model
+    assert 0.005 < distance(start(tmp_path, quantization="fp8"), model).median() < 0.3
+
+
+@pytest.mark.parametrize("name", ["gptq", "w8a16", "fp8-block"])
+def test_made_up_weights_are_quantized_too(name, tmp_path):
+    save_quantized(tmp_path, name)
+    plain = start(tmp_path, load_format="dummy", hf_overrides={"quantization_config": None})
+    logprobs = [
+        torch.tensor([each[token].logprob for each, token in zip(result.prompt_logprobs[1:], PROMPT[1:], strict=True)])
+        for llm in (plain, start(tmp_path, load_format="dummy"))
+        for result in llm.generate(PROMPT, greedy(1, prompt_logprobs=0))
+    ]
+    assert 1e-4 < (logprobs[0] - logprobs[1]).abs().median() < 0.5
 
 
 def test_fp8_on_load_rounds_a_little(tiny):

@@ -96,7 +96,7 @@ class Frontend:
     @functools.cached_property
     def _recipe(self) -> PoolingRecipe:
         try:
-            return read_pooling_recipe(self.config.engine.source)
+            return read_pooling_recipe(self.config.engine.source, self.info.is_encoder)
         except ConfigError as error:  # the model may still generate
             raise InvalidRequestError(str(error), "model") from error
 
@@ -143,7 +143,9 @@ class Frontend:
         one_step = SamplingParams(
             temperature=0, max_tokens=1, detokenize=False, truncate_prompt_tokens=params.truncate_prompt_tokens
         )
-        return self.prepare(request_id, prompt, one_step, priority, tokenization, pooling=self._recipe.pooling)
+        return self.prepare(
+            request_id, self._recipe.adapt(prompt), one_step, priority, tokenization, pooling=self._recipe.pooling
+        )
 
     def embedding_of(self, request: Request, params: PoolingParams) -> EmbeddingRequestOutput:
         if request.pooled is None:

@@ -15,6 +15,7 @@ from tokenmill.core.model_files import fetch, read_json, read_json_value
 
 Vector = NDArray[np.float32]
 
+_TEXT_SETTINGS = "sentence_bert_config.json"
 _MODES: dict[str, Pooling] = {"lasttoken": "last", "cls": "first", "mean": "mean", "max": "max"}
 _OLD_MODE_KEYS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _ACTIVATIONS: dict[str, Callable[[Vector], Vector]] = {"Identity": lambda vector: vector, "Tanh": np.tanh}
@@ -29,11 +30,17 @@ class _Dense:
 
 @dataclass(frozen=True)
 class PoolingRecipe:
-    """Without sentence-transformers files: the last token's hidden state, at unit length."""
+    """Without sentence-transformers files: the last token's hidden state, or an encoder's first, at unit length."""
 
-    pooling: Pooling = "last"
+    pooling: Pooling
     layers: tuple[_Dense, ...] = ()
     normalises: bool = True
+    lowers_case: bool = False
+
+    def adapt(self, prompt: Any) -> Any:
+        if self.lowers_case and isinstance(prompt, dict) and isinstance(prompt.get("prompt"), str):
+            return prompt | {"prompt": prompt["prompt"].lower()}
+        return prompt.lower() if self.lowers_case and isinstance(prompt, str) else prompt
 
     def width(self, hidden_size: int) -> int:
         return len(self.layers[-1].weight) if self.layers else hidden_size
@@ -48,11 +55,12 @@ class PoolingRecipe:
         return vector
 
 
-def read_pooling_recipe(source: ModelSource) -> PoolingRecipe:
-    path = fetch(source, ("config.json", "modules.json")) / "modules.json"
+def read_pooling_recipe(source: ModelSource, is_encoder: bool) -> PoolingRecipe:
+    path = fetch(source, ("config.json", "modules.json", _TEXT_SETTINGS)) / "modules.json"
+    pooling: Pooling = "first" if is_encoder else "last"
     if not path.exists():
-        return PoolingRecipe()
-    pooling: Pooling = "last"
+        return PoolingRecipe(pooling)
+    text_settings = read_json(file) if (file := path.with_name(_TEXT_SETTINGS)).exists() else {}
     layers, normalises = [], False
     try:
         for module in read_json_value(path):
@@ -69,7 +77,7 @@ def read_pooling_recipe(source: ModelSource) -> PoolingRecipe:
                 raise ConfigError(f"{path} names the module {kind}, which is not supported.")
     except (KeyError, TypeError, AttributeError, OSError) as error:
         raise ConfigError(f"{path} or a module that it names is incomplete ({error!r}).") from error
-    return PoolingRecipe(pooling, tuple(layers), normalises)
+    return PoolingRecipe(pooling, tuple(layers), normalises, bool(text_settings.get("do_lower_case")))
 
 
 def _read_pooling(folder: Path) -> Pooling:

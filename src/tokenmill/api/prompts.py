@@ -53,7 +53,8 @@ def read_prompt(
     fields = _fields(given)
     for key in tokenization.keys() - _TOKENIZATION_KEYS:
         raise checks.refuse("tokenization_kwargs", f"any of {', '.join(_TOKENIZATION_KEYS)}", key)
-    text, rows, kept = fields.get("prompt"), None, _kept_range(tokenization, info.max_model_len - needs_room)
+    text, rows = fields.get("prompt"), None
+    kept = _kept_range(tokenization, info.max_model_len - needs_room, "right" if info.is_encoder else "left")
     if "prompt_embeds" in fields:
         rows = embeds.check_shape(fields["prompt_embeds"], info)
         token_ids = _interleaved_ids(fields, len(rows), info)
@@ -68,6 +69,8 @@ def read_prompt(
             check_length(0, text, info)
         token_ids = tokenizer.encode(text, tokenization.get("add_special_tokens", True))
         token_ids = checks.token_ids("prompt", token_ids, info.vocab_size)
+        if info.is_encoder and tokenization.get("add_special_tokens", True) and len(token_ids[kept]) > 1:
+            token_ids = [token_ids[0], *token_ids[kept][1:-1], token_ids[-1]]  # it was trained with both markers
 
     token_ids = token_ids[kept]
     if not token_ids:
@@ -124,8 +127,8 @@ def _interleaved_ids(fields: dict[str, Any], length: int, info: EngineInfo) -> l
     return [token if use else EMBEDDED for token, use in zip(used, uses_id, strict=True)]
 
 
-def _kept_range(tokenization: Mapping[str, Any], longest: int) -> slice:
-    limit, side = tokenization.get("truncate_prompt_tokens"), "left"
+def _kept_range(tokenization: Mapping[str, Any], longest: int, side: str) -> slice:
+    limit = tokenization.get("truncate_prompt_tokens")
     if limit is None and tokenization.get("truncation"):  # transformers' spelling, which keeps the start
         limit, side = tokenization.get("max_length") or -1, "right"
     if limit is None:

@@ -75,3 +75,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     eos_token_ids: list[int]
     can_generate: bool = True  # a checkpoint made for embeddings may have no output layer
     capacity: Capacity
+
+    @property
+    def is_encoder(self) -> bool:
+        return not self.capacity.splits_prompts

@@ -128,7 +128,8 @@ class Metrics:
         )
         yield self._family(
             GaugeMetricFamily, "cache_config_info", "The KV cache's settings, as labels.", 1,
-            block_size=info.capacity.block_size, num_gpu_blocks=info.capacity.num_blocks, cache_dtype="auto",
+            block_size=info.capacity.block_size, num_gpu_blocks=info.capacity.num_blocks,
+            cache_dtype="fp8" if self._frontend.config.engine.kv_cache_dtype else "auto",
             enable_prefix_caching=self._frontend.config.shares_prefixes,
             gpu_memory_utilization=self._frontend.config.engine.gpu_memory_utilization,
         )  # fmt: skip
