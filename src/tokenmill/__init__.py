@@ -7,9 +7,16 @@ from tokenmill.api.llm import LLM
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
-from tokenmill.core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from tokenmill.core.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    Logprob,
+    RequestMetrics,
+    RequestOutput,
+)
 from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
-from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 from tokenmill.core.version import VERSION
 
@@ -19,6 +26,9 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLMEngine",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
     "ConfigError",
     "EmbeddingOutput",

@@ -19,14 +19,14 @@ from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.text.tokenizer import Tokenizer
 
 _MAX_NAMED_LOGPROBS = 128
-_UNSUPPORTED = ("thinking_token_budget", "use_beam_search")
+_UNSUPPORTED = ("thinking_token_budget",)
 
 
 class Admission:
     def __init__(self, config: FrontendConfig, info: EngineInfo, tokenizer: Tokenizer | None) -> None:
         self._config, self._info, self._tokenizer = config, info, tokenizer
         self._seeds = random.Random(config.seed)
-        self._ids = itertools.count()
+        self.sequence_ids = itertools.count()
         own_eos = tokenizer.hf.eos_token_id if tokenizer else None
         eos_ids = dict.fromkeys([own_eos, *info.eos_token_ids])
         self.eos_ids = [token for token in eos_ids if token is not None and 0 <= token < info.vocab_size]
@@ -58,7 +58,7 @@ class Admission:
             prompt.cache_salt.encode(errors="surrogatepass") if self._config.shares_prefixes else secrets.token_bytes()
         )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
-        ids = [next(self._ids) for _ in range(max(params.n, params.best_of or 1))]
+        ids = [next(self.sequence_ids) for _ in range(max(params.n, params.best_of or 1))]
         return [
             NewRequest(
                 id=sequence_id,

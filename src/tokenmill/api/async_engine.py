@@ -15,7 +15,7 @@ from tokenmill.api.request import Request
 from tokenmill.api.streams import Stream, Streams
 from tokenmill.core.outputs import RequestOutput
 from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
-from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.core.sampling_params import BeamSearchParams, SamplingParams, to_sampling_params
 
 _MAX_INLINE_CHARACTERS = 4096  # other prompts are prepared on a thread, so that they do not stall the event loop
 
@@ -62,6 +62,12 @@ class AsyncLLMEngine:
         with contextlib.closing(self._open(request)) as stream:
             async for [(_, output)] in stream:
                 yield output
+
+    def beam_search(
+        self, prompt: PromptType, request_id: str, params: BeamSearchParams, lora_request: object = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Stream a single output, which holds the best sequences."""
+        return self.generate(prompt, to_sampling_params(params), request_id, lora_request)
 
     async def encode(
         self, prompt: PromptType, pooling_params: PoolingParams, request_id: str, *, priority: int = 0

@@ -10,6 +10,7 @@ import numpy as np
 
 from tokenmill.api.admission import Admission
 from tokenmill.api.args import EngineArgs
+from tokenmill.api.beams import BeamSearch
 from tokenmill.api.client import STOPPED, EngineClient, ProcessClient, ThreadClient, has_gpu
 from tokenmill.api.logits_processors import LogitsProcessors
 from tokenmill.api.pooling import PoolingRecipe, read_pooling_recipe
@@ -26,12 +27,14 @@ from tokenmill.core.messages import (
     Command,
     Died,
     FinishReason,
+    NewRequest,
     Pooling,
     Ready,
     Report,
     ResetPrefixCache,
     Start,
     Stats,
+    Update,
 )
 from tokenmill.core.model_files import fetch, fetch_weights, read_json
 from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
@@ -126,7 +129,12 @@ class Frontend:
         structure = params.structured_outputs or params.guided_decoding
         grammar = self._structured.grammar(structure, self.reasoning_after(parsed.token_ids)) if structure else None
         sequences = self._admission.sequences(parsed, params, priority, grammar, pooling)
-        return Request(request_id, parsed, params, sequences, self.tokenizer, self._admission.primary_eos, markers)
+        kind = BeamSearch if params.use_beam_search else Request
+        request = kind(request_id, parsed, params, sequences, self.tokenizer, self._admission.primary_eos, markers)
+        if isinstance(request, BeamSearch):
+            ids, mode = self._admission.sequence_ids, self.config.engine.logprobs_mode
+            request.start(ids, self.info.vocab_size, mode, self._structured.mask_after)
+        return request
 
     def prepare_pooling(
         self,
@@ -209,6 +217,8 @@ class Frontend:
                 request.error = request.error or RequestFailedError(update.error, update.is_callers_fault)
                 logger.error("Request %r failed: %r", request.id, str(request.error))
                 commands.append(self._close(request, "error"))
+            elif isinstance(request, BeamSearch):
+                commands += self._advance_search(request, update, now)
             elif request.extend(update, now).finish_reason:
                 self._forget(update.id)
                 if not update.finish_reason:
@@ -246,6 +256,14 @@ class Frontend:
         self._death = self._death or STOPPED
         self._client.close()
         self._structured.close()
+
+    def _advance_search(self, search: BeamSearch, update: Update, now: float) -> list[NewRequest]:
+        self._forget(update.id)
+        next_round = search.advance(update, now)
+        self._by_sequence.update({sequence.id: search for sequence in next_round})
+        if search.finished:
+            self._close(search, "error" if search.error else "stop")
+        return next_round
 
     def _close(self, request: Request, reason: FinishReason) -> Abort:
         """Let go of a request, and return the command that makes the engine do the same."""

@@ -7,9 +7,10 @@ import numbers
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from tokenmill.api.args import EngineArgs
+from tokenmill.api.beams import BeamSearch
 from tokenmill.api.chat_prompt import chat_prompt
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Metric, to_metrics
@@ -18,9 +19,9 @@ from tokenmill.api.prompts import PromptType
 from tokenmill.api.request import Request
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.outputs import RequestOutput
+from tokenmill.core.outputs import BeamSearchOutput, RequestOutput
 from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
-from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, to_sampling_params
 from tokenmill.text.chat import Message, check_content_format, read_chat_template
 
 
@@ -72,6 +73,26 @@ class LLM:
             )
 
         return [request.output() for request in self._run(prepare, len(all_prompts), use_tqdm)]
+
+    def beam_search(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        params: BeamSearchParams,
+        lora_request: object = None,
+        use_tqdm: bool | Callable[..., Any] = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Return each prompt's best sequences, in order."""
+        all_prompts, sampling = _list_prompts(prompts, None), to_sampling_params(params)
+        loras = _one_each("lora_request", lora_request, len(all_prompts))
+        if concurrency_limit is None:  # enough to fill the engine; more would evict each other's blocks between rounds
+            concurrency_limit = max(2 * self.frontend.info.capacity.num_rows // sampling.n, 1)
+        max_open = checks.integer("concurrency_limit", concurrency_limit, 1)
+
+        def prepare(request_id: str, index: int) -> Request:
+            return self.frontend.prepare(request_id, all_prompts[index], sampling, lora_request=loras[index])
+
+        return [cast(BeamSearch, search).beams() for search in self._run(prepare, len(all_prompts), use_tqdm, max_open)]
 
     def embed(
         self,
@@ -140,7 +161,11 @@ class LLM:
         return self.llm_engine.reset_prefix_cache()
 
     def _run(
-        self, prepare: Callable[[str, int], Request], count: int, use_tqdm: bool | Callable[..., Any]
+        self,
+        prepare: Callable[[str, int], Request],
+        count: int,
+        use_tqdm: bool | Callable[..., Any],
+        max_open: int | None = None,
     ) -> list[Request]:
         """Prepare `count` requests, each from its id and index, and run them to their end."""
 
@@ -152,21 +177,27 @@ class LLM:
                     where = f"Prompt {index}: " if count > 1 else ""
                     raise InvalidRequestError(f"{where}{error}", error.param) from error.__cause__
 
+        def wait(num_left: int) -> None:
+            while len(unfinished) > num_left:
+                changed = frontend.absorb(frontend.receive())
+                self.llm_engine.unshown.update({each.id: each for each in changed if each not in unfinished})
+                finished = unfinished.intersection(changed)
+                unfinished.difference_update(finished)
+                progress.update(len(finished), frontend.stats)
+
         frontend = self.frontend
         accepted: list[Request] = []
+        unfinished: set[Request] = set()
         with self._lock, contextlib.closing(Progress(use_tqdm, count, frontend.stats)) as progress:
             try:
                 # The engine starts on the first full step while later prompts are still being prepared.
-                for batch in _in_batches(requests(), frontend.info.capacity.max_step_tokens):
+                for batch in _in_batches(requests(), 1 if max_open else frontend.info.capacity.max_step_tokens):
+                    if max_open:
+                        wait(max_open - 1)
                     accepted += batch
                     frontend.submit(batch)
-                unfinished = set(accepted)
-                while unfinished:
-                    changed = frontend.absorb(frontend.receive())
-                    self.llm_engine.unshown.update({each.id: each for each in changed if each not in unfinished})
-                    finished = unfinished.intersection(changed)
-                    unfinished -= finished
-                    progress.update(len(finished), frontend.stats)
+                    unfinished.update(batch)
+                wait(0)
             finally:
                 frontend.abort(request.id for request in accepted)
         return accepted

@@ -9,6 +9,7 @@ from tokenmill.api.request import Request
 from tokenmill.core.errors import RequestFailedError
 from tokenmill.core.messages import Abort, EditedLogits
 from tokenmill.core.sampling_params import LogitsProcessor
+from tokenmill.engine.grammar import GrammarError
 
 _Processors = list[tuple[LogitsProcessor, bool]]  # each with whether it takes the prompt
 
@@ -48,7 +49,12 @@ class LogitsProcessors:
                 if not isinstance(logits, torch.Tensor) or logits.shape != shape:
                     got = list(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
                     raise TypeError(f"it must return a tensor of shape {list(shape)}, not {got}")
-            self._client.send([EditedLogits(sequence_id, logits.detach().float().cpu().numpy().tobytes())])
+            processed = logits.detach().float().cpu().numpy().tobytes()
+            request.see_logits(sequence_id, data, processed)
+            self._client.send([EditedLogits(sequence_id, processed)])
+        except GrammarError as error:  # a beam's
+            request.error = RequestFailedError(str(error), is_callers_fault=True)
+            self._client.send([Abort([sequence_id], error=str(error))])
         except BaseException as error:  # nothing else would see it on this thread, and the request would hang
             request.error = RequestFailedError(f"A logits processor failed: {type(error).__name__}: {error}")
             request.error.__cause__ = error

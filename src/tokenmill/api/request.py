@@ -63,6 +63,9 @@ class Request:
         self._num_unfinished -= sample.finish_reason is not None
         return sample
 
+    def see_logits(self, sequence_id: int, raw: bytes, processed: bytes) -> None:
+        """Look at exported logits, before and after the logits processors, on their thread."""
+
     def close(self, reason: FinishReason) -> None:
         for sample in self.samples.values():
             if sample.finish_reason is None:

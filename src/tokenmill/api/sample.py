@@ -1,5 +1,8 @@
 """One sample of a request, as it grows: tokens, text and log-probabilities."""
 
+import copy
+from typing import Self
+
 from tokenmill.core.messages import FinishReason, Scores, Update
 from tokenmill.core.outputs import CompletionOutput, Logprob
 from tokenmill.core.sampling_params import SamplingParams
@@ -58,6 +61,13 @@ class Sample:
                     return
         if update.finish_reason:
             self.finish(update.finish_reason)
+
+    def fork(self) -> Self:
+        """Return a copy that can grow apart from this one."""
+        twin = copy.copy(self)
+        twin.token_ids, twin._pieces, twin._logprobs = self.token_ids[:], self._pieces[:], copy.copy(self._logprobs)
+        twin._stops, twin._detokenizer = copy.copy(self._stops), self._detokenizer and self._detokenizer.fork()
+        return twin
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason, self.has_news = reason, True

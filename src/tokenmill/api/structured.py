@@ -1,5 +1,6 @@
 """Turns a request's structured-output options into the plain grammar that the engine follows."""
 
+import functools
 import threading
 
 from tokenmill.api.client import EngineClient
@@ -7,6 +8,7 @@ from tokenmill.api.translate import FrontendConfig
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.messages import Grammar, Vocabulary
 from tokenmill.core.structured_outputs import StructuredOutputsParams
+from tokenmill.engine.grammar import Guides
 from tokenmill.text.grammars import Grammars
 from tokenmill.text.reasoning import THINK_END, THINK_START, ReasoningState
 from tokenmill.text.tokenizer import Tokenizer
@@ -20,15 +22,15 @@ class StructuredOutputs:
         self._size, self._eos_ids = size, eos_ids
         self._grammars = Grammars()
         self._lock = threading.Lock()
-        self._has_shared = False
+        self._vocabulary: Vocabulary | None = None
 
     def share_vocabulary(self) -> bool:
         """Send the engine the vocabulary, once, if there is one that grammars can use. Reading it takes a second."""
         with self._lock:
-            if not self._has_shared and self._tokenizer and self._eos_ids and (text := self._tokenizer.to_json()):
-                self._client.send([Vocabulary(text, len(self._tokenizer.hf), self._size, self._eos_ids)])
-                self._has_shared = True
-        return self._has_shared
+            if not self._vocabulary and self._tokenizer and self._eos_ids and (text := self._tokenizer.to_json()):
+                self._vocabulary = Vocabulary(text, len(self._tokenizer.hf), self._size, self._eos_ids)
+                self._client.send([self._vocabulary])
+        return self._vocabulary is not None
 
     def grammar(self, params: StructuredOutputsParams, reasoning: ReasoningState) -> Grammar:
         if self._tokenizer is None or not self.share_vocabulary():
@@ -42,5 +44,18 @@ class StructuredOutputs:
         # The first piece of a marker that is spelt in several tokens would let any text through.
         return Grammar(text, is_open, start if len(start) == 1 and not is_open else [], end)
 
+    def mask_after(self, grammar: Grammar, token_ids: list[int]) -> bytes:
+        """Return one bit per token that may follow. For beams, which outlive the engine's sequences."""
+        guide = self._guides.make(grammar)
+        mask = guide.mask()  # waits until it is compiled
+        for token_id in token_ids:
+            guide.advance(token_id)
+        return guide.mask() if token_ids else mask
+
     def close(self) -> None:
         self._grammars.close()
+
+    @functools.cached_property
+    def _guides(self) -> Guides:
+        assert self._vocabulary
+        return Guides(self._vocabulary)

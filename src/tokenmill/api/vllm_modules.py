@@ -11,9 +11,16 @@ from tokenmill.api.llm import LLM
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Counter, Gauge, Metric
 from tokenmill.api.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
-from tokenmill.core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from tokenmill.core.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    Logprob,
+    RequestMetrics,
+    RequestOutput,
+)
 from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
-from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 
 
@@ -29,7 +36,10 @@ MODULES = {
     "v1.engine.llm_engine": _named(LLMEngine),
     "v1.metrics.reader": _named(Metric, Counter, Gauge),
     "entrypoints.llm": _named(LLM),
-    "sampling_params": _named(SamplingParams, RequestOutputKind, StructuredOutputsParams, GuidedDecodingParams),
+    "sampling_params": _named(
+        SamplingParams, BeamSearchParams, RequestOutputKind, StructuredOutputsParams, GuidedDecodingParams
+    ),
+    "beam_search": _named(BeamSearchOutput, BeamSearchSequence),
     "pooling_params": _named(PoolingParams),
     "outputs": _named(RequestOutput, CompletionOutput, EmbeddingRequestOutput, EmbeddingOutput),
     "inputs": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),

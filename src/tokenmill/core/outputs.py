@@ -55,3 +55,18 @@ class RequestOutput:
     num_cached_tokens: int | None = None
     kv_transfer_params: dict[str, Any] | None = None
     error: Exception | None = None  # why the finish reason is "error"
+
+
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # the prompt's, then the output's; so is the text
+    logprobs: list[dict[int, Logprob]]  # of the output
+    cum_logprob: float
+    text: str | None
+    finish_reason: str | None
+    stop_reason: int | str | None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # best first

@@ -1,6 +1,7 @@
 """The caller's description of how to generate."""
 
 import copy
+import dataclasses
 import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 
 MAX_SAMPLES = 16384
+MAX_BEAM_WIDTH = 256
+_MAX_BEAM_STOP_IDS = 256  # each is one more candidate per beam and round
 MIN_TEMPERATURE = 0.01
 
 # Called as (output_ids, logits) or (prompt_ids, output_ids, logits); returns the new logits.
@@ -78,6 +81,8 @@ class SamplingParams:
             self.logits_processors = checks.items("logits_processors", self.logits_processors, "callables")
             if not all(map(callable, self.logits_processors)):
                 raise checks.refuse("logits_processors", "a list of callables", self.logits_processors)
+        if self.use_beam_search:
+            self._check_beams()
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
@@ -120,6 +125,22 @@ class SamplingParams:
             if getattr(self, name) is not None:
                 setattr(self, name, checks.integer(name, getattr(self, name), -1))
 
+    def _check_beams(self) -> None:
+        for name in ("n", "best_of"):
+            if (width := getattr(self, name) or 1) > MAX_BEAM_WIDTH:
+                raise checks.refuse(name, f"at most {MAX_BEAM_WIDTH} in a beam search", width)
+        for name, neutral in (("top_p", (1,)), ("top_k", (0, -1)), ("min_p", (0,))):
+            if getattr(self, name) not in neutral:
+                raise checks.refuse(name, "left out of a beam search, which draws nothing", getattr(self, name))
+        self.length_penalty = checks.number("length_penalty", self.length_penalty, -10, 10)
+        if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
+            raise checks.refuse("early_stopping", 'True, False or "never"', self.early_stopping)
+        if (count := len(self.stop_token_ids or ())) > _MAX_BEAM_STOP_IDS:
+            raise checks.refuse("stop_token_ids", f"at most {_MAX_BEAM_STOP_IDS} ids in a beam search", count)
+        if any(hasattr(processor, "clone") for processor in self.logits_processors or ()):
+            message = "A logits processor with clone() has state, which cannot follow beams. Use one without state."
+            raise InvalidRequestError(message, "logits_processors")
+
     def _check_tokens(self) -> None:
         self.stop = _strings("stop", self.stop)
         self.bad_words = _strings("bad_words", self.bad_words)
@@ -135,6 +156,27 @@ class SamplingParams:
                 raise checks.refuse("allowed_token_ids", "None or a list of at least one id", [])
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
+
+
+@dataclass
+class BeamSearchParams:
+    """How to search. For other options, use SamplingParams with `use_beam_search`."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
+
+
+def to_sampling_params(params: BeamSearchParams) -> SamplingParams:
+    if not isinstance(params, BeamSearchParams):
+        raise checks.refuse("params", "a BeamSearchParams", params)
+    shared = {field.name: getattr(params, field.name) for field in dataclasses.fields(BeamSearchParams)}
+    width = checks.integer("beam_width", shared.pop("beam_width"), 1, MAX_BEAM_WIDTH)
+    return SamplingParams(n=width, use_beam_search=True, logprobs=0, **shared)
 
 
 def _strings(name: str, value: Any) -> list[str]:

@@ -1,5 +1,8 @@
 """Turns a stream of tokens into a stream of text."""
 
+import copy
+from typing import Self
+
 from tokenmill.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -41,6 +44,11 @@ class Detokenizer:
             new = whole[self._num_released :]
             self._num_released += len(new)
         return new
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._window = list(self._window)
+        return twin
 
     def flush(self) -> str:
         """Return what was held back in the hope that it would become a character."""
