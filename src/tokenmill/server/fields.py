@@ -95,6 +95,8 @@ class SamplingFields(PromptFields):
     prompt_logprobs: int | None = None
     logprob_token_ids: TokenIds | None = None
     use_beam_search: bool = False
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
     thinking_token_budget: int | None = None
     logits_processors: Annotated[list[Any], Field(max_length=0)] | None = None  # a request cannot name code to run
 

@@ -83,7 +83,7 @@ class Metrics:
             "request_prompt_tokens": len(request.prompt_token_ids),
             "request_max_num_generation_tokens": longest,
             "request_params_n": params.n,
-            "request_params_best_of": len(request.samples),
+            "request_params_best_of": max(params.n, params.best_of or 1),
             "request_params_max_tokens": params.max_tokens,
             "e2e_request_latency_seconds": (times.finished_time or 0) - times.arrival_time,
             "request_queue_time_seconds": times.time_in_queue,

@@ -103,7 +103,10 @@ class Service:
         """Start generating. `changes` are the fields of SamplingParams that the protocol spells in its own way."""
         kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
         given: Json = body.sampling() | dict(changes) | {"output_kind": kind}
-        params = SamplingParams(**{"max_tokens": default_max_tokens, **self.frontend.sampling_defaults, **given})
+        defaults = self.frontend.sampling_defaults
+        if body.use_beam_search:  # the model's advice on drawing tokens is not for a search
+            defaults = {name: defaults[name] for name in defaults.keys() & {"max_tokens", "repetition_penalty"}}
+        params = SamplingParams(**{"max_tokens": default_max_tokens, **defaults, **given})
         for name in ("n", "best_of"):
             if (count := getattr(params, name) or 1) > self.args.max_n:
                 raise checks.refuse(name, f"at most {self.args.max_n} (--max-n)", count)
