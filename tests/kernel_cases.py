@@ -29,7 +29,14 @@ def randn(*shape, dtype=torch.float32):
 
 
 def make_batch(
-    items, num_heads=4, slot_shape=(2, 2, 16), dtype=torch.float32, block_size=16, padding=3, cache_dtype=None
+    items,
+    num_heads=4,
+    slot_shape=(2, 2, 16),
+    dtype=torch.float32,
+    block_size=16,
+    padding=3,
+    cache_dtype=None,
+    num_drafts=0,
 ):
     """Return a batch of (past, count) items in scattered rows and blocks, and a cache full of NaN."""
     draw, longest = random.Random(0), max(map(sum, items)) + 1
@@ -44,11 +51,14 @@ def make_batch(
         step.counts.append(count)
         step.starts.append(past)
         step.actions.append([SAMPLE, CONTINUE, EXPORT][len(step.actions) % 3])
+        if num_drafts and count == 1 + num_drafts:
+            step.drafting.append(len(step.actions) - 1)
+            step.actions[-1], step.num_drafts = SAMPLE, num_drafts
     rows = Rows(len(items) + 2, longest, block_size, 100, DEVICE)
     rows.update(step)
     cache = torch.full((num_blocks * block_size, *slot_shape), torch.nan, dtype=cache_dtype or dtype, device=DEVICE)
-    shape = Shape(sum(step.counts) + padding, len(items) + padding, max(step.counts) == 1)
-    inputs = StepInputs(shape, rows.tables, block_size, TRITON.attention_work(num_heads, cache, dtype))
+    shape = Shape(sum(step.counts) + padding, step.first_draws()[-1] + padding, max(step.counts) == 1)
+    inputs = StepInputs(shape, rows.tables, block_size, TRITON.attention_work(num_heads, cache, dtype, 1 + num_drafts))
     inputs.write(step, shape)
     return inputs.batch(shape), cache
 

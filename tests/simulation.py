@@ -1,11 +1,12 @@
 """A device without a model. Each cache slot holds a digest of the prefix that it was computed from."""
 
+import random
 import zlib
 from collections import deque
 
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.messages import EMBEDDED, Scores
-from tokenmill.core.step import EXPORT, SAMPLE, StepResult
+from tokenmill.core.step import DISCARDED, EXPORT, SAMPLE, StepResult
 
 POISON = 7  # a token that makes the step fail
 
@@ -39,6 +40,7 @@ class SimulatedExecutor:
         self.capacity, self.cache, self.rows, self.results = capacity, {}, {}, deque()
         self.num_computed = 0
         self.fails_late = False
+        self._luck = random.Random(0)
 
     def submit(self, step):
         assert len(self.results) < self.capacity.max_steps_in_flight
@@ -64,6 +66,7 @@ class SimulatedExecutor:
             raise ZeroDivisionError("an earlier step failed")
         assert 0 < sum(step.counts) <= self.capacity.max_step_tokens
         assert len(set(step.rows)) == len(step.rows)
+        assert not step.drafting or step.first_draws()[-1] <= self.capacity.drafting.max_draws
         for start in step.new_rows:
             assert 0 <= start.row < self.capacity.num_rows
             embeds = iter(start.embeds or b"")
@@ -76,7 +79,10 @@ class SimulatedExecutor:
         result, written = StepResult([]), set()
         for item, (row, count, action) in enumerate(zip(step.rows, step.counts, step.actions, strict=True)):
             inputs, blocks, length, seed = self.rows[row]
-            assert length == step.starts[item]
+            assert length <= step.starts[item] if self.capacity.drafting else length == step.starts[item]
+            num_drafts = step.num_drafts * (item in step.drafting)
+            inputs += [(self._luck.randrange(2), None) for _ in range(num_drafts)]
+            assert length + count < self.capacity.drafting.max_length if num_drafts else True
             size, states = self.capacity.block_size, [0]
             assert all(0 <= block < self.capacity.num_blocks for block in blocks)
             for position in range(length + count):
@@ -90,10 +96,15 @@ class SimulatedExecutor:
                         raise ZeroDivisionError("poisoned")
                 assert self.cache[slot] == states[-1], "the slot holds another prefix"
             self.num_computed += count
-            self.rows[row][2] += count - (action == EXPORT)
-            result.token_ids.append(next_token(int(step.edited_logits.get(item, states[-1])), seed))
+            end = length + count - num_drafts
+            drawn = [next_token(int(step.edited_logits.get(item, states[end])), seed)]
+            while end < length + count and inputs[end][0] == drawn[-1]:
+                end += 1
+                drawn.append(next_token(states[end], seed))
+            self.rows[row][2] = end - (action == EXPORT)
+            result.token_ids += drawn + [DISCARDED] * (length + count - end)
             if action == SAMPLE:
-                inputs.append((result.token_ids[-1], None))
+                inputs[end:] = [(drawn[-1], None)]
             elif action == EXPORT:
                 result.logits[item] = b"%d" % states[-1]
             if item in step.scored_positions:

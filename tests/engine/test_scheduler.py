@@ -7,15 +7,15 @@ from collections import Counter, defaultdict
 import pytest
 from simulation import POISON, SimulatedExecutor, alone
 
-from tokenmill.core.config import Capacity
+from tokenmill.core.config import Capacity, Drafting
 from tokenmill.core.messages import EMBEDDED, Abort, EditedLogits, NewRequest, ResetPrefixCache, Sampling
 from tokenmill.engine.engine import Engine
 
 
-def make_engine(num_blocks=64, block_size=4, num_rows=8, max_step_tokens=32, depth=2):
+def make_engine(num_blocks=64, block_size=4, num_rows=8, max_step_tokens=32, depth=2, drafting=None):
     capacity = Capacity(
         num_blocks=num_blocks, block_size=block_size, num_rows=num_rows, max_step_tokens=max_step_tokens,
-        max_steps_in_flight=depth,
+        max_steps_in_flight=depth, drafting=drafting,
     )  # fmt: skip
     device = SimulatedExecutor(capacity)
     return Engine(device), device
@@ -54,7 +54,12 @@ def assert_blocks_are_accounted_for(engine):
 
 def simulate(seed):
     rng = random.Random(seed)
-    engine, device = make_engine(*(rng.randint(*span) for span in ((2, 12), (1, 4), (1, 6), (1, 16), (1, 3))))
+    sizes = [rng.randint(*span) for span in ((2, 12), (1, 4), (1, 6), (1, 16), (1, 3))]
+    drafting = Drafting(
+        max_drafts=rng.randint(1, 4), max_draws=min(sizes[2] + rng.randint(0, 12), sizes[3]),
+        max_length=sizes[0] * sizes[1], upkeep=rng.choice([0, 0.1]), adapts=False,
+    )  # fmt: skip
+    engine, device = make_engine(*sizes, drafting if seed % 2 else None)
     device.fails_late, has_faults = rng.random() < 0.5, rng.random() < 0.3
     specs = [random_request(rng, n, device.capacity, has_faults and rng.random() < 0.1) for n in range(25)]
     arrivals, aborted, edits = list(reversed(specs)), set(), []
@@ -94,14 +99,16 @@ def simulate(seed):
             assert tokens[spec.id] == expected_tokens
             assert scores[spec.id] == (expected_scores if spec.sampling.num_prompt_logprobs == 0 else [])
     failed = list(ends.values()).count("error")
-    return Counter(preempted=report.stats.num_preemptions, cached=report.stats.num_cached_tokens, failed=failed)
+    stats, accepted = report.stats, sum(report.stats.num_accepted_at)
+    drafts = {"accepted": accepted, "rejected": stats.num_draft_tokens - accepted}
+    return Counter(preempted=stats.num_preemptions, cached=stats.num_cached_tokens, failed=failed, **drafts)
 
 
 @pytest.mark.parametrize("first_seed", range(0, 600, 100))
 def test_every_request_ends_with_the_tokens_it_would_get_alone(first_seed, caplog):
     caplog.set_level(logging.CRITICAL, "tokenmill")
     seen = sum(map(simulate, range(first_seed, first_seed + 100)), Counter())
-    assert seen.keys() == {"preempted", "cached", "failed"}
+    assert seen.keys() == {"preempted", "cached", "failed", "accepted", "rejected"}
 
 
 def finishing_order(engine):

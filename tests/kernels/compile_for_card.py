@@ -44,7 +44,7 @@ for dtype, num_heads, num_kv_heads, head_dim, window in [
     (torch.bfloat16, 8, 4, 256, None),
     (torch.float32, 28, 4, 128, None),
 ]:
-    batch, cache = make_batch([(0, 20), (5, 1)], num_heads, (2, num_kv_heads, head_dim), dtype)
+    batch, cache = make_batch([(0, 20), (5, 1)], num_heads, (2, num_kv_heads, head_dim), dtype, num_drafts=4)
     qkv = cache.new_zeros(24, num_heads + 2 * num_kv_heads, head_dim)
     norms = None if window else cache.new_zeros(2, head_dim)
     settings = AttentionSettings(0.1, window, 50.0 if head_dim == 256 else None, is_causal=dtype != torch.float32)
@@ -81,6 +81,8 @@ for kind in ("int4", "int8", "fp8", "fp8-block"):
 if capability >= 89:
     quantized.round_to_fp8(torch.zeros(2, 4096, dtype=torch.bfloat16))
 TRITON.locate_tokens(batch)
+TRITON.look_up_drafts(batch, 5)
+TRITON.mask_logits(torch.zeros(2, 151936), batch.rows.long(), batch.rows)
 TRITON.advance_rows(batch, batch.rows)
 tables, rows, positions = make_rows(151936, [([1], [], Sampling())])
 TRITON.edit_logits(torch.zeros(2, 151936), rows, positions, tables)

@@ -25,11 +25,13 @@ def plain_attention(queries, entries, settings):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
 
 
-def check(items, num_heads, num_kv_heads, head_dim, dtype, block_size=16, cache_dtype=None, **options):
+def check(items, num_heads, num_kv_heads, head_dim, dtype, block_size=16, cache_dtype=None, num_drafts=0, **options):
     torch.manual_seed(0)
     settings = AttentionSettings(0.2, **options)
     slot_shape = (1 if settings.latent_rank else 2, num_kv_heads, head_dim)
-    batch, cache = make_batch(items, num_heads, slot_shape, dtype, block_size, cache_dtype=cache_dtype)
+    batch, cache = make_batch(
+        items, num_heads, slot_shape, dtype, block_size, cache_dtype=cache_dtype, num_drafts=num_drafts
+    )
     TWINS.locate_tokens(batch)
     queries = randn(len(batch.slots), num_heads + 2 * num_kv_heads, head_dim, dtype=dtype)[:, :num_heads]
     expected = []
@@ -63,6 +65,13 @@ def test_soft_cap(items, dtype):
     check(items, 4, 2, 32, dtype, cap=1.5)
 
 
+@pytest.mark.parametrize(
+    ("heads", "options"), [((8, 2, 32), {}), ((14, 1, 32), {"window": 150}), ((4, 1, 80), {"latent_rank": 64})]
+)
+def test_a_token_and_its_drafts_are_split_like_decoding(heads, options):
+    check([(318, 5), (0, 40), (200, 1), (3, 5), (127, 3)], *heads, DTYPES[-1], num_drafts=4, **options)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_in_both_directions(dtype):
     check([(0, 300), (0, 1), (0, 33)], 2, 2, 32, dtype, is_causal=False)
@@ -92,9 +101,10 @@ def test_long_contexts_and_large_batches(heads):
     st.lists(st.tuples(st.integers(0, 40000), st.integers(1, 300)), min_size=1), st.integers(1, 600), st.integers(1, 9)
 )
 def test_pieces_fit_the_room_that_graphs_keep_for_them(items, num_shares, group):
-    work = AttentionWork(group, 64, num_shares)
+    work = AttentionWork(group, 64, num_shares, max_short=1 + num_shares % 7, piece_tokens=1 + group % 4)
     starts, counts = np.array(items, np.int32).T
-    pieces, merges = work.decode(counts, counts, starts + 1)
-    assert len(pieces) <= work.max_decode(len(items))
-    assert len(merges) <= work.max_merge(len(items))
+    short = 1 + counts % work.max_short
+    pieces, merges = work.decode(counts, counts, short, starts)
+    assert len(pieces) <= work.max_decode(len(items), sum(short))
+    assert len(merges) <= work.max_merge(len(items), sum(short))
     assert len(work.prefill(counts, counts, counts + 1, starts)) <= work.max_prefill(len(items), sum(counts + 1))

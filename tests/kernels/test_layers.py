@@ -19,11 +19,56 @@ def test_locating_tokens_and_advancing_rows():
         batch.slots.fill_(7)
         kernels.locate_tokens(batch)
         kernels.advance_rows(batch, torch.tensor([41, 42, 43, -1, 45, 46, 47], dtype=torch.int32, device=DEVICE))
-        tensors = (batch.token_ids, batch.positions, batch.slots, batch.next_positions)
+        tensors = (batch.token_ids, batch.positions, batch.slots, batch.next_positions[:4])
         states.append([tensor.tolist() for tensor in (*tensors, batch.tables.length, batch.tables.token_ids)])
         assert batch.tables.length[batch.rows[:4]].tolist() == [21, 38, 304, 16]
         assert batch.tables.token_ids[batch.rows[0], 21] == 41
     assert states[0] == states[1]
+
+
+@pytest.mark.parametrize("kernels", [TWINS, TRITON], ids=["twins", "triton"])
+def test_drafts_are_accepted_up_to_the_first_that_was_not_drawn(kernels):
+    batch, _ = make_batch([(9, 4), (0, 7), (20, 4), (5, 4)], num_drafts=3)
+    rows, tokens = batch.rows[:4], batch.tables.token_ids
+    for row, past in zip(rows[[0, 2, 3]], (9, 20, 5), strict=True):
+        tokens[row, past + 1 : past + 4] = torch.tensor([1, 2, 3])
+    kernels.locate_tokens(batch)
+    assert batch.next_positions[:13].tolist() == [10, 11, 12, 13, 7, 21, 22, 23, 24, 6, 7, 8, 9]
+    drawn = torch.tensor([1, 2, 3, 4, 9, 1, 7, 3, 4, 8, 2, 3, 4, 0, 0, 0], dtype=torch.int32, device=DEVICE)
+    kernels.advance_rows(batch, drawn)
+    assert drawn[:13].tolist() == [1, 2, 3, 4, 9, 1, 7, -2, -2, 8, -2, -2, -2]
+    assert batch.tables.length[rows].tolist() == [13, 7, 22, 6]
+    assert tokens[rows, batch.tables.length[rows]][[0, 2, 3]].tolist() == [4, 7, 8]
+
+
+@pytest.mark.parametrize("kernels", [TWINS, TRITON], ids=["twins", "triton"])
+@pytest.mark.parametrize(
+    ("history", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 6, 9, 3, 7, 7, 1, 2, 3], [4, 5, 6]),  # the longest match wins
+        ([1, 2, 5, 5, 5, 1, 2, 6, 6, 6, 1, 2], [6, 6, 6]),  # then the latest
+        ([9, 1, 2, 1, 2], [1, 2, 1]),
+        ([-1, 4, 5, -1, -1, 7, 4, 6, -1, 8, -1, 4], [6, 0, 8]),  # embeddings match nothing
+        ([3, 4], [4, 4, 4]),
+        ([1, 2, 3, 4, 5, *range(10, 3000), 1, 2], [3, 4, 5]),
+    ],
+)
+def test_look_up_drafts(kernels, history, drafts):
+    batch, _ = make_batch([(3, 1), (len(history) - 1, 4)], num_drafts=3)
+    batch.tables.token_ids[batch.rows[1], : len(history)] = torch.tensor(history)
+    expected = batch.tables.token_ids.clone()
+    expected[batch.rows[1], len(history) : len(history) + 3] = torch.tensor(drafts)
+    kernels.look_up_drafts(batch, max_ngram=3)
+    assert torch.equal(batch.tables.token_ids, expected)
+
+
+def test_mask_logits():
+    logits, items = randn(5, 70), torch.tensor([3, 0], device=DEVICE)
+    masks, twin_logits = torch.randint(-(2**31), 2**31, (2, 3), dtype=torch.int32).to(DEVICE), logits.clone()
+    TRITON.mask_logits(logits, items, masks)
+    TWINS.mask_logits(twin_logits, items, masks)
+    assert torch.equal(logits, twin_logits)
+    assert logits.isinf().any(1).tolist() == [True, False, False, True, False]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -52,6 +52,12 @@ class EngineArgs:
     use_tqdm_on_load: bool = used(True, "show a progress bar while weights load")
     reasoning_parser: str | None = used(None, "deepseek_r1 or qwen3: split off <think>, and apply grammars after it")
     structured_outputs_config: dict[str, Any] | None = used(None, "JSON: disable_any_whitespace, for all schemas")
+    speculative_config: dict[str, Any] | None = used(None, "JSON: method, model, num_speculative_tokens and more")
+    speculative_model: str | None = used(None, "short for its model; [ngram] means that method")
+    num_speculative_tokens: int | None = used(None, "short for that key: the most drafts in a step")
+    ngram_prompt_lookup_max: int | None = used(None, "short for its prompt_lookup_max")
+    speculative_max_model_len: int | None = used(None, "short for its max_model_len")
+    speculative_model_quantization: str | None = used(None, "short for its quantization")
 
     # Only a server reads these.
     served_model_name: list[str] | str | None = used(None, "the names that a server answers to; by default, MODEL")
@@ -110,13 +116,7 @@ class EngineArgs:
     allowed_local_media_path: str | None = inert()
     enable_sleep_mode: bool = inert(False)
     # Other ways to the same tokens.
-    speculative_config: dict[str, Any] | None = inert()
-    speculative_model: str | None = inert()
-    num_speculative_tokens: int | None = inert()
-    ngram_prompt_lookup_max: int | None = inert()
     ngram_prompt_lookup_min: int | None = inert()
-    speculative_max_model_len: int | None = inert()
-    speculative_model_quantization: str | None = inert()
     speculative_draft_tensor_parallel_size: int | None = inert()
     speculative_disable_by_batch_size: int | None = inert()
     disable_logprobs_during_spec_decoding: bool | None = inert()

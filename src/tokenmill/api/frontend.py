@@ -85,7 +85,7 @@ class Frontend:
             self._client.close()
             raise
         self.info = ready.info
-        self.stats = Stats()
+        self.stats = Stats.at_start(self.info.capacity)
         self.requests: dict[str, Request] = {}
         self._by_sequence: dict[int, Request] = {}
         self._admission = Admission(config, self.info, self.tokenizer)

@@ -13,7 +13,7 @@ from tokenmill.api.args import EngineArgs
 from tokenmill.api.beams import BeamSearch
 from tokenmill.api.chat_prompt import chat_prompt
 from tokenmill.api.llm_engine import LLMEngine
-from tokenmill.api.metrics import Metric, to_metrics
+from tokenmill.api.metrics import Metric, Vector, to_metrics
 from tokenmill.api.progress import Progress
 from tokenmill.api.prompts import PromptType
 from tokenmill.api.request import Request
@@ -154,7 +154,7 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self.frontend.sampling_defaults)
 
-    def get_metrics(self) -> list[Metric]:
+    def get_metrics(self) -> list[Metric | Vector]:
         return to_metrics(self.frontend.stats, self._model_name)
 
     def reset_prefix_cache(self) -> bool:

@@ -20,9 +20,26 @@ class Gauge(Metric):
     """A level, as of the engine's last report."""
 
 
-def to_metrics(stats: Stats, model_name: str) -> list[Metric]:
+@dataclass(frozen=True)
+class Vector:
+    """A total for each position."""
+
+    name: str
+    labels: dict[str, str]
+    values: list[int]
+
+
+def draft_totals(stats: Stats) -> dict[str, tuple[int, str]]:
+    return {
+        "spec_decode_num_drafts": (stats.num_draft_runs, "Runs of drafts that were verified."),
+        "spec_decode_num_draft_tokens": (stats.num_draft_tokens, "Tokens drafted."),
+        "spec_decode_num_accepted_tokens": (sum(stats.num_accepted_at), "Drafted tokens that were accepted."),
+    }
+
+
+def to_metrics(stats: Stats, model_name: str) -> list[Metric | Vector]:
     labels = {"model_name": model_name, "engine": "0"}
-    return [
+    metrics: list[Metric | Vector] = [
         Gauge("vllm:num_requests_running", labels, stats.num_running),
         Gauge("vllm:num_requests_waiting", labels, stats.num_waiting),
         Gauge("vllm:kv_cache_usage_perc", labels, stats.cache_usage),
@@ -32,3 +49,7 @@ def to_metrics(stats: Stats, model_name: str) -> list[Metric]:
         Counter("vllm:prefix_cache_queries", labels, stats.num_prompt_tokens),
         Counter("vllm:prefix_cache_hits", labels, stats.num_cached_tokens),
     ]
+    if stats.num_accepted_at:
+        metrics += [Counter(f"vllm:{name}", labels, value) for name, (value, _) in draft_totals(stats).items()]
+        metrics.append(Vector("vllm:spec_decode_num_accepted_tokens_per_pos", labels, list(stats.num_accepted_at)))
+    return metrics

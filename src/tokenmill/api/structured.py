@@ -48,8 +48,7 @@ class StructuredOutputs:
         """Return one bit per token that may follow. For beams, which outlive the engine's sequences."""
         guide = self._guides.make(grammar)
         mask = guide.mask()  # waits until it is compiled
-        for token_id in token_ids:
-            guide.advance(token_id)
+        guide.advance(token_ids)
         return guide.mask() if token_ids else mask
 
     def close(self) -> None:

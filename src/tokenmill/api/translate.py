@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenmill.api.args import EngineArgs
 from tokenmill.core import checks
-from tokenmill.core.config import EngineConfig, LoadFormat, LogprobsMode, ModelSource, is_set
+from tokenmill.core.config import EngineConfig, LoadFormat, LogprobsMode, ModelSource, Speculation, is_set
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.text.reasoning import REASONING_PARSERS
@@ -29,6 +29,17 @@ _DEVICES = {"auto": None, "cuda": "cuda", "cuda:0": "cuda", "cpu": "cpu"}
 _QUANTIZATIONS = {"auto": None, "none": None, "gptq_marlin": "gptq", "awq_marlin": "awq"}
 _QUANTIZATIONS |= {name: name for name in ("gptq", "awq", "moe_wna16", "fp8", "fbgemm_fp8", "compressed-tensors")}
 _CACHE_DTYPES = {"auto": None, "fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+_DRAFTERS: dict[str, Any] = {"auto": None, "deepseek_mtp": "mtp", "ngram_gpu": "ngram"}
+_DRAFTERS |= {name: name for name in ("ngram", "draft_model", "eagle3", "mtp")}
+_OLD_SPECULATIVE_FLAGS = {
+    "model": "speculative_model",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "prompt_lookup_max": "ngram_prompt_lookup_max",
+    "max_model_len": "speculative_max_model_len",
+    "quantization": "speculative_model_quantization",
+}
+_MAX_DRAFTS = 128
+_MAX_NGRAM = 32  # a longer match would hardly ever choose differently
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -106,7 +117,43 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         enforce_eager=bool(args.enforce_eager),
         logprobs_mode=_choice("logprobs_mode", args.logprobs_mode, {n: n for n in typing.get_args(LogprobsMode)}),
         show_progress=bool(args.use_tqdm_on_load),
+        speculation=_speculation(args),
     )
+
+
+def _speculation(args: EngineArgs) -> Speculation | None:
+    """What is not supported only earns a warning, since the tokens are the same without it."""
+    given = {key: getattr(args, flag) for key, flag in _OLD_SPECULATIVE_FLAGS.items()}
+    given = {key: value for key, value in given.items() if value is not None}
+    given |= {
+        key: value
+        for key, value in _json_object("speculative_config", args.speculative_config).items()
+        if value is not None
+    }
+    model, method = given.pop("model", None), str(given.pop("method", "auto")).lower()
+    if model in ("[ngram]", "ngram"):
+        model, method = None, "ngram"
+    if method not in _DRAFTERS or (model is None and method in ("auto", "draft_model", "eagle3")):
+        if method != "auto" or given:
+            logger.warning(
+                "Nothing is drafted. The methods are ngram and mtp and, given a model, draft_model and eagle3."
+            )
+        return None
+    source = _source("model", args.model, args.revision, args)
+    if model is not None and model != source.name:
+        source = _source("The model of speculative_config", model, given.pop("revision", None), args)
+    speculation = Speculation(
+        method=_DRAFTERS[method],
+        source=source,
+        quantization=_choice("quantization", given.pop("quantization", None), _QUANTIZATIONS),
+        max_drafts=checks.integer("num_speculative_tokens", given.pop("num_speculative_tokens", 4), 0, _MAX_DRAFTS),
+        max_ngram=min(checks.integer("prompt_lookup_max", given.pop("prompt_lookup_max", 5), 1), _MAX_NGRAM),
+        max_model_len=read_size("max_model_len", given.pop("max_model_len", None)),
+        adapts=bool(given.pop("adaptive", True)),
+    )
+    if given:
+        logger.info("These keys of speculative_config have no effect here: %s.", ", ".join(map(repr, given)))
+    return speculation if speculation.max_drafts else None
 
 
 def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:

@@ -9,7 +9,7 @@ from tokenmill.api.args import AsyncEngineArgs, EngineArgs
 from tokenmill.api.async_engine import AsyncLLMEngine
 from tokenmill.api.llm import LLM
 from tokenmill.api.llm_engine import LLMEngine
-from tokenmill.api.metrics import Counter, Gauge, Metric
+from tokenmill.api.metrics import Counter, Gauge, Metric, Vector
 from tokenmill.api.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from tokenmill.core.outputs import (
     BeamSearchOutput,
@@ -34,7 +34,7 @@ MODULES = {
     "engine.async_llm_engine": _named(AsyncLLMEngine),
     "v1.engine.async_llm": _named(AsyncLLM=AsyncLLMEngine),
     "v1.engine.llm_engine": _named(LLMEngine),
-    "v1.metrics.reader": _named(Metric, Counter, Gauge),
+    "v1.metrics.reader": _named(Metric, Counter, Gauge, Vector),
     "entrypoints.llm": _named(LLM),
     "sampling_params": _named(
         SamplingParams, BeamSearchParams, RequestOutputKind, StructuredOutputsParams, GuidedDecodingParams

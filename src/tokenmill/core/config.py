@@ -27,6 +27,16 @@ class ModelSource(Struct, frozen=True):
     token: str | bool | None = None
 
 
+class Speculation(Struct, frozen=True, kw_only=True):
+    method: Literal["ngram", "draft_model", "eagle3", "mtp"] | None  # None leaves it to the source's config.json
+    source: ModelSource
+    quantization: str | None
+    max_drafts: int
+    max_ngram: int
+    max_model_len: int | None
+    adapts: bool
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """The engine's settings, in one spelling. None leaves the choice to the device and the model."""
 
@@ -51,6 +61,17 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     enforce_eager: bool
     logprobs_mode: LogprobsMode
     show_progress: bool
+    speculation: Speculation | None
+
+
+class Drafting(Struct, frozen=True, kw_only=True):
+    """What the scheduler must know about a drafter."""
+
+    max_drafts: int  # for one request in one step
+    max_draws: int  # a step draws a token for each item, and one more for each draft
+    max_length: int  # of a sequence with its drafts
+    upkeep: float  # what it costs to keep the drafter's cache filled, in plain steps; 0 if it has none
+    adapts: bool
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
@@ -62,6 +83,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_step_tokens: int
     max_steps_in_flight: int
     splits_prompts: bool = True  # an encoder's prompt runs in one step, and none of it comes from the cache
+    drafting: Drafting | None = None
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

@@ -1,10 +1,10 @@
 """What the caller's side and the engine say to each other."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct
 
-from tokenmill.core.config import EngineConfig, EngineInfo
+from tokenmill.core.config import Capacity, EngineConfig, EngineInfo
 
 # Stands in a prompt's token ids where the caller gave an embedding.
 EMBEDDED = -1
@@ -138,6 +138,13 @@ class Stats(Struct, array_like=True):
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     num_generated_tokens: int = 0
+    num_draft_runs: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_at: tuple[int, ...] = ()  # by a draft's place in its run
+
+    @classmethod
+    def at_start(cls, capacity: Capacity) -> Self:
+        return cls(num_accepted_at=(0,) * capacity.drafting.max_drafts if capacity.drafting else ())
 
 
 class Report(Struct, frozen=True, tag=True):

@@ -1,5 +1,7 @@
 """What the engine and a worker say to each other."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Final
 
 from msgspec import Struct
@@ -14,6 +16,8 @@ POOL: Final = 3  # return the pooled hidden states
 
 # Drawn in place of a token when the logits hold NaN, or rule out every token.
 NO_TOKEN: Final = -1
+# In place of the tokens that were drawn after a rejected draft.
+DISCARDED: Final = -2
 
 
 class RowStart(Struct, frozen=True, kw_only=True):
@@ -42,11 +46,23 @@ class Step(Struct):
     scored_positions: dict[int, tuple[int, int]] = {}  # by item: the range whose next prompt tokens are scored
     poolings: dict[int, Pooling] = {}  # by item
     awaits_masks: bool = False  # only the forward pass may start; grammar masks follow
+    drafting: list[int] = []  # the items whose count includes `num_drafts` tokens that the drafter is to propose
+    num_drafts: int = 0
+    drafter_rests: bool = False  # its cache is left without this step's tokens
+
+    def first_draws(self) -> Sequence[int]:
+        """Return where each item's draws start, and where the last ends. An item has one, and one for each draft."""
+        if not self.drafting:
+            return range(len(self.rows) + 1)
+        counts = [1] * len(self.rows)
+        for item in self.drafting:
+            counts[item] += self.num_drafts
+        return [0, *itertools.accumulate(counts)]
 
 
 class StepResult(Struct):
-    token_ids: list[int]  # one per item; meaningful where the action was SAMPLE
-    scores: dict[int, Scores] = {}  # by item, like the rest
-    prompt_scores: dict[int, list[Scores]] = {}
+    token_ids: list[int]  # one per draw; meaningful where the action was SAMPLE
+    scores: dict[int, Scores] = {}  # by draw
+    prompt_scores: dict[int, list[Scores]] = {}  # by item, like the rest
     logits: dict[int, bytes] = {}
     pooled: dict[int, bytes] = {}

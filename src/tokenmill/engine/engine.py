@@ -1,6 +1,7 @@
 """The step loop: keeps the device fed, and settles results as they arrive."""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -18,9 +19,9 @@ from tokenmill.core.messages import (
     Update,
     Vocabulary,
 )
-from tokenmill.core.step import EXPORT, NO_TOKEN, POOL, SAMPLE, StepResult
+from tokenmill.core.step import DISCARDED, EXPORT, NO_TOKEN, POOL, SAMPLE, StepResult
 from tokenmill.engine.grammar import GrammarError, Guides
-from tokenmill.engine.request import Request
+from tokenmill.engine.request import NO_ROW, Request
 from tokenmill.engine.scheduler import Plan, Scheduler
 from tokenmill.executor.base import Executor
 
@@ -36,7 +37,8 @@ class Engine:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._capacity = executor.info.capacity
-        self._stats = Stats()
+        self._stats = Stats.at_start(self._capacity)
+        self._settled_at = 0.0
         self.scheduler = Scheduler(self._capacity, self._stats)
         self._requests: dict[int, Request] = {}
         self._arrivals = itertools.count()
@@ -128,24 +130,29 @@ class Engine:
             self._recover(plan, error)
 
     def _send_masks(self, plan: Plan) -> None:
-        masks = {}
+        step, first_draws = plan.step, plan.step.first_draws()
+        drafts = dict(zip(step.drafting, self._executor.read_drafts(), strict=True)) if step.drafting else {}
+        masks: dict[int, bytes] = {}
         for item, request in enumerate(plan.requests):
-            if request.guide and plan.step.actions[item] == SAMPLE and not request.finished:
+            if request.guide and step.actions[item] == SAMPLE and not request.finished:
                 try:
-                    masks[item] = request.guide.mask()
+                    masks.update(enumerate(request.guide.masks(drafts.get(item, [])), first_draws[item]))
                 except GrammarError as error:
                     self._finish(request, str(error), is_callers_fault=True)
-        plan.step.awaits_masks = False
+        step.awaits_masks = False
         self._executor.submit_masks(masks)
 
     def _settle(self, plan: Plan, result: StepResult) -> None:
+        if self.scheduler.draft_length:
+            self._count_drafts(plan, result)
         for item, scores in result.prompt_scores.items():
             plan.requests[item].prompt_scores += scores
+        first_draws = plan.step.first_draws()
         for item, (request, action) in enumerate(zip(plan.requests, plan.step.actions, strict=True)):
             if request.finished:
                 continue
             if action == SAMPLE:
-                self._append(request, result, item)
+                self._append(request, result, range(first_draws[item], first_draws[item + 1]))
             elif action == EXPORT:
                 self._updates.append(Update(request.spec.id, [], logits=result.logits[item]))
             elif action == POOL:
@@ -153,30 +160,51 @@ class Engine:
                 self._updates.append(update)
                 self._finish(request)
 
-    def _append(self, request: Request, result: StepResult, item: int) -> None:
-        token_id = result.token_ids[item]
-        if token_id == NO_TOKEN:
-            self._retry_or_fail(request)
-            return
-        update = Update(request.spec.id, [token_id])
-        if item in result.scores:
-            update.scores = [result.scores[item]]
+    def _count_drafts(self, plan: Plan, result: StepResult) -> None:
+        assert self.scheduler.draft_length
+        step, stats, first_draws, now = plan.step, self._stats, plan.step.first_draws(), time.perf_counter()
+        num_accepted = [
+            step.num_drafts - result.token_ids[first_draws[item] : first_draws[item + 1]].count(DISCARDED)
+            for item in step.drafting
+            if not plan.requests[item].finished
+        ]
+        self.scheduler.draft_length.observe(step, now - max(self._settled_at, plan.made_at), num_accepted)
+        self._settled_at = now
+        stats.num_draft_runs += len(num_accepted)
+        stats.num_draft_tokens += len(num_accepted) * step.num_drafts
+        stats.num_accepted_at = tuple(
+            total + sum(count > place for count in num_accepted) for place, total in enumerate(stats.num_accepted_at)
+        )
+
+    def _append(self, request: Request, result: StepResult, draws: range) -> None:
+        update = Update(request.spec.id, [], [] if draws[0] in result.scores else None)
         if len(request.token_ids) == request.num_prompt_tokens:
             update.prefilled = request.prefilled()
-        request.token_ids.append(token_id)
-        request.num_drawing -= 1
-        request.edited_logits = None
-        request.is_suspect = False
-        self._stats.num_generated_tokens += 1
-        if token_id in request.stop_token_ids:
-            update.finish_reason = "stop"
-        elif len(request.token_ids) == request.max_length:
-            update.finish_reason = "length"
+        for draw in draws:
+            if (token_id := result.token_ids[draw]) < 0 or update.finish_reason:
+                break
+            update.token_ids.append(token_id)
+            request.token_ids.append(token_id)
+            if update.scores is not None:
+                update.scores.append(result.scores[draw])
+            if token_id in request.stop_token_ids:
+                update.finish_reason = "stop"
+            elif len(request.token_ids) == request.max_length:
+                update.finish_reason = "length"
+        request.num_drawing -= len(draws)
+        if request.row != NO_ROW:
+            request.num_scheduled -= len(draws) - len(update.token_ids)
+        if update.token_ids:
+            request.edited_logits, request.is_suspect = None, False
+            self._stats.num_generated_tokens += len(update.token_ids)
+            self._updates.append(update)
         if update.finish_reason:
             self._finish(request)
-        elif request.guide:
-            request.guide.advance(token_id)
-        self._updates.append(update)
+            return
+        if request.guide and update.token_ids:
+            request.guide.advance(update.token_ids)
+        if token_id == NO_TOKEN:
+            self._retry_or_fail(request)
 
     def _retry_or_fail(self, request: Request) -> None:
         # NaN at one position spoils its whole chunk, so it may have come with a prefix that another request computed.

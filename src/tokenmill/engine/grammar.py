@@ -1,5 +1,6 @@
 """Follows each request's grammar through its tokens, and says which tokens may come next."""
 
+import copy
 import functools
 import time
 from collections.abc import Callable
@@ -43,8 +44,8 @@ class Guide:
     def is_busy(self) -> bool:
         return self._mask is not None and not self._mask.done()
 
-    def advance(self, token_id: int) -> None:
-        self._unread.append(token_id)
+    def advance(self, token_ids: list[int]) -> None:
+        self._unread += token_ids
         self._mask = self._threads.submit(self._next_mask) if self.is_slow else None
 
     def mask(self) -> bytes:
@@ -55,6 +56,22 @@ class Guide:
         mask = self._next_mask()
         self._num_slow_masks += time.thread_time() - began > _SLOW_MASK_S
         return mask
+
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        """Return the next mask, and the one after each draft, for as long as the grammar allows the drafts."""
+        masks, ahead = [self.mask()], None
+        for token_id in drafts:
+            if not masks[-1][token_id // 8] >> token_id % 8 & 1:
+                break
+            if ahead is None:
+                ahead = copy.copy(self)
+                ahead._matcher, ahead._unread = self._matcher.deep_copy(), []
+            ahead._unread.append(token_id)
+            try:
+                masks.append(ahead._next_mask())
+            except GrammarError:  # the request fails only if this draft is accepted
+                masks.append(bytes(len(self._everything)))
+        return masks
 
     def cancel(self) -> None:
         if self._mask is not None:

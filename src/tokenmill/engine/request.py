@@ -28,7 +28,8 @@ class Request:
         self.num_scheduled = 0  # tokens that are in the cache, or will be once the steps in flight end
         self.num_published = 0  # blocks
 
-        self.num_drawing = 0  # tokens that steps in flight will add
+        self.num_drawing = 0  # the most tokens that steps in flight will add
+        self.has_draft_gap = False  # the drafter's cache lacks some of its tokens
         self.awaits_logits = False
         self.edited_logits: bytes | None = None
         self.distrusts_cache = False
@@ -63,6 +64,13 @@ class Request:
         """Return how many tokens could be computed now."""
         length = len(self.token_ids) + self.num_drawing
         return 0 if length >= self.max_length or self.is_waiting_for_others() else length - self.num_scheduled
+
+    def can_take_drafts(self) -> bool:
+        """Whether it decodes, has more than one token to go, and needs nothing slow between tokens."""
+        is_slow = self.spec.exports_logits or (self.guide is not None and self.guide.is_slow)
+        length = len(self.token_ids) + self.num_drawing
+        is_decoding = self.num_prompt_tokens <= self.num_scheduled == length - 1
+        return is_decoding and length + 1 < self.max_length and not is_slow and not self.has_draft_gap
 
     def action_after(self, count: int) -> int:
         if self.num_scheduled + count < len(self.token_ids) + self.num_drawing:

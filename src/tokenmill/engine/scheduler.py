@@ -9,6 +9,7 @@ from tokenmill.core.config import Capacity
 from tokenmill.core.messages import Stats
 from tokenmill.core.step import EXPORT, POOL, SAMPLE, RowStart, Step
 from tokenmill.engine.block_pool import BlockPool
+from tokenmill.engine.draft_length import DraftLength
 from tokenmill.engine.request import NO_ROW, Request
 
 
@@ -19,6 +20,7 @@ class Plan:
     budget: int  # tokens that still fit
     step: Step = field(default_factory=Step)
     requests: list[Request] = field(default_factory=list)
+    made_at: float = field(default_factory=time.perf_counter)
 
 
 class Scheduler:
@@ -32,6 +34,7 @@ class Scheduler:
         self.capacity = capacity
         self.stats = stats
         self.pool = BlockPool(capacity.num_blocks)
+        self.draft_length = DraftLength(capacity.drafting) if capacity.drafting else None
         self.running: list[Request] = []  # by rank
         self._waiting: list[Request] = []  # a heap; finished requests are dropped when they surface
         self._free_rows = list(reversed(range(capacity.num_rows)))
@@ -56,13 +59,29 @@ class Scheduler:
         self._make_room_for_priority()
         if not self._plan_suspect(plan):
             num_preemptions = self.stats.num_preemptions
+            num_able = sum(map(Request.can_take_drafts, self.running)) if self.draft_length else 0
+            if self.draft_length and self.running:
+                plan.step.num_drafts = self.draft_length.choose(len(self.running), num_able)
             self._plan_running(plan)
             # A step that had to preempt has no room for newcomers.
             while plan.budget and num_preemptions == self.stats.num_preemptions:
                 request = self._next_waiting()
                 if request is None or request.is_suspect or not self._admit(request, plan):
                     break
+            if self.draft_length and (self.draft_length.lets_drafter_rest or not num_able):
+                self._rest_drafter(plan)
         return plan if plan.requests else None
+
+    def _rest_drafter(self, plan: Plan) -> None:
+        """Spare the drafter a step that it has no use for. It still reads all prompts, since others share them."""
+        step, drafting = plan.step, self.capacity.drafting
+        if drafting and drafting.upkeep and not step.drafting and not step.new_rows:
+            step.drafter_rests = all(
+                each.num_prompt_tokens < each.num_scheduled == start + 1
+                for each, start in zip(plan.requests, step.starts, strict=True)
+            )
+            for request in plan.requests if step.drafter_rests else ():
+                request.has_draft_gap = True
 
     def _plan_suspect(self, plan: Plan) -> bool:
         """Give the step to one suspect alone, so that a second failure has an owner."""
@@ -139,8 +158,10 @@ class Scheduler:
         """Add as many of a running request's next tokens as fit."""
         step, start = plan.step, request.num_scheduled
         count = min(request.num_runnable(), plan.budget)
-        if not count:
+        if not count or not self._has_draws_left(step, 1):
             return False
+        num_drafts = step.num_drafts if step.num_drafts and self._has_room_for_drafts(request, plan) else 0
+        count += num_drafts
         while start + count > len(request.blocks) * self.capacity.block_size:
             if not self._grow(request, step):
                 return False
@@ -153,10 +174,12 @@ class Scheduler:
         plan.requests.append(request)
         plan.budget -= count
         request.num_scheduled += count
+        if num_drafts:
+            step.drafting.append(item)
         if request.spec.pooling:
             step.poolings[item] = request.spec.pooling
         if action in (SAMPLE, POOL):
-            request.num_drawing += 1
+            request.num_drawing += 1 + num_drafts
             step.awaits_masks |= request.guide is not None
             if request.edited_logits is not None:
                 step.edited_logits[item] = request.edited_logits
@@ -170,6 +193,21 @@ class Scheduler:
         if request.num_scheduled >= (request.num_published + 1) * self.capacity.block_size:
             self._publish(request)
         return True
+
+    def _has_room_for_drafts(self, request: Request, plan: Plan) -> bool:
+        """Drafts take only what is spare: nobody is preempted for them."""
+        assert self.capacity.drafting
+        count = 1 + plan.step.num_drafts
+        end = request.num_scheduled + count
+        has_blocks = end <= (len(request.blocks) + self.pool.num_free) * self.capacity.block_size
+        fits = (
+            count <= plan.budget and end < self.capacity.drafting.max_length and self._has_draws_left(plan.step, count)
+        )
+        return has_blocks and fits and request.can_take_drafts()
+
+    def _has_draws_left(self, step: Step, count: int) -> bool:
+        drafting = self.capacity.drafting
+        return not drafting or len(step.rows) + len(step.drafting) * step.num_drafts + count <= drafting.max_draws
 
     def _grow(self, request: Request, step: Step) -> bool:
         """Add a block, preempting for it if need be. Return False if `request` itself had to go."""

@@ -18,6 +18,9 @@ class LocalExecutor:
         if not step.awaits_masks:
             self.submit_masks({})
 
+    def read_drafts(self) -> list[list[int]]:
+        return self._runner.read_drafts()
+
     def submit_masks(self, masks: dict[int, bytes]) -> None:
         self._launched.append(self._runner.launch_sampling(masks))
 

@@ -22,29 +22,42 @@ class AttentionWork:
     group: int  # query heads per KV head
     tile_queries: int  # of a prefill piece
     num_shares: int  # decoding is cut about this finely, to fill the card
+    max_short: int = 1  # items of up to this many tokens, such as a token and its drafts, count as decoding
+    piece_tokens: int = 1  # and a piece takes this many of them
 
-    def max_decode(self, num_items: int) -> int:
-        return min(num_items + self.num_shares, num_items * MAX_SPLITS)
+    def max_decode(self, num_items: int, num_tokens: int) -> int:
+        num_runs = self._max_runs(num_items, num_tokens)
+        return min(num_runs + self.num_shares, num_runs * MAX_SPLITS)
 
-    def max_merge(self, num_items: int) -> int:
-        return min(num_items, self.num_shares)
+    def max_merge(self, num_items: int, num_tokens: int) -> int:
+        return min(self._max_runs(num_items, num_tokens), self.num_shares)
 
     def max_prefill(self, num_items: int, num_tokens: int) -> int:
         return num_tokens * self.group // self.tile_queries + min(num_items, num_tokens // 2)
 
-    def decode(self, rows: Ints, firsts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
-        """Return the pieces of one-token items, and the index of the first piece of each item that is split.
+    def _max_runs(self, num_items: int, num_tokens: int) -> int:
+        return min(num_items * -(-self.max_short // self.piece_tokens), num_tokens)
 
-        `lengths` only balance the load: the kernel reads the true ones on the device.
+    def decode(self, rows: Ints, firsts: Ints, counts: Ints, starts: Ints) -> tuple[Ints, Ints]:
+        """Return the pieces of short items, and the index of the first piece of each run of tokens that is split.
+
+        `starts` only balance the load: the kernel reads the true ones on the device.
         """
+        runs = np.zeros((len(rows), PIECE_WIDTH), np.int32)
+        runs[:, 0], runs[:, 1], runs[:, 2] = rows, firsts, counts
+        if self.max_short > self.piece_tokens:
+            items, run, _ = _expand(np.arange(len(rows)), -(-counts // self.piece_tokens))
+            runs, starts = runs[items], starts[items]
+            runs[:, 3] = run * self.piece_tokens * self.group
+        lengths = starts + 1
         share = max(_MIN_SPLIT_TOKENS, -(-int(lengths.sum()) // self.num_shares))
+        runs[:, 5] = np.minimum(-(-lengths // share), MAX_SPLITS)
         order = np.argsort(-lengths)  # long pieces first, so that short ones fill the end
-        splits = np.minimum(-(-lengths[order] // share), MAX_SPLITS)
-        items, split, starts = _expand(order, splits)
-        pieces = np.zeros((len(items), PIECE_WIDTH), np.int32)
-        pieces[:, 0], pieces[:, 1], pieces[:, 2] = rows[items], firsts[items], 1
-        pieces[:, 4], pieces[:, 5] = split, np.repeat(splits, splits)
-        return pieces, starts[splits > 1]
+        splits = runs[order, 5]
+        copies, split, first_pieces = _expand(order, splits)
+        pieces = runs[copies]
+        pieces[:, 4] = split
+        return pieces, first_pieces[splits > 1]
 
     def prefill(self, rows: Ints, firsts: Ints, counts: Ints, starts: Ints) -> Ints:
         """Return the pieces of longer items: tiles of queries, each against all the keys before it."""

@@ -14,7 +14,7 @@ UNTIL_MIN_LENGTH = -1  # as a rule's prefix length: the rule holds while the row
 class RowTables:
     """The state of every running request, one row each. Integers are int32; the rest is float32."""
 
-    token_ids: Tensor  # [num_rows, max_model_len]
+    token_ids: Tensor  # [num_rows, max_model_len + 1]
     blocks: Tensor  # [num_rows, max_blocks]
     length: Tensor  # [num_rows], like all below without a shape; tokens in the cache before this step
     prompt_length: Tensor
@@ -46,17 +46,20 @@ class Batch:
     # From the host.
     rows: Tensor  # [num_items]
     ends: Tensor  # [num_items]; where each item's tokens end in the flat batch
-    last_tokens: Tensor  # [num_items]; ends - 1
+    draw_ends: Tensor  # [num_items]; an item draws after its last token or, with drafts, after each of its tokens
+    draw_rows: Tensor  # [num_draws], which is padded like num_items
+    draw_tokens: Tensor  # [num_draws]; the token in the flat batch that each draw follows
     actions: Tensor  # [num_items]; see core.step
     decode_work: Tensor  # these three are described in attention_work
     merge_work: Tensor
     prefill_work: Tensor
+    piece_tokens: int  # the most in one piece of decode_work
 
     # Derived on the device, by locate_tokens.
     token_ids: Tensor  # [num_tokens]
     positions: Tensor  # [num_tokens]
     slots: Tensor  # [num_tokens]
-    next_positions: Tensor  # [num_items]; the position of the token to draw
+    next_positions: Tensor  # [num_draws]; the position of the token to draw
 
     # What the twins work out once per step and reuse in every layer.
     memo: dict[Any, Any] = field(default_factory=dict)

@@ -14,6 +14,7 @@ class Kernels:
 
     locate_tokens = staticmethod(rows.locate_tokens)
     advance_rows = staticmethod(rows.advance_rows)
+    look_up_drafts = staticmethod(rows.look_up_drafts)
     pack_weight = staticmethod(linear.pack_weight)
     linear = staticmethod(linear.linear)
     quantized_linear = staticmethod(quantized.quantized_linear)
@@ -26,8 +27,11 @@ class Kernels:
     cache_latent = staticmethod(cache.cache_latent)
     attend = staticmethod(attention.attend)
     edit_logits = staticmethod(logit_edits.edit_logits)
+    mask_logits = staticmethod(logit_edits.mask_logits)
     sample = staticmethod(sampling.sample)
 
-    def attention_work(self, num_heads: int, cache: torch.Tensor, dtype: torch.dtype) -> AttentionWork | None:
+    def attention_work(
+        self, num_heads: int, cache: torch.Tensor, dtype: torch.dtype, max_short: int = 1
+    ) -> AttentionWork | None:
         """Return how `attend` wants a step cut up, if it does."""
         return None

@@ -31,7 +31,7 @@ class Attention:
         hidden, width, kv_width = spec.hidden_size, spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         qkv, output = named(name, spec.names.qkv, [width, kv_width, kv_width]), {f"{name}.{spec.names.output}": hidden}
         order = _ungrouped_order(spec).to(loader.device) if spec.groups_qkv else None
-        self.qkv = Linear.load(kernels, loader, spec, qkv, hidden, spec.qkv_bias, order)
+        self.qkv = Linear.load(kernels, loader, spec, qkv, spec.attention_inputs or hidden, spec.qkv_bias, order)
         self.output = Linear.load(kernels, loader, spec, output, width, spec.output_bias)
         norms = [load_gain(loader, f"{name}.{part}_norm", spec.head_dim, spec) for part in "qk" if spec.head_norms]
         self._head_norms = torch.stack(norms) if norms else None

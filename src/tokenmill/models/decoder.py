@@ -1,5 +1,6 @@
 """The one decoder. It takes embeddings, so it need not know where they came from."""
 
+import torch
 from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
@@ -52,6 +53,7 @@ class Decoder:
         self._embedding_scale = spec.embedding_scale and self.embeddings.new_tensor(spec.embedding_scale).item()
         self.layers = [Layer(kernels, loader, spec, index, rope) for index in range(spec.num_layers)]
         self.norm = Norm(kernels, loader, f"{names.prefix}.{names.norm}", spec)
+        self.taps: list[tuple[int, Tensor]] = []  # a layer, and where to leave a copy of its input for a drafter
         self.slot_shapes = [layer.attention.slot_shape for layer in self.layers]
 
     def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
@@ -61,7 +63,9 @@ class Decoder:
     def __call__(self, embeds: Tensor, caches: list[Tensor], batch: Batch) -> Tensor:
         residual = embeds
         update = None if self._positions is None else self._positions.index_select(0, batch.positions)
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            for copy in (copy for tapped, copy in self.taps if tapped == index):
+                torch.add(residual, 0 if update is None else update, out=copy[: len(residual)])
             update = layer(residual, update, cache, batch)
         return self.norm(residual, update)
 

@@ -1,5 +1,7 @@
 """Reads config.json, as transformers 4 or 5 saved it, without the seconds that importing transformers takes."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,22 @@ HfConfig = dict[str, Any]
 
 def read_hf_config(folder: Path, overrides: dict[str, Any]) -> HfConfig:
     """Return the config with `overrides` applied, in transformers 5's spelling."""
-    config = _modern(read_json(folder / "config.json"))
-    changes, rope = _modern(overrides), config["rope_parameters"]
+    config = modern(read_json(folder / "config.json"))
+    changes, rope = modern(overrides), config["rope_parameters"]
     if "rope_scaling" in overrides or "rope_type" in changes["rope_parameters"]:  # it replaces the old scaling
         rope = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     rope |= changes["rope_parameters"]
     if "factor" in rope and "rope_type" not in rope:
         raise ConfigError("The RoPE scaling has a factor but no rope_type. Name one, such as yarn.")
     return config | changes | {"rope_parameters": rope}
+
+
+@contextlib.contextmanager
+def refusing_wrong_values() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, AttributeError, LookupError, ZeroDivisionError) as error:
+        raise ConfigError(f"A value in config.json or hf_overrides has the wrong type or size: {error}") from error
 
 
 def read_eos_token_ids(folder: Path, config: HfConfig) -> list[int]:
@@ -28,7 +38,7 @@ def read_eos_token_ids(folder: Path, config: HfConfig) -> list[int]:
     return [] if eos is None else list(eos) if isinstance(eos, list) else [eos]
 
 
-def _modern(config: HfConfig) -> HfConfig:
+def modern(config: HfConfig) -> HfConfig:
     config = dict(config)
     if old_dtype := config.pop("torch_dtype", None):
         config.setdefault("dtype", old_dtype)

@@ -84,6 +84,7 @@ class DecoderSpec:
     logit_cap: float | None = None
     stores_transposed: bool = False  # projections are [num_inputs, num_outputs]
     groups_qkv: bool = False  # one projection holds each KV head's queries, key and value together
+    attention_inputs: int | None = None  # if they are wider than hidden_size
     experts: ExpertsSpec | None = None
     latent: LatentSpec | None = None
     is_encoder: bool = False  # BERT's kind: it attends both ways, and normalises after each sum

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tokenmill.api.frontend import Frontend
+from tokenmill.api.metrics import draft_totals
 from tokenmill.api.request import Request
 from tokenmill.core.log import logger
 from tokenmill.core.messages import Report, Stats
@@ -119,6 +120,13 @@ class Metrics:
             "prefix_cache_queries": (stats.num_prompt_tokens, "Tokens looked up in the prefix cache."),
             "prefix_cache_hits": (stats.num_cached_tokens, "Tokens found in the prefix cache."),
         }
+        if stats.num_accepted_at:
+            counters |= draft_totals(stats)
+            name, text = "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted drafts, by their place in a run."
+            by_place = CounterMetricFamily(name, text, labels=[*_LABELS, "position"])
+            for place, count in enumerate(stats.num_accepted_at):
+                by_place.add_metric([*self._labels, str(place)], count)
+            yield by_place
         for name, (value, text) in gauges.items():
             yield self._family(GaugeMetricFamily, name, text, value)
         for name, (value, text) in counters.items():

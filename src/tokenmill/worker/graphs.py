@@ -46,8 +46,12 @@ def _round_up(size: int, buckets: list[int]) -> int:
 class Graphs:
     """Runs stages, each a function of a shape that reads and writes only tensors at fixed addresses."""
 
-    def __init__(self) -> None:
+    def __init__(self, buckets: Buckets | None) -> None:  # None runs everything eagerly
+        self.buckets = buckets
         self._graphs: dict[tuple[str, Shape], torch.cuda.CUDAGraph] = {}
+
+    def pad(self, shape: Shape) -> Shape:
+        return self.buckets.pad(shape) if self.buckets else shape
 
     def run(self, stage: Stage, shape: Shape) -> None:
         if graph := self._graphs.get((stage.__name__, shape)):

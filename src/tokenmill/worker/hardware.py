@@ -1,11 +1,22 @@
 """Choices that follow from the hardware: the device, the dtype and the size of a step."""
 
+from typing import NamedTuple
+
 import torch
 
 from tokenmill.core.config import DType, EngineConfig
 from tokenmill.core.errors import ConfigError
 
 _MAX_ROW_TOKENS = 1 << 28  # by default, the rows' token table takes at most 1 GiB
+_ENOUGH_DRAWS = 512  # each has a row of logits, and drafts do not pay in larger steps
+
+
+class StepLimits(NamedTuple):
+    num_rows: int
+    max_tokens: int
+    max_draws: int
+    max_drafts: int
+    max_length: int
 
 
 def choose_device(config: EngineConfig) -> torch.device:
@@ -36,8 +47,9 @@ def choose_dtype(asked: DType | None, stored: str | None, device: torch.device) 
     return asked or "float32"
 
 
-def choose_step_limits(config: EngineConfig, device: torch.device, max_model_len: int) -> tuple[int, int]:
-    """Return the number of rows, and the most tokens in a step."""
+def choose_step_limits(
+    config: EngineConfig, device: torch.device, max_model_len: int, max_drafts: int, is_causal: bool
+) -> StepLimits:
     if device.type == "cpu":
         num_rows, num_tokens = 128, 512
     elif torch.cuda.get_device_properties(device).total_memory >= 70 << 30:
@@ -45,4 +57,7 @@ def choose_step_limits(config: EngineConfig, device: torch.device, max_model_len
     else:
         num_rows, num_tokens = 256, 4096
     num_rows = config.max_num_seqs or max(1, min(num_rows, _MAX_ROW_TOKENS // max_model_len))
-    return num_rows, config.max_num_batched_tokens or max(num_tokens, num_rows)
+    num_tokens = config.max_num_batched_tokens or max(num_tokens, num_rows)
+    num_tokens = num_tokens if is_causal else max(num_tokens, max_model_len)  # an encoder's prompt runs in one piece
+    max_draws = min(max(num_rows, min(num_rows * (1 + max_drafts), _ENOUGH_DRAWS)), num_tokens)
+    return StepLimits(num_rows, num_tokens, max_draws, max_drafts, max_model_len)

@@ -1,5 +1,6 @@
 """Turns a step into the tensors of a Batch, at fixed addresses that CUDA graphs can rely on."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +16,14 @@ class Shape(NamedTuple):
     """The sizes that a step is padded to."""
 
     num_tokens: int
-    num_items: int
+    num_items: int  # and draws
     decodes_only: bool
 
 
 class StepInputs:
     def __init__(self, largest: Shape, tables: RowTables, block_size: int, work: AttentionWork | None) -> None:
         self._tables, self._block_size, self._work = tables, block_size, work
+        self._single_work = work and replace(work, max_short=1, piece_tokens=1)
         self._device = tables.length.device
         self._offsets: dict[str, int] = {}
         size = 0
@@ -45,16 +47,27 @@ class StepInputs:
         ends = np.cumsum(counts, dtype=np.int32)
         host["rows"][:num_items], host["rows"][num_items:] = rows, NO_ROW
         host["ends"][:num_items], host["ends"][num_items:] = ends, ends[-1] if num_items else 0
-        host["last_tokens"][:num_items] = ends - 1
+        draw_rows, draw_tokens, draw_ends = rows, ends - 1, np.arange(1, num_items + 1)
+        if step.drafting:
+            first_draws = np.array(step.first_draws())
+            items, draw_ends = np.repeat(np.arange(num_items), np.diff(first_draws)), first_draws[1:]
+            draw_rows, draw_tokens = rows[items], (ends - draw_ends)[items].astype(np.int32)
+            draw_tokens += np.arange(len(items), dtype=np.int32)
+        num_draws = len(draw_rows)
+        host["draw_ends"][:num_items], host["draw_ends"][num_items:] = draw_ends, num_draws
+        host["draw_rows"][:num_draws], host["draw_rows"][num_draws:] = draw_rows, NO_ROW
+        host["draw_tokens"][:num_draws] = draw_tokens
         host["actions"][:num_items] = step.actions
         host["merge_work"][:] = -1
-        if self._work:
-            firsts, starts, is_single = ends - counts, np.array(step.starts, np.int32), counts == 1
-            pieces, merges = self._work.decode(rows[is_single], firsts[is_single], starts[is_single] + 1)
+        if work := self._work_for(shape):
+            items, is_short = (
+                np.stack([rows, ends - counts, counts, np.array(step.starts, np.int32)]),
+                counts <= work.max_short,
+            )
+            pieces, merges = work.decode(*items[:, is_short])
             host["decode_work"][: pieces.size], host["merge_work"][: len(merges)] = pieces.ravel(), merges
             if not shape.decodes_only:
-                is_long = ~is_single
-                pieces = self._work.prefill(rows[is_long], firsts[is_long], counts[is_long], starts[is_long])
+                pieces = work.prefill(*items[:, ~is_short])
                 host["prefill_work"][: pieces.size] = pieces.ravel()
         self._words[: len(words)].copy_(staged(words, self._device), non_blocking=True)
 
@@ -69,19 +82,23 @@ class StepInputs:
             positions=self._positions[: shape.num_tokens],
             slots=self._slots[: shape.num_tokens],
             next_positions=self._next_positions[: shape.num_items],
+            piece_tokens=work.piece_tokens if (work := self._work_for(shape)) else 1,
             memo={},
             **views,
         )
 
     def _lengths(self, shape: Shape) -> dict[str, int]:
-        lengths = dict.fromkeys(("rows", "ends", "last_tokens", "actions"), shape.num_items)
+        lengths = dict.fromkeys(("rows", "ends", "draw_ends", "draw_rows", "draw_tokens", "actions"), shape.num_items)
         lengths |= {"merge_work": 0, "decode_work": 0, "prefill_work": 0}
-        if self._work:
-            lengths["merge_work"] = self._work.max_merge(shape.num_items)
-            lengths["decode_work"] = self._work.max_decode(shape.num_items) * PIECE_WIDTH
+        if work := self._work_for(shape):
+            lengths["merge_work"] = work.max_merge(shape.num_items, shape.num_tokens)
+            lengths["decode_work"] = work.max_decode(shape.num_items, shape.num_tokens) * PIECE_WIDTH
             if not shape.decodes_only:
-                lengths["prefill_work"] = self._work.max_prefill(shape.num_items, shape.num_tokens) * PIECE_WIDTH
+                lengths["prefill_work"] = work.max_prefill(shape.num_items, shape.num_tokens) * PIECE_WIDTH
         return lengths
+
+    def _work_for(self, shape: Shape) -> AttentionWork | None:
+        return self._single_work if shape.decodes_only else self._work
 
     def _zeros(self, length: int) -> torch.Tensor:
         return torch.zeros(length, dtype=torch.int32, device=self._device)

@@ -23,7 +23,7 @@ class Rows:
         self, num_rows: int, max_model_len: int, block_size: int, vocab_size: int, device: torch.device
     ) -> None:
         widths = {
-            "token_ids": max_model_len,
+            "token_ids": max_model_len + 1,  # a drafter reads each position's next token
             "blocks": -(-max_model_len // block_size),
             "seed": 2,
             "allowed": -(-vocab_size // 32),
@@ -43,7 +43,6 @@ class Rows:
             views[name] = view.view(torch.float32) if name in _FLOATS else view
         self.tables = RowTables(**views)
         self.sampling = [Sampling()] * num_rows
-        self._allowed: list[NDArray[np.int32] | None] = [None] * num_rows
 
     def update(self, step: Step) -> None:
         """Write the step's new rows and blocks."""
@@ -55,18 +54,6 @@ class Rows:
         if changes:
             places, words = upload(np.concatenate(changes, axis=1), self._words.device)
             self._words.index_copy_(0, places, words.int())
-
-    def restrict(self, masks: dict[int, bytes]) -> None:
-        """Let these rows draw only tokens that are both in their mask and allowed by their request."""
-        if not masks:
-            return
-        words = np.stack([np.frombuffer(mask, np.int32) for mask in masks.values()])
-        for row, mask in zip(masks, words, strict=True):
-            if (allowed := self._allowed[row]) is not None:
-                mask &= allowed
-        rows = upload(np.array(list(masks)), self._words.device)
-        self.tables.allowed.index_copy_(0, rows, upload(words, self._words.device))
-        self.tables.has_allowed.index_fill_(0, rows, 1)
 
     def _start(self, start: RowStart) -> list[NDArray[np.int64]]:
         sampling = self.sampling[start.row] = start.sampling
@@ -94,11 +81,10 @@ class Rows:
         if biases:
             lists |= {"rules": rules, "rule_prefixes": prefixes}
             lists["rule_biases"] = np.array(biases, np.float32).view(np.int32)
-        self._allowed[start.row] = None
         if sampling.allowed_token_ids is not None:
             bits = np.zeros(self._layout["allowed"][1] * 32, np.bool_)
             bits[sampling.allowed_token_ids] = True
-            lists["allowed"] = self._allowed[start.row] = np.packbits(bits, bitorder="little").view(np.int32)
+            lists["allowed"] = np.packbits(bits, bitorder="little").view(np.int32)
         for name, values in lists.items():
             (offset, width), array = self._layout[name], np.asarray(values, np.int64)
             assert len(array) <= width, name

@@ -1,90 +1,88 @@
 """Runs steps on one device."""
 
-import math
+import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.step import Step, StepResult
+from tokenmill.kernels.batch import RowTables
 from tokenmill.kernels.interface import Kernels
-from tokenmill.models.base import Model
+from tokenmill.models.base import Model, SlotShape
+from tokenmill.worker.caches import Caches
+from tokenmill.worker.drafters import MakeDrafter, Workbench
 from tokenmill.worker.embeds import PromptEmbeds
 from tokenmill.worker.graphs import Buckets, Graphs, Stage
+from tokenmill.worker.hardware import StepLimits
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.pooling import Pooler
 from tokenmill.worker.rows import Rows
 from tokenmill.worker.sampler import Sampler
+from tokenmill.worker.transfer import download, mark, upload
 
 
 class Runner:
     def __init__(
-        self, config: EngineConfig, kernels: Kernels, model: Model, num_rows: int, max_step_tokens: int, length: int
-    ) -> None:
-        self._kernels, self._model, self._block_size = kernels, model, config.block_size
+        self, config: EngineConfig, kernels: Kernels, model: Model, make_drafter: MakeDrafter,
+        limits: StepLimits, uses_graphs: bool,
+    ) -> None:  # fmt: skip
+        self._config, self._kernels, self._model, self._limits = config, kernels, model, limits
         self._device, dtype = model.embeddings.device, model.embeddings.dtype
         vocab_size, hidden_size = model.embeddings.shape
-        self._cache_dtype: torch.dtype = getattr(torch, config.kv_cache_dtype) if config.kv_cache_dtype else dtype
-        self._largest = Shape(max_step_tokens, min(num_rows, max_step_tokens), False)
-        self._hidden = torch.zeros(max_step_tokens, hidden_size, dtype=dtype, device=self._device)
-        self._caches: list[Tensor] = []
-        self.allocate_cache(num_blocks=1)
-
-        self._rows = Rows(num_rows, length, config.block_size, vocab_size, self._device)
-        work = kernels.attention_work(model.num_heads, self._caches[0], dtype)
-        self._inputs = StepInputs(self._largest, self._rows.tables, config.block_size, work)
-        self._embeds = PromptEmbeds(max_step_tokens, hidden_size, dtype, self._device)
-        self._graphs = Graphs()
-        self._uses_graphs = (
-            kernels.can_be_captured
-            and model.can_be_captured
-            and self._device.type == "cuda"
-            and not config.enforce_eager
-        )
-        self._buckets = Buckets(num_rows, max_step_tokens)
+        self._largest = Shape(limits.max_tokens, limits.max_draws, False)
+        self._hidden = torch.zeros(limits.max_tokens, hidden_size, dtype=dtype, device=self._device)
+        self._rows = Rows(limits.num_rows, limits.max_length, config.block_size, vocab_size, self._device)
+        self._all_caches: list[Caches] = []
+        self._caches, self._inputs = self._equip(model.num_heads, model.slot_shapes, self._rows.tables)
+        self._embeds = PromptEmbeds(limits.max_tokens, hidden_size, dtype, self._device)
+        self._graphs = Graphs(Buckets(limits.max_draws, limits.max_tokens) if uses_graphs else None)
         self._sampler = Sampler(
-            kernels, model, self._rows, self._inputs, self._graphs, self._hidden, config.logprobs_mode
+            kernels, model, self._rows, self._inputs, self._graphs, self._hidden, limits.max_draws, config.logprobs_mode
         )
         self._pooler = Pooler(self._hidden)
-        self._step, self._sampled_shape = Step(), self._largest
+        shared = self._rows.tables, self._inputs, self._embeds, self._hidden
+        self._drafter = make_drafter(Workbench(kernels, self._graphs, self._sampler, *shared), self._equip)
+        self._step, self._shape, self._sampled_shape = Step(), self._largest, self._largest
+        self.read_drafts: Callable[[], list[list[int]]] = list
 
     @property
     def block_bytes(self) -> int:
-        return sum(map(math.prod, self._model.slot_shapes)) * self._block_size * self._cache_dtype.itemsize
+        return sum(caches.block_bytes for caches in self._all_caches)
 
     def allocate_cache(self, num_blocks: int) -> None:
-        # Left uninitialised: no kernel reads a slot before it is written, and a CPU commits pages on first use.
-        num_slots = num_blocks * self._block_size
-        self._caches = [
-            self._hidden.new_empty(num_slots, *shape, dtype=self._cache_dtype) for shape in self._model.slot_shapes
-        ]
+        for caches in self._all_caches:
+            caches.allocate(num_blocks)
+            for cache in caches if caches is not self._caches and self._device.type == "cuda" else ():
+                cache.zero_()  # a drafter that has rested reads slots that it never wrote
 
     @torch.inference_mode()
     def launch_forward(self, step: Step) -> None:
-        num_items, num_tokens = len(step.rows), sum(step.counts)
-        shape, sampled = Shape(num_tokens, num_items, num_tokens == num_items), Shape(num_items, num_items, True)
-        if self._uses_graphs:
-            shape, sampled = self._buckets.pad(shape), self._buckets.pad(sampled)
-            shape = shape._replace(num_items=max(shape.num_items, sampled.num_items))
+        num_tokens, num_draws = sum(step.counts), len(step.rows) + len(step.drafting) * step.num_drafts
+        shape = self._graphs.pad(Shape(num_tokens, num_draws, num_tokens == len(step.rows)))
+        sampled = self._graphs.pad(Shape(num_draws, num_draws, True))
+        shape = shape._replace(num_items=max(shape.num_items, sampled.num_items))
         self._rows.update(step)
         self._embeds.update(step)
         self._inputs.write(step, shape)
+        self._drafter.propose(step, sampled)
+        if step.drafting and step.awaits_masks:
+            self.read_drafts = self._export_drafts(step)
         self._graphs.run(self.forward, shape)
-        self._step, self._sampled_shape = step, sampled
+        self._step, self._shape, self._sampled_shape = step, shape, sampled
 
     @torch.inference_mode()
     def launch_sampling(self, masks: dict[int, bytes]) -> Callable[[], StepResult]:
         """Queue the rest of the step whose forward pass is launched, and return the function that waits for it."""
         step = self._step
-        self._rows.restrict({step.rows[item]: mask for item, mask in masks.items()})
         pooled = self._pooler.launch(step) if step.poolings else {}
-        read = self._sampler.launch(step, self._sampled_shape)
-        done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+        read = self._sampler.launch(step, self._sampled_shape, masks)
+        self._drafter.follow(step, self._shape)
+        wait = mark(self._device)
 
         def wait_and_read() -> StepResult:
-            if done:
-                done.synchronize()
+            wait()
             result = read()
             result.pooled = {item: vector.numpy().tobytes() for item, vector in pooled.items()}
             return result
@@ -94,33 +92,72 @@ class Runner:
     def forward(self, shape: Shape) -> None:
         batch = self._inputs.batch(shape)
         self._kernels.locate_tokens(batch)
-        looked_up = self._model.embed(batch.token_ids.clamp(min=0))
-        embeds = torch.where(batch.token_ids[:, None] < 0, self._embeds.supplied[: shape.num_tokens], looked_up)
+        embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)
         self._hidden[: shape.num_tokens] = self._model(embeds, self._caches, batch)
 
     def drain(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()
+        mark(self._device)()
 
     @torch.inference_mode()
     def rehearse(self) -> None:
         """Run steps of pure padding: that compiles every kernel, and takes as much memory as any step will."""
         self._inputs.write(Step(), self._largest)
-        self.forward(self._largest)
-        most = self._largest.num_items
-        for size in sorted({1, min(2, most), most}):  # the products have kernels for one, a few and many rows
-            for stage in self._stages():
-                stage(Shape(size, size, True))
-        for size in (2, 5, 17, 65, 257, 1025, 4097):  # quantized weights and experts have more for sizes between
-            self.forward(Shape(min(size, self._largest.num_tokens), 1, False))
-        self._sampler.rehearse_scores()
+        self._drafter.rehearse(self._largest)
+        (by_items, by_tokens), most = self._stages(), self._largest
+        # The products have kernels for one, a few and many rows. Quantized weights and experts have more between.
+        sizes = (2, 5, 17, 65, 257, 1025, 4097)
+        for stage in by_tokens:
+            for size in sorted({min(size, most.num_tokens) for size in (*sizes, most.num_tokens)}, reverse=True):
+                stage(Shape(size, min(size, most.num_items), False))
+        for stage in by_tokens + by_items:
+            for size in sorted({min(size, most.num_items) for size in (1, *sizes, most.num_items)}):
+                if size in (1, 2, most.num_items) or stage in by_items:
+                    stage(Shape(size, size, True))
+        self._sampler.rehearse()
         self.drain()
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
-        if self._uses_graphs:
-            runs = [(stage, shape) for shape in self._buckets.decode_shapes() for stage in self._stages()]
-            self._graphs.capture(runs + [(self.forward, shape) for shape in self._buckets.mixed_shapes()])
+        if buckets := self._graphs.buckets:
+            by_items, by_tokens = self._stages()
+            runs = [(stage, shape) for shape in buckets.decode_shapes() for stage in by_tokens + by_items]
+            self._graphs.capture(runs + [(stage, shape) for shape in buckets.mixed_shapes() for stage in by_tokens])
 
-    def _stages(self) -> tuple[Stage, ...]:
-        return self.forward, self._sampler.project, self._sampler.draw
+    @torch.inference_mode()
+    def time_drafter_upkeep(self) -> float:
+        """Return how long the drafter takes to read a token, over how long the target does."""
+        shape = Shape(1, 1, True)
+        self._inputs.write(Step(), shape)
+        self._drafter.rehearse(shape)
+
+        def seconds(stage: Stage) -> float:
+            self.drain()
+            began = time.perf_counter()
+            self._graphs.run(stage, shape)
+            self.drain()
+            return time.perf_counter() - began
+
+        stages = self._drafter.stages()[1]
+        return min(map(seconds, stages * 3)) / min(map(seconds, [self.forward] * 3)) if stages else 0.0
+
+    def _stages(self) -> tuple[list[Stage], list[Stage]]:
+        by_items, by_tokens = self._drafter.stages()
+        return [self._sampler.project, self._sampler.draw, *by_items], [self.forward, *by_tokens]
+
+    def _equip(self, num_heads: int, slot_shapes: list[SlotShape], tables: RowTables) -> tuple[Caches, StepInputs]:
+        config, dtype = self._config, self._hidden.dtype
+        cache_dtype = getattr(torch, config.kv_cache_dtype) if config.kv_cache_dtype else dtype
+        self._all_caches.append(caches := Caches(slot_shapes, cache_dtype, self._device, config.block_size))
+        work = self._kernels.attention_work(num_heads, caches[0], dtype, 1 + self._limits.max_drafts)
+        return caches, StepInputs(self._largest, tables, config.block_size, work)
+
+    def _export_drafts(self, step: Step) -> Callable[[], list[list[int]]]:
+        tables, rows = self._rows.tables, upload(np.array(step.rows)[step.drafting, None], self._device)
+        places = tables.length[rows] + torch.arange(1, step.num_drafts + 1, device=self._device)
+        drafts, wait = download(tables.token_ids[rows, places]), mark(self._device)
+
+        def wait_and_read() -> list[list[int]]:
+            wait()
+            return drafts.tolist()
+
+        return wait_and_read

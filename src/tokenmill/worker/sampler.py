@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from tokenmill.core.config import LogprobsMode
+from tokenmill.core.messages import Sampling
 from tokenmill.core.step import EXPORT, SAMPLE, Step, StepResult
+from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.twins.sampling import filtered_logits
 from tokenmill.models.base import Model
@@ -29,49 +31,53 @@ class Sampler:
         inputs: StepInputs,
         graphs: Graphs,
         hidden: Tensor,  # [max_step_tokens, hidden_size]: where the forward pass leaves its result
+        max_draws: int,
         mode: LogprobsMode,
     ) -> None:
         self._kernels, self._model, self._rows, self._inputs, self._graphs = kernels, model, rows, inputs, graphs
         self._hidden, self._device = hidden, hidden.device
         self._scores_are_raw, self._normalises = mode.startswith("raw"), mode.endswith("logprobs")
-        max_items = min(len(rows.sampling), len(hidden))
-        self._logits = hidden.new_empty(
-            max_items, len(model.embeddings) if model.can_generate else 1, dtype=torch.float32
+        self.logits = hidden.new_empty(
+            max_draws, len(model.embeddings) if model.can_generate else 1, dtype=torch.float32
         )
-        self._drawn = hidden.new_empty(max_items, dtype=torch.int32)
+        self._drawn = hidden.new_empty(max_draws, dtype=torch.int32)
 
     def project(self, shape: Shape) -> None:
-        last_states = self._hidden.index_select(0, self._inputs.batch(shape).last_tokens)
-        self._model.head(last_states, out=self._logits[: shape.num_items])
+        last_states = self._hidden.index_select(0, self._inputs.batch(shape).draw_tokens)
+        self._model.head(last_states, out=self.logits[: shape.num_items])
 
     def draw(self, shape: Shape) -> None:
-        batch, logits, drawn = (
-            self._inputs.batch(shape),
-            self._logits[: shape.num_items],
-            self._drawn[: shape.num_items],
-        )
-        self._kernels.edit_logits(logits, batch.rows, batch.next_positions, batch.tables)
-        self._kernels.sample(logits, batch.rows, batch.next_positions, batch.tables, drawn)
-        self._kernels.advance_rows(batch, drawn)
+        batch = self._inputs.batch(shape)
+        self._kernels.advance_rows(batch, self.draw_from_logits(batch))
 
-    def launch(self, step: Step, shape: Shape) -> Callable[[], StepResult]:
+    def draw_from_logits(self, batch: Batch) -> Tensor:
+        """Drafters draw here too: with the request's own options and noise, their tokens are likeliest to be right."""
+        logits, drawn = self.logits[: len(batch.rows)], self._drawn[: len(batch.rows)]
+        self._kernels.edit_logits(logits, batch.draw_rows, batch.next_positions, batch.tables)
+        self._kernels.sample(logits, batch.draw_rows, batch.next_positions, batch.tables, drawn)
+        return drawn
+
+    def launch(self, step: Step, shape: Shape, masks: dict[int, bytes]) -> Callable[[], StepResult]:
         """Sample a step whose forward pass is launched. Call the result once the device has caught up."""
         prompt_scores = self._score_prompts(step) if step.scored_positions else {}
         self._graphs.run(self.project, shape)
-        exported, wanted = {}, {}
+        exported, first_draws = {}, step.first_draws()
+        wanted: dict[int, Sampling] = {}
         for item, (row, action) in enumerate(zip(step.rows, step.actions, strict=True)):
             if action == EXPORT:
-                exported[item] = download(self._logits[item])
+                exported[item] = download(self.logits[first_draws[item]])
             elif action == SAMPLE and self._rows.sampling[row].num_logprobs is not None:
-                wanted[item] = self._rows.sampling[row]
+                wanted |= dict.fromkeys(range(first_draws[item], first_draws[item + 1]), self._rows.sampling[row])
         groups = group_by_request(wanted)
         indices = [upload(np.array(items), self._device) for items, _, _ in groups]
-        raw_logits = [self._logits[index] for index in indices] if self._scores_are_raw else None
+        raw_logits = [self.logits[index] for index in indices] if self._scores_are_raw else None
         for item, logits in step.edited_logits.items():
-            self._logits[item] = upload(np.frombuffer(logits, np.float32).copy(), self._device)
+            self.logits[first_draws[item]] = upload(np.frombuffer(logits, np.float32).copy(), self._device)
+        if masks:
+            self._mask(masks)
 
         self._graphs.run(self.draw, shape)
-        drawn = download(self._drawn[: len(step.rows)])
+        drawn = download(self._drawn[: first_draws[-1]])
         scores = []
         for (items, num_top, named_ids), index in zip(groups, indices, strict=True):
             source = raw_logits.pop(0) if raw_logits else self._processed_logits(index, shape)
@@ -84,14 +90,19 @@ class Sampler:
             logits={item: logits.numpy().tobytes() for item, logits in exported.items()},
         )
 
-    def rehearse_scores(self) -> None:
-        """Take as much memory as scores ever do, so that it can be measured."""
-        raw_logits = self._logits.clone()
-        logits = self._logits.new_zeros(CHUNK_ROWS, raw_logits.shape[1])
+    def rehearse(self) -> None:
+        """Compile the mask, and take as much memory as scores ever do, so that it can be measured."""
+        self._mask({0: bytes(-(-self.logits.shape[1] // 32) * 4)})
+        raw_logits = self.logits.clone()
+        logits = self.logits.new_zeros(CHUNK_ROWS, raw_logits.shape[1])
         score(logits, self._drawn.new_zeros(CHUNK_ROWS), num_top=1)
 
+    def _mask(self, masks: dict[int, bytes]) -> None:
+        words = np.stack([np.frombuffer(mask, np.int32) for mask in masks.values()])
+        self._kernels.mask_logits(self.logits, upload(np.array(list(masks)), self._device), upload(words, self._device))
+
     def _processed_logits(self, index: Tensor, shape: Shape) -> Tensor:
-        return filtered_logits(self._logits[index], self._inputs.batch(shape).rows[index], self._rows.tables)
+        return filtered_logits(self.logits[index], self._inputs.batch(shape).draw_rows[index], self._rows.tables)
 
     def _score_prompts(self, step: Step) -> dict[int, list[PendingScores]]:
         firsts = np.cumsum(step.counts) - step.counts
@@ -104,6 +115,6 @@ class Sampler:
             pending[item] = []
             for chunk, token_ids in zip(states, targets, strict=True):
                 # The copy is aligned like every other input, so that it needs no kernel of its own.
-                logits = self._model.head(chunk.clone(), out=self._logits.new_empty(len(chunk), self._logits.shape[1]))
+                logits = self._model.head(chunk.clone(), out=self.logits.new_empty(len(chunk), self.logits.shape[1]))
                 pending[item].append(score(logits, token_ids, num_top, normalise=self._normalises))
         return pending

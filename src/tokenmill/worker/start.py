@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from tokenmill.core.config import Capacity, EngineConfig, EngineInfo
+from tokenmill.core.config import Capacity, Drafting, EngineConfig, EngineInfo
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
 from tokenmill.kernels.choose import choose_kernels
@@ -12,6 +12,7 @@ from tokenmill.models.load import read_blueprint
 from tokenmill.worker.hardware import choose_device, choose_dtype, choose_step_limits
 from tokenmill.worker.memory import GIB, MemoryBudget
 from tokenmill.worker.runner import Runner
+from tokenmill.worker.speculation import choose_drafter
 
 _MAX_SLOTS = 2**31 - 1  # slots are int32
 
@@ -35,14 +36,15 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
     budget = MemoryBudget(device, config.gpu_memory_utilization)
     kernels = choose_kernels(device)
     model = blueprint.build(kernels, device, getattr(torch, dtype), budget.check_weights)
-    weight_bytes, loaded, length = budget.settle_weights(), time.perf_counter(), blueprint.max_model_len
+    length = blueprint.max_model_len
+    choice = choose_drafter(config, kernels, model, length, budget.check_weights)
+    weight_bytes, loaded = budget.settle_weights(), time.perf_counter()
 
-    num_rows, max_step_tokens = choose_step_limits(config, device, length)
-    max_slots = _MAX_SLOTS
-    if not model.is_causal:  # a prompt runs in one piece, and its cache is needed only while its step is in flight
-        max_step_tokens = max(max_step_tokens, length)
-        max_slots = 2 * (max_step_tokens + num_rows * config.block_size)
-    runner = Runner(config, kernels, model, num_rows, max_step_tokens, length)
+    limits = choose_step_limits(config, device, length, choice.max_drafts, model.is_causal)
+    # An encoder needs a prompt's cache only while its step is in flight.
+    max_slots = _MAX_SLOTS if model.is_causal else 2 * (limits.max_tokens + limits.num_rows * config.block_size)
+    can_be_captured = device.type == "cuda" and all(each.can_be_captured for each in (kernels, model, choice))
+    runner = Runner(config, kernels, model, choice.make, limits, can_be_captured and not config.enforce_eager)
     if device.type == "cuda":
         runner.rehearse()
     num_blocks = config.num_blocks or min(
@@ -53,6 +55,12 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
     runner.allocate_cache(num_blocks)
     runner.capture_graphs()
 
+    drafting = None
+    if choice.max_drafts and (asked := config.speculation):
+        drafting = Drafting(
+            max_drafts=choice.max_drafts, max_draws=limits.max_draws, adapts=asked.adapts,
+            max_length=min(length, asked.max_model_len or length), upkeep=runner.time_drafter_upkeep(),
+        )  # fmt: skip
     plans_ahead = device.type == "cuda" if config.plan_ahead is None else config.plan_ahead
     info = EngineInfo(
         device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
@@ -65,10 +73,11 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
         capacity=Capacity(
             num_blocks=num_blocks,
             block_size=config.block_size,
-            num_rows=num_rows,
-            max_step_tokens=max_step_tokens,
+            num_rows=limits.num_rows,
+            max_step_tokens=limits.max_tokens,
             max_steps_in_flight=2 if plans_ahead else 1,
             splits_prompts=model.is_causal,
+            drafting=drafting,
         ),
     )
     logger.info(

@@ -1,5 +1,6 @@
 """Copies between host and device that never make the host wait."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,3 +21,8 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 def download(tensor: Tensor) -> Tensor:
     """Start a copy to the host. It may be read once the device has got this far."""
     return tensor.clone() if tensor.is_cpu else tensor.to("cpu", non_blocking=True)
+
+
+def mark(device: torch.device) -> Callable[[], None]:
+    """Return a function that waits until the device has got this far."""
+    return torch.cuda.current_stream().record_event().synchronize if device.type == "cuda" else lambda: None

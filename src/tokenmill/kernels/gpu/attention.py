@@ -36,11 +36,11 @@ def _group(num_heads: int, cache: Tensor) -> int:
     return math.gcd(num_heads, 16) if cache.shape[1] == 1 else num_heads // cache.shape[2]
 
 
-def _decode_tiles(card: Card, cache: Tensor, dtype: torch.dtype, group: int) -> _Tiles:
+def _decode_tiles(card: Card, cache: Tensor, dtype: torch.dtype, num_queries: int) -> _Tiles:
     head_bytes = _tile_dim(cache.shape[3]) * dtype.itemsize
     if head_bytes > 1024:
         return _Tiles(16, 32, 4, 3) if _has_room(card, dtype) else _Tiles(16, 16, 4, 1)
-    return _Tiles(max(16, triton.next_power_of_2(group)), min(64, max(16, 16384 // head_bytes)), 4, 2)
+    return _Tiles(max(16, triton.next_power_of_2(num_queries)), min(64, max(16, 16384 // head_bytes)), 4, 2)
 
 
 def _prefill_tiles(card: Card, cache: Tensor, dtype: torch.dtype) -> _Tiles:
@@ -56,11 +56,12 @@ def _has_room(card: Card, dtype: torch.dtype) -> bool:
     return card.shared_bytes >= 160 << 10 and dtype.itemsize == 2
 
 
-def attention_work(num_heads: int, cache: Tensor, dtype: torch.dtype) -> AttentionWork:
+def attention_work(num_heads: int, cache: Tensor, dtype: torch.dtype, max_short: int = 1) -> AttentionWork:
     card, group = card_of(cache.device), _group(num_heads, cache)
     programs_each = _DECODE_PROGRAMS_PER_MULTIPROCESSOR // (2 if cache.shape[1] == 1 else 1)
     num_shares = triton.cdiv(card.num_multiprocessors * programs_each, num_heads // group)
-    return AttentionWork(group, _prefill_tiles(card, cache, dtype).queries, num_shares)
+    piece_tokens = min(max_short, max(1, (16 if cache.shape[3] > 256 else 32) // group))
+    return AttentionWork(group, _prefill_tiles(card, cache, dtype).queries, num_shares, max_short, piece_tokens)
 
 
 def attend(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSettings) -> Tensor:
@@ -74,19 +75,21 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSett
             queries, for_kernel(cache), out, parts, part_weights, pieces, batch.tables.length, batch.tables.blocks,
             batch.tables.blocks.stride(0), scale * math.log2(math.e), settings.value_scale, cap or None,
             queries.stride(0), num_heads // group, group, head_dim, key_dim - head_dim, batch.block_size,
-            settings.window or 0, settings.is_causal, tiles.queries, tiles.keys, _tile_dim(head_dim),
+            settings.window or 0, settings.is_causal, None if parts is None else batch.piece_tokens,
+            tiles.queries, tiles.keys, _tile_dim(head_dim),
             _tile_dim(key_dim - head_dim), num_warps=tiles.num_warps, num_stages=tiles.num_stages, **card.chaining,
         )  # fmt: skip
 
     if len(batch.prefill_work):
         run(batch.prefill_work, _prefill_tiles(card, cache, queries.dtype), None, None)
-    parts = queries.new_empty(len(batch.decode_work), num_heads, head_dim, dtype=torch.float32)
+    parts = queries.new_empty(len(batch.decode_work) * batch.piece_tokens, num_heads, head_dim, dtype=torch.float32)
     part_weights = parts.new_empty(parts.shape[:2])
-    run(batch.decode_work, _decode_tiles(card, cache, queries.dtype, group), parts, part_weights)
+    run(batch.decode_work, _decode_tiles(card, cache, queries.dtype, group * batch.piece_tokens), parts, part_weights)
     tile_dim = min(_tile_dim(head_dim), 128)
-    _merge_splits[len(batch.merge_work), num_heads, triton.cdiv(head_dim, tile_dim)](
-        parts, part_weights, out, batch.merge_work, batch.decode_work, num_heads, head_dim, tile_dim, **card.chaining
-    )
+    _merge_splits[len(batch.merge_work) * batch.piece_tokens, num_heads, triton.cdiv(head_dim, tile_dim)](
+        parts, part_weights, out, batch.merge_work, batch.decode_work, num_heads, group, head_dim, batch.piece_tokens,
+        tile_dim, **card.chaining,
+    )  # fmt: skip
     return out
 
 
@@ -97,8 +100,8 @@ def _attend(
     scale: float, value_scale: float, cap: float | None,
     QUERY_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     TAIL_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, IS_CAUSAL: tl.constexpr,
-    TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, TILE_TAIL: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PIECE_TOKENS: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr,
+    TILE_TAIL: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """With a tail, attention is latent: every KV head is the same one, and a key is its value followed by a tail."""
     NUM_HEADS: tl.constexpr = NUM_KV_HEADS * GROUP
@@ -112,6 +115,8 @@ def _attend(
     if count == 0:
         return
 
+    if parts is not None:
+        count = tl.minimum(count, first_query // GROUP + PIECE_TOKENS)
     query = first_query + tl.arange(0, TILE_QUERIES)
     column = tl.arange(0, TILE_DIM)[None, :]
     token, head = (first_token + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
@@ -158,7 +163,7 @@ def _attend(
     result = total * (value_scale / mass)[:, None]
     tl.store(out + ((token * NUM_HEADS + head) * HEAD_DIM)[:, None] + column, result, inside & (num_splits == 1))
     if parts is not None:
-        part = index * NUM_HEADS + head
+        part = (index * PIECE_TOKENS + (query - first_query) // GROUP) * NUM_HEADS + head
         tl.store(parts + (part * HEAD_DIM)[:, None] + column, result, inside & (num_splits > 1))
         tl.store(part_weights + part, peak + tl.log2(mass), is_real & (num_splits > 1))
 
@@ -216,16 +221,18 @@ def _load_heads(starts: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, dtype
 @triton.jit
 def _merge_splits(
     parts: tl.tensor, part_weights: tl.tensor, out: tl.tensor, merges: tl.tensor, pieces: tl.tensor,
-    NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILE_DIM: tl.constexpr, CHAINED: tl.constexpr,
+    NUM_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PIECE_TOKENS: tl.constexpr,
+    TILE_DIM: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, head = tl.load(merges + tl.program_id(0)), tl.program_id(1)
-    token = tl.load(pieces + first * _PIECE_WIDTH + 1, first >= 0, other=0).to(tl.int64)
-    num_splits = tl.load(pieces + first * _PIECE_WIDTH + 5, first >= 0, other=0)
+    first, head = tl.load(merges + tl.program_id(0) // PIECE_TOKENS), tl.program_id(1)
+    piece, in_piece = pieces + tl.maximum(first, 0) * _PIECE_WIDTH, tl.program_id(0) % PIECE_TOKENS
+    in_item = tl.load(piece + 3) // GROUP + in_piece
+    token, count, num_splits = (tl.load(piece + 1) + in_item).to(tl.int64), tl.load(piece + 2), tl.load(piece + 5)
     await_inputs(CHAINED)
-    if first < 0:
+    if (first < 0) | (in_item >= count):
         return
     split, column = tl.arange(0, _MAX_SPLITS)[:, None], tl.program_id(2) * TILE_DIM + tl.arange(0, TILE_DIM)[None, :]
-    part = (first + split) * NUM_HEADS + head
+    part = ((first + split) * PIECE_TOKENS + in_piece) * NUM_HEADS + head
     results = tl.load(parts + part * HEAD_DIM + column, (split < num_splits) & (column < HEAD_DIM), other=0)
     log_weights = tl.load(part_weights + part, split < num_splits, other=float("-inf"))
     weights = tl.exp2(log_weights - tl.max(log_weights))

@@ -13,6 +13,7 @@ class TritonKernels(Kernels):
 
     locate_tokens = staticmethod(rows.locate_tokens)
     advance_rows = staticmethod(rows.advance_rows)
+    look_up_drafts = staticmethod(rows.look_up_drafts)
     pack_weight = staticmethod(linear.pack_weight)
     linear = staticmethod(linear.linear)
     quantized_linear = staticmethod(quantized.quantized_linear)
@@ -25,7 +26,10 @@ class TritonKernels(Kernels):
     cache_latent = staticmethod(cache.cache_latent)
     attend = staticmethod(attention.attend)
     edit_logits = staticmethod(logit_edits.edit_logits)
+    mask_logits = staticmethod(logit_edits.mask_logits)
     sample = staticmethod(sampling.sample)
 
-    def attention_work(self, num_heads: int, cache: torch.Tensor, dtype: torch.dtype) -> AttentionWork:
-        return attention.attention_work(num_heads, cache, dtype)
+    def attention_work(
+        self, num_heads: int, cache: torch.Tensor, dtype: torch.dtype, max_short: int = 1
+    ) -> AttentionWork:
+        return attention.attention_work(num_heads, cache, dtype, max_short)

@@ -24,6 +24,16 @@ def edit_logits(logits: Tensor, rows: Tensor, positions: Tensor, tables: RowTabl
     )  # fmt: skip
 
 
+def mask_logits(logits: Tensor, items: Tensor, masks: Tensor) -> None:
+    _mask_logits[(len(items),)](logits, items, masks, logits.shape[1], num_warps=8)
+
+
+@triton.jit
+def _mask_logits(logits: tl.tensor, items: tl.tensor, masks: tl.tensor, VOCAB_SIZE: tl.constexpr) -> None:
+    item = tl.load(items + tl.program_id(0)).to(tl.int64)
+    _mask(logits + item * VOCAB_SIZE, masks + tl.program_id(0) * ((VOCAB_SIZE + 31) // 32), VOCAB_SIZE)
+
+
 @triton.jit(do_not_specialize=["num_items", "token_stride"])
 def _edit_logits(
     all_logits: tl.tensor, rows: tl.tensor, positions: tl.tensor, all_counts: tl.tensor,

@@ -75,13 +75,14 @@ def _bundle(
     """
     groups: list[list[tuple[int, int, int, int]]] = []  # position, row, first token, run length
     singles, first = [], 0
-    for row, end, length in zip(batch.rows.tolist(), batch.ends.tolist(), batch.next_positions.tolist(), strict=True):
+    pasts = batch.tables.length[batch.rows].tolist()
+    for row, end, past in zip(batch.rows.tolist(), batch.ends.tolist(), pasts, strict=True):
         if row != NO_ROW and end - first == 1:
-            singles.append((length - 1, row, first, 1))
+            singles.append((past, row, first, 1))
         elif row != NO_ROW:
             most = _MAX_QUERY_TOKENS if settings.is_causal else end - first
             groups += [
-                [(length - end + token, row, token, min(end - token, most))] for token in range(first, end, most)
+                [(past + token - first, row, token, min(end - token, most))] for token in range(first, end, most)
             ]
         first = end
     singles.sort(reverse=True)

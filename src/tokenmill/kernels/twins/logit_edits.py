@@ -24,9 +24,13 @@ def edit_logits(
             edit(logits, items, rows[items], positions[items, None], tables)
 
 
-def _mask(logits: Tensor, items: Tensor, rows: Tensor, positions: Tensor, tables: RowTables) -> None:
-    bits = tables.allowed[rows, :, None] >> torch.arange(32, dtype=torch.int32, device=rows.device) & 1
+def mask_logits(logits: Tensor, items: Tensor, masks: Tensor) -> None:  # masks: a row like `allowed` for each item
+    bits = masks[..., None] >> torch.arange(32, dtype=torch.int32, device=masks.device) & 1
     logits[items] = logits[items].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+
+def _mask(logits: Tensor, items: Tensor, rows: Tensor, positions: Tensor, tables: RowTables) -> None:
+    mask_logits(logits, items, tables.allowed[rows])
 
 
 def _apply_rules(logits: Tensor, items: Tensor, rows: Tensor, positions: Tensor, tables: RowTables) -> None:

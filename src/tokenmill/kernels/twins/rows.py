@@ -1,33 +1,61 @@
-"""Reads a step's tokens out of the rows, and writes its outcome back."""
+"""Reads a step's tokens out of the rows, and writes drafts and the step's outcome into them."""
 
 import torch
 from torch import Tensor
 
-from tokenmill.core.step import EXPORT, SAMPLE
+from tokenmill.core.step import DISCARDED, EXPORT, SAMPLE
 from tokenmill.kernels.batch import NO_ROW, NO_SLOT, Batch
 
 
 def locate_tokens(batch: Batch) -> None:
     """Fill the batch's token_ids, positions, slots and next_positions from each row's length."""
-    tables, is_real = batch.tables, batch.rows != NO_ROW
-    counts = torch.diff(batch.ends, prepend=batch.ends.new_zeros(1))
-    next_positions = torch.where(is_real, tables.length[batch.rows] + counts, 0)
+    tables, counts = batch.tables, _counts(batch.ends)
     items = torch.repeat_interleave(counts)
     num_real = len(items)
     rows = batch.rows[items]
-    positions = torch.arange(num_real, device=items.device) + (next_positions - batch.ends)[items]
+    positions = torch.arange(num_real, device=items.device) + (tables.length[batch.rows] + counts - batch.ends)[items]
     blocks = tables.blocks[rows, positions // batch.block_size]
 
-    batch.next_positions.copy_(next_positions)
     batch.token_ids.fill_(0)[:num_real] = tables.token_ids[rows, positions]
     batch.positions.fill_(0)[:num_real] = positions
     batch.slots.fill_(NO_SLOT)[:num_real] = blocks * batch.block_size + positions % batch.block_size
+    batch.next_positions.copy_(batch.positions[batch.draw_tokens] + 1)
 
 
-def advance_rows(batch: Batch, drawn: Tensor) -> None:  # drawn: [num_items]
-    """Move each row's length past the step, and append the drawn token where the action asks for one."""
-    is_real = batch.rows != NO_ROW
-    lengths = batch.next_positions - (batch.actions == EXPORT).int()
-    batch.tables.length[batch.rows[is_real]] = lengths[is_real]
-    appends = is_real & (batch.actions == SAMPLE)
-    batch.tables.token_ids[batch.rows[appends], batch.next_positions[appends]] = drawn[appends].clamp(min=0)
+def advance_rows(batch: Batch, drawn: Tensor) -> None:  # drawn: [num_draws]
+    """Move each row past its step and its accepted drafts, and append the drawn token where the action asks for one.
+
+    A draft is accepted if it is what was drawn in its place. Draws after a rejected one become DISCARDED.
+    """
+    tables, is_real, counts = batch.tables, batch.rows != NO_ROW, _counts(batch.draw_ends)
+    rows, actions, ends = batch.rows[is_real], batch.actions[is_real], batch.draw_ends[is_real]
+    last = ends - counts[is_real]
+    for offset in range(1, int(counts.max())):
+        draw = ends - counts[is_real] + offset
+        is_draft = draw < ends
+        last += is_draft & (drawn[last] == tables.token_ids[rows, batch.next_positions[last] * is_draft])
+        drawn[draw[is_draft & (draw > last)]] = DISCARDED
+    positions, appends = batch.next_positions[last], actions == SAMPLE
+    tables.length[rows] = positions - (actions == EXPORT).int()
+    tables.token_ids[rows[appends], positions[appends]] = drawn[last][appends].clamp(min=0)
+
+
+def look_up_drafts(batch: Batch, max_ngram: int) -> None:
+    """Draft what followed the row's ending when it last came up. The longest match wins, up to `max_ngram` tokens."""
+    for row, num_draws in zip(batch.rows.tolist(), _counts(batch.draw_ends).tolist(), strict=True):
+        if num_draws > 1:
+            tokens, last = batch.tables.token_ids[row], int(batch.tables.length[row])
+            places = torch.arange(last, device=tokens.device)
+            matches, scores = places >= 0, places.clone()
+            for back in range(min(max_ngram, last)):
+                matches &= (
+                    (places >= back) & (tokens[places - back] == tokens[last - back]) & (tokens[last - back] >= 0)
+                )
+                scores += matches * last
+            source = int(scores.argmax()) + 1
+            offsets = torch.arange(num_draws - 1, device=tokens.device) % (last + 1 - source)  # a short loop goes on
+            tokens[last + 1 : last + num_draws] = tokens[source + offsets].clamp(min=0)
+
+
+def _counts(ends: Tensor) -> Tensor:
+    return torch.diff(ends, prepend=ends.new_zeros(1))

@@ -1,0 +1,74 @@
+"""Loads the drafter that the configuration asks for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from tokenmill.core.config import EngineConfig, Speculation
+from tokenmill.core.errors import ConfigError
+from tokenmill.core.log import logger
+from tokenmill.core.model_files import fetch, read_json
+from tokenmill.kernels.interface import Kernels
+from tokenmill.models.base import Model
+from tokenmill.models.draft_heads import load_draft_head
+from tokenmill.models.load import read_blueprint
+from tokenmill.worker.drafters import Drafter, HeadDrafter, MakeDrafter, ModelDrafter, NgramDrafter
+
+
+@dataclass(frozen=True)
+class DrafterChoice:
+    make: MakeDrafter
+    max_drafts: int = 0
+    can_be_captured: bool = True
+
+
+def choose_drafter(
+    config: EngineConfig, kernels: Kernels, target: Model, length: int, check_fit: Callable[[int], None]
+) -> DrafterChoice:
+    asked = config.speculation
+    try:
+        method = _method(asked, config) if asked and target.can_generate else None
+        if asked is None or method is None:
+            return DrafterChoice(lambda *_: Drafter())
+        if method == "ngram":
+            return DrafterChoice(lambda bench, _: NgramDrafter(bench, asked.max_ngram), asked.max_drafts)
+        # Past its own context, a drafter only guesses less well.
+        own = replace(config, max_model_len=length, allow_long_max_model_len=True)
+        if asked.source != config.source or method != "mtp":
+            own = replace(own, source=asked.source, quantization=asked.quantization, uses_transformers=None)
+            own = own if asked.source == config.source else replace(own, hf_overrides={})
+        if method != "draft_model":
+            head = load_draft_head(own, method, kernels, target, check_fit)
+            return DrafterChoice(lambda bench, equip: HeadDrafter(bench, equip, head), asked.max_drafts)
+        model = read_blueprint(own).build(kernels, target.embeddings.device, target.embeddings.dtype, check_fit)
+        _check_vocabulary(model, target)
+    except ConfigError as error:
+        raise ConfigError(f"The drafter of speculative_config cannot be used. {error}") from error
+    return DrafterChoice(
+        lambda bench, equip: ModelDrafter(bench, equip, model), asked.max_drafts, model.can_be_captured
+    )
+
+
+def _method(asked: Speculation, config: EngineConfig) -> str | None:
+    if asked.method:
+        return asked.method
+    hf_config = read_json(fetch(asked.source, ("config.json",)) / "config.json")
+    kind = f"{hf_config.get('architectures')} {hf_config.get('model_type')}".lower()
+    if "eagle3" in kind or "draft_vocab_size" in hf_config:
+        return "eagle3"
+    if any(word in kind for word in ("eagle", "medusa", "speculator")):
+        logger.warning("%s is a kind of drafter that is not supported, so nothing is drafted.", asked.source.name)
+        return None
+    return "mtp" if asked.source == config.source and hf_config.get("num_nextn_predict_layers") else "draft_model"
+
+
+def _check_vocabulary(model: Model, target: Model) -> None:
+    size, target_size = len(model.embeddings), len(target.embeddings)
+    if not model.can_generate:
+        raise ConfigError("It has no output layer.")
+    if abs(size - target_size) > 0.1 * target_size:  # the sizes of one family differ only by padding
+        logger.warning(
+            "The draft model has %d tokens and its target %d. If their tokenizers differ, no draft will be accepted.",
+            size, target_size,
+        )  # fmt: skip

@@ -1,0 +1,99 @@
+"""Seeded EAGLE-3 and MTP heads, and a plain PyTorch statement of what each proposes."""
+
+import copy
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+from support import DEEPSEEK, HIDDEN_SIZE, TINY, VOCAB_SIZE, save_tiny
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
+from transformers import AutoModelForCausalLM
+
+TAPS = [2, 3, 4]  # of seven layers, by default
+
+
+def norm(x, weight):
+    return rms_norm(x, weight.shape, weight, 1e-6)
+
+
+class Eagle3:
+    def __init__(self, folder, target, is_nested=False):
+        """`is_nested` is the layout of the speculators library, with embeddings and another residual."""
+        torch.manual_seed(1)
+        self.target, self.is_nested, size = target, is_nested, HIDDEN_SIZE
+        shapes = {"q_proj": (64, 2 * size), "k_proj": (32, 2 * size), "v_proj": (32, 2 * size), "o_proj": (size, 64)}
+        shapes = {f"midlayer.self_attn.{name}": shape for name, shape in shapes.items()}
+        shapes |= {"midlayer.mlp.gate_proj": (96, size), "midlayer.mlp.up_proj": (96, size)}
+        shapes |= {"midlayer.mlp.down_proj": (size, 96), "fc": (size, 3 * size), "lm_head": (100, size)}
+        shapes |= {"embed_tokens": (VOCAB_SIZE, size)} if is_nested else {}
+        self.weights = {name: torch.randn(shape) * 0.15 for name, shape in shapes.items()}
+        self.weights["fc"] *= 0.05
+        for name in ("norm", "midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm"):
+            self.weights[name] = torch.rand(size) + 0.5
+        self.ids = torch.cat([torch.arange(3, 23), 23 + torch.randperm(VOCAB_SIZE - 23)[:80].sort().values])
+
+        layer = TINY | {"num_hidden_layers": 1, "model_type": "llama"}
+        config = {"transformer_layer_config": layer, "norm_before_residual": True} if is_nested else layer
+        prefix = "layers.0" if is_nested else "midlayer"
+        tensors = {f"{name.replace('midlayer', prefix)}.weight": weight for name, weight in self.weights.items()}
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(config | {"draft_vocab_size": 100}))
+        save_file(
+            tensors | {"d2t": self.ids - torch.arange(100), "t2d": torch.ones(VOCAB_SIZE).bool()},
+            folder / "model.safetensors",
+        )
+
+    @torch.no_grad()
+    def propose(self, token_ids, count):
+        w, token_ids = self.weights, list(token_ids)
+        inputs = self.target(torch.tensor([token_ids[:-1]]), output_hidden_states=True).hidden_states
+        states = linear(torch.cat([inputs[layer][0] for layer in TAPS], dim=1), w["fc"])
+        for _ in range(count):
+            embeds = w.get("embed_tokens", self.target.get_input_embeddings().weight)[token_ids[1:]]
+            state = self._layer(embeds, states)[-1]
+            token_ids.append(self.ids[linear(norm(state, w["norm"]), w["lm_head"]).argmax()].item())
+            states = torch.cat([states, state[None]])
+        return token_ids[-count:]
+
+    def _layer(self, embeds, states):
+        w = {name.rpartition(".")[2]: weight for name, weight in self.weights.items()}
+        x = torch.cat([norm(embeds, w["input_layernorm"]), norm(states, w["hidden_norm"])], dim=1)
+        q, k, v = (linear(x, w[f"{part}_proj"]).view(len(x), -1, 16).transpose(0, 1) for part in "qkv")
+        turn = torch.polar(torch.tensor(1.0), torch.arange(len(x))[:, None] / 10000 ** (torch.arange(8) / 8))
+        q, k = (torch.cat([z.real, z.imag], -1) for z in (torch.complex(*part.chunk(2, -1)) * turn for part in (q, k)))
+        mixed = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
+        residual = (x[:, HIDDEN_SIZE:] if self.is_nested else states) + linear(mixed, w["o_proj"])
+        x = norm(residual, w["post_attention_layernorm"])
+        return residual + linear(silu(linear(x, w["gate_proj"])) * linear(x, w["up_proj"]), w["down_proj"])
+
+
+class Mtp:
+    def __init__(self, folder, **changes):
+        """Save a DeepSeek of two layers, whose MTP layer is what transformers made as a third."""
+        self.layer = save_tiny(folder, "deepseek_v3", **DEEPSEEK | changes, num_hidden_layers=3).model.model.layers[2]
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        w = self.weights = {name: torch.rand(HIDDEN_SIZE) + 0.5 for name in ("enorm", "hnorm", "shared_head.norm")}
+        w["eh_proj"] = torch.randn(HIDDEN_SIZE, 2 * HIDDEN_SIZE) * 0.1
+        w |= {name: torch.randn_like(tensors["lm_head.weight"]) * 0.2 for name in ("embed_tokens", "shared_head.head")}
+        save_file(tensors | {f"model.layers.2.{name}.weight": w[name] for name in w}, folder / "model.safetensors")
+        config = json.loads((folder / "config.json").read_text())
+        config.pop("layer_types", None), config.pop("mlp_layer_types", None), config.pop("num_mtp_layers", None)
+        (folder / "config.json").write_text(
+            json.dumps(config | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1})
+        )
+        self.target = copy.deepcopy(AutoModelForCausalLM.from_pretrained(folder))
+
+    @torch.no_grad()
+    def propose(self, token_ids, count):
+        w, token_ids = self.weights, list(token_ids)
+        states = self.target.model(torch.tensor([token_ids[:-1]])).last_hidden_state[0]
+        for _ in range(count):
+            embeds = w["embed_tokens"][token_ids[1:]]
+            embeds[0] = 0
+            x = linear(torch.cat([norm(embeds, w["enorm"]), norm(states, w["hnorm"])], dim=1), w["eh_proj"])[None]
+            rope = self.target.model.rotary_emb(x, torch.arange(len(embeds))[None])
+            mask = torch.full((len(embeds), len(embeds)), -torch.inf).triu(1)[None, None]
+            state = self.layer(x, attention_mask=mask, position_embeddings=rope)[0, -1]
+            token_ids.append(linear(norm(state, w["shared_head.norm"]), w["shared_head.head"]).argmax().item())
+            states = torch.cat([states, state[None]])
+        return token_ids[-count:]
