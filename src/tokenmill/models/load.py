@@ -1,7 +1,6 @@
 """From a model's name to a model on the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
@@ -10,6 +9,7 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import fetch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
+from tokenmill.models.blueprint import Blueprint, choose_length
 from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.encoder import Encoder
@@ -18,24 +18,27 @@ from tokenmill.models.hf_config import read_eos_token_ids, read_hf_config
 from tokenmill.models.loader import Loader
 from tokenmill.models.quantization import SIDE_FILES, read_quantization
 from tokenmill.models.rope import context_lengths, rope_tables
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """What is known of a model before its weights are read."""
-
-    max_model_len: int
-    stored_dtype: str | None
-    eos_token_ids: list[int]
-    # The last argument is told the weights' size in bytes before they load, and raises if they do not fit.
-    build: Callable[[Kernels, torch.device, torch.dtype, Callable[[int], None]], Model]
+from tokenmill.models.spec import NotBuiltInError
 
 
 def read_blueprint(config: EngineConfig) -> Blueprint:
     try:
-        return _built_in(config)
+        return _from_transformers(config) if config.uses_transformers else _built_in(config)
+    except NotBuiltInError as error:
+        if config.uses_transformers is False:
+            raise
+        try:
+            return _from_transformers(config)
+        except ConfigError as refusal:
+            raise ConfigError(f"{refusal}\nNo built-in family fits either. {error}") from refusal
     except (TypeError, AttributeError, LookupError, ZeroDivisionError) as error:
         raise ConfigError(f"A value in config.json or hf_overrides has the wrong type or size: {error}") from error
+
+
+def _from_transformers(config: EngineConfig) -> Blueprint:
+    from tokenmill.models.from_transformers import read_transformers_blueprint  # this import takes seconds
+
+    return read_transformers_blueprint(config)
 
 
 def _built_in(config: EngineConfig) -> Blueprint:
@@ -57,13 +60,3 @@ def _built_in(config: EngineConfig) -> Blueprint:
         return model
 
     return Blueprint(length, hf_config.get("dtype"), read_eos_token_ids(folder, hf_config), build)
-
-
-def choose_length(config: EngineConfig, default: int, longest: int, has_learned_positions: bool) -> int:
-    may_exceed = config.allow_long_max_model_len and not has_learned_positions  # those simply end
-    if config.max_model_len and config.max_model_len > longest and not may_exceed:
-        raise ConfigError(
-            f"max_model_len={config.max_model_len} is longer than the model's {longest} positions. Lower it. With "
-            "RoPE, you can give a scaling in hf_overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect poor text."
-        )
-    return config.max_model_len or default

@@ -1,0 +1,32 @@
+"""A model between reading its config and reading its weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from tokenmill.core.config import EngineConfig
+from tokenmill.core.errors import ConfigError
+from tokenmill.kernels.interface import Kernels
+from tokenmill.models.base import Model
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What is known of a model before its weights are read."""
+
+    max_model_len: int
+    stored_dtype: str | None
+    eos_token_ids: list[int]
+    # The last argument is told the weights' size in bytes before they load, and raises if they do not fit.
+    build: Callable[[Kernels, torch.device, torch.dtype, Callable[[int], None]], Model]
+
+
+def choose_length(config: EngineConfig, default: int, longest: int, has_learned_positions: bool) -> int:
+    may_exceed = config.allow_long_max_model_len and not has_learned_positions  # those simply end
+    if config.max_model_len and config.max_model_len > longest and not may_exceed:
+        raise ConfigError(
+            f"max_model_len={config.max_model_len} is longer than the model's {longest} positions. Lower it. With "
+            "RoPE, you can give a scaling in hf_overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect poor text."
+        )
+    return config.max_model_len or default

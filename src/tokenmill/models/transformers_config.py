@@ -1,0 +1,84 @@
+"""Reads a config with transformers' classes, and refuses what paged attention cannot serve."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from tokenmill.core.config import EngineConfig
+from tokenmill.core.errors import ConfigError
+from tokenmill.core.model_files import read_json
+from tokenmill.models.blueprint import choose_length
+from tokenmill.models.hf_config import read_hf_config
+from tokenmill.models.quantization import SIDE_FILES
+
+_ROPE_KEYS = {"rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor"}
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_REFUSED_SETTINGS = {
+    "is_encoder_decoder": "it is an encoder-decoder",
+    "add_cross_attention": "it attends to an encoder",
+    "alibi": "it uses ALiBi",
+    "attention_chunk_size": "it uses chunked attention",
+    "attn_temperature_tuning": "it scales queries by their place in the step",
+    "hidden_size_per_layer_input": "each of its layers looks up the token ids",
+    "quantization_config": "its checkpoint is quantized",
+    "compression_config": "its checkpoint is quantized",
+}
+
+
+def read_config(folder: Path, config: EngineConfig) -> Any:
+    """Return transformers' config object, or say what rules the model out."""
+    stored = AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
+    whole = type(stored).from_dict(_overridden(folder, config.hf_overrides)) if config.hf_overrides else stored
+    whole.name_or_path = str(folder)  # where its remote code is
+    text = whole.get_text_config()
+    for key, reason in _REFUSED_SETTINGS.items():
+        if getattr(whole, key, None) or getattr(text, key, None):
+            raise ConfigError(f"{reason} ({key}).")
+    if getattr(text, "recurrent_kv_cache_mode", None) == "last_loop":
+        raise ConfigError("its looped layers share one cache (recurrent_kv_cache_mode).")
+    if any((folder / name).exists() for name in SIDE_FILES):
+        raise ConfigError("its checkpoint is quantized.")
+    if config.quantization:
+        raise ConfigError(f"quantization={config.quantization!r} is only for built-in families. Leave it out.")
+    if kinds := set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS:
+        raise ConfigError(f"it has {min(kinds)} layers, and only full and sliding attention can be paged.")
+    return whole
+
+
+def _overridden(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Return config.json with the overrides. They go in before the config class derives settings from others."""
+    stored = read_json(folder / "config.json")
+    values = stored | overrides
+    if "text_config" in stored and "text_config" in overrides:
+        values["text_config"] = stored["text_config"] | overrides["text_config"]
+    if _ROPE_KEYS & overrides.keys() and "text_config" in stored:
+        raise ConfigError("its RoPE settings are in text_config, so hf_overrides must put them there too.")
+    if _ROPE_KEYS & overrides.keys() and "rope_parameters" in values:  # the two spellings may be mixed
+        merged = read_hf_config(folder, overrides)
+        rope, sliding = merged["rope_parameters"], merged.get("sliding_rope")
+        values.pop("rope_scaling", None)
+        values["rope_parameters"] = {"full_attention": rope, "sliding_attention": sliding} if sliding else rope
+    return values
+
+
+def context_length(text: Any, config: EngineConfig) -> int:
+    """Return max_model_len, given the config of the text model."""
+    parameters = getattr(text, "rope_parameters", None) or {}
+    default = longest = getattr(text, "max_position_embeddings", None) or 2048
+    for rope in [each for each in parameters.values() if isinstance(each, dict)] or [parameters]:
+        kind, trained = rope.get("rope_type"), rope.get("original_max_position_embeddings") or default
+        if kind == "yarn":
+            default = longest = max(longest, int(trained * (rope.get("factor") or 1)))
+        elif kind == "linear":  # some families count the factor in max_position_embeddings already
+            longest = int(default * rope["factor"])
+        elif kind in ("dynamic", "longrope"):
+            # Past this, transformers picks the frequencies by the longest sequence of the step.
+            limit = default if kind == "dynamic" else trained
+            if (config.max_model_len or 0) > limit:
+                raise ConfigError(
+                    f"its RoPE scaling {kind!r} changes past {limit} tokens, which would spoil the cached keys. "
+                    f"Set max_model_len to at most {limit}."
+                )
+            return config.max_model_len or limit
+    return choose_length(config, default, longest, has_learned_positions=not parameters)
