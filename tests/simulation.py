@@ -21,7 +21,7 @@ def next_token(state, seed):
 
 def alone(spec):
     """Return the tokens and prompt scores that a request gets with no cache, no chunks and no company."""
-    embeds, states = iter(spec.embeds or b""), [0]
+    embeds, states = iter(spec.embeds or b""), [zlib.crc32(spec.lora_key)]
     for token in spec.token_ids:
         states.append(digest(states[-1], token, next(embeds) if token == EMBEDDED else None))
     tokens, state = [], states[-1]
@@ -40,6 +40,7 @@ class SimulatedExecutor:
         self.capacity, self.cache, self.rows, self.results = capacity, {}, {}, deque()
         self.num_computed = 0
         self.fails_late = False
+        self.loras, self.num_lora_loads = {}, 0
         self._luck = random.Random(0)
 
     def submit(self, step):
@@ -59,7 +60,7 @@ class SimulatedExecutor:
         return result
 
     def reset(self):
-        self.cache, self.rows, self.results = {}, {}, deque()
+        self.cache, self.rows, self.loras, self.results = {}, {}, {}, deque()
 
     def _run(self, step):
         if any(isinstance(result, Exception) for result in self.results):
@@ -67,6 +68,9 @@ class SimulatedExecutor:
         assert 0 < sum(step.counts) <= self.capacity.max_step_tokens
         assert len(set(step.rows)) == len(step.rows)
         assert not step.drafting or step.first_draws()[-1] <= self.capacity.drafting.max_draws
+        assert all(0 <= slot < self.capacity.num_lora_slots for slot in step.new_loras)
+        self.loras |= step.new_loras
+        self.num_lora_loads += len(step.new_loras)
         for start in step.new_rows:
             assert 0 <= start.row < self.capacity.num_rows
             embeds = iter(start.embeds or b"")
@@ -83,7 +87,8 @@ class SimulatedExecutor:
             num_drafts = step.num_drafts * (item in step.drafting)
             inputs += [(self._luck.randrange(2), None) for _ in range(num_drafts)]
             assert length + count < self.capacity.drafting.max_length if num_drafts else True
-            size, states = self.capacity.block_size, [0]
+            key = self.loras[step.lora_slots[item]].key if item in step.lora_slots else b""
+            size, states = self.capacity.block_size, [zlib.crc32(key)]
             assert all(0 <= block < self.capacity.num_blocks for block in blocks)
             for position in range(length + count):
                 slot = blocks[position // size], position % size

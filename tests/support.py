@@ -1,5 +1,6 @@
 """Seeded models, and transformers as the reference for them."""
 
+import copy
 import os
 import random
 from dataclasses import dataclass
@@ -68,6 +69,30 @@ def save_tiny(folder, model_type, **changes):
                 buffer.normal_(0, 0.2)
     model.save_pretrained(folder)
     return Tiny(folder, model)
+
+
+def save_lora(folder, model, seed=0, **settings):
+    """Return peft's model, with a seeded adapter that it has saved in `folder`."""
+    import peft
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 8, "lora_alpha": 12, "target_modules": "all-linear"} | settings)
+    adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    for name, weight in adapted.named_parameters():
+        if "lora_" in name:
+            weight.data.normal_(0, 0.1)
+    adapted.save_pretrained(folder, save_embedding_layers="embed_tokens" in config.target_modules)
+    return adapted
+
+
+def save_soft_prompt(folder, model, count=5):
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=count)
+    adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted
 
 
 def start(model, **options):

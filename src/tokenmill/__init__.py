@@ -6,6 +6,7 @@ from tokenmill.api.async_engine import AsyncLLMEngine
 from tokenmill.api.llm import LLM
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
+from tokenmill.core.adapters import LoRARequest, PromptAdapterRequest
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.outputs import (
     BeamSearchOutput,
@@ -39,8 +40,10 @@ __all__ = [
     "GuidedDecodingParams",
     "InvalidRequestError",
     "LLMEngine",
+    "LoRARequest",
     "Logprob",
     "PoolingParams",
+    "PromptAdapterRequest",
     "PromptType",
     "RequestFailedError",
     "RequestMetrics",

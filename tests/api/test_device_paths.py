@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
-from support import DEEPSEEK, SMOL, embed, greedy, random_ids, reference_greedy, save_tiny, start, tokens_of
+from support import DEEPSEEK, SMOL, embed, greedy, random_ids, reference_greedy, save_lora, save_tiny, start, tokens_of
 
-from tokenmill import SamplingParams
+from tokenmill import LoRARequest, SamplingParams
 from tokenmill.kernels.interface import Kernels
 from tokenmill.worker import start as worker_start
 
@@ -23,6 +23,20 @@ def test_the_engine_on_tritons_kernels(tiny, tiny_llm, monkeypatch):
     params = [greedy(4), greedy(3, repetition_penalty=2), SamplingParams(seed=1, top_p=0.8, top_k=9, max_tokens=5)]
     got = tokens_of(start(tiny.folder, max_num_batched_tokens=64).generate(prompts, params))
     assert got == tokens_of(tiny_llm.generate(prompts, params))
+
+
+def test_drafts_and_adapters_on_tritons_kernels(tiny, tmp_path, monkeypatch):
+    from tokenmill.kernels.gpu.interface import TritonKernels
+
+    monkeypatch.setattr(worker_start, "choose_kernels", lambda device: TritonKernels())
+    adapted, prompt = save_lora(tmp_path, tiny.model, target_modules=["v_proj"]).get_base_model(), random_ids(9, 0)
+    llm = start(
+        tiny.folder,
+        enable_lora=True,
+        speculative_config={"model": str(tiny.folder), "adaptive": False, "num_speculative_tokens": 2},
+    )
+    got = tokens_of(llm.generate([prompt] * 2, greedy(4), lora_request=[LoRARequest("a", 1, tmp_path), None]))
+    assert got == [reference_greedy(model, prompt, 4) for model in (adapted, tiny.model)]
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
@@ -52,20 +66,26 @@ def test_every_batch_size_gives_the_same_tokens_and_replays_graphs(tiny, monkeyp
 
 
 @pytest.mark.gpu
-def test_no_kernel_compiles_after_the_start():
+@pytest.mark.parametrize("has_extras", [False, True])
+def test_no_kernel_compiles_after_the_start(has_extras, smol, tmp_path):
+    extras = {"enable_lora": True, "speculative_config": {"model": SMOL, "adaptive": False}} if has_extras else {}
+    if has_extras:
+        save_lora(tmp_path, smol, target_modules=["q_proj"])
     code = f"""
 import torch, triton
-from tokenmill import LLM, SamplingParams
+from tokenmill import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 compiled = []
 triton.knobs.runtime.jit_post_compile_hook = lambda **facts: compiled.append(facts["repr"])
-llm = LLM({SMOL!r}, engine_in_process=True, kv_cache_memory_bytes="2G")
+llm = LLM({SMOL!r}, engine_in_process=True, kv_cache_memory_bytes="2G", **{extras})
+lora = LoRARequest("a", 1, {str(tmp_path)!r}) if {has_extras} else None
 assert compiled
 compiled.clear()
 options = dict(top_k=5, top_p=0.9, logprobs=2, prompt_logprobs=1, bad_words=["a b"], presence_penalty=1, min_tokens=2)
 for length in (1, 2, 3, 16, 17, 129, 131, 3001):
     for size in (1, 3, 33):
         prompts = [[5 + index] * length for index in range(size)] + [dict(prompt_embeds=torch.randn(length, 576))]
-        llm.generate(prompts, SamplingParams(max_tokens=3, **options if size < 9 else dict()), use_tqdm=False)
+        llm.generate(prompts, SamplingParams(max_tokens=9, **options if size < 9 else dict()), lora_request=lora)
+llm.generate("Hi", SamplingParams(structured_outputs=StructuredOutputsParams(regex="[a-z]+")))
 assert not compiled, compiled
 """
     subprocess.run([sys.executable, "-c", code], check=True)

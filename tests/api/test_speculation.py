@@ -1,6 +1,7 @@
 """Each drafter against the plain engine, and its proposals against their definition."""
 
 import logging
+import os
 from collections import Counter
 
 import pytest
@@ -142,6 +143,18 @@ def test_a_model_that_drafts_for_itself_is_right(tiny, temperature):
     assert acceptance(llm) > 0.99
     [by_place] = [each.values for each in llm.get_metrics() if each.name.endswith("per_pos")]
     assert by_place == [metric(llm, "spec_decode_num_drafts")] * 3
+
+
+@pytest.mark.skipif("TOKENMILL_TEST_MODEL" in os.environ, reason="needs the network")
+def test_the_small_smollm_drafts_for_the_larger():
+    name, options = "HuggingFaceTB/SmolLM2-360M-Instruct", {"skip_tokenizer_init": False, "max_model_len": 128}
+    prompts = ["The capital of France is", "def fibonacci(n):", "A mill is"]
+    structure = StructuredOutputsParams(regex="[a-z ]+")
+    params = [greedy(20), SamplingParams(seed=1, top_p=0.9, max_tokens=20), greedy(20, structured_outputs=structure)]
+    expected = summary(start(name, **options).generate(prompts, params))
+    llm = start_drafting(name, {"model": SMOL}, **options)
+    assert summary(llm.generate(prompts, params)) == expected
+    assert 0.2 < acceptance(llm) < 0.95
 
 
 def test_a_quantized_drafter_with_a_larger_vocabulary(tiny, tmp_path):

@@ -31,9 +31,9 @@ def make_policy():
 @pytest.mark.parametrize("cost_per_draft", [0.03, 0.3, 1.0])
 def test_it_comes_close_to_the_best_fixed_length(num_requests, acceptance, cost_per_draft):
     best = max(sum(acceptance**n for n in range(k + 1)) / (1 + k * cost_per_draft) for k in range(6))
-    got = speed_up(make_policy(), num_requests, acceptance, cost_per_draft)
-    assert got > 0.9 * best
-    assert got > 0.95
+    policy = make_policy()
+    assert speed_up(policy, num_requests, acceptance, cost_per_draft) > 0.9 * best, "while it learns the device"
+    assert speed_up(policy, num_requests, acceptance, cost_per_draft) > max(0.9 * best, 0.96)
 
 
 def test_it_stops_and_starts_again():

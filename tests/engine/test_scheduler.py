@@ -8,17 +8,20 @@ import pytest
 from simulation import POISON, SimulatedExecutor, alone
 
 from tokenmill.core.config import Capacity, Drafting
-from tokenmill.core.messages import EMBEDDED, Abort, EditedLogits, NewRequest, ResetPrefixCache, Sampling
+from tokenmill.core.messages import EMBEDDED, Abort, EditedLogits, Lora, NewRequest, ResetPrefixCache, Sampling
 from tokenmill.engine.engine import Engine
 
 
-def make_engine(num_blocks=64, block_size=4, num_rows=8, max_step_tokens=32, depth=2, drafting=None):
+def make_engine(num_blocks=64, block_size=4, num_rows=8, max_step_tokens=32, depth=2, drafting=None, num_slots=2):
     capacity = Capacity(
         num_blocks=num_blocks, block_size=block_size, num_rows=num_rows, max_step_tokens=max_step_tokens,
-        max_steps_in_flight=depth, drafting=drafting,
+        max_steps_in_flight=depth, drafting=drafting, num_lora_slots=num_slots,
     )  # fmt: skip
     device = SimulatedExecutor(capacity)
-    return Engine(device), device
+    engine = Engine(device)
+    for key in (b"a", b"b", b"c"):
+        engine.handle(Lora(key, {}, b""))
+    return engine, device
 
 
 def request(index, token_ids, max_tokens, **fields):
@@ -40,6 +43,7 @@ def random_request(rng, index, capacity, is_poisoned):
         embeds=memoryview(b"".join(embeds)),
         embed_digests=[b"".join(embeds[first : first + size]) for first in range(0, len(embeds), size)],
         priority=rng.choice([0, 0, 0, -1, 1]),
+        lora_key=rng.choice([b"", b"", b"", b"a", b"b", b"c"]),
         exports_logits=rng.random() < 0.15,
     )
 
@@ -59,7 +63,7 @@ def simulate(seed):
         max_drafts=rng.randint(1, 4), max_draws=min(sizes[2] + rng.randint(0, 12), sizes[3]),
         max_length=sizes[0] * sizes[1], upkeep=rng.choice([0, 0.1]), adapts=False,
     )  # fmt: skip
-    engine, device = make_engine(*sizes, drafting if seed % 2 else None)
+    engine, device = make_engine(*sizes, drafting if seed % 2 else None, rng.randint(1, 2))
     device.fails_late, has_faults = rng.random() < 0.5, rng.random() < 0.3
     specs = [random_request(rng, n, device.capacity, has_faults and rng.random() < 0.1) for n in range(25)]
     arrivals, aborted, edits = list(reversed(specs)), set(), []
@@ -150,6 +154,26 @@ def test_a_stream_of_small_requests_does_not_starve_a_large_one():
         engine.handle(request(index, [1] * 30, 2) if index == 3 else request(index, [0], 6))
         finished += [update.id for update in engine.step().updates if update.finish_reason]
     assert finished[:4] == [0, 1, 2, 3]
+
+
+def test_requests_for_one_adapter_run_together_but_cannot_keep_its_slot():
+    engine, device = make_engine(num_slots=1)
+    for index in range(6):
+        engine.handle(request(index, [0], 5, lora_key=[b"a", b"b"][index % 2]))
+    finished = []
+    for index in range(6, 30):
+        finished += [update.id for update in engine.step().updates if update.finish_reason]
+        engine.handle(request(index, [0], 5, lora_key=b"a"))
+    assert finished[:6] == [0, 2, 4, 1, 3, 5]
+    assert device.num_lora_loads == 3
+
+
+def test_the_least_recently_used_adapter_leaves():
+    engine, device = make_engine(num_slots=2)
+    for index, key in enumerate([b"a", b"b", b"a", b"c", b"a"]):
+        engine.handle(request(index, [0], 1, lora_key=key))
+        finishing_order(engine)
+    assert ({lora.key for lora in device.loras.values()}, device.num_lora_loads) == ({b"a", b"c"}, 3)
 
 
 def test_the_next_step_is_launched_before_the_last_one_is_read():

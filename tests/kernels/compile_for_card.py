@@ -80,6 +80,11 @@ for kind in ("int4", "int8", "fp8", "fp8-block"):
     quantized.dequantize(weight, torch.float16)
 if capability >= 89:
     quantized.round_to_fp8(torch.zeros(2, 4096, dtype=torch.bfloat16))
+for dtype, num_tokens, rank in [(torch.bfloat16, 8, 16), (torch.float16, 600, 256), (torch.float32, 600, 64)]:
+    x, slots = torch.zeros(num_tokens, 4096, dtype=dtype), torch.zeros(num_tokens, dtype=torch.int32)
+    assignment = TRITON.assign_adapters(slots, 2)
+    terms = TRITON.lora_down(x, x.new_empty(2, 3 * rank, 4096), assignment)
+    TRITON.lora_up(terms, x.new_empty(2, 4096, rank), [2048, 1024, 1024], x, assignment)
 TRITON.locate_tokens(batch)
 TRITON.look_up_drafts(batch, 5)
 TRITON.mask_logits(torch.zeros(2, 151936), batch.rows.long(), batch.rows)

@@ -5,7 +5,6 @@ import os
 
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
 from support import TINY, metric, random_ids, start
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM
 
@@ -43,6 +42,8 @@ def test_prompts_are_neither_chunked_nor_cached(tmp_path, model_type, maker):
 @needs_network
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
 def test_real_encoders_give_sentence_transformers_vectors(name):
+    from sentence_transformers import SentenceTransformer
+
     reference, llm = SentenceTransformer(name, device="cpu"), start(name, skip_tokenizer_init=False)
     torch.testing.assert_close(vectors_of(llm.embed(TEXTS)), torch.tensor(reference.encode(TEXTS)), atol=1e-5, rtol=0)
     reference.max_seq_length = 7

@@ -14,7 +14,7 @@ from tokenmill.core import checks
 from tokenmill.core.config import MAX_LOGIT_RULES, EngineInfo
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.log import warn_once
-from tokenmill.core.messages import Grammar, NewRequest, Pooling, Sampling
+from tokenmill.core.messages import Grammar, Lora, NewRequest, Pooling, Sampling
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -33,7 +33,13 @@ class Admission:
         self.primary_eos = next(iter(self.eos_ids), None)  # it ends a text without being given as the reason
 
     def sequences(
-        self, prompt: Prompt, params: SamplingParams, priority: int, grammar: Grammar | None, pooling: Pooling | None
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        priority: int,
+        grammar: Grammar | None,
+        pooling: Pooling | None,
+        lora: Lora | None,
     ) -> list[NewRequest]:
         """Return one sequence for each sample."""
         if not pooling and not self._info.can_generate:
@@ -74,6 +80,7 @@ class Admission:
                 embeds_of=ids[0] if index and prompt.embeds else None,
                 embed_digests=digests,
                 cache_salt=salt,
+                lora_key=lora.key if lora else b"",
                 priority=priority if self._config.uses_priorities else 0,
                 exports_logits=bool(params.logits_processors),
                 grammar=grammar,

@@ -13,6 +13,7 @@ from tokenmill.api.model_config import ModelConfig, describe_model
 from tokenmill.api.prompts import PromptType
 from tokenmill.api.request import Request
 from tokenmill.api.streams import Stream, Streams
+from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.outputs import RequestOutput
 from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import BeamSearchParams, SamplingParams, to_sampling_params
@@ -54,9 +55,11 @@ class AsyncLLMEngine:
             sampling_params,
             priority,
             tokenization_kwargs,
-            lora_request or prompt_adapter_request,
+            lora_request,
+            prompt_adapter_request,
         )
         is_quick = isinstance(prompt, str) and len(prompt) <= _MAX_INLINE_CHARACTERS
+        is_quick &= lora_request is None and prompt_adapter_request is None
         is_quick &= not any(getattr(sampling_params, name, None) for name in ("structured_outputs", "guided_decoding"))
         request = prepare() if is_quick else await self._prepare_on_thread(request_id, prepare)
         with contextlib.closing(self._open(request)) as stream:
@@ -70,10 +73,18 @@ class AsyncLLMEngine:
         return self.generate(prompt, to_sampling_params(params), request_id, lora_request)
 
     async def encode(
-        self, prompt: PromptType, pooling_params: PoolingParams, request_id: str, *, priority: int = 0
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        lora_request: object = None,
+        *,
+        priority: int = 0,
     ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
         """Yield the prompt's embedding."""
-        prepare = functools.partial(self.frontend.prepare_pooling, request_id, prompt, pooling_params, priority)
+        prepare = functools.partial(
+            self.frontend.prepare_pooling, request_id, prompt, pooling_params, priority, None, lora_request
+        )
         request = await self._prepare_on_thread(request_id, prepare)
         with contextlib.closing(self._open(request)) as stream:
             async for _ in stream:
@@ -107,6 +118,17 @@ class AsyncLLMEngine:
 
     async def get_tokenizer(self) -> Any:
         return self.frontend.require_tokenizer().hf
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read and check an adapter now, and keep it even if its files go."""
+        await asyncio.to_thread(self.frontend.adapters.add, lora_request)
+        return True
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return self.frontend.adapters.remove_lora(lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return set(self.frontend.adapters.lora_ids().values())
 
     async def reset_prefix_cache(self) -> bool:
         self.frontend.reset_prefix_cache()

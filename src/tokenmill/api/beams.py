@@ -100,7 +100,9 @@ class BeamSearch(Request):
             text = self._tokenizer.decode(readable + beam.token_ids) if self._tokenizer else None
             tokens, total = self.prompt_token_ids + beam.token_ids, beam.cumulative_logprob or 0.0
             sequences.append(
-                BeamSearchSequence(tokens, beam.logprobs or [], total, text, beam.finish_reason, beam.stop_reason)
+                BeamSearchSequence(
+                    tokens, beam.logprobs or [], total, text, beam.finish_reason, beam.stop_reason, self.lora_request
+                )
             )
         return BeamSearchOutput(sequences)
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tokenmill.api.adapters import Adapters
 from tokenmill.api.admission import Admission
 from tokenmill.api.args import EngineArgs
 from tokenmill.api.beams import BeamSearch
@@ -89,6 +90,7 @@ class Frontend:
         self.requests: dict[str, Request] = {}
         self._by_sequence: dict[int, Request] = {}
         self._admission = Admission(config, self.info, self.tokenizer)
+        self.adapters = Adapters(config, self.info)
         self._processors = LogitsProcessors(self._client)
         eos_ids = self._admission.eos_ids
         self._structured = StructuredOutputs(config, self._client, self.tokenizer, self.info.vocab_size, eos_ids)
@@ -111,13 +113,12 @@ class Frontend:
         priority: int = 0,
         tokenization: Mapping[str, Any] | None = None,
         lora_request: object = None,
+        prompt_adapter_request: object = None,
         *,
         markers: tuple[str, ...] = (),
         pooling: Pooling | None = None,
     ) -> Request:
         """Check and tokenize a request, without queueing it."""
-        if lora_request is not None:
-            raise InvalidRequestError("Adapters are not supported. Merge the adapter into the model.", "lora_request")
         if not isinstance(request_id, str):
             raise checks.refuse("request_id", "a string", request_id)
         if not isinstance(params, SamplingParams):
@@ -126,11 +127,16 @@ class Frontend:
         params.__post_init__()  # fields may have been set since; this also copies its lists
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **(tokenization or {})}
         parsed = read_prompt(prompt, self.info, self.tokenizer, tokenization, needs_room=not pooling)
+        parsed = self.adapters.prepend(prompt_adapter_request, parsed, needs_room=not pooling)
+        adapter = self.adapters.lora(lora_request)
         structure = params.structured_outputs or params.guided_decoding
         grammar = self._structured.grammar(structure, self.reasoning_after(parsed.token_ids)) if structure else None
-        sequences = self._admission.sequences(parsed, params, priority, grammar, pooling)
+        sequences = self._admission.sequences(
+            parsed, params, priority, grammar, pooling, adapter.lora if adapter else None
+        )
         kind = BeamSearch if params.use_beam_search else Request
         request = kind(request_id, parsed, params, sequences, self.tokenizer, self._admission.primary_eos, markers)
+        request.lora_request, request.adapter = lora_request, adapter
         if isinstance(request, BeamSearch):
             ids, mode = self._admission.sequence_ids, self.config.engine.logprobs_mode
             request.start(ids, self.info.vocab_size, mode, self._structured.mask_after)
@@ -143,6 +149,7 @@ class Frontend:
         params: PoolingParams,
         priority: int = 0,
         tokenization: Mapping[str, Any] | None = None,
+        *adapter_requests: object,
     ) -> Request:
         if not isinstance(params, PoolingParams) or params.task not in (None, "embed"):
             raise checks.refuse("pooling_params", "a PoolingParams for the task embed", params)
@@ -152,7 +159,13 @@ class Frontend:
             temperature=0, max_tokens=1, detokenize=False, truncate_prompt_tokens=params.truncate_prompt_tokens
         )
         return self.prepare(
-            request_id, self._recipe.adapt(prompt), one_step, priority, tokenization, pooling=self._recipe.pooling
+            request_id,
+            self._recipe.adapt(prompt),
+            one_step,
+            priority,
+            tokenization,
+            *adapter_requests,
+            pooling=self._recipe.pooling,
         )
 
     def embedding_of(self, request: Request, params: PoolingParams) -> EmbeddingRequestOutput:
@@ -179,7 +192,8 @@ class Frontend:
         for request in requests:
             self.requests[request.id] = request
             self._by_sequence.update(dict.fromkeys(request.samples, request))
-        self._client.send([sequence for request in requests for sequence in request.sequences])
+        sequences = [sequence for request in requests for sequence in request.sequences]
+        self._client.send([*self.adapters.introduce(request.adapter for request in requests), *sequences])
 
     def abort(self, request_ids: Iterable[str]) -> list[Request]:
         """End these requests, and return those that were open."""
@@ -268,7 +282,7 @@ class Frontend:
     def _close(self, request: Request, reason: FinishReason) -> Abort:
         """Let go of a request, and return the command that makes the engine do the same."""
         request.close(reason)
-        request.sequences = []  # they may hold large embeddings
+        request.sequences, request.adapter = [], None  # both may be large
         for sequence_id in request.samples:
             self._forget(sequence_id)
         del self.requests[request.id]

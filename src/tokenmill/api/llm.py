@@ -61,7 +61,8 @@ class LLM:
             sampling_params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", sampling_params, len(all_prompts))
         priorities = _one_each("priority", 0 if priority is None else priority, len(all_prompts))
-        loras = _one_each("lora_request", lora_request or prompt_adapter_request, len(all_prompts))
+        loras = _one_each("lora_request", lora_request or None, len(all_prompts))
+        soft_prompts = _one_each("prompt_adapter_request", prompt_adapter_request or None, len(all_prompts))
 
         def prepare(request_id: str, index: int) -> Request:
             params = copy.copy(all_params[index])
@@ -69,7 +70,7 @@ class LLM:
                 params.output_kind = RequestOutputKind.FINAL_ONLY
             prompt = all_prompts[index]
             return self.frontend.prepare(
-                request_id, prompt, params, priorities[index], tokenization_kwargs, loras[index]
+                request_id, prompt, params, priorities[index], tokenization_kwargs, loras[index], soft_prompts[index]
             )
 
         return [request.output() for request in self._run(prepare, len(all_prompts), use_tqdm)]
@@ -100,18 +101,21 @@ class LLM:
         *,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: object = None,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Return one embedding per prompt, in order."""
         all_prompts = _list_prompts(prompts, None)
         all_params = _one_each("pooling_params", pooling_params or PoolingParams(), len(all_prompts))
-        tokenization = dict(tokenization_kwargs or {})
+        loras, tokenization = _one_each("lora_request", lora_request, len(all_prompts)), dict(tokenization_kwargs or {})
         if truncate_prompt_tokens is not None:
             tokenization["truncate_prompt_tokens"] = truncate_prompt_tokens
 
         def prepare(request_id: str, index: int) -> Request:
-            return self.frontend.prepare_pooling(request_id, all_prompts[index], all_params[index], 0, tokenization)
+            return self.frontend.prepare_pooling(
+                request_id, all_prompts[index], all_params[index], 0, tokenization, loras[index]
+            )
 
         return list(map(self.frontend.embedding_of, self._run(prepare, len(all_prompts), use_tqdm), all_params))
 

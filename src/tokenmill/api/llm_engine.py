@@ -9,6 +9,7 @@ from tokenmill.api.frontend import Frontend
 from tokenmill.api.model_config import ModelConfig, describe_model
 from tokenmill.api.prompts import PromptType
 from tokenmill.api.request import Request
+from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.outputs import RequestOutput
 from tokenmill.core.sampling_params import SamplingParams
 
@@ -36,8 +37,11 @@ class LLMEngine:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
+        prompt_adapter_request: object = None,
     ) -> str:
-        request = self.frontend.prepare(request_id, prompt, params, priority, tokenization_kwargs, lora_request)
+        request = self.frontend.prepare(
+            request_id, prompt, params, priority, tokenization_kwargs, lora_request, prompt_adapter_request
+        )
         request.metrics.arrival_time = arrival_time or request.metrics.arrival_time
         self.frontend.submit([request])
         return request_id
@@ -66,6 +70,17 @@ class LLMEngine:
 
     def get_tokenizer(self) -> Any:
         return self.frontend.require_tokenizer().hf
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read and check an adapter now, and keep it even if its files go."""
+        self.frontend.adapters.add(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self.frontend.adapters.remove_lora(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return set(self.frontend.adapters.lora_ids().values())
 
     def reset_prefix_cache(self) -> bool:
         self.frontend.reset_prefix_cache()

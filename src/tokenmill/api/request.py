@@ -3,6 +3,7 @@
 import math
 import time
 
+from tokenmill.api.adapters import Adapter
 from tokenmill.api.prompts import Prompt
 from tokenmill.api.sample import Sample, to_logprobs
 from tokenmill.core.messages import FinishReason, NewRequest, Prefilled, Update
@@ -28,6 +29,8 @@ class Request:
         self.prompt_token_ids = [max(token, 0) for token in prompt.token_ids] if prompt.embeds else prompt.token_ids
         self.samples = {sequence.id: Sample(params, self._tokenizer, primary_eos, markers) for sequence in sequences}
         self.error: Exception | None = None
+        self.lora_request: object = None
+        self.adapter: Adapter | None = None  # the engine keeps it while it is held here
         self.pooled: bytes | None = None
         self.first_id, self._num_unfinished = sequences[0].id, len(sequences)
         self.metrics = RequestMetrics(time.time())
@@ -87,7 +90,7 @@ class Request:
         self._has_shown_prompt = self.prompt_logprobs is not None
         return RequestOutput(
             self.id, self.prompt_text, self.prompt_token_ids, prompt_logprobs, outputs, self.finished, self.metrics,
-            num_cached_tokens=self.num_cached_tokens, error=self.error,
+            lora_request=self.lora_request, num_cached_tokens=self.num_cached_tokens, error=self.error,
         )  # fmt: skip
 
     def _note_prefill(self, prefilled: Prefilled, now: float) -> None:

@@ -24,6 +24,7 @@ _ALWAYS_ON = (
     "enable_prompt_embeds",
     "enable_auto_tool_choice",
     "enable_reasoning",
+    "enable_prompt_adapter",
 )
 _DEVICES = {"auto": None, "cuda": "cuda", "cuda:0": "cuda", "cpu": "cpu"}
 _QUANTIZATIONS = {"auto": None, "none": None, "gptq_marlin": "gptq", "awq_marlin": "awq"}
@@ -59,6 +60,7 @@ class FrontendConfig:
     max_logprobs: int
     parses_reasoning: bool
     compact_json: bool
+    max_kept_adapters: int
 
 
 def translate(args: EngineArgs) -> FrontendConfig:
@@ -95,12 +97,15 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         raise ConfigError(
             "calculate_kv_scales is not supported. Leave it out: scales come from the checkpoint, or are 1."
         )
+    dtype = _choice("dtype", args.dtype, _DTYPES)
+    if _choice("lora_dtype", args.lora_dtype, _DTYPES) not in (None, dtype):
+        raise ConfigError("Adapters run in the model's dtype. Leave lora_dtype out, or give dtype the same value.")
     return EngineConfig(
         source=_source("model", args.model, args.revision, args),
         load_format=_choice("load_format", args.load_format, {name: name for name in typing.get_args(LoadFormat)}),
         hf_overrides=overrides,
         device=_choice("device", args.device, _DEVICES),
-        dtype=_choice("dtype", args.dtype, _DTYPES),
+        dtype=dtype,
         quantization=_choice("quantization", args.quantization, _QUANTIZATIONS),
         kv_cache_dtype=kv_cache_dtype,
         uses_transformers=_choice("model_impl", args.model_impl, {"auto": None, "vllm": False, "transformers": True}),
@@ -118,6 +123,8 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         logprobs_mode=_choice("logprobs_mode", args.logprobs_mode, {n: n for n in typing.get_args(LogprobsMode)}),
         show_progress=bool(args.use_tqdm_on_load),
         speculation=_speculation(args),
+        max_loras=checks.integer("max_loras", args.max_loras, 1, 4096) if args.enable_lora or args.lora_modules else 0,
+        max_lora_rank=checks.integer("max_lora_rank", args.max_lora_rank, 1, 1024),
     )
 
 
@@ -181,6 +188,7 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
         seed=None if args.seed is None else checks.integer("seed", args.seed),
         max_logprobs=checks.integer("max_logprobs", args.max_logprobs, -1),
         parses_reasoning=bool(reasoning_parser),
+        max_kept_adapters=max(read_size("max_cpu_loras", args.max_cpu_loras) or 8, engine.max_loras),
         compact_json=bool(structured.get("disable_any_whitespace")),
     )
 

@@ -11,6 +11,7 @@ from tokenmill.api.llm import LLM
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Counter, Gauge, Metric, Vector
 from tokenmill.api.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
+from tokenmill.core.adapters import LoRARequest, PromptAdapterRequest
 from tokenmill.core.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -40,6 +41,8 @@ MODULES = {
         SamplingParams, BeamSearchParams, RequestOutputKind, StructuredOutputsParams, GuidedDecodingParams
     ),
     "beam_search": _named(BeamSearchOutput, BeamSearchSequence),
+    "lora.request": _named(LoRARequest),
+    "prompt_adapter.request": _named(PromptAdapterRequest),
     "pooling_params": _named(PoolingParams),
     "outputs": _named(RequestOutput, CompletionOutput, EmbeddingRequestOutput, EmbeddingOutput),
     "inputs": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),

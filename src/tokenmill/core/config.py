@@ -62,6 +62,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     logprobs_mode: LogprobsMode
     show_progress: bool
     speculation: Speculation | None
+    max_loras: int  # on the device at once; 0 without LoRA
+    max_lora_rank: int
 
 
 class Drafting(Struct, frozen=True, kw_only=True):
@@ -84,6 +86,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_steps_in_flight: int
     splits_prompts: bool = True  # an encoder's prompt runs in one step, and none of it comes from the cache
     drafting: Drafting | None = None
+    num_lora_slots: int = 0
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -97,6 +100,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     eos_token_ids: list[int]
     can_generate: bool = True  # a checkpoint made for embeddings may have no output layer
     capacity: Capacity
+    lora_targets: dict[str, tuple[int, int]] = {}  # the outputs and inputs of each module that LoRA can adapt
 
     @property
     def is_encoder(self) -> bool:

@@ -52,6 +52,18 @@ class Vocabulary(Struct, frozen=True, tag=True):
     eos_token_ids: list[int]
 
 
+class Lora(Struct, frozen=True, tag=True):
+    """An adapter that fits the model. It comes before the first request that names it."""
+
+    key: bytes  # a hash of the rest
+    ranks: dict[str, int]  # by module
+    weights: bytes  # for each module, [rank, num_inputs] and then the scaled [num_outputs, rank], in the model's dtype
+
+
+class ForgetLora(Struct, frozen=True, tag=True):
+    key: bytes
+
+
 class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     """One sequence to generate. The n samples of a prompt are n of these."""
 
@@ -64,6 +76,7 @@ class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     embeds_of: int | None = None  # or the id of a request, earlier in the same message, that has them
     embed_digests: list[bytes] = []  # one per block of the prompt
     cache_salt: bytes = b""
+    lora_key: bytes = b""
     priority: int = 0
     exports_logits: bool = False  # the caller edits the logits before each draw
     grammar: Grammar | None = None
@@ -161,6 +174,6 @@ class Died(Struct, frozen=True, tag=True):
     bad_config: bool = False
 
 
-Order = NewRequest | Abort | EditedLogits | Vocabulary | ResetPrefixCache  # for a running engine
+Order = NewRequest | Abort | EditedLogits | Vocabulary | Lora | ForgetLora | ResetPrefixCache  # for a running engine
 Command = Start | Order | Stop
 Event = Ready | Report | Died

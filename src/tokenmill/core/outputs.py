@@ -65,6 +65,7 @@ class BeamSearchSequence:
     text: str | None
     finish_reason: str | None
     stop_reason: int | str | None
+    lora_request: Any = None
 
 
 @dataclass

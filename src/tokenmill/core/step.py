@@ -6,7 +6,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from tokenmill.core.messages import Pooling, Sampling, Scores
+from tokenmill.core.messages import Lora, Pooling, Sampling, Scores
 
 # What follows the forward pass for one item of a step.
 CONTINUE: Final = 0  # nothing: more of the prompt is to come
@@ -46,6 +46,8 @@ class Step(Struct):
     scored_positions: dict[int, tuple[int, int]] = {}  # by item: the range whose next prompt tokens are scored
     poolings: dict[int, Pooling] = {}  # by item
     awaits_masks: bool = False  # only the forward pass may start; grammar masks follow
+    lora_slots: dict[int, int] = {}  # by item
+    new_loras: dict[int, Lora] = {}  # by slot
     drafting: list[int] = []  # the items whose count includes `num_drafts` tokens that the drafter is to propose
     num_drafts: int = 0
     drafter_rests: bool = False  # its cache is left without this step's tokens

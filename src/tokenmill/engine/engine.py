@@ -11,6 +11,8 @@ from tokenmill.core.log import logger
 from tokenmill.core.messages import (
     Abort,
     EditedLogits,
+    ForgetLora,
+    Lora,
     NewRequest,
     Order,
     Report,
@@ -45,6 +47,7 @@ class Engine:
         self._in_flight: deque[Plan] = deque()
         self._updates: list[Update] = []
         self._guides: Guides | None = None
+        self._loras: dict[bytes, Lora] = {}
         self._compiling: list[Request] = []
         self.is_idle = True  # nothing is in flight
 
@@ -68,6 +71,10 @@ class Engine:
                     waiter.edited_logits, waiter.awaits_logits = command.logits, False
             case Vocabulary():
                 self._guides = Guides(command)
+            case Lora():
+                self._loras[command.key] = command
+            case ForgetLora():
+                del self._loras[command.key]
             case ResetPrefixCache():
                 self.scheduler.pool.forget_all()
 
@@ -94,7 +101,8 @@ class Engine:
         if spec.embeds_of is not None:
             spec = msgspec.structs.replace(spec, embeds=self._requests[spec.embeds_of].spec.embeds)
         guide = self._guides.make(spec.grammar) if self._guides and spec.grammar else None
-        request = self._requests[spec.id] = Request(spec, next(self._arrivals), guide)
+        lora = self._loras[spec.lora_key] if spec.lora_key else None
+        request = self._requests[spec.id] = Request(spec, next(self._arrivals), guide, lora)
         if guide:  # it joins the queue once its grammar is compiled, so that nobody waits behind it
             self._compiling.append(request)
         else:

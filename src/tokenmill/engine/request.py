@@ -5,7 +5,7 @@ import hashlib
 import time
 from array import array
 
-from tokenmill.core.messages import NewRequest, Prefilled, Scores
+from tokenmill.core.messages import Lora, NewRequest, Prefilled, Scores
 from tokenmill.core.step import CONTINUE, EXPORT, POOL, SAMPLE
 from tokenmill.engine.grammar import Guide
 
@@ -13,8 +13,8 @@ NO_ROW = -1
 
 
 class Request:
-    def __init__(self, spec: NewRequest, arrival: int, guide: Guide | None) -> None:
-        self.spec, self.guide = spec, guide
+    def __init__(self, spec: NewRequest, arrival: int, guide: Guide | None, lora: Lora | None) -> None:
+        self.spec, self.guide, self.lora = spec, guide, lora
         self.rank = (spec.priority, arrival)  # lower runs first and is preempted last
         self.token_ids = list(spec.token_ids)
         self.num_prompt_tokens = len(spec.token_ids)
@@ -24,6 +24,7 @@ class Request:
 
         # Held only while it runs.
         self.row = NO_ROW
+        self.lora_slot = 0
         self.blocks: list[int] = []
         self.num_scheduled = 0  # tokens that are in the cache, or will be once the steps in flight end
         self.num_published = 0  # blocks
@@ -95,8 +96,11 @@ class Request:
         """Return at least `num_blocks` hashes, each of everything that its block's contents depend on."""
         digests = self.spec.embed_digests
         for index in range(len(self._hashes), num_blocks):
-            parent = self._hashes[-1] if index else hashlib.sha256(b"salt" + self.spec.cache_salt).digest()
+            parent = self._hashes[-1] if index else self._root_hash()
             tokens = array("i", self.token_ids[index * block_size : (index + 1) * block_size]).tobytes()
             embeds = digests[index] if index < len(digests) else b""
             self._hashes.append(hashlib.sha256(parent + tokens + embeds).digest())
         return self._hashes
+
+    def _root_hash(self) -> bytes:
+        return hashlib.sha256(hashlib.sha256(self.spec.lora_key).digest() + b"salt" + self.spec.cache_salt).digest()

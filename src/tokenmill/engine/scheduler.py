@@ -10,6 +10,7 @@ from tokenmill.core.messages import Stats
 from tokenmill.core.step import EXPORT, POOL, SAMPLE, RowStart, Step
 from tokenmill.engine.block_pool import BlockPool
 from tokenmill.engine.draft_length import DraftLength
+from tokenmill.engine.lora_slots import LoraSlots
 from tokenmill.engine.request import NO_ROW, Request
 
 
@@ -37,9 +38,13 @@ class Scheduler:
         self.draft_length = DraftLength(capacity.drafting) if capacity.drafting else None
         self.running: list[Request] = []  # by rank
         self._waiting: list[Request] = []  # a heap; finished requests are dropped when they surface
+        self._loras = LoraSlots(capacity.num_lora_slots)
+        self._set_aside: list[Request] = []  # they wait for a slot for their adapter
+        self._last_arrival = self._last_overtaker = -1
         self._free_rows = list(reversed(range(capacity.num_rows)))
 
     def add(self, request: Request) -> None:
+        self._last_arrival = max(self._last_arrival, request.rank[1])
         heapq.heappush(self._waiting, request)
 
     def finish(self, request: Request) -> None:
@@ -53,6 +58,7 @@ class Scheduler:
             self._release(request)
             self.add(request)
         self.pool.forget_all()
+        self._loras = LoraSlots(self.capacity.num_lora_slots)
 
     def plan(self) -> Plan | None:
         plan = Plan(self.capacity.max_step_tokens)
@@ -110,11 +116,20 @@ class Scheduler:
 
     def _next_waiting(self) -> Request | None:
         """Return the first waiting request, if it is ready to run. Nothing overtakes it, so nothing starves."""
-        while self._waiting and self._waiting[0].finished:
-            heapq.heappop(self._waiting)
+        while self._waiting and (self._waiting[0].finished or self._lacks_slot(self._waiting[0])):
+            if not (request := heapq.heappop(self._waiting)).finished:
+                self._last_overtaker = self._last_overtaker if self._set_aside else self._last_arrival
+                self._set_aside.append(request)
         if not self._waiting or self._waiting[0].num_drawing or self._waiting[0].is_waiting_for_others():
             return None
         return self._waiting[0]
+
+    def _lacks_slot(self, request: Request) -> bool:
+        """While one waits for a slot, those that were queued by then may use the others. Later ones would starve it."""
+        if request.lora is None:
+            return False
+        is_late = bool(self._set_aside) and request.rank[1] > self._last_overtaker and self._set_aside[0] < request
+        return is_late or not self._loras.can_take(request.lora)
 
     def _find_room(self, request: Request) -> tuple[list[int], int] | None:
         """Return the cached blocks and the number of new ones that hold all its tokens, if they can be had."""
@@ -135,6 +150,7 @@ class Scheduler:
         bisect.insort(self.running, request)
         request.row = self._free_rows.pop()
         request.blocks = self.pool.take(cached, num_new)
+        request.lora_slot = self._loras.take(request.lora, plan.step) if request.lora else 0
         request.num_published = len(cached)
         request.num_scheduled = len(cached) * self.capacity.block_size
         if request.queued_s is None:
@@ -174,6 +190,8 @@ class Scheduler:
         plan.requests.append(request)
         plan.budget -= count
         request.num_scheduled += count
+        if request.lora:
+            step.lora_slots[item] = request.lora_slot
         if num_drafts:
             step.drafting.append(item)
         if request.spec.pooling:
@@ -238,4 +256,7 @@ class Scheduler:
         del self.running[bisect.bisect_left(self.running, request)]
         self._free_rows.append(request.row)
         self.pool.release(request.blocks)
+        if request.lora and self._loras.release(request.lora):
+            while self._set_aside:
+                self.add(self._set_aside.pop())
         request.row, request.blocks, request.num_scheduled = NO_ROW, [], 0

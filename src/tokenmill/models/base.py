@@ -5,6 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
+from tokenmill.models.lora import Site
 
 SlotShape = tuple[int, int, int]  # what one token keeps in one layer's cache
 
@@ -13,6 +14,7 @@ class Model(Protocol):
     embeddings: Tensor  # [vocab_size, hidden_size], on the model's device and in its dtype
     num_heads: int
     slot_shapes: list[SlotShape]  # one per layer
+    sites: list[Site]  # where LoRA can adapt it
     can_generate: bool  # it has an output layer
     can_be_captured: bool  # in CUDA graphs
     is_causal: bool  # if not, a prompt runs in one piece and shares nothing

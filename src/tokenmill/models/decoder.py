@@ -11,6 +11,7 @@ from tokenmill.models.experts import Experts
 from tokenmill.models.formats import is_quantized, load_weight
 from tokenmill.models.layers import Linear, Mlp, Norm
 from tokenmill.models.loader import Loader
+from tokenmill.models.lora import Site
 from tokenmill.models.spec import DecoderSpec
 
 
@@ -44,7 +45,9 @@ class Decoder:
         self.spec, self.num_heads, names = spec, spec.num_heads, spec.names
         self.embeddings, head = _load_ends(loader, spec)
         self.can_generate = head is not None
-        self._head = Linear(kernels, [self.embeddings[:1] if head is None else head])
+        self._embedding_site = Site(kernels, {f"{names.prefix}.{names.embeddings}": spec.hidden_size}, spec.vocab_size)
+        head_site = None if head is None else Site(kernels, {names.head: spec.vocab_size}, spec.hidden_size)
+        self._head = Linear(kernels, [self.embeddings[:1] if head is None else head], site=head_site)
         self._positions = None
         if names.positions:
             size = spec.max_positions + spec.position_offset, spec.hidden_size
@@ -54,10 +57,11 @@ class Decoder:
         self.layers = [Layer(kernels, loader, spec, index, rope) for index in range(spec.num_layers)]
         self.norm = Norm(kernels, loader, f"{names.prefix}.{names.norm}", spec)
         self.taps: list[tuple[int, Tensor]] = []  # a layer, and where to leave a copy of its input for a drafter
+        self.sites = [*loader.sites, self._embedding_site, *filter(None, [head_site])]
         self.slot_shapes = [layer.attention.slot_shape for layer in self.layers]
 
     def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
-        embeds = self.embeddings.index_select(0, token_ids)
+        embeds = self._embedding_site.add_to_embeddings(token_ids, self.embeddings.index_select(0, token_ids))
         return embeds.mul_(self._embedding_scale) if self._embedding_scale else embeds
 
     def __call__(self, embeds: Tensor, caches: list[Tensor], batch: Batch) -> Tensor:

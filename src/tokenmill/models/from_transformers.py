@@ -21,6 +21,7 @@ from tokenmill.models.base import Model
 from tokenmill.models.blueprint import Blueprint
 from tokenmill.models.checkpoint import close_files, open_checkpoint
 from tokenmill.models.hf_config import read_eos_token_ids
+from tokenmill.models.lora import Site
 from tokenmill.models.transformers_attention import IMPLEMENTATION, Pass, rehearsal_batch
 from tokenmill.models.transformers_config import context_length, read_config
 
@@ -51,6 +52,11 @@ class TransformersDecoder:
                 f"with paged attention its logits differ from its own by {error:.2%}, where rounding explains "
                 f"{tolerance:.2%}. It needs more than embeddings, positions and cached keys and values."
             )
+        self.sites = [
+            _hooked_site(kernels, name, module)
+            for name, module in model.named_modules()
+            if type(module) is nn.Linear and ".experts." not in name  # an expert sees only some of the tokens
+        ]
 
     def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
         return self._embed(token_ids)
@@ -91,7 +97,7 @@ class TransformersDecoder:
         for counts in _CHECK_STEPS:
             batch = rehearsal_batch(starts, counts, _CHECK_LENGTH, token_ids.device)
             step, embeds = Pass(Kernels(), caches, batch), self._embed(token_ids.flatten()[batch.slots])
-            output, starts = step.run(self._body, embeds), batch.next_positions.tolist()
+            output, starts = step.run(self._body, embeds), [sum(pair) for pair in zip(starts, counts, strict=True)]
             if len(step.heads) < getattr(config, "decoder_layers", getattr(config, "num_hidden_layers", 1)):
                 raise ConfigError("some of its layers bypass transformers' attention interface.")
             if len(set(step.heads)) > 1:
@@ -103,6 +109,17 @@ class TransformersDecoder:
         self.num_heads, num_kv_heads, head_dim = step.heads[0]
         self.slot_shapes = [(2, num_kv_heads, head_dim)] * len(caches)
         return logits
+
+
+def _hooked_site(kernels: Kernels, name: str, module: nn.Linear) -> Site:
+    site = Site(kernels, {name: module.out_features}, module.in_features)
+
+    def add_adapters(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if site.assignment:
+            site.add(inputs[0].reshape(-1, site.num_inputs).contiguous(), output.view(-1, output.shape[-1]))
+
+    module.register_forward_hook(add_adapters)
+    return site
 
 
 def _distance(logits: Tensor, expected: Tensor) -> float:

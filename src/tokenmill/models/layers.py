@@ -11,14 +11,17 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.weights import Weight, join
 from tokenmill.models.formats import load_weight, skip_zero_bias
 from tokenmill.models.loader import Loader
+from tokenmill.models.lora import Site
 from tokenmill.models.spec import DecoderSpec
 
 
 class Linear:
     """Projections of one input. They are a single product, unless they are quantized in different ways."""
 
-    def __init__(self, kernels: Kernels, weights: list[Weight], biases: list[Tensor] | None = None) -> None:
-        self._kernels = kernels
+    def __init__(
+        self, kernels: Kernels, weights: list[Weight], biases: list[Tensor] | None = None, site: Site | None = None
+    ) -> None:
+        self._kernels, self._site = kernels, site
         if (joined := join(weights)) is not None:
             weights, biases = [joined], biases and [torch.cat(biases)]
         packed = [kernels.pack_weight(weight) if isinstance(weight, Tensor) else weight for weight in weights]
@@ -48,12 +51,15 @@ class Linear:
             skip_zero_bias(loader, name, width)
         if order is not None:
             weights, biases = [weights[0][order]], [bias[order] for bias in biases]
-        return cls(kernels, weights, biases)
+        loader.sites.append(site := Site(kernels, outputs, num_inputs, order))
+        return cls(kernels, weights, biases, site)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if len(self._parts) == 1:
-            return self._multiply(x, *self._parts[0], out)
-        return torch.cat([self._multiply(x, *part, None) for part in self._parts], dim=1)
+            out = self._multiply(x, *self._parts[0], out)
+        else:
+            out = torch.cat([self._multiply(x, *part, None) for part in self._parts], dim=1)
+        return self._site.add(x, out) if self._site else out
 
     def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor):

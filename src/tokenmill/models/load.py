@@ -14,7 +14,7 @@ from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.encoder import Encoder
 from tokenmill.models.families import describe
-from tokenmill.models.hf_config import read_eos_token_ids, read_hf_config
+from tokenmill.models.hf_config import read_eos_token_ids, read_hf_config, refusing_wrong_values
 from tokenmill.models.loader import Loader
 from tokenmill.models.quantization import SIDE_FILES, read_quantization
 from tokenmill.models.rope import context_lengths, rope_tables
@@ -23,7 +23,8 @@ from tokenmill.models.spec import NotBuiltInError
 
 def read_blueprint(config: EngineConfig) -> Blueprint:
     try:
-        return _from_transformers(config) if config.uses_transformers else _built_in(config)
+        with refusing_wrong_values():
+            return _from_transformers(config) if config.uses_transformers else _built_in(config)
     except NotBuiltInError as error:
         if config.uses_transformers is False:
             raise
@@ -31,8 +32,6 @@ def read_blueprint(config: EngineConfig) -> Blueprint:
             return _from_transformers(config)
         except ConfigError as refusal:
             raise ConfigError(f"{refusal}\nNo built-in family fits either. {error}") from refusal
-    except (TypeError, AttributeError, LookupError, ZeroDivisionError) as error:
-        raise ConfigError(f"A value in config.json or hf_overrides has the wrong type or size: {error}") from error
 
 
 def _from_transformers(config: EngineConfig) -> Blueprint:

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.checkpoint import StoredTensor, close_files
+from tokenmill.models.lora import Site
 from tokenmill.models.quantization import Quantization
 from tokenmill.models.spec import Names
 
@@ -33,6 +34,7 @@ class Loader:
     ) -> None:
         self.device, self.dtype, self.quantization, self.is_dummy = device, dtype, quantization, stored is None
         self.scales_cache = scales_cache
+        self.sites: list[Site] = []  # the layers list here what LoRA can adapt
         self.lacks_prefix = f"{names.embeddings}.weight" in (stored or ())
         self._unread = None
         if stored is not None:

@@ -92,12 +92,11 @@ def rehearsal_batch(starts: list[int], counts: list[int], max_length: int, devic
     blocks = torch.arange(len(counts) * max_length, device=device).view(-1, max_length)
     spans = [slice(start, start + count) for start, count in zip(starts, counts, strict=True)]
     slots, unused = torch.cat([row[span] for row, span in zip(blocks, spans, strict=True)]), rows[:0]
-    return Batch(
-        tables=RowTables(**{each.name: unused for each in fields(RowTables)} | {"blocks": blocks}), block_size=1,
-        rows=rows, ends=ends, slots=slots, positions=slots % max_length,
-        next_positions=rows.new_tensor([span.stop for span in spans]), last_tokens=unused,
-        actions=unused, token_ids=unused, decode_work=unused, merge_work=unused, prefill_work=unused,
-    )  # fmt: skip
+    tables = {each.name: unused for each in fields(RowTables)} | {"blocks": blocks, "length": rows.new_tensor(starts)}
+    values: dict[str, Any] = {each.name: unused for each in fields(Batch)}
+    values.update(tables=RowTables(**tables), block_size=1, rows=rows, ends=ends, memo={})
+    values.update(slots=slots, positions=slots % max_length)
+    return Batch(**values)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from tokenmill.core.config import is_set
 from tokenmill.core.errors import EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.version import VERSION
-from tokenmill.server import anthropic, chat, completions, embeddings, generate, responses, status, tokens
+from tokenmill.server import anthropic, chat, completions, embeddings, generate, lora, responses, status, tokens
 from tokenmill.server.guard import Guard
 from tokenmill.server.metrics import Metrics
 from tokenmill.server.service import Service
@@ -33,6 +33,8 @@ def make_app(service: Service, metrics: Metrics) -> FastAPI:
         app.include_router(module.router)
     if is_set("VLLM_SERVER_DEV_MODE"):
         app.include_router(status.development_router)
+    if is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
+        app.include_router(lora.router)
     for kind in (*_EXPECTED, *_OURS, Exception):
         app.add_exception_handler(kind, _answer_error)
     app.add_middleware(Guard, args=args)

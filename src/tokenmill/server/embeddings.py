@@ -37,12 +37,15 @@ async def embed(service: Service, body: EmbeddingRequest) -> Json:
     if body.input and "add_special_tokens" not in body.model_fields_set:
         body.add_special_tokens = True
     params = PoolingParams(dimensions=body.dimensions, normalize=body.normalize, use_activation=body.use_activation)
+    adapters = service.adapters_of(body.model)
 
     def prompts() -> list[dict[str, Any]]:
         return [body.render(service)] if body.messages else list_prompts(service, body.input)
 
     def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
-        return service.frontend.prepare_pooling(request_id, prompt, params, body.priority, body.tokenization())
+        return service.frontend.prepare_pooling(
+            request_id, prompt, params, body.priority, body.tokenization(), *adapters
+        )
 
     def write(index: int, request: Request) -> Json:
         vector = service.frontend.embedding_of(request, params).outputs.embedding

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from tokenmill.api.frontend import Frontend
 from tokenmill.api.metrics import draft_totals
 from tokenmill.api.request import Request
+from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.log import logger
 from tokenmill.core.messages import Report, Stats
 
@@ -140,6 +141,19 @@ class Metrics:
             cache_dtype="fp8" if self._frontend.config.engine.kv_cache_dtype else "auto",
             enable_prefix_caching=self._frontend.config.shares_prefixes,
             gpu_memory_utilization=self._frontend.config.engine.gpu_memory_utilization,
+        )  # fmt: skip
+        if info.capacity.num_lora_slots:
+            yield self._lora_info()
+
+    def _lora_info(self) -> Metric:
+        names: dict[bool, set[str]] = {True: set(), False: set()}
+        for request in self._frontend.requests.values():
+            if isinstance(request.lora_request, LoRARequest):
+                names[request.metrics.first_token_time is not None].add(request.lora_request.name)
+        return self._family(
+            GaugeMetricFamily, "lora_requests_info", "The time; labels name the adapters in use.", time.time(),
+            max_lora=self._frontend.info.capacity.num_lora_slots, running_lora_adapters=",".join(sorted(names[True])),
+            waiting_lora_adapters=",".join(sorted(names[False])),
         )  # fmt: skip
 
     def close_interval(self, logs: bool) -> None:

@@ -16,12 +16,13 @@ from tokenmill.api.async_engine import AsyncLLMEngine
 from tokenmill.api.request import Request
 from tokenmill.api.streams import Stream
 from tokenmill.core import checks
+from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.core.outputs import CompletionOutput, RequestOutput
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.server.fields import PromptFields, SamplingFields
-from tokenmill.server.settings import ServerArgs
+from tokenmill.server.settings import ServerArgs, named_adapters
 from tokenmill.server.wire import HttpError, Json
 from tokenmill.text.chat import read_chat_template
 from tokenmill.text.tool_formats import TOOL_FORMATS
@@ -81,8 +82,18 @@ class Service:
         self.chat_template = read_chat_template(args.chat_template)
         if (parser := engine_args.tool_call_parser) and parser not in TOOL_FORMATS:
             raise ConfigError(f"tool_call_parser must be one of {', '.join(TOOL_FORMATS)}, got {parser!r}.")
+        adapters = named_adapters(engine_args.lora_modules, args.prompt_adapters)
+        for adapter in adapters:
+            if [*self.model_names, *(each.name for each in adapters)].count(adapter.name) > 1:
+                raise ConfigError(f"The name {adapter.name!r} is given twice. Each adapter needs its own.")
         self.engine = AsyncLLMEngine(engine_args)
         self.frontend = self.engine.frontend
+        try:
+            for adapter in adapters:
+                self.frontend.adapters.add(adapter)
+        except InvalidRequestError as error:
+            self.engine.shutdown()
+            raise ConfigError(str(error)) from None
         self.started = int(time.time())
         self._ids = itertools.count()
         self._preparing: set[Future[Any]] = set()
@@ -117,8 +128,12 @@ class Service:
                 self.frontend.info.max_model_len - given.get("max_tokens", 1), 1
             )
 
+        adapters = self.adapters_of(body.model)
+
         def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
-            request = self.frontend.prepare(request_id, prompt, params, body.priority, tokenization, markers=markers)
+            request = self.frontend.prepare(
+                request_id, prompt, params, body.priority, tokenization, *adapters, markers=markers
+            )
             self._check_room(len(request.prompt_token_ids), given.get("max_tokens", 0))
             return request
 
@@ -167,11 +182,18 @@ class Service:
         return await asyncio.wrap_future(future)
 
     def check_model(self, name: str | None) -> str:
+        if name and name in self.frontend.adapters.named:
+            return name
         if name and name not in self.model_names:
             raise HttpError(
                 404, f"The model {name[:200]!r} does not exist. This server has {self.model_names[0]!r}.", "model"
             )
         return self.model_names[0]
+
+    def adapters_of(self, name: str | None) -> tuple[object, object]:
+        """Return the LoRA and the prompt adapter that a request's `model` stands for."""
+        adapter = self.frontend.adapters.named.get(self.check_model(name), [None])[0]
+        return (adapter, None) if isinstance(adapter, LoRARequest) else (None, adapter)
 
     def check_count(self, num_sequences: int) -> None:
         if not num_sequences:

@@ -1,7 +1,9 @@
 """The server's own flags. Like EngineArgs, it imports nothing heavy, so that --help is quick."""
 
 import dataclasses
+import json
 import logging
+import operator
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +11,16 @@ from typing import Any
 from tokenmill.api.flags import inert, only, used
 from tokenmill.api.translate import check_unused, read_size
 from tokenmill.core import checks
+from tokenmill.core.adapters import AdapterRequest, LoRARequest, PromptAdapterRequest
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.text.chat import check_content_format
 
 _READ_VARIABLES = {"API_KEY", "LOGGING_LEVEL", "ALLOW_LONG_MAX_MODEL_LEN", "SERVER_DEV_MODE", "USE_MODELSCOPE"}
+_READ_VARIABLES |= {"ALLOW_RUNTIME_LORA_UPDATING"}
 _IDLE_VARIABLES = {
     "USE_V1", "ATTENTION_BACKEND", "CUDA_MEM_ALIGN_KV_CACHE", "USE_TRITON_AWQ", "WORKER_MULTIPROC_METHOD",
-    "NO_USAGE_STATS", "USAGE_SOURCE", "HOST_IP", "PORT", "ALLOW_RUNTIME_LORA_UPDATING",
+    "NO_USAGE_STATS", "USAGE_SOURCE", "HOST_IP", "PORT",
 }  # fmt: skip
 
 
@@ -31,6 +35,7 @@ class ServerArgs:
     trust_request_chat_template: bool = used(False, "let requests bring a chat template")
     default_chat_template_kwargs: dict[str, Any] | None = used(None, "JSON: variables for the chat template")
     chat_template_content_format: str = used("auto", "content as a string, as openai parts, or as the template wants")
+    prompt_adapters: list[str] | None = used(None, "prompt-tuning adapters to serve, each as name=path")
     response_role: str = used("assistant", "the role of replies")
     return_tokens_as_token_ids: bool = used(False, "write tokens in logprobs as token_id:N")
     enable_force_include_usage: bool = used(False, "end every stream with its usage")
@@ -58,7 +63,6 @@ class ServerArgs:
 
     middleware: list[str] | None = only(None, [])
     tool_parser_plugin: str | None = only(None, "")
-    prompt_adapters: list[str] | None = only(None, [])
     exclude_tools_when_tool_choice_none: bool = only(False)
 
     enable_prompt_tokens_details: bool = inert(False)
@@ -100,6 +104,22 @@ def settle(args: ServerArgs) -> ServerArgs:
     if not any(keys) and (args.api_key or "VLLM_API_KEY" in os.environ):
         logger.warning("The API key is blank, so the server is open to anyone who can reach it.")
     return dataclasses.replace(args, max_body_bytes=max_body_bytes or 1, api_key=[key for key in keys if key])
+
+
+def named_adapters(lora_modules: list[str] | None, prompt_adapters: list[str] | None) -> list[AdapterRequest]:
+    adapters: list[AdapterRequest] = []
+    for kind, texts in ((LoRARequest, lora_modules), (PromptAdapterRequest, prompt_adapters)):
+        for text in filter(None, texts or ()):
+            name, _, path = text.partition("=")
+            if text.lstrip().startswith("{"):
+                try:
+                    name, path = operator.itemgetter("name", "path")(json.loads(text))
+                except (ValueError, KeyError, RecursionError):
+                    path = ""
+            if not (name and path and isinstance(name, str)):
+                raise ConfigError(f'Give an adapter as name=path or as {{"name": ..., "path": ...}}, not as {text!r}.')
+            adapters.append(kind(name, len(adapters) + 1, path))
+    return adapters
 
 
 def _name_unknown_variables() -> None:

@@ -38,7 +38,8 @@ async def metrics(request: Request) -> Response:
 
 @router.get("/v1/models")
 async def list_models(service: TheService) -> Response:
-    return json_response({"object": "list", "data": [_card(service, name) for name in service.model_names]})
+    names = [*service.model_names, *service.frontend.adapters.named]
+    return json_response({"object": "list", "data": [_card(service, name) for name in names]})
 
 
 @router.get("/v1/models/{name:path}")
@@ -54,13 +55,14 @@ async def reset_prefix_cache(service: TheService) -> Response:
 
 
 def _card(service: Service, name: str) -> Json:
+    adapter = service.frontend.adapters.named.get(name, [None])[0]
     return {
         "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "tokenmill",
-        "root": str(service.engine_args.model),
-        "parent": None,
+        "root": str(adapter.path if adapter else service.engine_args.model),
+        "parent": service.model_names[0] if adapter else None,
         "max_model_len": service.frontend.info.max_model_len,
         "permission": [],
     }

@@ -18,6 +18,7 @@ class Shape(NamedTuple):
     num_tokens: int
     num_items: int  # and draws
     decodes_only: bool
+    has_loras: bool = False
 
 
 class StepInputs:

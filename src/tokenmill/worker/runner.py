@@ -1,7 +1,7 @@
 """Runs steps on one device."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from tokenmill.worker.embeds import PromptEmbeds
 from tokenmill.worker.graphs import Buckets, Graphs, Stage
 from tokenmill.worker.hardware import StepLimits
 from tokenmill.worker.inputs import Shape, StepInputs
+from tokenmill.worker.loras import Loras
 from tokenmill.worker.pooling import Pooler
 from tokenmill.worker.rows import Rows
 from tokenmill.worker.sampler import Sampler
@@ -38,9 +39,11 @@ class Runner:
         self._caches, self._inputs = self._equip(model.num_heads, model.slot_shapes, self._rows.tables)
         self._embeds = PromptEmbeds(limits.max_tokens, hidden_size, dtype, self._device)
         self._graphs = Graphs(Buckets(limits.max_draws, limits.max_tokens) if uses_graphs else None)
+        self.loras = Loras(kernels, model, config.max_loras, config.max_lora_rank, limits.max_tokens)
         self._sampler = Sampler(
-            kernels, model, self._rows, self._inputs, self._graphs, self._hidden, limits.max_draws, config.logprobs_mode
-        )
+            kernels, model, self.loras, self._rows, self._inputs, self._graphs, self._hidden, limits.max_draws,
+            config.logprobs_mode,
+        )  # fmt: skip
         self._pooler = Pooler(self._hidden)
         shared = self._rows.tables, self._inputs, self._embeds, self._hidden
         self._drafter = make_drafter(Workbench(kernels, self._graphs, self._sampler, *shared), self._equip)
@@ -69,7 +72,8 @@ class Runner:
         self._drafter.propose(step, sampled)
         if step.drafting and step.awaits_masks:
             self.read_drafts = self._export_drafts(step)
-        self._graphs.run(self.forward, shape)
+        self.loras.update(step, shape)
+        self._graphs.run(self.forward, shape._replace(has_loras=bool(step.lora_slots)))
         self._step, self._shape, self._sampled_shape = step, shape, sampled
 
     @torch.inference_mode()
@@ -92,8 +96,9 @@ class Runner:
     def forward(self, shape: Shape) -> None:
         batch = self._inputs.batch(shape)
         self._kernels.locate_tokens(batch)
-        embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)
-        self._hidden[: shape.num_tokens] = self._model(embeds, self._caches, batch)
+        with self.loras.applied(self.loras.token_slots[: shape.num_tokens] if shape.has_loras else None):
+            embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)
+            self._hidden[: shape.num_tokens] = self._model(embeds, self._caches, batch)
 
     def drain(self) -> None:
         mark(self._device)()
@@ -103,25 +108,21 @@ class Runner:
         """Run steps of pure padding: that compiles every kernel, and takes as much memory as any step will."""
         self._inputs.write(Step(), self._largest)
         self._drafter.rehearse(self._largest)
-        (by_items, by_tokens), most = self._stages(), self._largest
         # The products have kernels for one, a few and many rows. Quantized weights and experts have more between.
-        sizes = (2, 5, 17, 65, 257, 1025, 4097)
-        for stage in by_tokens:
-            for size in sorted({min(size, most.num_tokens) for size in (*sizes, most.num_tokens)}, reverse=True):
-                stage(Shape(size, min(size, most.num_items), False))
-        for stage in by_tokens + by_items:
-            for size in sorted({min(size, most.num_items) for size in (1, *sizes, most.num_items)}):
-                if size in (1, 2, most.num_items) or stage in by_items:
-                    stage(Shape(size, size, True))
+        sizes, most = (1, 2, 5, 17, 65, 257, 1025, 4097, self._largest.num_tokens), self._largest
+        decodes = {Shape(size, size, True) for size in (min(each, most.num_items) for each in sizes)}
+        mixed = {
+            Shape(size, min(size, most.num_items), False) for size in (min(each, most.num_tokens) for each in sizes)
+        }
+        for stage, shape in sorted(self._runs(decodes, mixed), key=lambda run: -run[1].num_tokens):
+            stage(shape)
         self._sampler.rehearse()
         self.drain()
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
         if buckets := self._graphs.buckets:
-            by_items, by_tokens = self._stages()
-            runs = [(stage, shape) for shape in buckets.decode_shapes() for stage in by_tokens + by_items]
-            self._graphs.capture(runs + [(stage, shape) for shape in buckets.mixed_shapes() for stage in by_tokens])
+            self._graphs.capture(self._runs(buckets.decode_shapes(), buckets.mixed_shapes()))
 
     @torch.inference_mode()
     def time_drafter_upkeep(self) -> float:
@@ -140,9 +141,13 @@ class Runner:
         stages = self._drafter.stages()[1]
         return min(map(seconds, stages * 3)) / min(map(seconds, [self.forward] * 3)) if stages else 0.0
 
-    def _stages(self) -> tuple[list[Stage], list[Stage]]:
+    def _runs(self, decodes: Collection[Shape], mixed: Collection[Shape]) -> list[tuple[Stage, Shape]]:
+        """Pair each stage with the shapes that it runs in."""
         by_items, by_tokens = self._drafter.stages()
-        return [self._sampler.project, self._sampler.draw, *by_items], [self.forward, *by_tokens]
+        runs = [(stage, shape) for stage in (self._sampler.project, self._sampler.draw, *by_items) for shape in decodes]
+        runs += [(stage, shape) for stage in (self.forward, *by_tokens) for shape in (*decodes, *mixed)]
+        adapted = (self.forward, self._sampler.project) if self.loras.num_slots else ()
+        return runs + [(stage, shape._replace(has_loras=True)) for stage, shape in runs if stage in adapted]
 
     def _equip(self, num_heads: int, slot_shapes: list[SlotShape], tables: RowTables) -> tuple[Caches, StepInputs]:
         config, dtype = self._config, self._hidden.dtype

@@ -15,6 +15,7 @@ from tokenmill.kernels.twins.sampling import filtered_logits
 from tokenmill.models.base import Model
 from tokenmill.worker.graphs import Graphs
 from tokenmill.worker.inputs import Shape, StepInputs
+from tokenmill.worker.loras import Loras
 from tokenmill.worker.rows import Rows
 from tokenmill.worker.scores import CHUNK_ROWS, PendingScores, group_by_request, score
 from tokenmill.worker.transfer import download, upload
@@ -27,6 +28,7 @@ class Sampler:
         self,
         kernels: Kernels,
         model: Model,
+        loras: Loras,
         rows: Rows,
         inputs: StepInputs,
         graphs: Graphs,
@@ -35,7 +37,7 @@ class Sampler:
         mode: LogprobsMode,
     ) -> None:
         self._kernels, self._model, self._rows, self._inputs, self._graphs = kernels, model, rows, inputs, graphs
-        self._hidden, self._device = hidden, hidden.device
+        self._loras, self._hidden, self._device = loras, hidden, hidden.device
         self._scores_are_raw, self._normalises = mode.startswith("raw"), mode.endswith("logprobs")
         self.logits = hidden.new_empty(
             max_draws, len(model.embeddings) if model.can_generate else 1, dtype=torch.float32
@@ -43,8 +45,7 @@ class Sampler:
         self._drawn = hidden.new_empty(max_draws, dtype=torch.int32)
 
     def project(self, shape: Shape) -> None:
-        last_states = self._hidden.index_select(0, self._inputs.batch(shape).draw_tokens)
-        self._model.head(last_states, out=self.logits[: shape.num_items])
+        self._project(self._inputs.batch(shape).draw_tokens, shape.has_loras, out=self.logits[: shape.num_items])
 
     def draw(self, shape: Shape) -> None:
         batch = self._inputs.batch(shape)
@@ -60,7 +61,7 @@ class Sampler:
     def launch(self, step: Step, shape: Shape, masks: dict[int, bytes]) -> Callable[[], StepResult]:
         """Sample a step whose forward pass is launched. Call the result once the device has caught up."""
         prompt_scores = self._score_prompts(step) if step.scored_positions else {}
-        self._graphs.run(self.project, shape)
+        self._graphs.run(self.project, shape._replace(has_loras=bool(step.lora_slots)))
         exported, first_draws = {}, step.first_draws()
         wanted: dict[int, Sampling] = {}
         for item, (row, action) in enumerate(zip(step.rows, step.actions, strict=True)):
@@ -97,6 +98,10 @@ class Sampler:
         logits = self.logits.new_zeros(CHUNK_ROWS, raw_logits.shape[1])
         score(logits, self._drawn.new_zeros(CHUNK_ROWS), num_top=1)
 
+    def _project(self, tokens: Tensor, has_loras: bool, out: Tensor) -> Tensor:
+        with self._loras.applied(self._loras.token_slots.index_select(0, tokens) if has_loras else None):
+            return self._model.head(self._hidden.index_select(0, tokens), out)
+
     def _mask(self, masks: dict[int, bytes]) -> None:
         words = np.stack([np.frombuffer(mask, np.int32) for mask in masks.values()])
         self._kernels.mask_logits(self.logits, upload(np.array(list(masks)), self._device), upload(words, self._device))
@@ -109,12 +114,12 @@ class Sampler:
         pending: dict[int, list[PendingScores]] = {}
         for item, (begin, end) in step.scored_positions.items():
             row, offset = step.rows[item], int(firsts[item]) - step.starts[item]
-            states = self._hidden[offset + begin : offset + end].split(CHUNK_ROWS)
+            tokens = torch.arange(offset + begin, offset + end, device=self._device).split(CHUNK_ROWS)
             targets = self._rows.tables.token_ids[row, begin + 1 : end + 1].split(CHUNK_ROWS)
             num_top = self._rows.sampling[row].num_prompt_logprobs or 0
             pending[item] = []
-            for chunk, token_ids in zip(states, targets, strict=True):
-                # The copy is aligned like every other input, so that it needs no kernel of its own.
-                logits = self._model.head(chunk.clone(), out=self.logits.new_empty(len(chunk), self.logits.shape[1]))
+            for chunk, token_ids in zip(tokens, targets, strict=True):
+                logits = self.logits.new_empty(len(chunk), self.logits.shape[1])
+                self._project(chunk, item in step.lora_slots, out=logits)
                 pending[item].append(score(logits, token_ids, num_top, normalise=self._normalises))
         return pending

@@ -78,7 +78,9 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
             max_steps_in_flight=2 if plans_ahead else 1,
             splits_prompts=model.is_causal,
             drafting=drafting,
+            num_lora_slots=config.max_loras,
         ),
+        lora_targets=runner.loras.targets,
     )
     logger.info(
         "%s runs on %s in %s with %s kernels%s. The KV cache holds %s tokens (%.1f GiB). "

@@ -1,5 +1,6 @@
 """Mixtures of experts. Grids follow from the number of tokens alone, so the host never waits and graphs work."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,13 +27,18 @@ def route(logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing) 
         logits, bias, slots, experts, weights, routing.scale, routing.scoring, routing.normalises,
         routing.top_groups, routing.sums_two_best, *sizes, *map(triton.next_power_of_2, sizes), num_warps=1, **chaining,
     )  # fmt: skip
-    num_pairs = experts.numel()
+    assignment, num_pairs = Assignment(num_experts, experts, weights), experts.numel()
     if num_tokens == 1 or num_pairs <= num_experts // 2:  # few experts are chosen twice, so sorting would not pay
-        return Assignment(num_experts, experts, weights)
-    tile_pairs = _tile_pairs(num_pairs, num_experts)
+        return assignment
+    return sorted_into_tiles(assignment, _tile_pairs(num_pairs, num_experts))
+
+
+def sorted_into_tiles(assignment: Assignment, tile_pairs: int) -> Assignment:
+    experts, num_experts, num_pairs = assignment.experts, assignment.num_experts, assignment.experts.numel()
     order, tiles = experts.new_empty(num_pairs), experts.new_empty(num_pairs // tile_pairs + num_experts, 3)
+    chaining = card_of(experts.device).chaining
     _sort_pairs[(num_experts,)](experts, order, tiles, num_pairs, len(tiles), tile_pairs, **chaining)
-    return Assignment(num_experts, experts, weights, order, tiles)
+    return replace(assignment, order=order, tiles=tiles)
 
 
 def expert_linear(x: Tensor, weight: Weight, assignment: Assignment) -> Tensor:

@@ -3,7 +3,18 @@
 import torch
 
 from tokenmill.kernels.attention_work import AttentionWork
-from tokenmill.kernels.gpu import attention, cache, experts, layers, linear, logit_edits, quantized, rows, sampling
+from tokenmill.kernels.gpu import (
+    attention,
+    cache,
+    experts,
+    layers,
+    linear,
+    logit_edits,
+    lora,
+    quantized,
+    rows,
+    sampling,
+)
 from tokenmill.kernels.interface import Kernels
 
 
@@ -22,6 +33,9 @@ class TritonKernels(Kernels):
     route = staticmethod(experts.route)
     expert_linear = staticmethod(experts.expert_linear)
     mix_experts = staticmethod(experts.mix_experts)
+    assign_adapters = staticmethod(lora.assign_adapters)
+    lora_down = staticmethod(lora.lora_down)
+    lora_up = staticmethod(lora.lora_up)
     rotate_and_cache = staticmethod(cache.rotate_and_cache)
     cache_latent = staticmethod(cache.cache_latent)
     attend = staticmethod(attention.attend)

@@ -1,0 +1,109 @@
+"""LoRA in two kernels, over tiles of tokens that share an adapter."""
+
+import triton
+from torch import Tensor, float32
+from triton import language as tl
+
+from tokenmill.kernels.gpu.card import await_inputs, card_of
+from tokenmill.kernels.gpu.experts import sorted_into_tiles
+from tokenmill.kernels.routing import Assignment
+
+_FEW_TOKENS = 512
+
+
+def assign_adapters(slots: Tensor, num_slots: int) -> Assignment:
+    return sorted_into_tiles(Assignment(num_slots, slots[:, None], slots), _tile_tokens(len(slots)))
+
+
+def lora_down(x: Tensor, weights: Tensor, assignment: Assignment) -> Tensor:
+    assert assignment.tiles is not None
+    (num_tokens, num_inputs), width = x.shape, weights.shape[1]
+    # There are too few outputs to fill the card, so the inputs are split.
+    tile_inputs, tile_width = 256 // x.itemsize, min(triton.next_power_of_2(width), 64)
+    num_steps = triton.cdiv(num_inputs, tile_inputs * (8 if num_tokens <= _FEW_TOKENS else 2))
+    terms = x.new_empty(triton.cdiv(num_inputs, tile_inputs * num_steps), num_tokens, width, dtype=float32)
+    _lora_down[len(assignment.tiles), len(terms), triton.cdiv(width, tile_width)](
+        x, weights, terms, assignment.order, assignment.tiles, num_tokens, num_inputs, width, num_steps,
+        _tile_tokens(num_tokens), tile_width, tile_inputs, num_stages=3, **card_of(x.device).chaining,
+    )  # fmt: skip
+    return terms
+
+
+def lora_up(terms: Tensor, weights: Tensor, widths: list[int], out: Tensor, assignment: Assignment) -> None:
+    assert assignment.tiles is not None
+    rank, tile_outputs = weights.shape[2], 256 if len(out) <= _FEW_TOKENS else 128
+    _lora_up[(len(assignment.tiles) * sum(triton.cdiv(width, tile_outputs) for width in widths),)](
+        terms, weights, out, assignment.order, assignment.tiles, len(out), len(terms), terms.shape[2], rank,
+        *[*widths, 0, 0][:3], _tile_tokens(len(out)), tile_outputs, min(rank, 32), num_stages=1,
+        **card_of(out.device).chaining,
+    )  # fmt: skip
+
+
+def _tile_tokens(num_tokens: int) -> int:
+    return 16 if num_tokens <= _FEW_TOKENS else 64
+
+
+@triton.jit
+def _read_tile(
+    order: tl.tensor, tiles: tl.tensor, tile: int, TILE_TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    lane, count = tl.arange(0, TILE_TOKENS)[:, None], tl.load(tiles + tile * 3 + 2)
+    token = tl.load(order + tl.load(tiles + tile * 3 + 1) + lane, lane < count, other=0)
+    return tl.load(tiles + tile * 3).to(tl.int64), token.to(tl.int64), lane < count, count
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _lora_down(
+    x: tl.tensor, weights: tl.tensor, terms: tl.tensor, order: tl.tensor, tiles: tl.tensor, num_tokens: int,
+    NUM_INPUTS: tl.constexpr, WIDTH: tl.constexpr, NUM_STEPS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, TILE_WIDTH: tl.constexpr, TILE_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    slot, token, is_real, count = _read_tile(order, tiles, tl.program_id(0), TILE_TOKENS)
+    await_inputs(CHAINED)
+    if count <= 0:
+        return
+    output = (tl.program_id(2) * TILE_WIDTH + tl.arange(0, TILE_WIDTH))[None, :]
+    total = tl.zeros((TILE_TOKENS, TILE_WIDTH), tl.float32)
+    for step in range(NUM_STEPS):
+        column = (tl.program_id(1) * NUM_STEPS + step) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
+        inside = column < NUM_INPUTS
+        inputs = tl.load(x + token * NUM_INPUTS + column[None, :], is_real & inside[None, :], other=0)
+        place = weights + (slot * WIDTH + output) * NUM_INPUTS + column[:, None]
+        total = tl.dot(
+            inputs, tl.load(place, inside[:, None] & (output < WIDTH), other=0), total, input_precision="ieee"
+        )
+    tl.store(terms + (tl.program_id(1) * num_tokens + token) * WIDTH + output, total, is_real & (output < WIDTH))
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _lora_up(
+    terms: tl.tensor, weights: tl.tensor, out: tl.tensor, order: tl.tensor, tiles: tl.tensor, num_tokens: int,
+    NUM_TERMS: tl.constexpr, TERM_WIDTH: tl.constexpr, RANK: tl.constexpr,
+    FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_RANK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """The outputs are in three parts, of the widths FIRST, SECOND and THIRD. No slice straddles two."""
+    NUM_OUTPUTS: tl.constexpr = FIRST + SECOND + THIRD
+    FIRST_END: tl.constexpr = (FIRST + TILE_OUTPUTS - 1) // TILE_OUTPUTS
+    SECOND_END: tl.constexpr = FIRST_END + (SECOND + TILE_OUTPUTS - 1) // TILE_OUTPUTS
+    NUM_SLICES: tl.constexpr = SECOND_END + (THIRD + TILE_OUTPUTS - 1) // TILE_OUTPUTS
+    slot, token, is_real, count = _read_tile(order, tiles, tl.program_id(0) // NUM_SLICES, TILE_TOKENS)
+    await_inputs(CHAINED)
+    if count <= 0:
+        return
+    index = tl.program_id(0) % NUM_SLICES
+    is_second, is_third = (index >= FIRST_END).to(tl.int32), (index >= SECOND_END).to(tl.int32)
+    skipped = is_second * (FIRST_END * TILE_OUTPUTS - FIRST) + is_third * (
+        (SECOND_END - FIRST_END) * TILE_OUTPUTS - SECOND
+    )
+    output = (index * TILE_OUTPUTS - skipped + tl.arange(0, TILE_OUTPUTS))[None, :]
+    inside = output < FIRST + is_second * SECOND + is_third * THIRD
+    total = tl.load(out + token * NUM_OUTPUTS + output, is_real & inside, other=0).to(tl.float32)
+    for start in range(0, RANK, TILE_RANK):
+        rank, inputs = start + tl.arange(0, TILE_RANK), tl.zeros((TILE_TOKENS, TILE_RANK), tl.float32)
+        weight = tl.load(weights + (slot * NUM_OUTPUTS + output) * RANK + rank[:, None], inside, other=0)
+        for term in tl.static_range(NUM_TERMS):
+            place = terms + (term * num_tokens + token) * TERM_WIDTH + (is_second + is_third) * RANK + rank[None, :]
+            inputs += tl.load(place, is_real, other=0)
+        total = tl.dot(inputs.to(weight.dtype), weight, total, input_precision="ieee")
+    tl.store(out + token * NUM_OUTPUTS + output, total, is_real & inside)
