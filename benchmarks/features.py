@@ -1,7 +1,7 @@
 """Times speculation and LoRA against the plain engine: python benchmarks/features.py MODEL CHECK...
 
 verify  What a step with four drafts costs, in plain steps. One request.
-copy    The speed-up of n-gram drafts on a request that edits a passage. Needs a real model.
+copy    The speed-up of n-gram drafts on a request that copies 600 tokens of code. Needs a real model.
 self    The share of drafts accepted when the model drafts for itself. Needs a real model.
 lora    Throughput with eight rank-16 adapters on every projection, over that without. 256 requests.
 """
@@ -54,14 +54,12 @@ def verify(model: str) -> None:
     plain, drafting = (start(model, skip_tokenizer_init=True, speculative_config=each) for each in (None, config))
     for context in (128, 7000):
         before, after = step_ms(plain, context), step_ms(drafting, context)
-        print(
-            f"verify after {context} tokens: {before:.2f} ms plain, {after:.2f} ms with drafts, {after / before:.2f}x"
-        )
+        print(f"verify at {context}: {before:.2f} ms plain, {after:.2f} with drafts, {after / before:.2f}x")
 
 
 def copy(model: str) -> None:
     passage = inspect.getsource(textwrap.TextWrapper._wrap_chunks)
-    prompt = f"{passage}\n# The same again, with `self` renamed:\n{passage[:300].replace('self', 'this')}"
+    prompt = f"{passage}\n# The same again:\n{passage[:300]}"
     params, rates = SamplingParams(temperature=0, max_tokens=600, ignore_eos=True), []
     for config in (None, {"method": "ngram", "num_speculative_tokens": 5}):
         llm = start(model, speculative_config=config)

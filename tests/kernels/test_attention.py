@@ -87,7 +87,7 @@ def test_latent_attention(num_heads, rank, tail, dtype):
 @pytest.mark.parametrize("cache_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_fp8_caches(cache_dtype, dtype):
     check(MIXED, 4, 2, 80, dtype, cache_dtype=cache_dtype, key_scale=0.7, value_scale=3.0)
-    check(DECODES, 4, 1, 80, dtype, cache_dtype=cache_dtype, key_scale=0.7, value_scale=0.7, latent_rank=64)
+    check([*DECODES, (70, 9)], 4, 1, 72, dtype, cache_dtype=cache_dtype, key_scale=0.7, value_scale=0.7, latent_rank=64)
 
 
 @pytest.mark.gpu

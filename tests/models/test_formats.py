@@ -163,7 +163,15 @@ def test_each_format_for_experts_and_latent_attention(name, tmp_path):
 @pytest.mark.parametrize("name", ["gptq-asymmetric-act-order", "fp8-block"])
 def test_quantized_experts_in_sixteen_bits(name, dtype, tmp_path):
     model = save_quantized_experts(tmp_path, name)
-    assert distance(start(tmp_path, dtype=dtype), model).median() < (0.01 if dtype == "float16" else 0.06)
+    llm = start(tmp_path, dtype=dtype, max_num_batched_tokens=16)  # larger steps may round their inputs to FP8
+    assert distance(llm, model).median() < (0.01 if dtype == "float16" else 0.06)
+
+
+@pytest.mark.gpu
+def test_gptq_in_float16_on_a_card_without_triton_or_bfloat16(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device=None: (7, 0))
+    model = save_quantized_experts(tmp_path, "gptq-asymmetric-act-order")
+    assert distance(start(tmp_path, dtype="auto"), model).median() < 0.01
 
 
 def test_fp8_on_load_for_experts(tmp_path):

@@ -9,7 +9,7 @@ from tokenmill.api import embeds
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.messages import Lora
-from tokenmill.core.model_files import open_tensors, read_json
+from tokenmill.core.model_files import read_json
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -65,16 +65,21 @@ def read_soft_prompt(folder: Path, info: EngineInfo) -> tuple[int, memoryview]:
 
 
 def _read(folder: Path, *kinds: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    import safetensors.torch
+    import torch
+
     file = next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
     if file is None or not (folder / CONFIG).exists():
         raise ConfigError(f"{folder} must hold {CONFIG} and {' or '.join(WEIGHTS)}, as PEFT saves them.")
     config = read_json(folder / CONFIG)
     if (kind := str(config.get("peft_type") or kinds[0]).upper()) not in kinds:
         raise ConfigError(f"Its peft_type is {kind[:50]!r}, not {kinds[0]!r}.")
-    content = open_tensors(file)
-    return config, content if isinstance(content, dict) else {
-        key: content.get_tensor(key) for key in content.offset_keys()
-    }
+    try:  # read, not mapped: a trainer may write over the file meanwhile
+        if file.suffix == ".safetensors":
+            return config, safetensors.torch.load(file.read_bytes())
+        return config, {str(name): each.detach() for name, each in torch.load(file, "cpu", weights_only=True).items()}
+    except Exception as error:
+        raise ConfigError(f"{file} is cut short, damaged or holds more than tensors. Save it again.") from error
 
 
 def _target(module: str, info: EngineInfo) -> str:

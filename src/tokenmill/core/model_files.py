@@ -114,26 +114,6 @@ def fetch_weights(source: ModelSource, load_format: LoadFormat) -> list[Path]:
     raise ConfigError(f"{source.name} has no weights: no file matches {' or '.join(wanted)}.")
 
 
-def open_tensors(file: Path) -> Any:
-    """Return a safetensors handle, or a .bin file's tensors by name. Either is mapped, not read."""
-    import safetensors
-    import torch
-
-    try:
-        if file.suffix == ".safetensors":
-            return safetensors.safe_open(file, framework="pt")
-        with file.open("rb") as stream:
-            is_mappable = stream.read(2) == b"PK"  # files from before torch 1.6 are not
-        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=is_mappable)
-        return {name: tensor.detach() for name, tensor in tensors.items()}
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ConfigError(
-            f"{file} is cut short, damaged or holds more than tensors ({reason}). Download it again; "
-            "a git clone needs `git lfs pull`."
-        ) from error
-
-
 def read_json_value(path: Path) -> Any:
     """Read JSON in any Unicode encoding, with or without a byte order mark."""
     try:

@@ -4,15 +4,17 @@ import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import safetensors
+import torch
 from torch import Tensor
 
 from tokenmill.core.config import LoadFormat, ModelSource
-from tokenmill.core.model_files import fetch_weights, open_tensors
+from tokenmill.core.errors import ConfigError
+from tokenmill.core.model_files import fetch_weights
 
 _PACKED_SIZES = {"I32": 4, "I64": 8, "I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1}
-# The pages of a mapped file count as the process's memory until it is closed.
-_open = functools.lru_cache(maxsize=1)(open_tensors)
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,21 @@ def list_tensors(file: Path) -> list[StoredTensor]:
 
 def close_files() -> None:
     _open.cache_clear()
+
+
+@functools.lru_cache(maxsize=1)  # the pages of a mapped file count as the process's memory until it is closed
+def _open(file: Path) -> Any:
+    """Return a safetensors handle, or a .bin file's tensors by name. Either is mapped, not read."""
+    try:
+        if file.suffix == ".safetensors":
+            return safetensors.safe_open(file, framework="pt")
+        with file.open("rb") as stream:
+            is_mappable = stream.read(2) == b"PK"  # files from before torch 1.6 are not
+        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=is_mappable)
+        return {name: tensor.detach() for name, tensor in tensors.items()}
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"{file} is cut short, damaged or holds more than tensors ({reason}). Download it again; "
+            "a git clone needs `git lfs pull`."
+        ) from error

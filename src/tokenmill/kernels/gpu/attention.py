@@ -184,7 +184,8 @@ def _accumulate(
     block = tl.load(blocks + tl.minimum(begin + tl.arange(0, TILE_KEYS), last).to(tl.uint32) // BLOCK_SIZE)
     for start in range(begin, end, TILE_KEYS):
         key = start + tl.arange(0, TILE_KEYS)
-        offset = (tl.minimum(key, last) if MASKED else key).to(tl.uint32) % BLOCK_SIZE
+        # Without the minimum, Triton 3.6 takes every slot for a multiple of 16, and misaligns loads of odd widths.
+        offset = (tl.minimum(key, last) if MASKED or SLOT_WIDTH % 16 else key).to(tl.uint32) % BLOCK_SIZE
         slot = block.to(tl.uint32) * BLOCK_SIZE + offset
         block = tl.load(blocks + tl.minimum(key + TILE_KEYS, last).to(tl.uint32) // BLOCK_SIZE)
         place = keys + slot.to(tl.int64)[:, None] * SLOT_WIDTH

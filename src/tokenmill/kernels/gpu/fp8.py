@@ -36,9 +36,12 @@ def store_scaled(place: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl
         LARGEST: tl.constexpr = 57344.0 if dtype == tl.int8 else 448.0
         scaled = tl.minimum(tl.maximum(values.to(tl.float32) / scale, -LARGEST), LARGEST)
         if dtype.is_int():
-            DROPPED: tl.constexpr = 8 if dtype == tl.int8 else 7  # of float16's bits, rounding to even
-            bits = (scaled * 256.0 ** (DROPPED - 8)).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
-            size = ((bits & 0x7FFF) + (1 << (DROPPED - 1)) - 1 + ((bits >> DROPPED) & 1)) >> DROPPED
+            DROPPED: tl.constexpr = 8 if dtype == tl.int8 else 7  # of float16's bits
+            exact = scaled * 256.0 ** (DROPPED - 8)
+            half = exact.to(tl.float16)
+            bits, excess = half.to(tl.uint16, bitcast=True).to(tl.int32), tl.abs(exact) - tl.abs(half.to(tl.float32))
+            breaks_tie = tl.where(excess == 0, (bits >> DROPPED) & 1, (excess > 0).to(tl.int32))
+            size = ((bits & 0x7FFF) + (1 << (DROPPED - 1)) - 1 + breaks_tie) >> DROPPED
             tl.store(place, (size | (bits >> 15 << 7)).to(dtype), mask)
         else:
             tl.store(place, scaled.to(dtype), mask)
