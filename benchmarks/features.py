@@ -65,9 +65,8 @@ def copy(model: str) -> None:
         llm = start(model, speculative_config=config)
         rates.append(600 / seconds(lambda llm=llm: llm.generate(prompt, params, use_tqdm=False), 5))  # type: ignore[misc]
     drafted, accepted = drafts(llm)
-    print(
-        f"copy: {rates[0]:.0f} and {rates[1]:.0f} tokens/s, {rates[1] / rates[0]:.2f}x; {accepted / drafted:.0%} accepted"
-    )
+    print(f"copy: {rates[0]:.0f} and {rates[1]:.0f} tokens/s, {rates[1] / rates[0]:.2f}x")
+    print(f"copy: {accepted / drafted:.0%} of the drafts were accepted")
 
 
 def draft_for_itself(model: str) -> None:

@@ -155,11 +155,14 @@ def test_files_as_people_save_them_and_adapters_that_outlive_them(tiny, adapters
 def test_an_adapter_that_does_not_fit_fails_only_its_request(tiny, tiny_llm, adapters, tmp_path):
     llm, key = start_adapted(tiny.folder, max_lora_rank=8), "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"
     llm.llm_engine.add_request("bystander", PROMPT, greedy(50))
+    new_token = tiny.model.get_input_embeddings().weight.detach().index_fill(0, torch.tensor(299), 0.01)
     for settings, tensors, message in [
         ({}, {key: torch.ones(8, 65)}, r"up_proj are \[\[8, 65\], \[96, 8\]\].*another model"),
         ({}, {key: torch.full((8, 64), torch.nan)}, "NaN"),
         ({}, {key.replace("layers.0", "layers.9"): torch.ones(8, 64)}, "adapts model.layers.9.mlp.up_proj"),
         ({}, {"base_model.model.lm_head.weight": torch.ones(300, 64)}, "replaces .*lm_head.weight"),
+        ({}, {"base_model.model.model.embed_tokens.base_layer.weight": new_token}, "replaces .*embed_tokens"),
+        ({"init_lora_weights": "lora_ga"}, {}, "changed the base weights"),
         ({"use_dora": True}, {}, "use_dora"),
         ({"lora_alpha": "big"}, {}, "lora_alpha"),
     ]:

@@ -165,6 +165,13 @@ def test_a_quantized_drafter_with_a_larger_vocabulary(tiny, tmp_path):
     assert 0 < acceptance(llm) < 1
 
 
+def test_a_drafter_whose_positions_end_early(tiny, tmp_path):
+    save_tiny(tmp_path, "gpt2", max_position_embeddings=20)
+    llm, prompt = start_drafting(tiny.folder, {"model": tmp_path}), random_ids(9, 0)
+    assert tokens_of(llm.generate([prompt, prompt * 3], greedy(20)))[0] == reference_greedy(tiny.model, prompt, 20)
+    assert 0 < metric(llm, "spec_decode_num_drafts") < 9
+
+
 def test_unseeded_sampling_keeps_the_targets_distribution(setups):
     folder, model, config = setups["draft_model"]
     prompt, count, allowed = random_ids(5, 0), 2000, FEW[:3]

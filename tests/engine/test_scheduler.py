@@ -168,6 +168,25 @@ def test_requests_for_one_adapter_run_together_but_cannot_keep_its_slot():
     assert device.num_lora_loads == 3
 
 
+def test_priorities_and_aborts_count_while_waiting_for_a_slot():
+    engine, _ = make_engine(num_slots=1)
+    engine.handle(request(0, [0], 40, lora_key=b"a"))
+    engine.handle(request(1, [0], 2, lora_key=b"b"))
+    engine.step()
+    engine.handle(Abort([1]))
+    engine.handle(request(2, [0], 2, lora_key=b"a"))
+    assert [update.id for _ in range(6) for update in engine.step().updates if update.finish_reason] == [2]
+    engine.handle(request(3, [0], 2, lora_key=b"c", priority=-1))
+    assert finishing_order(engine) == [3, 0]
+
+
+def test_a_later_round_of_a_search_keeps_its_place_in_the_queue():
+    engine, _ = make_engine(num_rows=1)
+    for index in (1, 2, 3):
+        engine.handle(request(index, [0], 1, queues_as=0 if index == 3 else None))
+    assert finishing_order(engine) == [3, 1, 2]
+
+
 def test_the_least_recently_used_adapter_leaves():
     engine, device = make_engine(num_slots=2)
     for index, key in enumerate([b"a", b"b", b"a", b"c", b"a"]):

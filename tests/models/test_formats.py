@@ -191,6 +191,14 @@ def test_made_up_weights_are_quantized_too(name, tmp_path):
     assert 1e-4 < (logprobs[0] - logprobs[1]).abs().median() < 0.5
 
 
+def test_fp8_blocks_that_number_as_many_as_the_outputs(tmp_path, monkeypatch):
+    """Like DeepSeek V3's o_proj. Here, the inputs are 2 blocks wide and a block is 2 outputs high."""
+    settings = {"quant_method": "fp8", "weight_block_size": [2, 32]}
+    monkeypatch.setitem(FORMATS, "low-blocks", (settings, lambda s: fp8(s, (2, 32), "weight_scale_inv")))
+    model = save_quantized(tmp_path, "low-blocks")
+    assert distance(start(tmp_path), model).max() < 1e-3
+
+
 def test_fp8_on_load_rounds_a_little(tiny):
     assert 0.005 < distance(start(tiny.folder, quantization="fp8"), tiny.model).median() < 0.3
 

@@ -33,6 +33,14 @@ def test_adapters_are_models(wordy, tmp_path):
         assert tokens("base") == reference_greedy(base, PROMPT, 8)
         assert tokens("first") == tokens("again") == reference_greedy(first, PROMPT, 8)
         assert tokens("soft")[0] == reference_logits(soft, PROMPT)[-1].argmax()
+        echoed = client.completions.create(model="soft", prompt=[*b"abc"], echo=True, logprobs=0, max_tokens=2).choices[
+            0
+        ]
+        assert "".join(echoed.logprobs.tokens) == echoed.text
+        cut = client.completions.create(
+            model="soft", prompt=PROMPT * 20, extra_body={"truncate_prompt_tokens": -1}, max_tokens=2
+        )
+        assert cut.usage.prompt_tokens == 254
         vectors = [client.embeddings.create(model=name, input="mill").data[0].embedding for name in ("base", "first")]
         assert vectors[0] != vectors[1]
 

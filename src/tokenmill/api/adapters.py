@@ -5,18 +5,18 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from tokenmill.api import peft_files
-from tokenmill.api.prompts import Prompt, check_length
+from tokenmill.api.prompts import SoftPrompt
 from tokenmill.api.translate import FrontendConfig
 from tokenmill.core import checks
 from tokenmill.core.adapters import AdapterRequest, LoRARequest, PromptAdapterRequest
 from tokenmill.core.config import EngineInfo, ModelSource
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.messages import EMBEDDED, Command, ForgetLora, Lora
-from tokenmill.core.model_files import fetch
+from tokenmill.core.messages import Command, ForgetLora, Lora
+from tokenmill.core.model_files import expand_home, fetch
 
 _FILES = (peft_files.CONFIG, *peft_files.WEIGHTS)
 
@@ -24,7 +24,7 @@ _FILES = (peft_files.CONFIG, *peft_files.WEIGHTS)
 @dataclass(frozen=True, eq=False)
 class Adapter:
     lora: Lora | None = None
-    soft_prompt: tuple[int, memoryview] | None = None
+    soft_prompt: SoftPrompt | None = None
 
 
 class Adapters:
@@ -43,6 +43,8 @@ class Adapters:
         self._introduced: set[bytes] = set()
 
     def add(self, request: AdapterRequest) -> None:
+        if not isinstance(request, AdapterRequest):
+            raise checks.refuse("lora_request", "a LoRARequest", request)
         self.named[request.name] = request, self._read(request)
 
     def lora_ids(self) -> dict[str, int]:
@@ -58,18 +60,15 @@ class Adapters:
             raise checks.refuse("lora_request", "a LoRARequest", request)
         return None if request is None else self._find(request)
 
-    def prepend(self, request: object, prompt: Prompt, needs_room: bool) -> Prompt:
-        """Put a prompt adapter's embeddings in front of a prompt."""
+    def soft_prompt(self, request: object) -> SoftPrompt | None:
         if not isinstance(request, PromptAdapterRequest | None):
             raise checks.refuse("prompt_adapter_request", "a PromptAdapterRequest", request)
         if request is None or (soft_prompt := self._find(request).soft_prompt) is None:
-            return prompt
-        count, data = soft_prompt
+            return None
+        count = soft_prompt.num_tokens
         if (stated := request.prompt_adapter_num_virtual_tokens) not in (None, count):
             raise checks.refuse("prompt_adapter_num_virtual_tokens", f"the adapter's {count}, or left out", stated)
-        check_length(count + len(prompt.token_ids), "", self._info, needs_room)
-        data = memoryview(b"".join([data, prompt.embeds])) if prompt.embeds else data
-        return replace(prompt, token_ids=[EMBEDDED] * count + prompt.token_ids, embeds=data)
+        return soft_prompt
 
     def introduce(self, adapters: Iterable[Adapter | None]) -> list[Command]:
         """Return what the engine must be told before requests with these adapters."""
@@ -124,7 +123,7 @@ class Adapters:
             return adapter
 
     def _folder(self, name: str) -> Path:
-        if (folder := Path(name).expanduser()).is_dir():
+        if (folder := expand_home(name)).is_dir():
             return folder
         if name not in self._folders:
             model = self._config.engine.source

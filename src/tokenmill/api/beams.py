@@ -150,6 +150,7 @@ class BeamSearch(Request):
             replace(
                 first,
                 id=sequence_id,
+                queues_as=self.first_id,
                 token_ids=self._prompt_ids + beam.token_ids,
                 sampling=sampling,
                 embeds=first.embeds if sequence_id == leader else None,

@@ -126,9 +126,8 @@ class Frontend:
         params = copy.copy(params)
         params.__post_init__()  # fields may have been set since; this also copies its lists
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **(tokenization or {})}
-        parsed = read_prompt(prompt, self.info, self.tokenizer, tokenization, needs_room=not pooling)
-        parsed = self.adapters.prepend(prompt_adapter_request, parsed, needs_room=not pooling)
-        adapter = self.adapters.lora(lora_request)
+        adapter, soft_prompt = self.adapters.lora(lora_request), self.adapters.soft_prompt(prompt_adapter_request)
+        parsed = read_prompt(prompt, self.info, self.tokenizer, tokenization, not pooling, soft_prompt)
         structure = params.structured_outputs or params.guided_decoding
         grammar = self._structured.grammar(structure, self.reasoning_after(parsed.token_ids)) if structure else None
         sequences = self._admission.sequences(

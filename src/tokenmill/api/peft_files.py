@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.api import embeds
+from tokenmill.api.prompts import SoftPrompt
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.messages import Lora
@@ -27,13 +28,15 @@ def read_lora(folder: Path, info: EngineInfo, max_rank: int) -> Lora:
     config, tensors = _read(folder, "LORA")
     for key in filter(config.get, _UNSUPPORTED):
         raise ConfigError(f"It uses {key}, which is not supported. Merge it into the model.")
-    if str(config.get("init_lora_weights")).lower().startswith(("pissa", "olora", "corda")):
+    if str(config.get("init_lora_weights")).lower().startswith(("pissa", "olora", "corda", "lora_ga", "astra")):
         raise ConfigError("Its training changed the base weights too. Have PEFT convert it to plain LoRA.")
     factors: dict[str, dict[str, Any]] = {}
     for name, tensor in sorted(tensors.items()):
+        if info.is_encoder and ".pooler." in name:  # embeddings do not pass through it
+            continue
         if match := _FACTOR.fullmatch(name):
             factors.setdefault(match[1], {})[match[2]] = tensor
-        elif not name.endswith(".base_layer.weight"):  # PEFT saves a copy of adapted embeddings
+        elif not _is_mere_copy(name, tensor, info):
             raise ConfigError(f"It replaces {name}, which LoRA alone cannot do. Merge it into the model.")
     if not factors:
         raise ConfigError("It holds no LoRA weights.")
@@ -58,10 +61,9 @@ def read_lora(folder: Path, info: EngineInfo, max_rank: int) -> Lora:
     return Lora(hashlib.sha256(hashlib.sha256(weights).digest() + repr(ranks).encode()).digest(), ranks, weights)
 
 
-def read_soft_prompt(folder: Path, info: EngineInfo) -> tuple[int, memoryview]:
-    """Return the number of a prompt-tuning adapter's embeddings, and their bytes."""
+def read_soft_prompt(folder: Path, info: EngineInfo) -> SoftPrompt:
     rows = embeds.check_shape(_read(folder, "PROMPT_TUNING", "P_TUNING")[1].get("prompt_embeddings"), info)
-    return len(rows), embeds.to_bytes(rows, info)
+    return SoftPrompt(len(rows), embeds.to_bytes(rows, info))
 
 
 def _read(folder: Path, *kinds: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -80,6 +82,19 @@ def _read(folder: Path, *kinds: str) -> tuple[dict[str, Any], dict[str, Any]]:
         return config, {str(name): each.detach() for name, each in torch.load(file, "cpu", weights_only=True).items()}
     except Exception as error:
         raise ConfigError(f"{file} is cut short, damaged or holds more than tensors. Save it again.") from error
+
+
+def _is_mere_copy(name: str, tensor: Any, info: EngineInfo) -> bool:
+    """PEFT saves the embeddings and the head beside their adapters. Added tokens show in the rows' lengths."""
+    import torch
+
+    module = name.removeprefix("base_model.model.").removesuffix(".base_layer.weight")
+    if not name.endswith(".base_layer.weight") or tensor.shape != (info.vocab_size, info.hidden_size):
+        return False
+    if info.lora_targets[_target(module, info)] == tensor.shape:  # the head, which may be quantized here
+        return True
+    lengths = torch.frombuffer(bytearray(info.embedding_lengths), dtype=torch.float32)
+    return torch.cat([rows.float().norm(dim=1) for rows in tensor.split(4096)]).allclose(lengths, rtol=0.01, atol=1e-4)
 
 
 def _target(module: str, info: EngineInfo) -> str:

@@ -44,17 +44,32 @@ class Prompt:
     token_ids: list[int]  # EMBEDDED where the next row of `embeds` stands in
     embeds: memoryview | None
     cache_salt: str
+    num_virtual: int = 0  # how many of the first tokens are a prompt adapter's
+
+
+@dataclass(frozen=True)
+class SoftPrompt:
+    num_tokens: int
+    embeds: memoryview
 
 
 def read_prompt(
-    given: Any, info: EngineInfo, tokenizer: Tokenizer | None, tokenization: Mapping[str, Any], needs_room: bool
+    given: Any,
+    info: EngineInfo,
+    tokenizer: Tokenizer | None,
+    tokenization: Mapping[str, Any],
+    needs_room: bool,
+    soft_prompt: SoftPrompt | None = None,
 ) -> Prompt:
     """With `needs_room`, the prompt must leave at least one position of the context for output."""
     fields = _fields(given)
     for key in tokenization.keys() - _TOKENIZATION_KEYS:
         raise checks.refuse("tokenization_kwargs", f"any of {', '.join(_TOKENIZATION_KEYS)}", key)
     text, rows = fields.get("prompt"), None
-    kept = _kept_range(tokenization, info.max_model_len - needs_room, "right" if info.is_encoder else "left")
+    num_virtual = soft_prompt.num_tokens if soft_prompt else 0
+    kept = _kept_range(
+        tokenization, max(info.max_model_len - needs_room - num_virtual, 1), "right" if info.is_encoder else "left"
+    )
     if "prompt_embeds" in fields:
         rows = embeds.check_shape(fields["prompt_embeds"], info)
         token_ids = _interleaved_ids(fields, len(rows), info)
@@ -75,12 +90,14 @@ def read_prompt(
     token_ids = token_ids[kept]
     if not token_ids:
         raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
-    check_length(len(token_ids), "", info, needs_room)
+    check_length(num_virtual + len(token_ids), "", info, needs_room)
     data = None
     if rows is not None and EMBEDDED in token_ids:
         is_mixed = max(token_ids) != EMBEDDED
         data = embeds.to_bytes(rows[kept][[token == EMBEDDED for token in token_ids]] if is_mixed else rows[kept], info)
-    return Prompt(text, token_ids, data, fields.get("cache_salt", ""))
+    if soft_prompt:
+        data = memoryview(b"".join([soft_prompt.embeds, data])) if data else soft_prompt.embeds
+    return Prompt(text, [EMBEDDED] * num_virtual + token_ids, data, fields.get("cache_salt", ""), num_virtual)
 
 
 def check_length(num_tokens: int, text: str, info: EngineInfo, needs_room: bool = False) -> None:

@@ -6,7 +6,7 @@ import time
 from tokenmill.api.adapters import Adapter
 from tokenmill.api.prompts import Prompt
 from tokenmill.api.sample import Sample, to_logprobs
-from tokenmill.core.messages import FinishReason, NewRequest, Prefilled, Update
+from tokenmill.core.messages import EMBEDDED, FinishReason, NewRequest, Prefilled, Update
 from tokenmill.core.outputs import Logprob, RequestMetrics, RequestOutput
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.text.tokenizer import Tokenizer
@@ -35,7 +35,8 @@ class Request:
         self.first_id, self._num_unfinished = sequences[0].id, len(sequences)
         self.metrics = RequestMetrics(time.time())
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        self._has_shown_prompt, self._has_embeds = False, prompt.embeds is not None
+        self._has_shown_prompt, self._has_embeds = False, EMBEDDED in prompt.token_ids[prompt.num_virtual :]
+        self.num_virtual = prompt.num_virtual
         self.num_cached_tokens = 0
         # The best samples are known only at the end.
         self._kind = RequestOutputKind.FINAL_ONLY if len(sequences) > params.n else params.output_kind
@@ -54,7 +55,7 @@ class Request:
         if self._has_embeds or self._tokenizer is None:
             return self.prompt_text or ""
         is_whole = self.prompt_text is not None and self.params.truncate_prompt_tokens is None
-        return self.prompt_text or "" if is_whole else self._tokenizer.decode(self.prompt_token_ids)
+        return self.prompt_text or "" if is_whole else self._tokenizer.decode(self.prompt_token_ids[self.num_virtual :])
 
     def extend(self, update: Update, now: float) -> Sample:
         if update.prefilled and update.id == self.first_id:

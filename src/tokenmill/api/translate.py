@@ -123,8 +123,10 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         logprobs_mode=_choice("logprobs_mode", args.logprobs_mode, {n: n for n in typing.get_args(LogprobsMode)}),
         show_progress=bool(args.use_tqdm_on_load),
         speculation=_speculation(args),
-        max_loras=checks.integer("max_loras", args.max_loras, 1, 4096) if args.enable_lora or args.lora_modules else 0,
-        max_lora_rank=checks.integer("max_lora_rank", args.max_lora_rank, 1, 1024),
+        max_loras=checks.integer("max_loras", args.max_loras or 1, 1, 4096)
+        if args.enable_lora or args.lora_modules
+        else 0,
+        max_lora_rank=checks.integer("max_lora_rank", args.max_lora_rank or 16, 1, 1024),
     )
 
 
@@ -154,7 +156,7 @@ def _speculation(args: EngineArgs) -> Speculation | None:
         source=source,
         quantization=_choice("quantization", given.pop("quantization", None), _QUANTIZATIONS),
         max_drafts=checks.integer("num_speculative_tokens", given.pop("num_speculative_tokens", 4), 0, _MAX_DRAFTS),
-        max_ngram=min(checks.integer("prompt_lookup_max", given.pop("prompt_lookup_max", 5), 1), _MAX_NGRAM),
+        max_ngram=min(checks.integer("prompt_lookup_max", given.pop("prompt_lookup_max", 0), 0) or 5, _MAX_NGRAM),
         max_model_len=read_size("max_model_len", given.pop("max_model_len", None)),
         adapts=bool(given.pop("adaptive", True)),
     )
@@ -218,7 +220,7 @@ def read_size(name: str, value: Any, low: int = 1) -> int | None:
 
 def _json_object(name: str, value: Any) -> dict[str, Any]:
     try:
-        copy = json.loads(value if isinstance(value, str) else json.dumps(value or {}))
+        copy = json.loads(value if isinstance(value, str) else json.dumps(value or {}, default=os.fspath))
     except (TypeError, ValueError, RecursionError):
         copy = None
     if not isinstance(copy, dict):

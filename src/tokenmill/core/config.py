@@ -101,6 +101,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     can_generate: bool = True  # a checkpoint made for embeddings may have no output layer
     capacity: Capacity
     lora_targets: dict[str, tuple[int, int]] = {}  # the outputs and inputs of each module that LoRA can adapt
+    embedding_lengths: bytes = b""  # float32, [vocab_size]; only with LoRA
 
     @property
     def is_encoder(self) -> bool:

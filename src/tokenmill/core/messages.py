@@ -78,6 +78,7 @@ class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     cache_salt: bytes = b""
     lora_key: bytes = b""
     priority: int = 0
+    queues_as: int | None = None  # it takes the place in the queue of this earlier id
     exports_logits: bool = False  # the caller edits the logits before each draw
     grammar: Grammar | None = None
     pooling: Pooling | None = None  # instead of tokens, return the prompt's hidden states as one vector

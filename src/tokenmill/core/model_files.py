@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -36,9 +37,13 @@ class _SlowDownloadBar(tqdm):  # type: ignore[type-arg]
             self.disable = True
 
 
+def expand_home(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for a user who does not exist)
+
+
 def fetch(source: ModelSource, patterns: tuple[str, ...] = SMALL_FILES) -> Path:
     """Return the model's folder, having downloaded the files that match `patterns`. A * skips subfolders."""
-    path = Path(source.name).expanduser()
+    path = expand_home(source.name)
     if path.is_dir():
         return path
     if path.exists():

@@ -1,6 +1,5 @@
 """The step loop: keeps the device fed, and settles results as they arrive."""
 
-import itertools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -43,7 +42,6 @@ class Engine:
         self._settled_at = 0.0
         self.scheduler = Scheduler(self._capacity, self._stats)
         self._requests: dict[int, Request] = {}
-        self._arrivals = itertools.count()
         self._in_flight: deque[Plan] = deque()
         self._updates: list[Update] = []
         self._guides: Guides | None = None
@@ -102,7 +100,7 @@ class Engine:
             spec = msgspec.structs.replace(spec, embeds=self._requests[spec.embeds_of].spec.embeds)
         guide = self._guides.make(spec.grammar) if self._guides and spec.grammar else None
         lora = self._loras[spec.lora_key] if spec.lora_key else None
-        request = self._requests[spec.id] = Request(spec, next(self._arrivals), guide, lora)
+        request = self._requests[spec.id] = Request(spec, guide, lora)
         if guide:  # it joins the queue once its grammar is compiled, so that nobody waits behind it
             self._compiling.append(request)
         else:

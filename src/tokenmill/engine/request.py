@@ -13,9 +13,10 @@ NO_ROW = -1
 
 
 class Request:
-    def __init__(self, spec: NewRequest, arrival: int, guide: Guide | None, lora: Lora | None) -> None:
+    def __init__(self, spec: NewRequest, guide: Guide | None, lora: Lora | None) -> None:
         self.spec, self.guide, self.lora = spec, guide, lora
-        self.rank = (spec.priority, arrival)  # lower runs first and is preempted last
+        place = spec.id if spec.queues_as is None else spec.queues_as  # ids count up
+        self.rank = (spec.priority, place, spec.id)  # lower runs first and is preempted last
         self.token_ids = list(spec.token_ids)
         self.num_prompt_tokens = len(spec.token_ids)
         self.max_length = self.num_prompt_tokens + spec.max_tokens

@@ -51,6 +51,8 @@ class Scheduler:
         request.finished = True
         if request.row != NO_ROW:
             self._release(request)
+        elif request in self._set_aside:
+            self._queue_set_aside()
 
     def restart_all(self) -> None:
         """Trust nothing on the device: every request is computed again."""
@@ -112,7 +114,17 @@ class Scheduler:
             and request.spec.priority < self.running[-1].spec.priority
             and self._find_room(request) is None
         ):
-            self._preempt_last()
+            self._preempt(self.running[-1])
+        if self._set_aside:  # the users of the least urgent adapter may have to make way
+            best = {each.lora.key: each.spec.priority for each in reversed(self.running) if each.lora}
+            key = max(best, key=best.__getitem__)
+            if min(self._set_aside).spec.priority < best[key]:
+                for request in [each for each in self.running if each.spec.lora_key == key]:
+                    self._preempt(request)
+
+    def _queue_set_aside(self) -> None:
+        while self._set_aside:
+            self.add(self._set_aside.pop())
 
     def _next_waiting(self) -> Request | None:
         """Return the first waiting request, if it is ready to run. Nothing overtakes it, so nothing starves."""
@@ -230,7 +242,7 @@ class Scheduler:
     def _grow(self, request: Request, step: Step) -> bool:
         """Add a block, preempting for it if need be. Return False if `request` itself had to go."""
         while not self.pool.num_free:
-            if self._preempt_last() is request:
+            if self._preempt(self.running[-1]) is request:
                 return False
         [block] = self.pool.take([], 1)
         step.new_blocks.append((request.row, len(request.blocks), block))
@@ -245,8 +257,7 @@ class Scheduler:
             self.pool.publish(request.blocks[index], hashes[index])
         request.num_published = num_full
 
-    def _preempt_last(self) -> Request:
-        request = self.running[-1]
+    def _preempt(self, request: Request) -> Request:
         self._release(request)
         self.add(request)
         self.stats.num_preemptions += 1
@@ -257,6 +268,5 @@ class Scheduler:
         self._free_rows.append(request.row)
         self.pool.release(request.blocks)
         if request.lora and self._loras.release(request.lora):
-            while self._set_aside:
-                self.add(self._set_aside.pop())
+            self._queue_set_aside()
         request.row, request.blocks, request.num_scheduled = NO_ROW, [], 0

@@ -21,8 +21,12 @@ _PACKED_SIZES = {"I32": 4, "I64": 8, "I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 
 class StoredTensor:
     file: Path
     name: str
-    num_elements: int
+    shape: tuple[int, ...]
     packed_size: int | None  # bytes per element, unless it is a float that loading converts
+
+    @property
+    def num_elements(self) -> int:
+        return math.prod(self.shape)
 
     def read(self) -> Tensor:
         content = _open(self.file)
@@ -39,11 +43,9 @@ def list_tensors(file: Path) -> list[StoredTensor]:
     content = _open(file)
     if isinstance(content, dict):
         sizes = {name: None if t.is_floating_point() and t.itemsize > 1 else t.itemsize for name, t in content.items()}
-        return [StoredTensor(file, name, content[name].numel(), size) for name, size in sizes.items()]
+        return [StoredTensor(file, name, tuple(content[name].shape), size) for name, size in sizes.items()]
     slices = {name: content.get_slice(name) for name in content.offset_keys()}
-    return [
-        StoredTensor(file, n, math.prod(s.get_shape()), _PACKED_SIZES.get(s.get_dtype())) for n, s in slices.items()
-    ]
+    return [StoredTensor(file, n, tuple(s.get_shape()), _PACKED_SIZES.get(s.get_dtype())) for n, s in slices.items()]
 
 
 def close_files() -> None:

@@ -156,7 +156,8 @@ def deepseek_v2(config: HfConfig) -> DecoderSpec:
         num_experts=_size(config, "n_routed_experts", 64), top_k=_size(config, "num_experts_per_tok"),
         num_groups=_size(config, "n_group") if is_grouped else 1,
         top_groups=_size(config, "topk_group") if is_grouped else 1,
-        scale=float(config.get("routed_scaling_factor", 1)),
+        scale=float(config.get("routed_scaling_factor", 1)), normalises=bool(config.get("norm_topk_prob")),
+        scoring="sigmoid" if config.get("scoring_func") == "sigmoid" else "softmax",
     )  # fmt: skip
     width, num_stored = _size(config, "moe_intermediate_size"), spec.num_layers + _num_mtp_layers(config)
     experts = ExpertsSpec(
@@ -176,7 +177,7 @@ def deepseek_v3(config: HfConfig) -> DecoderSpec:
     } | config  # fmt: skip
     spec = deepseek_v2(config | {"topk_method": "noaux_tc"})
     assert spec.experts
-    routing = replace(spec.experts.routing, scoring="sigmoid", sums_two_best=True, normalises=config["norm_topk_prob"])
+    routing = replace(spec.experts.routing, scoring="sigmoid", sums_two_best=True)
     return replace(spec, experts=replace(spec.experts, routing=routing, has_choice_bias=True))
 
 

@@ -136,7 +136,13 @@ def _integers(
 def _fp8(loader: Loader, name: str, quantization: Quantization, num_outputs: int, num_inputs: int) -> QuantizedWeight:
     codes = loader.read(f"{name}.weight", _FP8, num_outputs, num_inputs)
     scale_name = f"{name}.weight_scale" + "_inv" * loader.has(f"{name}.weight_scale_inv")  # both multiply
-    if quantization.block_shape and loader.num_elements(scale_name) not in (1, num_outputs):
+    if quantization.block_shape and loader.shape(scale_name) not in (
+        (),
+        (1,),
+        (1, 1),
+        (num_outputs,),
+        (num_outputs, 1),
+    ):
         height, width = quantization.block_shape
         if width % MIN_GROUP_SIZE or num_inputs % width:
             raise ConfigError(f"{name} has {num_inputs} inputs, which FP8 blocks {width} wide do not divide.")

@@ -61,8 +61,8 @@ class Loader:
         """Whether the checkpoint stores this tensor, and it is still unread."""
         return self._unread is not None and name in self._unread
 
-    def num_elements(self, name: str) -> int:
-        return (self._unread or {})[name].num_elements
+    def shape(self, name: str) -> tuple[int, ...]:
+        return (self._unread or {})[name].shape
 
     def skip(self, *names: str) -> None:
         """Let these tensors be stored without being used."""

@@ -90,8 +90,8 @@ class _Choices:
             if body.echo:
                 text = request.echo_text() + text
                 token_ids, positions = (
-                    prompt.prompt_token_ids + token_ids,
-                    [*(request.prompt_logprobs or ()), *positions],
+                    prompt.prompt_token_ids[request.num_virtual :] + token_ids,
+                    [*(request.prompt_logprobs or ())[request.num_virtual :], *positions],
                 )
         written = None
         if new.logprobs is not None and len(token_ids) == len(positions):

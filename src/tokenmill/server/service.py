@@ -122,13 +122,11 @@ class Service:
             if (count := getattr(params, name) or 1) > self.args.max_n:
                 raise checks.refuse(name, f"at most {self.args.max_n} (--max-n)", count)
 
-        tokenization = body.tokenization()
+        tokenization, adapters = body.tokenization(), self.adapters_of(body.model)
         if body.truncate_prompt_tokens == -1:  # keep what fits beside the output
-            tokenization["truncate_prompt_tokens"] = max(
-                self.frontend.info.max_model_len - given.get("max_tokens", 1), 1
-            )
-
-        adapters = self.adapters_of(body.model)
+            soft_prompt = self.frontend.adapters.soft_prompt(adapters[1])
+            room = self.frontend.info.max_model_len - (soft_prompt.num_tokens if soft_prompt else 0)
+            tokenization["truncate_prompt_tokens"] = max(room - given.get("max_tokens", 1), 1)
 
         def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
             request = self.frontend.prepare(

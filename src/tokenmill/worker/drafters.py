@@ -109,8 +109,9 @@ class _DrafterWithCache(Drafter):
 
 
 class ModelDrafter(_DrafterWithCache):
-    def __init__(self, bench: Workbench, equip: Equip, model: Model) -> None:
+    def __init__(self, bench: Workbench, equip: Equip, model: Model, max_length: int) -> None:
         super().__init__(bench, equip, model.num_heads, model.slot_shapes)
+        self._max_length = max_length
         self._model, self._size, target_size = model, len(model.embeddings), bench.sampler.logits.shape[1]
         self._ids = (
             None if self._size == target_size else torch.arange(min(self._size, target_size)).to(bench.hidden.device)
@@ -129,6 +130,7 @@ class ModelDrafter(_DrafterWithCache):
 
     def _run(self, batch: Batch) -> Tensor:
         self._kernels.locate_tokens(batch)
+        batch.positions.clamp_(max=self._max_length - 1)  # it reads longer sequences too, but drafts nothing for them
         embeds = self._bench.embeds.fill_in(batch.token_ids.clamp(max=self._size - 1), self._model.embed)
         return self._model(embeds, self._caches, batch)
 

@@ -23,6 +23,8 @@ class Loras:
         for site in self._sites:
             site.allocate(num_slots, max(16, 1 << (max_rank - 1).bit_length()), model.embeddings)  # what tiles need
         self.targets = {name: (width, site.num_inputs) for site in self._sites for name, width in site.outputs.items()}
+        lengths = [rows.float().norm(dim=1) for rows in model.embeddings.split(4096) if num_slots]
+        self.embedding_lengths = torch.cat(lengths).cpu().numpy().tobytes() if lengths else b""
         self.token_slots = torch.full((max_step_tokens,), NO_EXPERT, dtype=torch.int32, device=self._device)
 
     def update(self, step: Step, shape: Shape) -> None:

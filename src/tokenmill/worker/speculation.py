@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -21,6 +22,7 @@ class DrafterChoice:
     make: MakeDrafter
     max_drafts: int = 0
     can_be_captured: bool = True
+    max_length: int | None = None
 
 
 def choose_drafter(
@@ -33,20 +35,24 @@ def choose_drafter(
             return DrafterChoice(lambda *_: Drafter())
         if method == "ngram":
             return DrafterChoice(lambda bench, _: NgramDrafter(bench, asked.max_ngram), asked.max_drafts)
-        # Past its own context, a drafter only guesses less well.
-        own = replace(config, max_model_len=length, allow_long_max_model_len=True)
+        own = replace(config, max_model_len=None if method == "draft_model" else length)
         if asked.source != config.source or method != "mtp":
             own = replace(own, source=asked.source, quantization=asked.quantization, uses_transformers=None)
             own = own if asked.source == config.source else replace(own, hf_overrides={})
         if method != "draft_model":
             head = load_draft_head(own, method, kernels, target, check_fit)
             return DrafterChoice(lambda bench, equip: HeadDrafter(bench, equip, head), asked.max_drafts)
-        model = read_blueprint(own).build(kernels, target.embeddings.device, target.embeddings.dtype, check_fit)
+        blueprint = read_blueprint(own)
+        model = blueprint.build(kernels, target.embeddings.device, target.embeddings.dtype, check_fit)
         _check_vocabulary(model, target)
+        longest = blueprint.max_model_len
     except ConfigError as error:
         raise ConfigError(f"The drafter of speculative_config cannot be used. {error}") from error
     return DrafterChoice(
-        lambda bench, equip: ModelDrafter(bench, equip, model), asked.max_drafts, model.can_be_captured
+        lambda bench, equip: ModelDrafter(bench, equip, model, longest),
+        asked.max_drafts,
+        model.can_be_captured,
+        longest,
     )
 
 
@@ -57,6 +63,7 @@ def _method(asked: Speculation, config: EngineConfig) -> str | None:
     kind = f"{hf_config.get('architectures')} {hf_config.get('model_type')}".lower()
     if "eagle3" in kind or "draft_vocab_size" in hf_config:
         return "eagle3"
+    kind += Path(asked.source.name).name.lower() * (hf_config.get("num_hidden_layers") == 1)  # EAGLE-1 poses as a Llama
     if any(word in kind for word in ("eagle", "medusa", "speculator")):
         logger.warning("%s is a kind of drafter that is not supported, so nothing is drafted.", asked.source.name)
         return None

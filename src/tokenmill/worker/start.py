@@ -59,7 +59,8 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
     if choice.max_drafts and (asked := config.speculation):
         drafting = Drafting(
             max_drafts=choice.max_drafts, max_draws=limits.max_draws, adapts=asked.adapts,
-            max_length=min(length, asked.max_model_len or length), upkeep=runner.time_drafter_upkeep(),
+            max_length=min(length, asked.max_model_len or length, choice.max_length or length),
+            upkeep=runner.time_drafter_upkeep(),
         )  # fmt: skip
     plans_ahead = device.type == "cuda" if config.plan_ahead is None else config.plan_ahead
     info = EngineInfo(
@@ -81,6 +82,7 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
             num_lora_slots=config.max_loras,
         ),
         lora_targets=runner.loras.targets,
+        embedding_lengths=runner.loras.embedding_lengths,
     )
     logger.info(
         "%s runs on %s in %s with %s kernels%s. The KV cache holds %s tokens (%.1f GiB). "

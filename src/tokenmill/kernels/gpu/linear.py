@@ -9,6 +9,7 @@ from triton import language as tl
 from tokenmill.kernels.gpu.card import await_inputs, card_of
 
 _FEW_ROWS = 16
+_PREFETCH_LINES = tl.constexpr(1024)  # of 128 bytes, for each program
 
 
 def pack_weight(weight: Tensor) -> Tensor:
@@ -88,6 +89,10 @@ def _few_rows(
     row, column = tl.arange(0, TILE_ROWS)[None, :], tl.arange(0, TILE_INPUTS)
     weights = weight + (output % NUM_OUTPUTS).to(tl.int64) * NUM_INPUTS + column[None, :]
     inputs = x + row * NUM_INPUTS + column[:, None]
+    if CHAINED:  # the weights start on their way while the kernel before this one still runs
+        line = tl.minimum(tl.arange(0, _PREFETCH_LINES // TILE_OUTPUTS)[None, :] * 64, NUM_INPUTS - 1)
+        place = weight + (output % NUM_OUTPUTS).to(tl.int64) * NUM_INPUTS + line
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [place], tl.int32, False, 1)
     await_inputs(CHAINED)
     total = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
     for start in range(0, NUM_INPUTS, TILE_INPUTS):
