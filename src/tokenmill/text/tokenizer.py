@@ -15,6 +15,18 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF_LETTER |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
+def _lost_sentencepiece_rules(hf: Any) -> bool:
+    """Tell whether a tokenizer has a SentencePiece file's pieces, but not its rules for spaces and bytes.
+
+    Classes written for transformers 4, like InternLM2's, leave those to a converter that transformers 5 never calls.
+    They load without complaint, and then drop every space.
+    """
+    backend = getattr(hf, "backend_tokenizer", None)
+    if backend is None or not str(getattr(hf, "vocab_file", "")).endswith(".model"):
+        return False
+    return backend.normalizer is None and backend.pre_tokenizer is None and backend.decoder is None
+
+
 class Tokenizer:
     """The few things that the engine asks of a transformers tokenizer, which stays at hand as `hf`."""
 
@@ -38,10 +50,15 @@ class Tokenizer:
         fix = "Name another with tokenizer=, or pass skip_tokenizer_init=True and use token ids."
         if not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "tekken.json", "*.model")):
             raise ConfigError(f"{folder} has no tokenizer files. {fix}")
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         try:
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
+            hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            if _lost_sentencepiece_rules(hf):
+                hf = PreTrainedTokenizerFast.from_pretrained(folder)  # the plain class reads the whole file
+            if _lost_sentencepiece_rules(hf):
+                raise ValueError("this release of transformers misreads its SentencePiece file. Upgrade transformers.")
+            return cls(hf)
         except Exception as error:
             for path in sorted(folder.glob("*.json")):
                 if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):
