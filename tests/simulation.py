@@ -32,6 +32,8 @@ def alone(spec):
 
 
 class SimulatedExecutor:
+    patience_s = None
+
     def __init__(self, capacity):
         self.info = EngineInfo(
             device_name="none", dtype="float32", vocab_size=2, hidden_size=1, max_model_len=0, eos_token_ids=[],
@@ -59,6 +61,9 @@ class SimulatedExecutor:
             raise result
         return result
 
+    def check(self):
+        pass
+
     def reset(self):
         self.cache, self.rows, self.loras, self.results = {}, {}, {}, deque()
 
@@ -79,6 +84,10 @@ class SimulatedExecutor:
         for row, index, block in step.new_blocks:
             assert index == len(self.rows[row][1])
             self.rows[row][1].append(block)
+
+        for row, position, token in step.first_tokens:
+            assert (self.rows[row][2], self.rows[row][0][position][0]) == (position, token)
+        assert len(step.first_tokens) == len(step.rows) * (self.capacity.num_stages > 1)
 
         result, written = StepResult([]), set()
         for item, (row, count, action) in enumerate(zip(step.rows, step.counts, step.actions, strict=True)):

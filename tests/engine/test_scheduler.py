@@ -12,10 +12,12 @@ from tokenmill.core.messages import EMBEDDED, Abort, EditedLogits, Lora, NewRequ
 from tokenmill.engine.engine import Engine
 
 
-def make_engine(num_blocks=64, block_size=4, num_rows=8, max_step_tokens=32, depth=2, drafting=None, num_slots=2):
+def make_engine(
+    num_blocks=64, block_size=4, num_rows=8, max_step_tokens=32, depth=2, drafting=None, num_slots=2, num_stages=1
+):
     capacity = Capacity(
         num_blocks=num_blocks, block_size=block_size, num_rows=num_rows, max_step_tokens=max_step_tokens,
-        max_steps_in_flight=depth, drafting=drafting, num_lora_slots=num_slots,
+        max_steps_in_flight=depth, drafting=drafting, num_lora_slots=num_slots, num_stages=num_stages,
     )  # fmt: skip
     device = SimulatedExecutor(capacity)
     engine = Engine(device)
@@ -63,7 +65,7 @@ def simulate(seed):
         max_drafts=rng.randint(1, 4), max_draws=min(sizes[2] + rng.randint(0, 12), sizes[3]),
         max_length=sizes[0] * sizes[1], upkeep=rng.choice([0, 0.1]), adapts=False,
     )  # fmt: skip
-    engine, device = make_engine(*sizes, drafting if seed % 2 else None, rng.randint(1, 2))
+    engine, device = make_engine(*sizes, drafting if seed % 2 else None, rng.randint(1, 2), rng.choice([1, sizes[4]]))
     device.fails_late, has_faults = rng.random() < 0.5, rng.random() < 0.3
     specs = [random_request(rng, n, device.capacity, has_faults and rng.random() < 0.1) for n in range(25)]
     arrivals, aborted, edits = list(reversed(specs)), set(), []
@@ -193,6 +195,15 @@ def test_the_least_recently_used_adapter_leaves():
         engine.handle(request(index, [0], 1, lora_key=key))
         finishing_order(engine)
     assert ({lora.key for lora in device.loras.values()}, device.num_lora_loads) == ({b"a", b"c"}, 3)
+
+
+def test_a_pipeline_gets_a_step_for_each_stage():
+    engine, device = make_engine(depth=3, num_stages=3)
+    for index in range(6):
+        engine.handle(request(index, [0], max_tokens=9))
+    engine.step()
+    assert [len(engine.step().updates) for _ in range(6)] == [2] * 6
+    assert len(device.results) == 2
 
 
 def test_the_next_step_is_launched_before_the_last_one_is_read():

@@ -68,7 +68,7 @@ for dtype, cache_dtype in [(torch.bfloat16, None), (torch.float16, torch.float8_
 for kind, num_tokens in [*itertools.product(("dense", "int4"), (1, 8, 100, 1000)), ("fp8-block", 1), ("fp8", 1000)]:
     routing = Routing(num_experts=16, top_k=4, num_groups=4, top_groups=2, sums_two_best=True)
     x = torch.zeros(num_tokens, 1024, dtype=torch.bfloat16)
-    assignment = TRITON.route(torch.zeros(num_tokens, 16), torch.zeros(16), batch.slots, routing)
+    assignment = TRITON.route(torch.zeros(num_tokens, 16), torch.zeros(16), batch.slots, routing, range(16))
     weight = x.new_empty(16 * 128, 1024) if kind == "dense" else make_quantized(kind, 16 * 128, 1024, x.dtype)
     TRITON.mix_experts(TRITON.expert_linear(x, weight, assignment), assignment, x)
 for kind in ("int4", "int8", "fp8", "fp8-block"):

@@ -22,7 +22,7 @@ def test_route(routing):
     torch.manual_seed(0)
     logits, slots = randn(12, routing.num_experts), slots_for(10, 2)
     bias = randn(routing.num_experts) if routing.sums_two_best else None
-    got, expected = (kernels.route(logits, bias, slots, routing) for kernels in (TRITON, TWINS))
+    got, expected = (kernels.route(logits, bias, slots, routing, range(3, 17)) for kernels in (TRITON, TWINS))
     assert torch.equal(got.experts, expected.experts)
     assert_close(got.weights, expected.weights, torch.float32)
 
@@ -30,7 +30,9 @@ def test_route(routing):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_nan_chooses_experts_that_exist_and_stays_nan(routing):
-    got = TRITON.route(randn(2, routing.num_experts) * torch.nan, None, slots_for(2, 0), routing)
+    got = TRITON.route(
+        randn(2, routing.num_experts) * torch.nan, None, slots_for(2, 0), routing, range(routing.num_experts)
+    )
     assert 0 <= got.experts.min() <= got.experts.max() < routing.num_experts
     assert got.weights.isnan().all()
 
@@ -41,13 +43,14 @@ def check(kind, num_tokens, dtype, routing, hidden=160, width=96):
     x, logits = randn(num_tokens + padding, hidden, dtype=dtype), randn(num_tokens + padding, routing.num_experts)
     logits[:, 1] += 1  # one expert is crowded, and one is idle
     logits[:, 2] -= 100
+    held = range(1, routing.num_experts)  # the first is another rank's
     up, down = (
         randn(*shape, dtype=dtype) * 0.1 if kind == "dense" else make_quantized(kind, *shape, dtype)
-        for shape in ((routing.num_experts * width, hidden), (routing.num_experts * hidden, width))
+        for shape in ((len(held) * width, hidden), (len(held) * hidden, width))
     )
     results = []
     for kernels in (TRITON, TWINS):
-        assignment = kernels.route(logits, None, slots_for(num_tokens, padding), routing)
+        assignment = kernels.route(logits, None, slots_for(num_tokens, padding), routing, held)
         pairs = kernels.expert_linear(kernels.expert_linear(x, up, assignment), down, assignment)
         results.append(kernels.mix_experts(pairs, assignment, x * 0.01 if padding else None)[:num_tokens])
     assert_close(*results, dtype)

@@ -63,6 +63,12 @@ class EngineArgs:
     max_lora_rank: int = used(16, "the largest rank of an adapter")
     max_cpu_loras: int | None = used(None, "how many unused adapters stay in host memory; by default, 8")
     lora_dtype: str | None = used("auto", "auto, or the model's dtype")
+    tensor_parallel_size: int = used(1, "split each layer over this many devices")
+    pipeline_parallel_size: int = used(1, "deal the layers to this many stages")
+    data_parallel_size: int = used(1, "run this many copies of the whole")
+    enable_expert_parallel: bool = used(False, "deal whole experts to the tensor-parallel ranks")
+    distributed_executor_backend: str | None = used(None, "mp (processes on this machine) or ray")
+    worker_use_ray: bool = used(False, "the old way to say ray")
 
     # Only a server reads these.
     lora_modules: list[str] | None = used(None, "adapters to serve, each as name=path or JSON; implies enable_lora")
@@ -73,9 +79,6 @@ class EngineArgs:
     disable_log_requests: bool | None = used(None, "the opposite, under its old name")
     max_log_len: int | None = used(None, "log at most this much of a prompt")
 
-    tensor_parallel_size: int = only(1)
-    pipeline_parallel_size: int = only(1)
-    data_parallel_size: int = only(1)
     quantization_param_path: str | None = only()
     cpu_offload_gb: float = only(0)
     kv_transfer_config: dict[str, Any] | None = only()
@@ -120,10 +123,7 @@ class EngineArgs:
     speculative_draft_tensor_parallel_size: int | None = inert()
     speculative_disable_by_batch_size: int | None = inert()
     disable_logprobs_during_spec_decoding: bool | None = inert()
-    distributed_executor_backend: str | None = inert()
-    worker_use_ray: bool = inert(False)
     engine_use_ray: bool = inert(False)
-    enable_expert_parallel: bool = inert(False)
     swap_space: float = inert(4)
     use_v2_block_manager: bool = inert(True)
     disable_frontend_multiprocessing: bool = inert(False)

@@ -5,15 +5,13 @@ import ctypes
 import os
 import queue
 import shutil
-import subprocess
-import sys
-import tempfile
 import threading
 from typing import Protocol
 
 import msgspec
 import zmq
 
+from tokenmill.core.children import describe_exit, make_socket_folder, start_child
 from tokenmill.core.messages import Command, Died, Event, Stop
 
 _POLL_MS = 100
@@ -88,9 +86,7 @@ class ThreadClient:
 
 class ProcessClient:
     def __init__(self) -> None:
-        # Only this user can enter the folder. A socket's path must stay under about 100 bytes.
-        base = tempfile.gettempdir()
-        self._folder = tempfile.mkdtemp(prefix="tokenmill-", dir=base if len(base) < 70 else "/tmp")
+        self._folder = make_socket_folder()
         self._context = zmq.Context()
         self._commands, self._events = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
         self._commands.hwm = self._events.hwm = 0
@@ -99,12 +95,7 @@ class ProcessClient:
         self._decoder = msgspec.msgpack.Decoder(Event)
         self._send_lock, self._receive_lock = threading.RLock(), threading.RLock()
         self._is_closed, self._owner_pid = False, os.getpid()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tokenmill.engine.process", self._folder, str(self._owner_pid)],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},  # it imports what we would
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl+C in a terminal is for the caller alone
-        )
+        self._process = start_child("tokenmill.engine.process", self._folder)
 
     def send(self, commands: list[Command]) -> None:
         message = msgspec.msgpack.encode(commands)
@@ -119,8 +110,7 @@ class ProcessClient:
                 if self._events.poll(_POLL_MS):
                     return self._decoder.decode(self._events.recv())
                 if status is not None and not self._is_closed:
-                    cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-                    return Died(f"The engine's process {cause}.")
+                    return Died(f"The engine's process {describe_exit(status)}.")
         return STOPPED
 
     def close(self) -> None:

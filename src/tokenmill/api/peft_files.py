@@ -41,11 +41,12 @@ def read_lora(folder: Path, info: EngineInfo, max_rank: int) -> Lora:
     if not factors:
         raise ConfigError("It holds no LoRA weights.")
 
-    ranks, parts = {}, []
+    sizes, parts = {}, []
     for module, pair in factors.items():
         target = _target(module, info)
         (num_outputs, num_inputs), shapes = info.lora_targets[target], [list(each.shape) for each in pair.values()]
-        rank = ranks[target] = max(shapes[0][:1], default=0)
+        rank = max(shapes[0][:1], default=0)
+        sizes[target] = num_outputs, rank, num_inputs
         if shapes != [[rank, num_inputs], [num_outputs, rank]] or not rank:
             raise ConfigError(
                 f"Its factors for {module} are {shapes}, but the model needs [rank, {num_inputs}] and "
@@ -58,7 +59,7 @@ def read_lora(folder: Path, info: EngineInfo, max_rank: int) -> Lora:
     if not all(part.isfinite().all() for part in parts):
         raise ConfigError(f"It holds NaN, infinity or values too large for {info.dtype}.")
     weights = torch.cat(parts).view(torch.uint8).numpy().tobytes()
-    return Lora(hashlib.sha256(hashlib.sha256(weights).digest() + repr(ranks).encode()).digest(), ranks, weights)
+    return Lora(hashlib.sha256(hashlib.sha256(weights).digest() + repr(sizes).encode()).digest(), sizes, weights)
 
 
 def read_soft_prompt(folder: Path, info: EngineInfo) -> SoftPrompt:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenmill.api.args import EngineArgs
 from tokenmill.core import checks
-from tokenmill.core.config import EngineConfig, LoadFormat, LogprobsMode, ModelSource, Speculation, is_set
+from tokenmill.core.config import EngineConfig, LoadFormat, LogprobsMode, ModelSource, Parallelism, Speculation, is_set
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.text.reasoning import REASONING_PARSERS
@@ -39,6 +39,8 @@ _OLD_SPECULATIVE_FLAGS = {
     "max_model_len": "speculative_max_model_len",
     "quantization": "speculative_model_quantization",
 }
+_USES_RAY = {"auto": False, "mp": False, "uni": False, "ray": True}
+_MAX_RANKS = 128
 _MAX_DRAFTS = 128
 _MAX_NGRAM = 32  # a longer match would hardly ever choose differently
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
@@ -123,6 +125,14 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         logprobs_mode=_choice("logprobs_mode", args.logprobs_mode, {n: n for n in typing.get_args(LogprobsMode)}),
         show_progress=bool(args.use_tqdm_on_load),
         speculation=_speculation(args),
+        parallelism=Parallelism(
+            tensor=checks.integer("tensor_parallel_size", args.tensor_parallel_size or 1, 1, _MAX_RANKS),
+            pipeline=checks.integer("pipeline_parallel_size", args.pipeline_parallel_size or 1, 1, _MAX_RANKS),
+            data=checks.integer("data_parallel_size", args.data_parallel_size or 1, 1, _MAX_RANKS),
+            splits_experts=bool(args.enable_expert_parallel),
+            uses_ray=_choice("distributed_executor_backend", args.distributed_executor_backend, _USES_RAY)
+            or bool(args.worker_use_ray),
+        ),
         max_loras=checks.integer("max_loras", args.max_loras or 1, 1, 4096)
         if args.enable_lora or args.lora_modules
         else 0,
@@ -180,7 +190,8 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
     defaults = {"auto": engine.source, "vllm": None}
     return FrontendConfig(
         engine=engine,
-        engine_in_process=args.engine_in_process,
+        # Ctrl+C can end a process that waits for its ranks, but not a thread.
+        engine_in_process=args.engine_in_process if engine.parallelism.num_ranks == 1 else False,
         tokenizer=None if args.skip_tokenizer_init else _source("tokenizer", name, revision, args),
         trust_remote_code=bool(args.trust_remote_code),
         generation_config=defaults.get(args.generation_config or "auto", ModelSource(str(args.generation_config))),

@@ -37,6 +37,19 @@ class Speculation(Struct, frozen=True, kw_only=True):
     adapts: bool
 
 
+class Parallelism(Struct, frozen=True, kw_only=True):
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1  # whole engines, each with `num_ranks` workers
+    replica: int = 0  # which of them this engine is
+    splits_experts: bool = False  # a rank holds some experts whole, instead of a slice of each
+    uses_ray: bool = False
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor * self.pipeline
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """The engine's settings, in one spelling. None leaves the choice to the device and the model."""
 
@@ -64,6 +77,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     speculation: Speculation | None
     max_loras: int  # on the device at once; 0 without LoRA
     max_lora_rank: int
+    parallelism: Parallelism
 
 
 class Drafting(Struct, frozen=True, kw_only=True):
@@ -87,6 +101,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     splits_prompts: bool = True  # an encoder's prompt runs in one step, and none of it comes from the cache
     drafting: Drafting | None = None
     num_lora_slots: int = 0
+    num_stages: int = 1  # with several, a request waits for each token, and others fill the pipeline
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

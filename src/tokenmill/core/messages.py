@@ -56,7 +56,7 @@ class Lora(Struct, frozen=True, tag=True):
     """An adapter that fits the model. It comes before the first request that names it."""
 
     key: bytes  # a hash of the rest
-    ranks: dict[str, int]  # by module
+    shapes: dict[str, tuple[int, int, int]]  # by module: num_outputs, rank, num_inputs
     weights: bytes  # for each module, [rank, num_inputs] and then the scaled [num_outputs, rank], in the model's dtype
 
 

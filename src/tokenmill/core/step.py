@@ -42,6 +42,8 @@ class Step(Struct):
     starts: list[int] = []
     new_rows: list[RowStart] = []
     new_blocks: list[tuple[int, int, int]] = []  # row, index in its table, block
+    # In a pipeline only the last stage draws, so each item's first token comes from here: row, position, token.
+    first_tokens: list[tuple[int, int, int]] = []
     edited_logits: dict[int, bytes] = {}  # by item
     scored_positions: dict[int, tuple[int, int]] = {}  # by item: the range whose next prompt tokens are scored
     poolings: dict[int, Pooling] = {}  # by item

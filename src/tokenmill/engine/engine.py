@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from tokenmill.core.errors import EngineDeadError
 from tokenmill.core.log import logger
 from tokenmill.core.messages import (
     Abort,
@@ -54,7 +55,9 @@ class Engine:
         """How long the engine can wait for a command before its next step. None is for ever."""
         if not self.is_idle:
             return 0
-        return _GRAMMAR_POLL_S if any(request.guide for request in self._requests.values()) else None
+        return (
+            _GRAMMAR_POLL_S if any(request.guide for request in self._requests.values()) else self._executor.patience_s
+        )
 
     def handle(self, command: Order) -> None:
         self.is_idle = False
@@ -88,6 +91,8 @@ class Engine:
                 self._recover(self._in_flight[0], error)
             else:
                 self._settle(self._in_flight.popleft(), result)
+        else:
+            self._executor.check()
 
         updates, self._updates = self._updates, []
         self._stats.num_running = len(self.scheduler.running)
@@ -117,7 +122,7 @@ class Engine:
     def _launch(self) -> None:
         while True:
             if self._in_flight and self._in_flight[-1].step.awaits_masks:
-                if len(self._in_flight) > 1:  # the masks depend on tokens that are still being drawn
+                if len(self._in_flight) > 1 and self._capacity.num_stages == 1:  # they depend on tokens being drawn
                     return
                 self._send(self._in_flight[-1], self._send_masks)
             if len(self._in_flight) == self._capacity.max_steps_in_flight:
@@ -234,6 +239,8 @@ class Engine:
 
     def _recover(self, failed: Plan, error: Exception) -> None:
         """Recompute everyone after a failed step. A request that fails again, alone, is the cause."""
+        if isinstance(error, EngineDeadError):
+            raise error
         logger.error("A step with %d requests failed.", len(failed.requests), exc_info=error)
         self._executor.reset()
         for plan in self._in_flight:

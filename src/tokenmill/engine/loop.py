@@ -1,12 +1,15 @@
 """Runs an engine between a source of commands and a sink for events, in a thread or a process alike."""
 
+import contextlib
 import traceback
 from collections.abc import Callable
 
-from tokenmill.core.errors import ConfigError
+from tokenmill.core.errors import ConfigError, EngineDeadError
 from tokenmill.core.messages import Command, Died, Event, Ready, Start, Stats, Stop
 from tokenmill.engine.engine import Engine
+from tokenmill.executor.base import Executor
 from tokenmill.executor.local import LocalExecutor
+from tokenmill.executor.ranks import RanksExecutor
 
 # Returns the commands that have arrived. It first waits for one, for this many seconds or, given None, for ever.
 Receive = Callable[[float | None], list[Command]]
@@ -18,9 +21,14 @@ def run_engine(receive: Receive, send: Send) -> None:
     try:
         start = receive(None)[0]  # nothing follows it before Ready
         if isinstance(start, Start):
-            executor = LocalExecutor(start.config)
-            send(Ready(executor.info))
-            _serve(Engine(executor), receive, send)
+            layout = start.config.parallelism
+            is_local = layout.num_ranks == 1 and not (layout.uses_ray and layout.data > 1)
+            executor: Executor = LocalExecutor(start.config) if is_local else RanksExecutor(start.config)
+            with contextlib.closing(executor):
+                send(Ready(executor.info))
+                _serve(Engine(executor), receive, send)
+    except EngineDeadError as error:
+        send(Died(str(error)))
     except ConfigError as error:
         send(Died(str(error), bad_config=True))
     except Exception:

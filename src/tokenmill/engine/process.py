@@ -1,31 +1,19 @@
 """The engine as a child process: python -m tokenmill.engine.process SOCKET_FOLDER PARENT_PID."""
 
-import os
-import shutil
-import signal
 import sys
-import threading
-import time
 from pathlib import Path
 
 import msgspec
 import zmq
 
+from tokenmill.core.children import die_with_parent
 from tokenmill.core.log import configure_logging
 from tokenmill.core.messages import Command, Event
 from tokenmill.engine.loop import run_engine
 
 
-def _die_with_parent(parent_pid: int, socket_folder: Path) -> None:
-    while os.getppid() == parent_pid:
-        time.sleep(0.2)
-    shutil.rmtree(socket_folder, ignore_errors=True)
-    os._exit(1)
-
-
 def main(socket_folder: Path, parent_pid: int) -> None:
-    threading.Thread(target=_die_with_parent, args=(parent_pid, socket_folder), daemon=True).start()
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all; the parent decides when we stop
+    die_with_parent(parent_pid, socket_folder)
     configure_logging()
     context = zmq.Context()
     commands, events = context.socket(zmq.PULL), context.socket(zmq.PUSH)

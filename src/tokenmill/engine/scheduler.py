@@ -101,10 +101,12 @@ class Scheduler:
 
     def _plan_running(self, plan: Plan) -> None:
         # Preemption shortens the list from its end, so it never takes a request that is already in the plan.
+        num_stages = self.capacity.num_stages
+        share = -(-len(self.running) // num_stages)  # a step for each stage keeps them all busy
         for request in self.running:
-            if not plan.budget:
+            if not plan.budget or len(plan.requests) == share:
                 break
-            if not request.is_suspect:
+            if not request.is_suspect and not (request.num_drawing and num_stages > 1):
                 self._extend(request, plan)
 
     def _make_room_for_priority(self) -> None:
@@ -202,6 +204,8 @@ class Scheduler:
         plan.requests.append(request)
         plan.budget -= count
         request.num_scheduled += count
+        if self.capacity.num_stages > 1:
+            step.first_tokens.append((request.row, start, request.token_ids[start]))
         if request.lora:
             step.lora_slots[item] = request.lora_slot
         if num_drafts:

@@ -10,6 +10,7 @@ class Executor(Protocol):
     """A queue of steps, which run and end in the order in which they were submitted."""
 
     info: EngineInfo
+    patience_s: float | None  # how often `check` should be called while nothing is in flight
 
     def submit(self, step: Step) -> None:
         """Start a step, if possible without waiting for it or for earlier ones."""
@@ -25,3 +26,8 @@ class Executor(Protocol):
 
     def reset(self) -> None:
         """Drop every step in flight after a failure. Raise if the device is beyond use."""
+
+    def check(self) -> None:
+        """Raise EngineDeadError if a worker is lost, as every other method does."""
+
+    def close(self) -> None: ...

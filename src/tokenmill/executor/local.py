@@ -9,6 +9,8 @@ from tokenmill.worker.start import start_worker
 
 
 class LocalExecutor:
+    patience_s: float | None = None
+
     def __init__(self, config: EngineConfig) -> None:
         self._runner, self.info = start_worker(config)
         self._launched: deque[Callable[[], StepResult]] = deque()
@@ -30,3 +32,9 @@ class LocalExecutor:
     def reset(self) -> None:
         self._launched.clear()
         self._runner.drain()
+
+    def check(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
-NO_EXPERT = -1  # for the tokens that pad a step
+NO_EXPERT = -1  # for the tokens that pad a step, and for experts that another rank holds
 
 
 @dataclass(frozen=True, kw_only=True)

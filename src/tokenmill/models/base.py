@@ -13,6 +13,7 @@ SlotShape = tuple[int, int, int]  # what one token keeps in one layer's cache
 class Model(Protocol):
     embeddings: Tensor  # [vocab_size, hidden_size], on the model's device and in its dtype
     num_heads: int
+    kv_heads: range  # those of the whole model that this rank caches
     slot_shapes: list[SlotShape]  # one per layer
     sites: list[Site]  # where LoRA can adapt it
     can_generate: bool  # it has an output layer

@@ -12,6 +12,7 @@ from tokenmill.models.formats import is_quantized, load_weight
 from tokenmill.models.layers import Linear, Mlp, Norm
 from tokenmill.models.loader import Loader
 from tokenmill.models.lora import Site
+from tokenmill.models.sharding import Cut, cut
 from tokenmill.models.spec import DecoderSpec
 
 
@@ -39,57 +40,91 @@ class Layer:
 
 
 class Decoder:
-    can_be_captured, is_causal = True, True
+    """With several stages, each takes and gives the residual stream, and only the last has the head."""
+
+    is_causal = True
 
     def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, rope: list[Tensor]) -> None:
-        self.spec, self.num_heads, names = spec, spec.num_heads, spec.names
-        self.embeddings, head = _load_ends(loader, spec)
-        self.can_generate = head is not None
-        self._embedding_site = Site(kernels, {f"{names.prefix}.{names.embeddings}": spec.hidden_size}, spec.vocab_size)
-        head_site = None if head is None else Site(kernels, {names.head: spec.vocab_size}, spec.hidden_size)
-        self._head = Linear(kernels, [self.embeddings[:1] if head is None else head], site=head_site)
+        self.spec, self.shard, names = spec, loader.shard, spec.names
+        self.num_heads, self.can_be_captured = len(self.shard.share(spec.num_heads)), self.shard.tensor.can_be_captured
+        self.kv_heads = range(1) if spec.latent else self.shard.share(spec.num_kv_heads)
+        # Every rank's share of the vocabulary is equally long, so the last overlaps its neighbour's.
+        size = min(-(-spec.vocab_size // (16 * self.shard.tensor.size)) * 16, spec.vocab_size)
+        self._vocabularies = [min(rank * size, spec.vocab_size - size) for rank in range(self.shard.tensor.size)]
+        first = self._vocabularies[self.shard.tensor.rank]
+        own = cut(spec.vocab_size, spec.hidden_size, range(first, first + size))
+        self.embeddings, head = _load_ends(loader, spec, own)
+        self.can_generate, self._num_logits = head is not None, size
+        self._embedding_site = Site(
+            kernels, {f"{names.prefix}.{names.embeddings}": cut(spec.hidden_size, spec.vocab_size)}
+        )
+        head_site = None if head is None else Site(kernels, {names.head: own})
+        self._head = None if head is None else Linear(kernels, [head], site=head_site)
         self._positions = None
         if names.positions:
-            size = spec.max_positions + spec.position_offset, spec.hidden_size
-            self._positions = loader.load(f"{names.prefix}.{names.positions}.weight", *size)[spec.position_offset :]
+            shape = spec.max_positions + spec.position_offset, spec.hidden_size
+            self._positions = loader.load(f"{names.prefix}.{names.positions}.weight", *shape)[spec.position_offset :]
         # transformers rounds the scale to the model's dtype first.
         self._embedding_scale = spec.embedding_scale and self.embeddings.new_tensor(spec.embedding_scale).item()
-        self.layers = [Layer(kernels, loader, spec, index, rope) for index in range(spec.num_layers)]
+        self._held = self.shard.layers(spec.num_layers)
+        loader.skip_modules(f"{names.prefix}.{names.layers}.{n}" for n in range(spec.num_layers) if n not in self._held)
+        self.layers = [Layer(kernels, loader, spec, index, rope) for index in self._held]
         self.norm = Norm(kernels, loader, f"{names.prefix}.{names.norm}", spec)
-        self.taps: list[tuple[int, Tensor]] = []  # a layer, and where to leave a copy of its input for a drafter
-        self.sites = [*loader.sites, self._embedding_site, *filter(None, [head_site])]
+        self._taps: list[tuple[int, Tensor]] = []
+        self.sites = [*loader.sites, *filter(None, [self._embedding_site if self.shard.is_first else None, head_site])]
         self.slot_shapes = [layer.attention.slot_shape for layer in self.layers]
+
+    def tap(self, layers: list[int], max_tokens: int) -> Tensor:  # [max_tokens, len(layers) * hidden_size]
+        """Return a tensor in which every forward pass will leave the inputs of these layers, for a drafter."""
+        features = self.embeddings.new_zeros(max_tokens, len(layers), self.spec.hidden_size)
+        self._taps = list(zip(layers, features.unbind(1), strict=True))
+        return features.flatten(1)
 
     def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
         embeds = self._embedding_site.add_to_embeddings(token_ids, self.embeddings.index_select(0, token_ids))
         return embeds.mul_(self._embedding_scale) if self._embedding_scale else embeds
 
     def __call__(self, embeds: Tensor, caches: list[Tensor], batch: Batch) -> Tensor:
-        residual = embeds
-        update = None if self._positions is None else self._positions.index_select(0, batch.positions)
-        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            for copy in (copy for tapped, copy in self.taps if tapped == index):
+        residual, update = embeds, None
+        if self._positions is not None and self.shard.is_first:
+            update = self._positions.index_select(0, batch.positions)
+        for index, layer, cache in zip(self._held, self.layers, caches, strict=True):
+            for copy in (copy for tapped, copy in self._taps if tapped == index):
                 torch.add(residual, 0 if update is None else update, out=copy[: len(residual)])
             update = layer(residual, update, cache, batch)
-        return self.norm(residual, update)
+        assert update is not None
+        return self.norm(residual, update) if self.shard.is_last else update.add_(residual)
 
     def head(self, states: Tensor, out: Tensor) -> Tensor:  # out: [num_states, vocab_size], float32
-        logits, cap = self._head(states, out), self.spec.logit_cap
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        if self._head is None:
+            return out.zero_()
+        if self.shard.tensor.is_alone:
+            self._head(states, out)
+        else:
+            parts = self.shard.tensor.gather(self._head(states, out.new_empty(len(states), self._num_logits)))
+            for first, part in zip(self._vocabularies, parts, strict=True):
+                out[:, first : first + self._num_logits] = part
+        return out.div_(cap).tanh_().mul_(cap) if (cap := self.spec.logit_cap) else out
 
 
-def _load_ends(loader: Loader, spec: DecoderSpec) -> tuple[Tensor, Weight | None]:
-    """Return the embeddings and the head. A checkpoint made for embedding texts may have no head."""
-    shape, head = (spec.vocab_size, spec.hidden_size), spec.names.head
+def _load_ends(loader: Loader, spec: DecoderSpec, own: Cut) -> tuple[Tensor, Weight | None]:
+    """Return all embeddings, and this rank's rows of the head. A checkpoint made for embedding texts may have none."""
+    shape, head, shard = (spec.vocab_size, spec.hidden_size), spec.names.head, loader.shard
     own_name, head_name = f"{spec.names.prefix}.{spec.names.embeddings}.weight", f"{head}.weight"
-    is_stored_as_head = spec.ties_embeddings and loader.has(head_name) and not loader.has(own_name)
-    embeddings = loader.load(head_name if is_stored_as_head else own_name, *shape)
-    if spec.is_encoder:
+    if shard.is_first or shard.is_last:
+        is_stored_as_head = spec.ties_embeddings and loader.has(head_name) and not loader.has(own_name)
+        embeddings = loader.load(head_name if is_stored_as_head else own_name, *shape)
+    else:  # only their shape is needed
+        embeddings = torch.zeros((), dtype=loader.dtype, device=loader.device).expand(shape)
+    if spec.is_encoder or not shard.is_last:
+        loader.skip(own_name)
+        loader.skip_modules([head])
         return embeddings, None
     if is_quantized(loader, head):
-        return embeddings, load_weight(loader, head, *shape)
+        return embeddings, load_weight(loader, head, own)
+    tied = own.of(embeddings) if spec.ties_embeddings else None
     if not loader.has(head_name) and (spec.ties_embeddings or loader.lacks_prefix):
-        return embeddings, embeddings if spec.ties_embeddings else None
+        return embeddings, tied
     # Like transformers, believe a stored head over a config that calls it tied.
-    stored = loader.load(head_name, *shape)
-    return embeddings, embeddings if spec.ties_embeddings and stored.equal(embeddings) else stored
+    stored = loader.load(head_name, *shape, part=own.of)
+    return embeddings, tied if tied is not None and stored.equal(tied) else stored

@@ -11,6 +11,7 @@ from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import fetch
 from tokenmill.kernels.batch import Batch
+from tokenmill.kernels.collectives import Group
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 from tokenmill.models.checkpoint import open_checkpoint
@@ -22,6 +23,7 @@ from tokenmill.models.layers import Linear, Norm
 from tokenmill.models.loader import Loader
 from tokenmill.models.quantization import SIDE_FILES, read_quantization
 from tokenmill.models.rope import rope_tables
+from tokenmill.models.sharding import cut
 from tokenmill.models.spec import DecoderSpec, Names
 
 
@@ -32,7 +34,11 @@ class DraftHead(abc.ABC):
         self, kernels: Kernels, loader: Loader, spec: DecoderSpec, target: Decoder, layer: Layer, names: Names
     ) -> None:
         self._layer, self._target, self.slot_shape = layer, target, layer.attention.slot_shape
-        self.num_heads, self.hidden_size, self.vocab_size = spec.num_heads, spec.hidden_size, spec.vocab_size
+        self.hidden_size, self.vocab_size = spec.hidden_size, spec.vocab_size
+        self.num_heads = len(loader.shard.share(spec.num_heads))
+        self.taps: list[
+            int
+        ] = []  # the target's layers whose inputs `fuse` takes; without any, it takes the last states
         self.target_ids: Tensor | None = None  # of its logits, if it has a vocabulary of its own
         self._norm = Norm(kernels, loader, names.norm, spec)
         self.embed: Callable[[Tensor], Tensor] = target.embed
@@ -42,14 +48,10 @@ class DraftHead(abc.ABC):
             table = loader.load(f"{names.embeddings}.weight", target_size, spec.hidden_size)
             self.embed = lambda token_ids: table.index_select(0, token_ids)
         if loader.has(f"{names.head}.weight") or not is_alike or spec.vocab_size != target_size:
-            self._project = Linear(kernels, [load_weight(loader, names.head, spec.vocab_size, spec.hidden_size)])
+            self._project = Linear(kernels, [load_weight(loader, names.head, cut(spec.vocab_size, spec.hidden_size))])
 
     def head(self, states: Tensor, out: Tensor) -> Tensor:
         return self._project(self._norm(states), out)
-
-    def tap_target(self, hidden: Tensor) -> Tensor:
-        """Return where each forward pass of the target will leave what `fuse` takes. `hidden` gets its last states."""
-        return hidden
 
     def fuse(self, features: Tensor) -> Tensor:
         return features
@@ -73,11 +75,11 @@ class _Eagle3(DraftHead):
             Names(embeddings="model.embed_tokens", norm="model.norm", head="model.lm_head"),
         )
         depth, key = target.spec.num_layers, "eagle_aux_hidden_state_layer_ids"
-        self._taps = config.get(key) or (config.get("eagle_config") or {}).get(key) or [2, depth // 2, depth - 3]
-        if not all(isinstance(index, int) and 0 <= index < depth for index in self._taps):
-            raise ConfigError(f"It reads the layers {self._taps}, but the model has {depth}.")
-        width = len(self._taps) * target.spec.hidden_size
-        self._fuse = Linear(kernels, [load_weight(loader, "model.fc", spec.hidden_size, width)])
+        self.taps = config.get(key) or (config.get("eagle_config") or {}).get(key) or [2, depth // 2, depth - 3]
+        if not all(isinstance(index, int) and 0 <= index < depth for index in self.taps):
+            raise ConfigError(f"It reads the layers {self.taps}, but the model has {depth}.")
+        width = len(self.taps) * target.spec.hidden_size
+        self._fuse = Linear(kernels, [load_weight(loader, "model.fc", cut(spec.hidden_size, width))])
         self._state_norm = Norm(kernels, loader, "model.layers.0.hidden_norm", spec)
         self._keeps_norm = bool(config.get("norm_before_residual"))
         if loader.has("model.d2t") or spec.vocab_size != len(target.embeddings):
@@ -87,11 +89,6 @@ class _Eagle3(DraftHead):
             if not 0 <= self.target_ids.min() <= self.target_ids.max() < len(target.embeddings):
                 raise ConfigError("Its d2t names tokens that the model lacks. It was made for another model.")
         loader.skip("model.t2d")
-
-    def tap_target(self, hidden: Tensor) -> Tensor:
-        features = hidden.new_zeros(len(hidden), len(self._taps), hidden.shape[1])
-        self._target.taps = list(zip(self._taps, features.unbind(1), strict=True))
-        return features.flatten(1)
 
     def fuse(self, features: Tensor) -> Tensor:
         return self._fuse(features)
@@ -114,7 +111,9 @@ class _Mtp(DraftHead):
         layer = Layer(kernels, loader, replace(spec, windows=(*spec.windows, None)), spec.num_layers, rope)
         super().__init__(kernels, loader, spec, target, layer, names)
         self._embed_norm, self._state_norm = (Norm(kernels, loader, f"{name}.{kind}norm", spec) for kind in "eh")
-        self._merge = Linear(kernels, [load_weight(loader, f"{name}.eh_proj", spec.hidden_size, 2 * spec.hidden_size)])
+        self._merge = Linear(
+            kernels, [load_weight(loader, f"{name}.eh_proj", cut(spec.hidden_size, 2 * spec.hidden_size))]
+        )
 
     def __call__(self, embeds: Tensor, states: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         embeds = embeds.masked_fill_(batch.positions[:, None] == 0, 0)
@@ -144,7 +143,8 @@ def load_draft_head(
         stored = {name: each for name, each in stored.items() if name.startswith(f"model.layers.{spec.num_layers}.")}
     elif stored:
         stored = {f"model.{n.removeprefix('model.').replace('midlayer', 'layers.0')}": stored[n] for n in stored}
-    loader = Loader(stored, Names(), device, target.embeddings.dtype, quantization, config.show_progress)
+    shard = replace(target.shard, stages=Group()) if method == "mtp" else None  # EAGLE's is small: each rank has it all
+    loader = Loader(stored, Names(), device, target.embeddings.dtype, quantization, config.show_progress, shard=shard)
     check_fit(loader.bytes_needed())
     parts = kernels, loader, spec, target, rope
     head = _Mtp(*parts) if method == "mtp" else _Eagle3(*parts, hf_config)

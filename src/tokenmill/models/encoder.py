@@ -20,7 +20,7 @@ class Encoder(Decoder):
 
     def __call__(self, embeds: Tensor, caches: list[Tensor], batch: Batch) -> Tensor:
         assert self._positions is not None
-        x = self.norm(embeds, self._positions.index_select(0, batch.positions))
+        x = self.norm(embeds, self._positions.index_select(0, batch.positions)) if self.shard.is_first else embeds
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.attention_norm(x, layer.attention(x, cache, batch))
             x = layer.mlp_norm(x, layer.mlp(x, batch))

@@ -1,7 +1,7 @@
 """Reads one projection's weight, in whatever format it is stored, into a layout that the kernels know."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,34 +11,32 @@ from tokenmill.kernels.twins.quantized import dequantize
 from tokenmill.kernels.weights import MIN_GROUP_SIZE, QuantizedWeight, Weight, pack_codes
 from tokenmill.models.loader import Loader
 from tokenmill.models.quantization import Quantization
+from tokenmill.models.sharding import Cut, cut
 
 _AWQ_FIELD_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]  # a word's fields hold the columns 0, 2, 4, 6, 1, 3, 5, 7
 _FP8 = torch.float8_e4m3fn
 
 
-def load_weight(loader: Loader, name: str, num_outputs: int, num_inputs: int) -> Weight:
-    quantization, shape = loader.quantization, (num_outputs, num_inputs)
-    if quantization is None:
-        return loader.load(f"{name}.weight", *shape)
-    if quantization.method == "fp8 on load":
-        return _rounded_to_fp8(loader.load(f"{name}.weight", *shape))
-    if loader.is_dummy:
-        return _made_up(loader, name, quantization, *shape)
-    if loader.has(f"{name}.qweight"):
-        return (_awq if quantization.method == "awq" else _gptq)(loader, name, quantization, *shape)
-    if loader.has(f"{name}.weight_packed"):
-        return _compressed(loader, name, *shape)
-    if loader.has(f"{name}.weight_scale") or loader.has(f"{name}.weight_scale_inv"):
-        return _fp8(loader, name, quantization, *shape)
-    return loader.load(f"{name}.weight", *shape)  # the quantizer skipped this layer
+def load_weight(loader: Loader, name: str, own: Cut) -> Weight:
+    quantization, shape = loader.quantization, (own.num_outputs, own.num_inputs)
+    if quantization and (loader.is_dummy or quantization.method == "fp8 on load"):
+        return _rounded(loader, name, quantization, own)
+    if quantization and loader.has(f"{name}.qweight"):
+        return (_awq if quantization.method == "awq" else _gptq)(loader, name, quantization, own)
+    if quantization and loader.has(f"{name}.weight_packed"):
+        return _compressed(loader, name, own)
+    if quantization and is_quantized(loader, name):
+        return _fp8(loader, name, quantization, own)
+    return loader.load(f"{name}.weight", *shape, part=own.of)  # a quantizer may have skipped this layer
 
 
-def load_dense(loader: Loader, name: str, num_outputs: int, num_inputs: int) -> Tensor:
+def load_dense(loader: Loader, name: str, num_outputs: int, num_inputs: int, rows: range | None = None) -> Tensor:
     """Return a small weight unpacked, however it is stored."""
     skip_zero_bias(loader, name, num_outputs)
+    own = cut(num_outputs, num_inputs, rows)
     if not is_quantized(loader, name):
-        return loader.load(f"{name}.weight", num_outputs, num_inputs)
-    weight = load_weight(loader, name, num_outputs, num_inputs)
+        return loader.load(f"{name}.weight", num_outputs, num_inputs, part=own.of)
+    weight = load_weight(loader, name, own)
     assert isinstance(weight, QuantizedWeight)
     dense = dequantize(weight, loader.dtype)
     return dense if weight.input_order is None else dense[:, weight.input_order.argsort()]
@@ -67,54 +65,72 @@ def read_cache_scales(loader: Loader, attention: str) -> tuple[float, float]:
     return (read("k", both), read("v", both)) if loader.scales_cache else (1.0, 1.0)
 
 
-def _made_up(loader: Loader, name: str, quantization: Quantization, num_outputs: int, num_inputs: int) -> Weight:
-    weight, bits = loader.load(f"{name}.weight", num_outputs, num_inputs), quantization.integer_bits
+def _rounded(loader: Loader, name: str, quantization: Quantization, own: Cut) -> Weight:
+    """Quantize a 16-bit or made-up weight. Scales follow from whole rows, so that they are the same on any ranks."""
+    weight = loader.load(f"{name}.weight", own.num_outputs, own.num_inputs, part=own.of_rows)
+    own, bits = cut(len(weight), own.num_inputs, columns=own.columns), quantization.integer_bits
     if bits is None:
-        rounded = _rounded_to_fp8(weight)
-        scales = rounded.scales.repeat(1, num_inputs // quantization.block_shape[1] if quantization.block_shape else 1)
-        return replace(rounded, scales=scales, rounds_inputs=quantization.rounds_inputs)
-    groups = weight.view(num_outputs, -1, math.gcd(max(quantization.group_size, 0), num_inputs)).float()
+        scales = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / torch.finfo(_FP8).max
+        codes = own.of(weight / scales).to(_FP8).contiguous()
+        scales = scales.repeat(1, own.num_inputs // quantization.block_shape[1] if quantization.block_shape else 1)
+        return QuantizedWeight(codes, own.of_groups(scales), None, 8, rounds_inputs=quantization.rounds_inputs)
+    groups = weight.view(len(weight), -1, math.gcd(max(quantization.group_size, 0), own.num_inputs)).float()
     scales, zero = groups.abs().amax(2) / (2 ** (bits - 1) - 1), 2 ** (bits - 1)
     codes = (groups / scales[..., None] + zero).round().flatten(1).int()
-    return _integers(loader, name, codes, scales, torch.full_like(scales, zero), bits, "")
+    return _integers(loader, name, own, lambda part: part.of(codes), scales, torch.full_like(scales, zero), bits)
 
 
-def _gptq(loader: Loader, name: str, quantization: Quantization, num_outputs: int, num_inputs: int) -> QuantizedWeight:
-    words = loader.read(f"{name}.qweight", torch.int32, None, num_outputs)
-    bits = _bits(name, len(words), num_inputs)
+def _gptq(loader: Loader, name: str, quantization: Quantization, own: Cut) -> QuantizedWeight:
+    num_outputs, bits = own.num_outputs, _bits(name, loader.shape(f"{name}.qweight")[:1], own.num_inputs)
     scales = loader.read(f"{name}.scales", None, None, num_outputs)
     zeros = _fields(loader.read(f"{name}.qzeros", torch.int32, len(scales), num_outputs * bits // 32), bits)
     # A zero of 0 is stored as all ones, so the sum wraps within its field.
     zeros = (zeros + quantization.zero_offset) & (2**bits - 1)
-    return _integers(loader, name, _fields(words.T, bits), scales.T, zeros.T, bits, f"{name}.g_idx")
+
+    def read_codes(part: Cut) -> Tensor:
+        words = loader.read(
+            f"{name}.qweight", torch.int32, None, num_outputs, part=lambda t: part.of(t.T, 1, 32 // bits).T
+        )
+        return _fields(words.T, bits)
+
+    return _integers(loader, name, own, read_codes, scales.T, zeros.T, bits, f"{name}.g_idx")
 
 
-def _awq(loader: Loader, name: str, quantization: Quantization, num_outputs: int, num_inputs: int) -> QuantizedWeight:
-    def columns(tensor: str, height: int) -> Tensor:
-        fields = _fields(loader.read(f"{name}.{tensor}", torch.int32, height, num_outputs // 8), 4)
-        return fields.view(height, -1, 8)[..., _AWQ_FIELD_OF_COLUMN].flatten(1).T
+def _awq(loader: Loader, name: str, quantization: Quantization, own: Cut) -> QuantizedWeight:
+    def read(tensor: str, height: int, part: Cut) -> Tensor:
+        shape = height, own.num_outputs // 8
+        words = loader.read(f"{name}.{tensor}", torch.int32, *shape, part=lambda t: part.of(t.T, 8).T)
+        return _fields(words, 4).view(len(words), -1, 8)[..., _AWQ_FIELD_OF_COLUMN].flatten(1).T
 
-    scales = loader.read(f"{name}.scales", None, None, num_outputs)
-    return _integers(loader, name, columns("qweight", num_inputs), scales.T, columns("qzeros", len(scales)), 4, "")
+    scales = loader.read(f"{name}.scales", None, None, own.num_outputs).T
+    zeros = read("qzeros", scales.shape[1], cut(*scales.shape))
+    return _integers(loader, name, own, lambda part: read("qweight", own.num_inputs, part), scales, zeros, 4)
 
 
-def _compressed(loader: Loader, name: str, num_outputs: int, num_inputs: int) -> QuantizedWeight:
-    words = loader.read(f"{name}.weight_packed", torch.int32, num_outputs, None)
-    bits = _bits(name, words.shape[1], num_inputs)
+def _compressed(loader: Loader, name: str, own: Cut) -> QuantizedWeight:
+    num_outputs, bits = own.num_outputs, _bits(name, loader.shape(f"{name}.weight_packed")[1:], own.num_inputs)
     scales = loader.read(f"{name}.weight_scale", None, num_outputs, None)
     zeros = torch.full_like(scales, 2 ** (bits - 1))  # signed values are stored with this added
     if loader.has(f"{name}.weight_zero_point"):
         packed = loader.read(f"{name}.weight_zero_point", torch.int32, -(-num_outputs * bits // 32), scales.shape[1])
         zeros = _fields(packed.T, bits).T[:num_outputs]
     loader.skip(f"{name}.weight_shape")
-    return _integers(loader, name, _fields(words, bits), scales, zeros, bits, f"{name}.weight_g_idx")
+
+    def read_codes(part: Cut) -> Tensor:
+        words = loader.read(
+            f"{name}.weight_packed", torch.int32, num_outputs, None, part=lambda t: part.of(t, 1, 32 // bits)
+        )
+        return _fields(words, bits)
+
+    return _integers(loader, name, own, read_codes, scales, zeros, bits, f"{name}.weight_g_idx")
 
 
 def _integers(
-    loader: Loader, name: str, codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, groups_name: str
-) -> QuantizedWeight:
-    """Repack [num_outputs, num_inputs] codes. With act-order, columns are sorted so that each group is one run."""
-    num_inputs, num_groups = codes.shape[1], scales.shape[1]
+    loader: Loader, name: str, own: Cut, read_codes: Callable[[Cut], Tensor], scales: Tensor, zeros: Tensor, bits: int,
+    groups_name: str = "",
+) -> QuantizedWeight:  # fmt: skip
+    """Repack codes. With act-order, columns are sorted so that each group is one run, and are cut in that order."""
+    num_inputs, num_groups = own.num_inputs, scales.shape[1]
     if not num_groups or num_inputs % (num_groups * MIN_GROUP_SIZE):
         raise ConfigError(
             f"{name} has {num_groups} groups over {num_inputs} inputs. Only groups of equal size, "
@@ -126,15 +142,15 @@ def _integers(
         in_order, order = groups.sort(stable=True)
         if not in_order.equal(torch.arange(num_inputs, device=groups.device).int() // (num_inputs // num_groups)):
             raise ConfigError(f"{groups_name} does not deal the inputs evenly among {num_groups} groups.")
-        order = None if in_order.equal(groups) else order
-    words = pack_codes((codes if order is None else codes[:, order]).contiguous(), bits)
-    return QuantizedWeight(
-        words, scales.to(loader.dtype).contiguous(), zeros.to(loader.dtype).contiguous(), bits, order
-    )
+        order = None if in_order.equal(groups) else order[own.columns.start : own.columns.stop].clone()
+    codes = read_codes(own) if order is None else read_codes(own.with_all_columns)[:, order]
+    scales, zeros = (own.of_groups(each.to(loader.dtype)) for each in (scales, zeros))
+    return QuantizedWeight(pack_codes(codes.contiguous(), bits), scales, zeros, bits, order)
 
 
-def _fp8(loader: Loader, name: str, quantization: Quantization, num_outputs: int, num_inputs: int) -> QuantizedWeight:
-    codes = loader.read(f"{name}.weight", _FP8, num_outputs, num_inputs)
+def _fp8(loader: Loader, name: str, quantization: Quantization, own: Cut) -> QuantizedWeight:
+    num_outputs, num_inputs = own.num_outputs, own.num_inputs
+    codes = loader.read(f"{name}.weight", _FP8, num_outputs, num_inputs, part=own.of)
     scale_name = f"{name}.weight_scale" + "_inv" * loader.has(f"{name}.weight_scale_inv")  # both multiply
     if quantization.block_shape and loader.shape(scale_name) not in (
         (),
@@ -154,18 +170,13 @@ def _fp8(loader: Loader, name: str, quantization: Quantization, num_outputs: int
             raise ConfigError(f"{scale_name} has {len(scales)} values, not 1 or one for each of {num_outputs} outputs.")
     # Each token gets its own scale, which is at least as exact as a calibrated one.
     loader.skip(f"{name}.input_scale", f"{name}.input_scale_ub")
-    scales = scales.float().expand(num_outputs, -1).clone(memory_format=torch.contiguous_format)
+    scales = own.of_groups(scales.float().expand(num_outputs, -1))
     return QuantizedWeight(codes, scales, None, 8, rounds_inputs=quantization.rounds_inputs)
 
 
-def _rounded_to_fp8(weight: Tensor) -> QuantizedWeight:
-    scales = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / torch.finfo(_FP8).max
-    return QuantizedWeight((weight / scales).to(_FP8), scales, None, 8, rounds_inputs=True)
-
-
-def _bits(name: str, num_words: int, num_inputs: int) -> int:
-    if (bits := num_words * 32 / num_inputs) not in (4, 8):
-        raise ConfigError(f"{name} packs its {num_inputs} inputs in {num_words} words, which is not 4 or 8 bits each.")
+def _bits(name: str, num_words: tuple[int, ...], num_inputs: int) -> int:
+    if (bits := sum(num_words) * 32 / num_inputs) not in (4, 8):
+        raise ConfigError(f"{name} packs its {num_inputs} inputs in {sum(num_words)} words: not 4 or 8 bits each.")
     return int(bits)
 
 

@@ -22,6 +22,7 @@ from tokenmill.models.blueprint import Blueprint
 from tokenmill.models.checkpoint import close_files, open_checkpoint
 from tokenmill.models.hf_config import read_eos_token_ids
 from tokenmill.models.lora import Site
+from tokenmill.models.sharding import cut
 from tokenmill.models.transformers_attention import IMPLEMENTATION, Pass, rehearsal_batch
 from tokenmill.models.transformers_config import context_length, read_config
 
@@ -107,12 +108,12 @@ class TransformersDecoder:
                 raise ConfigError("its embeddings and its last hidden states differ in size.")
             logits[batch.slots] = self._logits(states.to(embeds.dtype)).float()
         self.num_heads, num_kv_heads, head_dim = step.heads[0]
-        self.slot_shapes = [(2, num_kv_heads, head_dim)] * len(caches)
+        self.kv_heads, self.slot_shapes = range(num_kv_heads), [(2, num_kv_heads, head_dim)] * len(caches)
         return logits
 
 
 def _hooked_site(kernels: Kernels, name: str, module: nn.Linear) -> Site:
-    site = Site(kernels, {name: module.out_features}, module.in_features)
+    site = Site(kernels, {name: cut(module.out_features, module.in_features)})
 
     def add_adapters(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         if site.assignment:
@@ -139,6 +140,8 @@ def read_transformers_blueprint(config: EngineConfig) -> Blueprint:
     stored = read_json(folder / "config.json") | config.hf_overrides
     name = str((stored.get("architectures") or [stored.get("model_type")])[0])
     with _refusing(name):
+        if config.parallelism.num_ranks > 1:
+            raise ConfigError("only built-in families can be split over devices. Use data_parallel_size instead.")
         whole = read_config(folder, config)
         with torch.device("meta"):
             skeleton = _unloaded(whole, config, torch.float32)

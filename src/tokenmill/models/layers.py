@@ -1,6 +1,8 @@
 """The parts of a decoder. Each loads its own weights, and computes through the kernels."""
 
+import functools
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from tokenmill.kernels.weights import Weight, join
 from tokenmill.models.formats import load_weight, skip_zero_bias
 from tokenmill.models.loader import Loader
 from tokenmill.models.lora import Site
+from tokenmill.models.sharding import Cut, cut, side_by_side
 from tokenmill.models.spec import DecoderSpec
 
 
@@ -19,9 +22,10 @@ class Linear:
     """Projections of one input. They are a single product, unless they are quantized in different ways."""
 
     def __init__(
-        self, kernels: Kernels, weights: list[Weight], biases: list[Tensor] | None = None, site: Site | None = None
-    ) -> None:
-        self._kernels, self._site = kernels, site
+        self, kernels: Kernels, weights: list[Weight], biases: list[Tensor] | None = None, site: Site | None = None,
+        widen: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:  # fmt: skip
+        self._kernels, self._site, self._widen = kernels, site, widen
         if (joined := join(weights)) is not None:
             weights, biases = [joined], biases and [torch.cat(biases)]
         packed = [kernels.pack_weight(weight) if isinstance(weight, Tensor) else weight for weight in weights]
@@ -33,32 +37,30 @@ class Linear:
         kernels: Kernels,
         loader: Loader,
         spec: DecoderSpec,
-        outputs: dict[str, int],  # each projection's name and width
-        num_inputs: int,
-        has_bias: bool,
+        cuts: dict[str, Cut],  # by projection. If inputs are cut, the result is this rank's term of a sum
+        has_bias: bool = False,
         order: Tensor | None = None,  # of a single projection's outputs, if they are stored in another
     ) -> "Linear":
         if spec.stores_transposed and loader.quantization:
             raise ConfigError("This family cannot be quantized. Use its 16 or 32-bit checkpoint as it is.")
-        weights: list[Weight] = [
-            loader.load(f"{name}.weight", num_inputs, width).T.contiguous()
-            if spec.stores_transposed
-            else load_weight(loader, name, width, num_inputs)
-            for name, width in outputs.items()
-        ]
-        biases = [loader.load(f"{name}.bias", width) for name, width in outputs.items()] if has_bias else []
-        for name, width in outputs.items():
-            skip_zero_bias(loader, name, width)
+        weights, biases = list[Weight](), []
+        for name, own in cuts.items():
+            weights.append((_load_transposed if spec.stores_transposed else load_weight)(loader, name, own))
+            if has_bias:
+                bias = loader.load(f"{name}.bias", own.num_outputs, part=own.of_rows)
+                biases.append(bias if own.columns.start == 0 else bias.zero_())  # the sum must hold it once
+            skip_zero_bias(loader, name, own.num_outputs)
         if order is not None:
             weights, biases = [weights[0][order]], [bias[order] for bias in biases]
-        loader.sites.append(site := Site(kernels, outputs, num_inputs, order))
-        return cls(kernels, weights, biases, site)
+        loader.sites.append(site := Site(kernels, cuts, order))
+        return cls(kernels, weights, biases, site, widener(loader, weights, own))
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        inputs = self._widen(x) if self._widen else x
         if len(self._parts) == 1:
-            out = self._multiply(x, *self._parts[0], out)
+            out = self._multiply(inputs, *self._parts[0], out)
         else:
-            out = torch.cat([self._multiply(x, *part, None) for part in self._parts], dim=1)
+            out = torch.cat([self._multiply(inputs, *part, None) for part in self._parts], dim=1)
         return self._site.add(x, out) if self._site else out
 
     def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor | None) -> Tensor:
@@ -81,13 +83,18 @@ class Norm:
 
 class Mlp:
     def __init__(self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec) -> None:
-        self._kernels, self._spec = kernels, spec
+        self._kernels, self._spec, self._ranks = kernels, spec, loader.shard.tensor
         hidden, width = spec.hidden_size, spec.intermediate_size
-        gate_and_up = named(name, spec.names.gate_and_up, [width] * (1 + spec.is_gated))
-        self.gate_and_up = Linear.load(kernels, loader, spec, gate_and_up, hidden, spec.mlp_bias)
-        self.down = Linear.load(kernels, loader, spec, {f"{name}.{spec.names.down}": hidden}, width, spec.mlp_bias)
+        own = loader.shard.share_of_width(width, loader.quantization is not None)
+        gate_and_up = named(name, spec.names.gate_and_up, [cut(width, hidden, own)] * (1 + spec.is_gated))
+        self.gate_and_up = Linear.load(kernels, loader, spec, gate_and_up, spec.mlp_bias)
+        down = {f"{name}.{spec.names.down}": cut(hidden, width, columns=own)}
+        self.down = Linear.load(kernels, loader, spec, down, spec.mlp_bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._ranks.sum(self.own_term(x))
+
+    def own_term(self, x: Tensor) -> Tensor:
         return self.down(self._kernels.activate(self.gate_and_up(x), self._spec.activation, self._spec.is_gated))
 
 
@@ -96,6 +103,18 @@ def load_gain(loader: Loader, name: str, size: int, spec: DecoderSpec) -> Tensor
     return gain.float() + 1 if spec.norm == "rms plus one" else gain  # 16 bits would lose small offsets
 
 
-def named(layer: str, names: tuple[str, ...], widths: list[int]) -> dict[str, int]:
-    """Pair projections with their widths. A single name stores them all."""
-    return {f"{layer}.{n}": width for n, width in zip(names, widths if names[1:] else [sum(widths)], strict=True)}
+def named(layer: str, names: tuple[str, ...], cuts: list[Cut]) -> dict[str, Cut]:
+    """Pair projections with their cuts. A single name stores them all."""
+    return {f"{layer}.{n}": own for n, own in zip(names, cuts if names[1:] else [side_by_side(cuts)], strict=True)}
+
+
+def widener(loader: Loader, weights: list[Weight], own: Cut) -> Callable[[Tensor], Tensor] | None:
+    """With act-order, a rank's columns multiply inputs of all ranks. Return the function that fetches those."""
+    is_shuffled = any(not isinstance(weight, Tensor) and weight.input_order is not None for weight in weights)
+    if not is_shuffled or own == own.with_all_columns:
+        return None
+    return functools.partial(loader.shard.tensor.widen, columns=own.columns, width=own.num_inputs)
+
+
+def _load_transposed(loader: Loader, name: str, own: Cut) -> Weight:
+    return loader.load(f"{name}.weight", own.num_inputs, own.num_outputs, part=lambda stored: own.of(stored.T))

@@ -1,6 +1,8 @@
 """Hands weights to the layers that ask for them, on the device and in the model's dtype."""
 
 import re
+import zlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,12 +13,19 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.models.checkpoint import StoredTensor, close_files
 from tokenmill.models.lora import Site
 from tokenmill.models.quantization import Quantization
+from tokenmill.models.sharding import Shard
 from tokenmill.models.spec import Names
 
 # Tensors that checkpoints store but that follow from the config, or serve a feature that is off.
 _HARMLESS = re.compile(
     r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|\.attn\.(masked_)?bias|\.(q|k|v|kv|prob)_scale)$"
 )
+
+Part = Callable[[Tensor], Tensor]  # picks from a tensor while it is only mapped, so that the rest is never read
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 class Loader:
@@ -31,16 +40,16 @@ class Loader:
         quantization: Quantization | None,
         show_progress: bool,
         scales_cache: bool = False,  # the KV cache is FP8
+        shard: Shard | None = None,
     ) -> None:
         self.device, self.dtype, self.quantization, self.is_dummy = device, dtype, quantization, stored is None
-        self.scales_cache = scales_cache
+        self.scales_cache, self.shard = scales_cache, shard or Shard()
         self.sites: list[Site] = []  # the layers list here what LoRA can adapt
         self.lacks_prefix = f"{names.embeddings}.weight" in (stored or ())
         self._unread = None
         if stored is not None:
             renamed = {self._usual_name(name, names): tensor for name, tensor in stored.items()}
             self._unread = {name: tensor for name, tensor in renamed.items() if not name.startswith(names.unused)}
-        self._random = torch.Generator(device).manual_seed(0)
         total = sum(tensor.num_elements for tensor in (self._unread or {}).values())
         self._progress: tqdm[Any] = tqdm(
             desc="Loading weights", total=total, unit="", unit_scale=True, delay=1, leave=False,
@@ -52,31 +61,38 @@ class Loader:
         return f"{names.prefix}.{name}" if self.lacks_prefix and not name.startswith(names.head) else name
 
     def bytes_needed(self) -> int:
-        """Return about how much the unread weights will take once they are loaded."""
+        """Return about how much the unread weights will take on this rank."""
         rounds = self.quantization is not None and self.quantization.method == "fp8 on load"
         float_size = 1 if rounds else self.dtype.itemsize
-        return sum(each.num_elements * (each.packed_size or float_size) for each in (self._unread or {}).values())
+        total = sum(each.num_elements * (each.packed_size or float_size) for each in (self._unread or {}).values())
+        return total // self.shard.tensor.size // self.shard.stages.size
 
     def has(self, name: str) -> bool:
         """Whether the checkpoint stores this tensor, and it is still unread."""
         return self._unread is not None and name in self._unread
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return (self._unread or {})[name].shape
+        return self._unread[name].shape if self._unread and name in self._unread else ()
 
     def skip(self, *names: str) -> None:
         """Let these tensors be stored without being used."""
         for name in filter(self.has, names):
             self._progress.update((self._unread or {}).pop(name).num_elements)
 
-    def load(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def skip_modules(self, modules: Iterable[str]) -> None:
+        """Leave everything in these modules to other ranks."""
+        if prefixes := tuple(f"{module}." for module in modules):
+            self.skip(*(name for name in self._unread or () if name.startswith(prefixes)))
+
+    def load(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = _whole) -> Tensor:
         """Return a float tensor, by default in the model's dtype."""
         if self.is_dummy:
             made_up = torch.ones(shape, device=self.device, dtype=dtype or self.dtype)
-            return made_up.normal_(0, shape[1] ** -0.5, generator=self._random) if shape[1:] else made_up
-        return self.read(name, None, *shape).to(dtype or self.dtype)
+            seeded = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+            return part(made_up.normal_(0, shape[1] ** -0.5, generator=seeded) if shape[1:] else made_up).contiguous()
+        return self.read(name, None, *shape, part=part).to(dtype or self.dtype)
 
-    def read(self, name: str, dtype: torch.dtype | None, *shape: int | None) -> Tensor:
+    def read(self, name: str, dtype: torch.dtype | None, *shape: int | None, part: Part = _whole) -> Tensor:
         """Return a copy of a tensor as it is stored. None stands for any size, or for any float of 16 bits or more."""
         if self._unread is None or name not in self._unread:
             raise ConfigError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
@@ -90,7 +106,7 @@ class Loader:
                 f"but config.json calls for {dtype or 'floats'} of shape [{wanted}]."
             )
         self._progress.update(tensor.numel())
-        return tensor.to(self.device, memory_format=torch.contiguous_format, copy=True)
+        return part(tensor).to(self.device, memory_format=torch.contiguous_format, copy=True)
 
     def finish(self) -> None:
         """Refuse a checkpoint with tensors that no layer asked for: it is not the model that was built."""

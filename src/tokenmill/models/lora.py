@@ -5,14 +5,15 @@ from torch import Tensor
 
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.routing import Assignment
+from tokenmill.models.sharding import Cut
 
 
 class Site:
     """Projections of one input, with a slot for each adapter on the device. It is idle while `assignment` is None."""
 
-    def __init__(self, kernels: Kernels, outputs: dict[str, int], num_inputs: int, order: Tensor | None = None) -> None:
-        self.outputs, self.num_inputs = outputs, num_inputs  # as in Linear.load
-        self._kernels, self._order, self._widths = kernels, order, list(outputs.values())
+    def __init__(self, kernels: Kernels, cuts: dict[str, Cut], order: Tensor | None = None) -> None:
+        self.cuts, self._kernels, self._order = cuts, kernels, order  # as in Linear.load
+        self._widths, self.num_inputs = [own.shape[0] for own in cuts.values()], next(iter(cuts.values())).shape[1]
         self._downs = self._ups = torch.empty(0)
         self.assignment: Assignment | None = None
 
@@ -23,9 +24,9 @@ class Site:
     def fill(self, slot: int, weights: dict[str, tuple[Tensor, Tensor]]) -> None:
         """Put an adapter in a slot. Smaller ranks, and projections that it leaves alone, are padded with zeros."""
         downs, ups = self._downs[slot].zero_().chunk(len(self._widths)), self._ups[slot].zero_().split(self._widths)
-        for name, own_down, own_up in zip(self.outputs, downs, ups, strict=True):
+        for (name, own), own_down, own_up in zip(self.cuts.items(), downs, ups, strict=True):
             if name in weights:
-                down, up = weights[name]
+                down, up = weights[name][0][:, own.columns.start : own.columns.stop], own.of_rows(weights[name][1])
                 own_down[: len(down)], own_up[:, : len(down)] = down, up if self._order is None else up[self._order]
 
     def add(self, x: Tensor, out: Tensor) -> Tensor:

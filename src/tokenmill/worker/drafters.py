@@ -29,7 +29,7 @@ class Workbench:
     tables: RowTables
     inputs: StepInputs
     embeds: PromptEmbeds
-    hidden: Tensor  # [max_step_tokens, hidden_size]: the result of the target's forward pass
+    features: Tensor  # [max_step_tokens, width]: what the target's forward pass leaves for a head
 
 
 Equip = Callable[[int, list[SlotShape], RowTables], tuple[Caches, StepInputs]]  # a model, given its number of heads
@@ -114,7 +114,7 @@ class ModelDrafter(_DrafterWithCache):
         self._max_length = max_length
         self._model, self._size, target_size = model, len(model.embeddings), bench.sampler.logits.shape[1]
         self._ids = (
-            None if self._size == target_size else torch.arange(min(self._size, target_size)).to(bench.hidden.device)
+            None if self._size == target_size else torch.arange(min(self._size, target_size)).to(bench.features.device)
         )
 
     def stages(self) -> tuple[list[Stage], list[Stage]]:
@@ -140,8 +140,7 @@ class HeadDrafter(_DrafterWithCache):
 
     def __init__(self, bench: Workbench, equip: Equip, head: DraftHead) -> None:
         super().__init__(bench, equip, head.num_heads, [head.slot_shape])
-        self._head, hidden = head, bench.hidden
-        self._features = head.tap_target(hidden)
+        self._head, hidden = head, bench.embeds.supplied
         self._next_embeds = PromptEmbeds(len(hidden), hidden.shape[1], hidden.dtype, hidden.device, shift=1)
         self._states = hidden.new_zeros(len(self._lengths) + 1, head.hidden_size)  # by row; the last is for padding
 
@@ -171,7 +170,7 @@ class HeadDrafter(_DrafterWithCache):
             replace(batch, tables=replace(batch.tables, token_ids=batch.tables.token_ids[:, 1:]))
         )
         embeds = self._next_embeds.fill_in(batch.token_ids, head.embed)
-        states = head(embeds, head.fuse(self._features[: shape.num_tokens]), self._caches[0], batch)
+        states = head(embeds, head.fuse(self._bench.features[: shape.num_tokens]), self._caches[0], batch)
         # Drafting goes on from each item's last token that was not rejected.
         kept_ends = functional.pad(batch.ends[:-1], (1, 0)) + (self._bench.tables.length - self._lengths)[batch.rows]
         self._states[batch.rows] = states[(kept_ends - 1).clamp_(0, len(states) - 1)]

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from tokenmill.core.config import DType, EngineConfig
+from tokenmill.core.config import DType, EngineConfig, is_set
 from tokenmill.core.errors import ConfigError
 
+SHARE_GPUS = "TOKENMILL_SHARE_GPUS"  # lets ranks outnumber the GPUs, to try a layout out
 _MAX_ROW_TOKENS = 1 << 28  # by default, the rows' token table takes at most 1 GiB
 _ENOUGH_DRAWS = 512  # each has a row of logits, and drafts do not pay in larger steps
 
@@ -19,11 +20,20 @@ class StepLimits(NamedTuple):
     max_length: int
 
 
-def choose_device(config: EngineConfig) -> torch.device:
+def choose_device(config: EngineConfig, rank: int = 0) -> torch.device:
     if config.device == "cpu":
         return torch.device("cpu")
     if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
+        layout, count = config.parallelism, torch.cuda.device_count()
+        if layout.num_ranks * layout.data == 1 or layout.uses_ray:  # Ray shows each rank one GPU
+            return torch.device("cuda", torch.cuda.current_device())
+        if layout.num_ranks * layout.data > count and not is_set(SHARE_GPUS):
+            raise ConfigError(
+                f"The parallel sizes multiply to {layout.num_ranks * layout.data} GPUs, but torch finds {count}. Lower "
+                "them, check CUDA_VISIBLE_DEVICES, or use distributed_executor_backend='ray' for several machines."
+            )
+        torch.cuda.set_device(index := (layout.replica * layout.num_ranks + rank) % count)
+        return torch.device("cuda", index)
     if config.device == "cuda":
         raise ConfigError(
             "device='cuda' was asked for, but torch finds no GPU. Check the driver and CUDA_VISIBLE_DEVICES, "

@@ -22,7 +22,9 @@ class Loras:
         self._device, self._dtype = model.embeddings.device, model.embeddings.dtype
         for site in self._sites:
             site.allocate(num_slots, max(16, 1 << (max_rank - 1).bit_length()), model.embeddings)  # what tiles need
-        self.targets = {name: (width, site.num_inputs) for site in self._sites for name, width in site.outputs.items()}
+        self.targets = {
+            name: (own.num_outputs, own.num_inputs) for site in self._sites for name, own in site.cuts.items()
+        }
         lengths = [rows.float().norm(dim=1) for rows in model.embeddings.split(4096) if num_slots]
         self.embedding_lengths = torch.cat(lengths).cpu().numpy().tobytes() if lengths else b""
         self.token_slots = torch.full((max_step_tokens,), NO_EXPERT, dtype=torch.int32, device=self._device)
@@ -50,9 +52,7 @@ class Loras:
 
     def _fill(self, slot: int, lora: Lora) -> None:
         data = upload(np.frombuffer(lora.weights, np.uint8).copy(), self._device).view(self._dtype)
-        parts = iter(
-            data.split([rank * size for name, rank in lora.ranks.items() for size in self.targets[name][::-1]])
-        )
-        weights = {name: (next(parts).view(rank, -1), next(parts).view(-1, rank)) for name, rank in lora.ranks.items()}
+        parts = iter(data.split([rank * size for n, rank, k in lora.shapes.values() for size in (k, n)]))
+        weights = {name: (next(parts).view(-1, k), next(parts).view(n, -1)) for name, (n, _, k) in lora.shapes.items()}
         for site in self._sites:
             site.fill(slot, weights)

@@ -16,8 +16,8 @@ _GPU_MARGIN_BYTES = 512 << 20  # for CUDA graphs, and for kernels that are loade
 class MemoryBudget:
     """Made before the model loads, and asked after a rehearsal of the largest step."""
 
-    def __init__(self, device: torch.device, gpu_memory_utilization: float) -> None:
-        self._device, self._utilization = device, gpu_memory_utilization
+    def __init__(self, device: torch.device, gpu_memory_utilization: float, num_workers: int) -> None:
+        self._device, self._utilization, self._num_workers = device, gpu_memory_utilization, num_workers
         self._reserved_before = self._reserved_after_tidying()
 
     def check_weights(self, num_bytes: int) -> None:
@@ -29,6 +29,7 @@ class MemoryBudget:
             free, total = torch.cuda.mem_get_info(self._device)
             room = min(free, int(total * self._utilization))
             where = f"gpu_memory_utilization={self._utilization}" if room < free else "the GPU's free memory"
+            fixes = f"more GPUs through tensor_parallel_size, {fixes}"
             fixes = f"a higher gpu_memory_utilization, {fixes}" if room < num_bytes < free else fixes
         if num_bytes > room:
             raise ConfigError(
@@ -42,7 +43,7 @@ class MemoryBudget:
 
     def cache_bytes(self) -> int:
         if self._device.type == "cpu":
-            return int(_available_host_bytes() * _CPU_SHARE)
+            return int(_available_host_bytes() * _CPU_SHARE / self._num_workers)
         # Only our own allocations count against the share, so that engines can start side by side on one card.
         free, total = torch.cuda.mem_get_info(self._device)
         used = torch.cuda.memory_reserved(self._device) - self._reserved_before

@@ -51,9 +51,21 @@ class Rows:
             rows, indices, blocks = np.array(step.new_blocks, np.int64).T
             offset, width = self._layout["blocks"]
             changes.append(np.stack([offset + rows * width + indices, blocks]))
+        if step.first_tokens:
+            rows, positions, tokens = np.array(step.first_tokens, np.int64).T
+            offset, width = self._layout["token_ids"]
+            changes += [
+                np.stack([offset + rows * width + positions, tokens]),
+                np.stack([self._layout["length"][0] + rows, positions]),
+            ]
         if changes:
             places, words = upload(np.concatenate(changes, axis=1), self._words.device)
             self._words.index_copy_(0, places, words.int())
+
+    def draft_places(self, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the index of the step's drafts in `token_ids`: [num_drafting, num_drafts]."""
+        rows = upload(np.array(step.rows)[step.drafting, None], self._words.device)
+        return rows, self.tables.length[rows] + torch.arange(1, step.num_drafts + 1, device=rows.device)
 
     def _start(self, start: RowStart) -> list[NDArray[np.int64]]:
         sampling = self.sampling[start.row] = start.sampling

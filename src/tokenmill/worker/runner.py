@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Collection
 
-import numpy as np
 import torch
 
 from tokenmill.core.config import EngineConfig
@@ -11,22 +10,26 @@ from tokenmill.core.step import Step, StepResult
 from tokenmill.kernels.batch import RowTables
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model, SlotShape
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.sharding import Shard
 from tokenmill.worker.caches import Caches
-from tokenmill.worker.drafters import MakeDrafter, Workbench
+from tokenmill.worker.drafters import Workbench
 from tokenmill.worker.embeds import PromptEmbeds
 from tokenmill.worker.graphs import Buckets, Graphs, Stage
 from tokenmill.worker.hardware import StepLimits
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.loras import Loras
+from tokenmill.worker.pipeline import Pipeline
 from tokenmill.worker.pooling import Pooler
 from tokenmill.worker.rows import Rows
 from tokenmill.worker.sampler import Sampler
-from tokenmill.worker.transfer import download, mark, upload
+from tokenmill.worker.speculation import DrafterChoice
+from tokenmill.worker.transfer import download, mark
 
 
 class Runner:
     def __init__(
-        self, config: EngineConfig, kernels: Kernels, model: Model, make_drafter: MakeDrafter,
+        self, config: EngineConfig, kernels: Kernels, model: Model, shard: Shard, drafter: DrafterChoice,
         limits: StepLimits, uses_graphs: bool,
     ) -> None:  # fmt: skip
         self._config, self._kernels, self._model, self._limits = config, kernels, model, limits
@@ -45,8 +48,12 @@ class Runner:
             config.logprobs_mode,
         )  # fmt: skip
         self._pooler = Pooler(self._hidden)
-        shared = self._rows.tables, self._inputs, self._embeds, self._hidden
-        self._drafter = make_drafter(Workbench(kernels, self._graphs, self._sampler, *shared), self._equip)
+        streams = [self._hidden]
+        if drafter.taps and isinstance(model, Decoder):
+            streams.append(model.tap(list(drafter.taps), limits.max_tokens))
+        self._shard, self._pipeline = shard, Pipeline(shard, self._rows, streams)
+        shared = self._rows.tables, self._inputs, self._embeds, streams[-1]
+        self._drafter = drafter.make(Workbench(kernels, self._graphs, self._sampler, *shared), self._equip)
         self._step, self._shape, self._sampled_shape = Step(), self._largest, self._largest
         self.read_drafts: Callable[[], list[list[int]]] = list
 
@@ -70,16 +77,21 @@ class Runner:
         self._embeds.update(step)
         self._inputs.write(step, shape)
         self._drafter.propose(step, sampled)
+        self._pipeline.pass_drafts(step)
         if step.drafting and step.awaits_masks:
             self.read_drafts = self._export_drafts(step)
         self.loras.update(step, shape)
+        self._pipeline.receive(num_tokens)
         self._graphs.run(self.forward, shape._replace(has_loras=bool(step.lora_slots)))
+        self._pipeline.send(num_tokens)
         self._step, self._shape, self._sampled_shape = step, shape, sampled
 
     @torch.inference_mode()
     def launch_sampling(self, masks: dict[int, bytes]) -> Callable[[], StepResult]:
         """Queue the rest of the step whose forward pass is launched, and return the function that waits for it."""
         step = self._step
+        if not self._shard.is_last:
+            return lambda: StepResult([])
         pooled = self._pooler.launch(step) if step.poolings else {}
         read = self._sampler.launch(step, self._sampled_shape, masks)
         self._drafter.follow(step, self._shape)
@@ -97,7 +109,9 @@ class Runner:
         batch = self._inputs.batch(shape)
         self._kernels.locate_tokens(batch)
         with self.loras.applied(self.loras.token_slots[: shape.num_tokens] if shape.has_loras else None):
-            embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)
+            embeds = self._hidden[: shape.num_tokens]  # from the stage before
+            if self._shard.is_first:
+                embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)
             self._hidden[: shape.num_tokens] = self._model(embeds, self._caches, batch)
 
     def drain(self) -> None:
@@ -116,7 +130,9 @@ class Runner:
         }
         for stage, shape in sorted(self._runs(decodes, mixed), key=lambda run: -run[1].num_tokens):
             stage(shape)
-        self._sampler.rehearse()
+        self._pipeline.rehearse()
+        if self._shard.is_last:
+            self._sampler.rehearse()
         self.drain()
 
     @torch.inference_mode()
@@ -144,7 +160,8 @@ class Runner:
     def _runs(self, decodes: Collection[Shape], mixed: Collection[Shape]) -> list[tuple[Stage, Shape]]:
         """Pair each stage with the shapes that it runs in."""
         by_items, by_tokens = self._drafter.stages()
-        runs = [(stage, shape) for stage in (self._sampler.project, self._sampler.draw, *by_items) for shape in decodes]
+        by_items += [self._sampler.project, self._sampler.draw] if self._shard.is_last else []
+        runs = [(stage, shape) for stage in by_items for shape in decodes]
         runs += [(stage, shape) for stage in (self.forward, *by_tokens) for shape in (*decodes, *mixed)]
         adapted = (self.forward, self._sampler.project) if self.loras.num_slots else ()
         return runs + [(stage, shape._replace(has_loras=True)) for stage, shape in runs if stage in adapted]
@@ -157,9 +174,7 @@ class Runner:
         return caches, StepInputs(self._largest, tables, config.block_size, work)
 
     def _export_drafts(self, step: Step) -> Callable[[], list[list[int]]]:
-        tables, rows = self._rows.tables, upload(np.array(step.rows)[step.drafting, None], self._device)
-        places = tables.length[rows] + torch.arange(1, step.num_drafts + 1, device=self._device)
-        drafts, wait = download(tables.token_ids[rows, places]), mark(self._device)
+        drafts, wait = download(self._rows.tables.token_ids[self._rows.draft_places(step)]), mark(self._device)
 
         def wait_and_read() -> list[list[int]]:
             wait()

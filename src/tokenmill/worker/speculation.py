@@ -1,12 +1,13 @@
 """Loads the drafter that the configuration asks for."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokenmill.core.config import EngineConfig, Speculation
+from tokenmill.core.config import EngineConfig, Parallelism, Speculation
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
 from tokenmill.core.model_files import fetch, read_json
@@ -14,6 +15,7 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 from tokenmill.models.draft_heads import load_draft_head
 from tokenmill.models.load import read_blueprint
+from tokenmill.models.sharding import Shard
 from tokenmill.worker.drafters import Drafter, HeadDrafter, MakeDrafter, ModelDrafter, NgramDrafter
 
 
@@ -23,9 +25,21 @@ class DrafterChoice:
     max_drafts: int = 0
     can_be_captured: bool = True
     max_length: int | None = None
+    taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads
 
 
 def choose_drafter(
+    config: EngineConfig, kernels: Kernels, target: Model, shard: Shard, length: int, check_fit: Callable[[int], None]
+) -> DrafterChoice:
+    """The last stage drafts. The others learn from it what they must make room for."""
+    choice = _load(config, kernels, target, length, check_fit) if shard.is_last else DrafterChoice(lambda *_: Drafter())
+    device = target.embeddings.device
+    max_drafts, num_taps = shard.stages.exchange([choice.max_drafts, len(choice.taps)], device)[-1]
+    taps = shard.stages.exchange(list(choice.taps) or [0] * num_taps, device)[-1] if num_taps else []
+    return dataclasses.replace(choice, max_drafts=max_drafts, taps=tuple(taps))
+
+
+def _load(
     config: EngineConfig, kernels: Kernels, target: Model, length: int, check_fit: Callable[[int], None]
 ) -> DrafterChoice:
     asked = config.speculation
@@ -41,8 +55,10 @@ def choose_drafter(
             own = own if asked.source == config.source else replace(own, hf_overrides={})
         if method != "draft_model":
             head = load_draft_head(own, method, kernels, target, check_fit)
-            return DrafterChoice(lambda bench, equip: HeadDrafter(bench, equip, head), asked.max_drafts)
-        blueprint = read_blueprint(own)
+            return DrafterChoice(
+                lambda bench, equip: HeadDrafter(bench, equip, head), asked.max_drafts, taps=tuple(head.taps)
+            )
+        blueprint = read_blueprint(replace(own, parallelism=Parallelism()), Shard())  # each rank has all of it
         model = blueprint.build(kernels, target.embeddings.device, target.embeddings.dtype, check_fit)
         _check_vocabulary(model, target)
         longest = blueprint.max_model_len

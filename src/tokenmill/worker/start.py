@@ -9,6 +9,8 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
 from tokenmill.kernels.choose import choose_kernels
 from tokenmill.models.load import read_blueprint
+from tokenmill.models.sharding import Shard
+from tokenmill.worker.groups import join_ranks
 from tokenmill.worker.hardware import choose_device, choose_dtype, choose_step_limits
 from tokenmill.worker.memory import GIB, MemoryBudget
 from tokenmill.worker.runner import Runner
@@ -17,9 +19,10 @@ from tokenmill.worker.speculation import choose_drafter
 _MAX_SLOTS = 2**31 - 1  # slots are int32
 
 
-def start_worker(config: EngineConfig) -> tuple[Runner, EngineInfo]:
+def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> tuple[Runner, EngineInfo]:
     try:
-        return _start(config)
+        device = choose_device(config, rank)
+        return _start(config, device, join_ranks(config.parallelism, rank, meeting, device) if meeting else Shard())
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise
@@ -29,28 +32,30 @@ def start_worker(config: EngineConfig) -> tuple[Runner, EngineInfo]:
         ) from error
 
 
-def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
+def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Runner, EngineInfo]:
     began = time.perf_counter()
-    blueprint, device = read_blueprint(config), choose_device(config)
+    blueprint = read_blueprint(config, shard)
     dtype = choose_dtype(config.dtype, blueprint.stored_dtype, device)
-    budget = MemoryBudget(device, config.gpu_memory_utilization)
+    budget = MemoryBudget(device, config.gpu_memory_utilization, config.parallelism.num_ranks * config.parallelism.data)
     kernels = choose_kernels(device)
     model = blueprint.build(kernels, device, getattr(torch, dtype), budget.check_weights)
     length = blueprint.max_model_len
-    choice = choose_drafter(config, kernels, model, length, budget.check_weights)
+    choice = choose_drafter(config, kernels, model, shard, length, budget.check_weights)
     weight_bytes, loaded = budget.settle_weights(), time.perf_counter()
 
     limits = choose_step_limits(config, device, length, choice.max_drafts, model.is_causal)
     # An encoder needs a prompt's cache only while its step is in flight.
     max_slots = _MAX_SLOTS if model.is_causal else 2 * (limits.max_tokens + limits.num_rows * config.block_size)
     can_be_captured = device.type == "cuda" and all(each.can_be_captured for each in (kernels, model, choice))
-    runner = Runner(config, kernels, model, choice.make, limits, can_be_captured and not config.enforce_eager)
+    runner = Runner(config, kernels, model, shard, choice, limits, can_be_captured and not config.enforce_eager)
     if device.type == "cuda":
         runner.rehearse()
     num_blocks = config.num_blocks or min(
         (config.kv_cache_memory_bytes or budget.cache_bytes()) // runner.block_bytes,
         max_slots // config.block_size,
     )
+    for group in (shard.tensor, shard.stages):  # all ranks have the same blocks
+        [num_blocks] = min(group.exchange([num_blocks], device))
     length = _fit_context(config, length, max(num_blocks, 0) * config.block_size)
     runner.allocate_cache(num_blocks)
     runner.capture_graphs()
@@ -76,7 +81,8 @@ def _start(config: EngineConfig) -> tuple[Runner, EngineInfo]:
             block_size=config.block_size,
             num_rows=limits.num_rows,
             max_step_tokens=limits.max_tokens,
-            max_steps_in_flight=2 if plans_ahead else 1,
+            max_steps_in_flight=max(2 if plans_ahead else 1, shard.stages.size),
+            num_stages=shard.stages.size,
             splits_prompts=model.is_causal,
             drafting=drafting,
             num_lora_slots=config.max_loras,

@@ -18,19 +18,20 @@ _NO_EXPERT = tl.constexpr(NO_EXPERT)
 _TILE = tl.constexpr(1024)
 
 
-def route(logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing) -> Assignment:
+def route(logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing, held: range) -> Assignment:
     (num_tokens, num_experts), chaining = logits.shape, card_of(logits.device).chaining
     weights = logits.new_empty(num_tokens, routing.top_k)
     experts = torch.empty_like(weights, dtype=torch.int32)
     sizes = routing.num_groups, num_experts // routing.num_groups, routing.top_k
     _route[(num_tokens,)](
-        logits, bias, slots, experts, weights, routing.scale, routing.scoring, routing.normalises,
+        logits, bias, slots, experts, weights, routing.scale, held.start, held.stop,
+        routing.scoring, routing.normalises,
         routing.top_groups, routing.sums_two_best, *sizes, *map(triton.next_power_of_2, sizes), num_warps=1, **chaining,
     )  # fmt: skip
-    assignment, num_pairs = Assignment(num_experts, experts, weights), experts.numel()
+    assignment, num_pairs = Assignment(len(held), experts, weights), experts.numel()
     if num_tokens == 1 or num_pairs <= num_experts // 2:  # few experts are chosen twice, so sorting would not pay
         return assignment
-    return sorted_into_tiles(assignment, _tile_pairs(num_pairs, num_experts))
+    return sorted_into_tiles(assignment, _tile_pairs(num_pairs, len(held)))
 
 
 def sorted_into_tiles(assignment: Assignment, tile_pairs: int) -> Assignment:
@@ -60,7 +61,9 @@ def mix_experts(results: Tensor, assignment: Assignment, shared: Tensor | None) 
     (num_tokens, top_k), width = assignment.weights.shape, results.shape[1]
     out = results.new_empty(num_tokens, width)
     grid = num_tokens, triton.cdiv(width, _TILE.value)
-    _mix_experts[grid](results, assignment.weights, shared, out, top_k, width, **card_of(out.device).chaining)
+    _mix_experts[grid](
+        results, assignment.experts, assignment.weights, shared, out, top_k, width, **card_of(out.device).chaining
+    )
     return out
 
 
@@ -78,9 +81,10 @@ def _product_tiles(card: Card, itemsize: int, tile_pairs: int, is_unsorted: bool
     return (128, 64, 4, 4) if tile_pairs == 64 else (128, 64, 8, 4)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_held", "end_held"])
 def _route(
     logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, experts: tl.tensor, weights: tl.tensor, scale: float,
+    first_held: int, end_held: int,
     SCORING: tl.constexpr, NORMALISES: tl.constexpr, TOP_GROUPS: tl.constexpr, SUMS_TWO_BEST: tl.constexpr,
     NUM_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, TOP_K: tl.constexpr,
     TILE_GROUPS: tl.constexpr, TILE_GROUP: tl.constexpr, TILE_K: tl.constexpr, CHAINED: tl.constexpr,
@@ -118,7 +122,8 @@ def _route(
         merits = tl.where(expert == best, float("-inf"), merits)
     if NORMALISES:
         chosen_scores /= tl.sum(chosen_scores) + 1e-20
-    tl.store(experts + token * TOP_K + choice, tl.where(is_real, chosen, _NO_EXPERT), choice < TOP_K)
+    is_held = is_real & (chosen >= first_held) & (chosen < end_held)
+    tl.store(experts + token * TOP_K + choice, tl.where(is_held, chosen - first_held, _NO_EXPERT), choice < TOP_K)
     tl.store(weights + token * TOP_K + choice, chosen_scores * scale, choice < TOP_K)
 
 
@@ -191,7 +196,7 @@ def _expert_product(
 
 @triton.jit
 def _mix_experts(
-    results: tl.tensor, weights: tl.tensor, shared: tl.tensor, out: tl.tensor,
+    results: tl.tensor, experts: tl.tensor, weights: tl.tensor, shared: tl.tensor, out: tl.tensor,
     TOP_K: tl.constexpr, WIDTH: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * _TILE + tl.arange(0, _TILE)
@@ -199,7 +204,8 @@ def _mix_experts(
     total = tl.zeros((_TILE,), tl.float32)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
-        total += tl.load(results + pair * WIDTH + column, column < WIDTH).to(tl.float32) * tl.load(weights + pair)
+        result = tl.load(results + pair * WIDTH + column, column < WIDTH).to(tl.float32)
+        total += tl.where(tl.load(experts + pair) >= 0, result, 0) * tl.load(weights + pair)
     if shared is not None:
         total += tl.load(shared + token * WIDTH + column, column < WIDTH).to(tl.float32)
     tl.store(out + token * WIDTH + column, total, column < WIDTH)

@@ -15,6 +15,7 @@ def route(
     bias: Tensor | None,  # [num_experts]; it sways the choice, but not the weights
     slots: Tensor,  # [num_tokens]; they tell which tokens are padding
     routing: Routing,
+    held: range,  # the experts of this rank, which the result numbers from 0
 ) -> Assignment:
     scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
     merits = scores if bias is None else scores + bias
@@ -27,15 +28,15 @@ def route(
     weights = scores.gather(1, experts)
     if routing.normalises:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
-    experts = experts.int().masked_fill_(slots[:, None] == NO_SLOT, NO_EXPERT)
-    return Assignment(routing.num_experts, experts, weights * routing.scale)
+    is_idle = (slots[:, None] == NO_SLOT) | (experts < held.start) | (experts >= held.stop)
+    return Assignment(len(held), (experts.int() - held.start).masked_fill_(is_idle, NO_EXPERT), weights * routing.scale)
 
 
 def expert_linear(
     x: Tensor,  # a row for each token, or for each pair
     weight: Weight,  # [num_experts * num_outputs, num_inputs], with no input_order
     assignment: Assignment,
-) -> Tensor:  # [num_pairs, num_outputs]; undefined for padding
+) -> Tensor:  # [num_pairs, num_outputs]; undefined without an expert, but `mix_experts` skips those
     experts, width = assignment.experts.flatten(), weight.shape[0] // assignment.num_experts
     out, (used, counts) = x.new_zeros(len(experts), width), experts.unique(return_counts=True)
     for expert, pairs in zip(used.tolist(), experts.argsort().split(counts.tolist()), strict=True):

@@ -1,0 +1,124 @@
+"""Several workers, each in a process of its own. Every step goes to all of them."""
+
+import os
+import time
+from collections import deque
+from typing import Any
+
+import msgspec
+import zmq
+
+from tokenmill.core.config import EngineConfig
+from tokenmill.core.errors import ConfigError, EngineDeadError
+from tokenmill.core.messages import Died, Ready
+from tokenmill.core.step import Step, StepResult
+from tokenmill.executor.launchers import Launcher, RayActors, Subprocesses
+from tokenmill.executor.rank import BEAT_S, Beat, Drafts, Finished, Join, Launch, Masks, News, reporter_of
+
+_FIRST_WORD_S = 300  # for a process to start, on a busy or distant machine
+
+
+class RanksExecutor:
+    """A rank that fails leaves the others inside a collective, so any failure ends the engine, with the rank's name."""
+
+    patience_s: float | None = BEAT_S
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config, self._reporter, ranks = config, reporter_of(config), range(config.parallelism.num_ranks)
+        self._silence_s = _seconds("TOKENMILL_RANK_TIMEOUT_SECONDS", 60)
+        self._step_s = _seconds("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300)
+        self._launcher: Launcher = RayActors() if config.parallelism.uses_ray else Subprocesses()
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.hwm = 0
+        self._names = [f"{self._launcher.secret} {rank} orders".encode() for rank in ranks]
+        self._senders = {name.replace(b"orders", b"news"): rank for rank, name in enumerate(self._names)}
+        self._decoder = msgspec.msgpack.Decoder(News)
+        self._inbox: dict[tuple[type, int], deque[Any]] = {
+            (kind, n): deque() for kind in (Ready, Drafts, Finished) for n in ranks
+        }
+        self._num_launched, self._checked_at = [0] * len(ranks), 0.0
+        try:
+            self._launcher.start(config, self._socket)
+            self._deadlines = [time.monotonic() + _FIRST_WORD_S] * len(ranks)
+            infos = [self._await(Ready, rank, float("inf")).info for rank in ranks]
+        except BaseException:
+            self.close()
+            raise
+        targets = {name: shape for info in infos for name, shape in info.lora_targets.items()}
+        self.info = msgspec.structs.replace(infos[self._reporter], lora_targets=targets)
+
+    def submit(self, step: Step) -> None:
+        self._order(Launch(step))
+
+    def read_drafts(self) -> list[list[int]]:
+        return self._await(Drafts, self._reporter, self._step_s).token_ids
+
+    def submit_masks(self, masks: dict[int, bytes]) -> None:
+        self._order(Masks(masks))
+
+    def collect(self) -> StepResult:
+        return self._await(Finished, self._reporter, self._step_s).result
+
+    def reset(self) -> None:
+        raise EngineDeadError("A step failed, and several ranks cannot take it back.")
+
+    def check(self) -> None:
+        while self._socket.poll(0):
+            self._receive()
+        if (now := time.monotonic()) - self._checked_at < BEAT_S:
+            return
+        self._checked_at = now
+        if dead := self._launcher.find_dead():
+            raise EngineDeadError(f"Rank {dead[0]} {dead[1]}.")
+        for rank in (rank for rank, deadline in enumerate(self._deadlines) if deadline < now):
+            raise EngineDeadError(
+                f"Rank {rank} has stopped answering (TOKENMILL_RANK_TIMEOUT_SECONDS={self._silence_s:g})."
+            )
+
+    def close(self) -> None:
+        self._launcher.close()
+        self._context.destroy(linger=0)
+
+    def _order(self, order: Launch | Masks) -> None:
+        message = zmq.Frame(msgspec.msgpack.encode(order))
+        for name in self._names:
+            self._socket.send_multipart([name, message], copy=False)
+
+    def _await(self, kind: type, rank: int, limit_s: float) -> Any:
+        inbox, deadline = self._inbox[kind, rank], time.monotonic() + limit_s
+        while not inbox:
+            self._socket.poll(int(BEAT_S * 1000))
+            self.check()
+            if not inbox and time.monotonic() > deadline:
+                slowest = [n for n, count in enumerate(self._num_launched) if count == min(self._num_launched)]
+                raise EngineDeadError(
+                    f"A step hangs (VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS={limit_s:g}). Ranks {slowest} lag the most."
+                )
+        return inbox.popleft()
+
+    def _receive(self) -> None:
+        name, *frames = self._socket.recv_multipart()
+        if name in self._names:
+            self._socket.send_multipart([name, msgspec.msgpack.encode(Join(self._config, self._launcher.meeting))])
+        if (rank := self._senders.get(name)) is None:
+            return
+        news = self._decoder.decode(frames[0])
+        self._deadlines[rank] = time.monotonic() + self._silence_s
+        if isinstance(news, Beat):
+            self._num_launched[rank] = news.num_launched
+        elif not isinstance(news, Died):
+            self._inbox[type(news), rank].append(news)
+        elif news.bad_config:
+            raise ConfigError(news.message)
+        else:
+            time.sleep(BEAT_S)  # it may only have noticed that another rank is gone
+            dead = self._launcher.find_dead()
+            raise EngineDeadError(f"Rank {dead[0]} {dead[1]}." if dead else f"Rank {rank} failed. {news.message}")
+
+
+def _seconds(variable: str, default: float) -> float:
+    try:
+        return float(os.environ.get(variable) or default)
+    except ValueError:
+        raise ConfigError(f"{variable} must be a number of seconds.") from None
