@@ -1,5 +1,6 @@
 """A device without a model. Each cache slot holds a digest of the prefix that it was computed from."""
 
+import json
 import random
 import zlib
 from collections import deque
@@ -40,7 +41,7 @@ class SimulatedExecutor:
             capacity=capacity,
         )  # fmt: skip
         self.capacity, self.cache, self.rows, self.results = capacity, {}, {}, deque()
-        self.num_computed = 0
+        self.num_computed = self.num_restored = 0
         self.fails_late = False
         self.loras, self.num_lora_loads = {}, 0
         self._luck = random.Random(0)
@@ -70,7 +71,8 @@ class SimulatedExecutor:
     def _run(self, step):
         if any(isinstance(result, Exception) for result in self.results):
             raise ZeroDivisionError("an earlier step failed")
-        assert 0 < sum(step.counts) <= self.capacity.max_step_tokens
+        assert step.rows or step.read_blocks or step.write_blocks
+        assert sum(step.counts) <= self.capacity.max_step_tokens
         assert len(set(step.rows)) == len(step.rows)
         assert not step.drafting or step.first_draws()[-1] <= self.capacity.drafting.max_draws
         assert all(0 <= slot < self.capacity.num_lora_slots for slot in step.new_loras)
@@ -89,7 +91,12 @@ class SimulatedExecutor:
             assert (self.rows[row][2], self.rows[row][0][position][0]) == (position, token)
         assert len(step.first_tokens) == len(step.rows) * (self.capacity.num_stages > 1)
 
-        result, written = StepResult([]), set()
+        offsets = range(self.capacity.block_size)
+        read = [json.dumps([self.cache[block, offset] for offset in offsets]) for block in step.read_blocks]
+        for block, data in step.write_blocks.items():
+            self.cache |= {(block, offset): state for offset, state in enumerate(json.loads(data))}
+        self.num_restored += len(step.write_blocks)
+        result, written = StepResult([], blocks=read), set()
         for item, (row, count, action) in enumerate(zip(step.rows, step.counts, step.actions, strict=True)):
             inputs, blocks, length, seed = self.rows[row]
             assert length <= step.starts[item] if self.capacity.drafting else length == step.starts[item]

@@ -13,11 +13,20 @@ from tokenmill.engine.engine import Engine
 
 
 def make_engine(
-    num_blocks=64, block_size=4, num_rows=8, max_step_tokens=32, depth=2, drafting=None, num_slots=2, num_stages=1
+    num_blocks=64,
+    block_size=4,
+    num_rows=8,
+    max_step_tokens=32,
+    depth=2,
+    drafting=None,
+    num_slots=2,
+    num_stages=1,
+    swap=0,
 ):
     capacity = Capacity(
         num_blocks=num_blocks, block_size=block_size, num_rows=num_rows, max_step_tokens=max_step_tokens,
         max_steps_in_flight=depth, drafting=drafting, num_lora_slots=num_slots, num_stages=num_stages,
+        num_host_blocks=swap,
     )  # fmt: skip
     device = SimulatedExecutor(capacity)
     engine = Engine(device)
@@ -65,7 +74,9 @@ def simulate(seed):
         max_drafts=rng.randint(1, 4), max_draws=min(sizes[2] + rng.randint(0, 12), sizes[3]),
         max_length=sizes[0] * sizes[1], upkeep=rng.choice([0, 0.1]), adapts=False,
     )  # fmt: skip
-    engine, device = make_engine(*sizes, drafting if seed % 2 else None, rng.randint(1, 2), rng.choice([1, sizes[4]]))
+    engine, device = make_engine(
+        *sizes, drafting if seed % 2 else None, rng.randint(1, 2), rng.choice([1, sizes[4]]), rng.choice([0, 3, 50])
+    )
     device.fails_late, has_faults = rng.random() < 0.5, rng.random() < 0.3
     specs = [random_request(rng, n, device.capacity, has_faults and rng.random() < 0.1) for n in range(25)]
     arrivals, aborted, edits = list(reversed(specs)), set(), []
@@ -106,7 +117,7 @@ def simulate(seed):
             assert scores[spec.id] == (expected_scores if spec.sampling.num_prompt_logprobs == 0 else [])
     failed = list(ends.values()).count("error")
     stats, accepted = report.stats, sum(report.stats.num_accepted_at)
-    drafts = {"accepted": accepted, "rejected": stats.num_draft_tokens - accepted}
+    drafts = {"accepted": accepted, "rejected": stats.num_draft_tokens - accepted, "restored": device.num_restored}
     return Counter(preempted=stats.num_preemptions, cached=stats.num_cached_tokens, failed=failed, **drafts)
 
 
@@ -114,7 +125,7 @@ def simulate(seed):
 def test_every_request_ends_with_the_tokens_it_would_get_alone(first_seed, caplog):
     caplog.set_level(logging.CRITICAL, "tokenmill")
     seen = sum(map(simulate, range(first_seed, first_seed + 100)), Counter())
-    assert seen.keys() == {"preempted", "cached", "failed", "accepted", "rejected"}
+    assert seen.keys() == {"preempted", "cached", "failed", "accepted", "rejected", "restored"}
 
 
 def finishing_order(engine):

@@ -8,6 +8,7 @@ import secrets
 import msgspec
 
 from tokenmill.api import embeds
+from tokenmill.api.kv_transfer import prefilled_by
 from tokenmill.api.prompts import Prompt
 from tokenmill.api.translate import FrontendConfig
 from tokenmill.core import checks
@@ -80,6 +81,7 @@ class Admission:
                 embeds_of=ids[0] if index and prompt.embeds else None,
                 embed_digests=digests,
                 cache_salt=salt,
+                prefilled_by=prefilled_by(params.extra_args),
                 lora_key=lora.key if lora else b"",
                 priority=priority if self._config.uses_priorities else 0,
                 exports_logits=bool(params.logits_processors),

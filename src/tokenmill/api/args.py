@@ -69,6 +69,8 @@ class EngineArgs:
     enable_expert_parallel: bool = used(False, "deal whole experts to the tensor-parallel ranks")
     distributed_executor_backend: str | None = used(None, "mp (processes on this machine) or ray")
     worker_use_ray: bool = used(False, "the old way to say ray")
+    kv_transfer_config: dict[str, Any] | None = used(None, "JSON: kv_connector and kv_role, for disaggregated prefill")
+    swap_space: float = used(0, "GiB of host memory per device, for prefixes that the cache evicts")
 
     # Only a server reads these.
     lora_modules: list[str] | None = used(None, "adapters to serve, each as name=path or JSON; implies enable_lora")
@@ -81,7 +83,6 @@ class EngineArgs:
 
     quantization_param_path: str | None = only()
     cpu_offload_gb: float = only(0)
-    kv_transfer_config: dict[str, Any] | None = only()
     runner: str = only("auto", "generate", "pooling")
     convert: str = only("auto", "none", "embed")
     task: str | None = only("auto", "generate", "embed", "embedding")
@@ -124,7 +125,6 @@ class EngineArgs:
     speculative_disable_by_batch_size: int | None = inert()
     disable_logprobs_during_spec_decoding: bool | None = inert()
     engine_use_ray: bool = inert(False)
-    swap_space: float = inert(4)
     use_v2_block_manager: bool = inert(True)
     disable_frontend_multiprocessing: bool = inert(False)
     num_scheduler_steps: int = inert(1)

@@ -13,6 +13,7 @@ from tokenmill.api.admission import Admission
 from tokenmill.api.args import EngineArgs
 from tokenmill.api.beams import BeamSearch
 from tokenmill.api.client import STOPPED, EngineClient, ProcessClient, ThreadClient, has_gpu
+from tokenmill.api.kv_transfer import hand_off
 from tokenmill.api.logits_processors import LogitsProcessors
 from tokenmill.api.pooling import PoolingRecipe, read_pooling_recipe
 from tokenmill.api.prompts import PromptType, read_prompt
@@ -135,6 +136,7 @@ class Frontend:
         )
         kind = BeamSearch if params.use_beam_search else Request
         request = kind(request_id, parsed, params, sequences, self.tokenizer, self._admission.primary_eos, markers)
+        request.hand_off = hand_off(params.extra_args, self.config.engine.kv_transfer)
         request.lora_request, request.adapter = lora_request, adapter
         if isinstance(request, BeamSearch):
             ids, mode = self._admission.sequence_ids, self.config.engine.logprobs_mode

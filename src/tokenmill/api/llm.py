@@ -159,7 +159,7 @@ class LLM:
         return SamplingParams(**self.frontend.sampling_defaults)
 
     def get_metrics(self) -> list[Metric | Vector]:
-        return to_metrics(self.frontend.stats, self._model_name)
+        return to_metrics(self.frontend.stats, self.frontend.info.capacity.block_size, self._model_name)
 
     def reset_prefix_cache(self) -> bool:
         return self.llm_engine.reset_prefix_cache()

@@ -37,7 +37,14 @@ def draft_totals(stats: Stats) -> dict[str, tuple[int, str]]:
     }
 
 
-def to_metrics(stats: Stats, model_name: str) -> list[Metric | Vector]:
+def peer_totals(stats: Stats, block_size: int) -> dict[str, tuple[int, str]]:
+    return {
+        "external_prefix_cache_queries": (stats.num_blocks_asked * block_size, "Tokens asked of KV producers."),
+        "external_prefix_cache_hits": (stats.num_blocks_received * block_size, "Tokens received from KV producers."),
+    }
+
+
+def to_metrics(stats: Stats, block_size: int, model_name: str) -> list[Metric | Vector]:
     labels = {"model_name": model_name, "engine": "0"}
     metrics: list[Metric | Vector] = [
         Gauge("vllm:num_requests_running", labels, stats.num_running),
@@ -49,6 +56,7 @@ def to_metrics(stats: Stats, model_name: str) -> list[Metric | Vector]:
         Counter("vllm:prefix_cache_queries", labels, stats.num_prompt_tokens),
         Counter("vllm:prefix_cache_hits", labels, stats.num_cached_tokens),
     ]
+    metrics += [Counter(f"vllm:{name}", labels, value) for name, (value, _) in peer_totals(stats, block_size).items()]
     if stats.num_accepted_at:
         metrics += [Counter(f"vllm:{name}", labels, value) for name, (value, _) in draft_totals(stats).items()]
         metrics.append(Vector("vllm:spec_decode_num_accepted_tokens_per_pos", labels, list(stats.num_accepted_at)))

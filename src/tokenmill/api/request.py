@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import Any
 
 from tokenmill.api.adapters import Adapter
 from tokenmill.api.prompts import Prompt
@@ -30,6 +31,7 @@ class Request:
         self.samples = {sequence.id: Sample(params, self._tokenizer, primary_eos, markers) for sequence in sequences}
         self.error: Exception | None = None
         self.lora_request: object = None
+        self.hand_off: dict[str, Any] | None = None
         self.adapter: Adapter | None = None  # the engine keeps it while it is held here
         self.pooled: bytes | None = None
         self.first_id, self._num_unfinished = sequences[0].id, len(sequences)
@@ -91,7 +93,8 @@ class Request:
         self._has_shown_prompt = self.prompt_logprobs is not None
         return RequestOutput(
             self.id, self.prompt_text, self.prompt_token_ids, prompt_logprobs, outputs, self.finished, self.metrics,
-            lora_request=self.lora_request, num_cached_tokens=self.num_cached_tokens, error=self.error,
+            lora_request=self.lora_request, num_cached_tokens=self.num_cached_tokens,
+            kv_transfer_params=self.hand_off, error=self.error,
         )  # fmt: skip
 
     def _note_prefill(self, prefilled: Prefilled, now: float) -> None:

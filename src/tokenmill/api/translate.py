@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.api.args import EngineArgs
+from tokenmill.api.kv_transfer import read_kv_transfer
 from tokenmill.core import checks
 from tokenmill.core.config import EngineConfig, LoadFormat, LogprobsMode, ModelSource, Parallelism, Speculation, is_set
 from tokenmill.core.errors import ConfigError, InvalidRequestError
@@ -125,6 +126,8 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         logprobs_mode=_choice("logprobs_mode", args.logprobs_mode, {n: n for n in typing.get_args(LogprobsMode)}),
         show_progress=bool(args.use_tqdm_on_load),
         speculation=_speculation(args),
+        swap_bytes=int(checks.number("swap_space", args.swap_space or 0, 0, 1 << 20) * (1 << 30)),
+        kv_transfer=read_kv_transfer(_json_object("kv_transfer_config", args.kv_transfer_config)),
         parallelism=Parallelism(
             tensor=checks.integer("tensor_parallel_size", args.tensor_parallel_size or 1, 1, _MAX_RANKS),
             pipeline=checks.integer("pipeline_parallel_size", args.pipeline_parallel_size or 1, 1, _MAX_RANKS),
@@ -187,16 +190,22 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
         _choice("reasoning_parser", reasoning_parser, dict.fromkeys(REASONING_PARSERS))
     elif args.enable_reasoning:
         raise ConfigError(f"enable_reasoning needs a reasoning_parser: {' or '.join(REASONING_PARSERS)}.")
+    shares_prefixes = args.enable_prefix_caching is None or bool(args.enable_prefix_caching)
+    if engine.kv_transfer and not shares_prefixes:
+        logger.warning(
+            "Prefix caching stays on, since kv_transfer_config works through it. cache_salt keeps users apart."
+        )
     defaults = {"auto": engine.source, "vllm": None}
+    has_mooncake = engine.kv_transfer and engine.kv_transfer.mooncake
     return FrontendConfig(
         engine=engine,
-        # Ctrl+C can end a process that waits for its ranks, but not a thread.
-        engine_in_process=args.engine_in_process if engine.parallelism.num_ranks == 1 else False,
+        # Ctrl+C can end a process that waits for its ranks or for Mooncake, but not a thread.
+        engine_in_process=args.engine_in_process if engine.parallelism.num_ranks == 1 and not has_mooncake else False,
         tokenizer=None if args.skip_tokenizer_init else _source("tokenizer", name, revision, args),
         trust_remote_code=bool(args.trust_remote_code),
         generation_config=defaults.get(args.generation_config or "auto", ModelSource(str(args.generation_config))),
         override_generation_config=_json_object("override_generation_config", args.override_generation_config),
-        shares_prefixes=args.enable_prefix_caching is None or bool(args.enable_prefix_caching),
+        shares_prefixes=shares_prefixes or engine.kv_transfer is not None,
         uses_priorities=_choice("scheduling_policy", args.scheduling_policy, {"fcfs": False, "priority": True}),
         seed=None if args.seed is None else checks.integer("seed", args.seed),
         max_logprobs=checks.integer("max_logprobs", args.max_logprobs, -1),
@@ -231,6 +240,7 @@ def read_size(name: str, value: Any, low: int = 1) -> int | None:
 
 def _json_object(name: str, value: Any) -> dict[str, Any]:
     try:
+        value = vars(value) if dataclasses.is_dataclass(value) else value
         copy = json.loads(value if isinstance(value, str) else json.dumps(value or {}, default=os.fspath))
     except (TypeError, ValueError, RecursionError):
         copy = None

@@ -7,6 +7,7 @@ import uuid
 
 from tokenmill.api.args import AsyncEngineArgs, EngineArgs
 from tokenmill.api.async_engine import AsyncLLMEngine
+from tokenmill.api.kv_transfer import KVTransferConfig
 from tokenmill.api.llm import LLM
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Counter, Gauge, Metric, Vector
@@ -43,6 +44,7 @@ MODULES = {
     "beam_search": _named(BeamSearchOutput, BeamSearchSequence),
     "lora.request": _named(LoRARequest),
     "prompt_adapter.request": _named(PromptAdapterRequest),
+    "config": _named(KVTransferConfig),
     "pooling_params": _named(PoolingParams),
     "outputs": _named(RequestOutput, CompletionOutput, EmbeddingRequestOutput, EmbeddingOutput),
     "inputs": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),

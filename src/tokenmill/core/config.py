@@ -50,6 +50,21 @@ class Parallelism(Struct, frozen=True, kw_only=True):
         return self.tensor * self.pipeline
 
 
+class Mooncake(Struct, frozen=True, kw_only=True):
+    host: str  # by which peers reach this machine
+    metadata: str  # the address of etcd or redis, or P2PHANDSHAKE
+    protocol: str
+    device_name: str
+
+
+class KvTransfer(Struct, frozen=True, kw_only=True):
+    listens_at: tuple[str, int] | None  # a producer's address
+    peers: tuple[tuple[str, int], ...]  # the producers that a consumer may ask
+    timeout_s: float
+    buffer_bytes: int
+    mooncake: Mooncake | None  # without it, blocks travel over the same connection as the asking
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """The engine's settings, in one spelling. None leaves the choice to the device and the model."""
 
@@ -78,6 +93,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_loras: int  # on the device at once; 0 without LoRA
     max_lora_rank: int
     parallelism: Parallelism
+    swap_bytes: int
+    kv_transfer: KvTransfer | None
 
 
 class Drafting(Struct, frozen=True, kw_only=True):
@@ -101,7 +118,26 @@ class Capacity(Struct, frozen=True, kw_only=True):
     splits_prompts: bool = True  # an encoder's prompt runs in one step, and none of it comes from the cache
     drafting: Drafting | None = None
     num_lora_slots: int = 0
+    num_host_blocks: int = 0
     num_stages: int = 1  # with several, a request waits for each token, and others fill the pipeline
+
+
+class BlockLayout(Struct, frozen=True):
+    """A block as bytes: [num_layers, KV heads, head_bytes], and then the drafter's part."""
+
+    num_layers: int = 0
+    first_head: int = 0
+    end_head: int = 0
+    head_bytes: int = 0
+    drafter_bytes: int = 0
+
+    @property
+    def model_bytes(self) -> int:
+        return self.num_layers * (self.end_head - self.first_head) * self.head_bytes
+
+    @property
+    def num_bytes(self) -> int:
+        return self.model_bytes + self.drafter_bytes
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -117,6 +153,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     capacity: Capacity
     lora_targets: dict[str, tuple[int, int]] = {}  # the outputs and inputs of each module that LoRA can adapt
     embedding_lengths: bytes = b""  # float32, [vocab_size]; only with LoRA
+    block_layout: BlockLayout = BlockLayout()
+    identity: dict[str, str] = {}  # all that a block's contents depend on, beside its hash; only with kv_transfer
 
     @property
     def is_encoder(self) -> bool:

@@ -78,6 +78,7 @@ class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     cache_salt: bytes = b""
     lora_key: bytes = b""
     priority: int = 0
+    prefilled_by: str = ""  # host:port of the peer to ask first, if it is one of the allowed
     queues_as: int | None = None  # it takes the place in the queue of this earlier id
     exports_logits: bool = False  # the caller edits the logits before each draw
     grammar: Grammar | None = None
@@ -152,6 +153,8 @@ class Stats(Struct, array_like=True):
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     num_generated_tokens: int = 0
+    num_blocks_asked: int = 0  # of peers
+    num_blocks_received: int = 0
     num_draft_runs: int = 0
     num_draft_tokens: int = 0
     num_accepted_at: tuple[int, ...] = ()  # by a draft's place in its run

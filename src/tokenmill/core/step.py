@@ -50,6 +50,9 @@ class Step(Struct):
     awaits_masks: bool = False  # only the forward pass may start; grammar masks follow
     lora_slots: dict[int, int] = {}  # by item
     new_loras: dict[int, Lora] = {}  # by slot
+    # Blocks are read, and then written, before the forward pass. A step may do nothing else.
+    read_blocks: list[int] = []
+    write_blocks: dict[int, bytes] = {}
     drafting: list[int] = []  # the items whose count includes `num_drafts` tokens that the drafter is to propose
     num_drafts: int = 0
     drafter_rests: bool = False  # its cache is left without this step's tokens
@@ -70,3 +73,4 @@ class StepResult(Struct):
     prompt_scores: dict[int, list[Scores]] = {}  # by item, like the rest
     logits: dict[int, bytes] = {}
     pooled: dict[int, bytes] = {}
+    blocks: list[bytes] = []  # one for each of read_blocks

@@ -13,6 +13,7 @@ class BlockPool:
         self._num_touched = 0  # blocks from here on were never lent; on a CPU they take no memory yet
         self._empty: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.evicted: list[tuple[int, bytes]] = []  # with their hashes, until the caller clears it
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
 
@@ -75,7 +76,9 @@ class BlockPool:
                 self._empty.append(self._num_touched)
                 self._num_touched += 1
             else:
-                self.forget([next(iter(self._evictable))])
+                oldest = next(iter(self._evictable))
+                self.evicted.append((oldest, self._hash_by_block[oldest]))
+                self.forget([oldest])
         block = self._empty.pop()
         self._num_users[block] = 1
         return block

@@ -23,11 +23,12 @@ from tokenmill.core.messages import (
 )
 from tokenmill.core.step import DISCARDED, EXPORT, NO_TOKEN, POOL, SAMPLE, StepResult
 from tokenmill.engine.grammar import GrammarError, Guides
+from tokenmill.engine.plan import Plan
 from tokenmill.engine.request import NO_ROW, Request
-from tokenmill.engine.scheduler import Plan, Scheduler
+from tokenmill.engine.scheduler import Scheduler
 from tokenmill.executor.base import Executor
 
-_GRAMMAR_POLL_S = 0.002
+_POLL_S = 0.002  # for news from other threads
 _NO_TOKEN_MESSAGE = (
     "No token could be drawn: the logits are not finite, or the request's options rule out every token. "
     "Check allowed_token_ids, bad_words, min_tokens, grammars and logits processors. "
@@ -55,8 +56,9 @@ class Engine:
         """How long the engine can wait for a command before its next step. None is for ever."""
         if not self.is_idle:
             return 0
+        has_peers = self.scheduler.producer or (self.scheduler.consumer and self.scheduler.consumer.fetches)
         return (
-            _GRAMMAR_POLL_S if any(request.guide for request in self._requests.values()) else self._executor.patience_s
+            _POLL_S if has_peers or any(each.guide for each in self._requests.values()) else self._executor.patience_s
         )
 
     def handle(self, command: Order) -> None:
@@ -77,7 +79,7 @@ class Engine:
             case ForgetLora():
                 del self._loras[command.key]
             case ResetPrefixCache():
-                self.scheduler.pool.forget_all()
+                self.scheduler.forget_prefixes()
 
     def step(self) -> Report:
         """Launch steps until enough are in flight, then wait for the oldest."""
@@ -154,7 +156,9 @@ class Engine:
         self._executor.submit_masks(masks)
 
     def _settle(self, plan: Plan, result: StepResult) -> None:
-        if self.scheduler.draft_length:
+        for reader, block in zip(plan.readers, result.blocks, strict=True):
+            reader(block)
+        if self.scheduler.draft_length and plan.requests:
             self._count_drafts(plan, result)
         for item, scores in result.prompt_scores.items():
             plan.requests[item].prompt_scores += scores
@@ -220,6 +224,8 @@ class Engine:
     def _retry_or_fail(self, request: Request) -> None:
         # NaN at one position spoils its whole chunk, so it may have come with a prefix that another request computed.
         self.scheduler.pool.forget(request.blocks)
+        if request.num_cached_tokens and not request.distrusts_cache:
+            self.scheduler.host.forget_all()
         if request.distrusts_cache or not request.num_cached_tokens:
             self._finish(request, _NO_TOKEN_MESSAGE, request.spec.can_rule_out_everything())
         else:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from tokenmill.core.errors import ConfigError, EngineDeadError
 from tokenmill.core.messages import Command, Died, Event, Ready, Start, Stats, Stop
 from tokenmill.engine.engine import Engine
+from tokenmill.engine.peers.link import connect
 from tokenmill.executor.base import Executor
 from tokenmill.executor.local import LocalExecutor
 from tokenmill.executor.ranks import RanksExecutor
@@ -24,9 +25,14 @@ def run_engine(receive: Receive, send: Send) -> None:
             layout = start.config.parallelism
             is_local = layout.num_ranks == 1 and not (layout.uses_ray and layout.data > 1)
             executor: Executor = LocalExecutor(start.config) if is_local else RanksExecutor(start.config)
-            with contextlib.closing(executor):
+            with contextlib.closing(executor), contextlib.ExitStack() as cleanup:
+                engine = Engine(executor)
+                if start.config.kv_transfer:
+                    connect(engine.scheduler, start.config, executor.info)
+                if producer := engine.scheduler.producer:
+                    cleanup.callback(producer.close)
                 send(Ready(executor.info))
-                _serve(Engine(executor), receive, send)
+                _serve(engine, receive, send)
     except EngineDeadError as error:
         send(Died(str(error)))
     except ConfigError as error:

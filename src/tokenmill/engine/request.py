@@ -35,6 +35,7 @@ class Request:
         self.awaits_logits = False
         self.edited_logits: bytes | None = None
         self.distrusts_cache = False
+        self.may_ask_peers = spec.queues_as is None  # once, for its prompt
         self.is_suspect = False  # it was part of a step that failed
 
         self.num_to_score = 0 if spec.sampling.num_prompt_logprobs is None else self.num_prompt_tokens - 1

@@ -3,25 +3,18 @@
 import bisect
 import heapq
 import time
-from dataclasses import dataclass, field
 
 from tokenmill.core.config import Capacity
 from tokenmill.core.messages import Stats
 from tokenmill.core.step import EXPORT, POOL, SAMPLE, RowStart, Step
 from tokenmill.engine.block_pool import BlockPool
 from tokenmill.engine.draft_length import DraftLength
+from tokenmill.engine.host_blocks import HostBlocks
 from tokenmill.engine.lora_slots import LoraSlots
+from tokenmill.engine.peers.consumer import Consumer
+from tokenmill.engine.peers.producer import Producer
+from tokenmill.engine.plan import Plan
 from tokenmill.engine.request import NO_ROW, Request
-
-
-@dataclass
-class Plan:
-    """A step, and the request behind each of its items."""
-
-    budget: int  # tokens that still fit
-    step: Step = field(default_factory=Step)
-    requests: list[Request] = field(default_factory=list)
-    made_at: float = field(default_factory=time.perf_counter)
 
 
 class Scheduler:
@@ -35,6 +28,9 @@ class Scheduler:
         self.capacity = capacity
         self.stats = stats
         self.pool = BlockPool(capacity.num_blocks)
+        self.host = HostBlocks(capacity.num_host_blocks)
+        self.producer: Producer | None = None
+        self.consumer: Consumer | None = None
         self.draft_length = DraftLength(capacity.drafting) if capacity.drafting else None
         self.running: list[Request] = []  # by rank
         self._waiting: list[Request] = []  # a heap; finished requests are dropped when they surface
@@ -59,11 +55,19 @@ class Scheduler:
         for request in reversed(list(self.running)):
             self._release(request)
             self.add(request)
-        self.pool.forget_all()
+        self.forget_prefixes()
         self._loras = LoraSlots(self.capacity.num_lora_slots)
+
+    def forget_prefixes(self) -> None:
+        self.pool.forget_all()
+        self.host.forget_all()
 
     def plan(self) -> Plan | None:
         plan = Plan(self.capacity.max_step_tokens)
+        if self.producer:
+            self.producer.plan_reads(self.pool, plan)
+        for fetched in self.consumer.plan_writes(plan) if self.consumer else ():
+            self.add(fetched)
         self._make_room_for_priority()
         if not self._plan_suspect(plan):
             num_preemptions = self.stats.num_preemptions
@@ -78,7 +82,9 @@ class Scheduler:
                     break
             if self.draft_length and (self.draft_length.lets_drafter_rest or not num_able):
                 self._rest_drafter(plan)
-        return plan if plan.requests else None
+        self.host.save(self.pool.evicted, plan)
+        self.pool.evicted.clear()
+        return None if plan.is_empty() else plan
 
     def _rest_drafter(self, plan: Plan) -> None:
         """Spare the drafter a step that it has no use for. It still reads all prompts, since others share them."""
@@ -149,24 +155,35 @@ class Scheduler:
         """Return the cached blocks and the number of new ones that hold all its tokens, if they can be had."""
         if not self._free_rows:
             return None
-        block_size = self.capacity.block_size
-        num_skippable = request.num_skippable() // block_size if self.capacity.splits_prompts else 0
-        cached = self.pool.match(request.block_hashes(num_skippable, block_size)[:num_skippable])
-        num_new = -(-len(request.token_ids) // block_size) - len(cached)
+        cached = self.pool.match(self._skippable_hashes(request))
+        num_new = -(-len(request.token_ids) // self.capacity.block_size) - len(cached)
         return (cached, num_new) if self.pool.can_take(cached, num_new) else None
+
+    def _skippable_hashes(self, request: Request) -> list[bytes]:
+        count = request.num_skippable() // self.capacity.block_size if self.capacity.splits_prompts else 0
+        return request.block_hashes(count, self.capacity.block_size)[:count]
 
     def _admit(self, request: Request, plan: Plan) -> bool:
         fits = self.capacity.splits_prompts or len(request.token_ids) <= plan.budget
         if not fits or (room := self._find_room(request)) is None:
             return False
-        cached, num_new = room
+        (cached, num_new), hashes = room, self._skippable_hashes(request)
+        swapped = self.host.match(hashes[len(cached) :])
+        # A request keeps its place until there is room for it, so that what is fetched for it is not evicted again.
+        if self.consumer and request.may_ask_peers and len(cached) + len(swapped) < len(hashes):
+            if self.consumer.is_full:
+                return False
+            request.may_ask_peers = False
+            if self.consumer.take(request, hashes, cached):
+                return heapq.heappop(self._waiting) is request
         heapq.heappop(self._waiting)
         bisect.insort(self.running, request)
         request.row = self._free_rows.pop()
         request.blocks = self.pool.take(cached, num_new)
         request.lora_slot = self._loras.take(request.lora, plan.step) if request.lora else 0
-        request.num_published = len(cached)
-        request.num_scheduled = len(cached) * self.capacity.block_size
+        plan.step.write_blocks.update(zip(request.blocks[len(cached) :], swapped, strict=False))
+        request.num_published, request.may_ask_peers = len(cached), False
+        request.num_scheduled = (len(cached) + len(swapped)) * self.capacity.block_size
         if request.queued_s is None:
             request.queued_s = time.monotonic() - request.arrived_at
             request.num_cached_tokens = request.num_scheduled

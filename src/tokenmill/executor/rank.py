@@ -98,7 +98,7 @@ class Rank:
                 if step.awaits_masks:
                     continue
             wait = runner.launch_sampling(order.by_draw if isinstance(order, Masks) else {})
-            if reports:
+            if reports or step.read_blocks:
                 self._in_flight.put(wait)
 
     def _beat(self) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError, EngineDeadError
 from tokenmill.core.messages import Died, Ready
 from tokenmill.core.step import Step, StepResult
+from tokenmill.executor.block_parts import BlockParts
 from tokenmill.executor.launchers import Launcher, RayActors, Subprocesses
 from tokenmill.executor.rank import BEAT_S, Beat, Drafts, Finished, Join, Launch, Masks, News, reporter_of
 
@@ -46,19 +48,32 @@ class RanksExecutor:
             self.close()
             raise
         targets = {name: shape for info in infos for name, shape in info.lora_targets.items()}
-        self.info = msgspec.structs.replace(infos[self._reporter], lora_targets=targets)
+        self._parts = BlockParts([info.block_layout for info in infos], config.parallelism.tensor)
+        self._reads_blocks: deque[bool] = deque()  # for each step in flight
+        info = infos[self._reporter]
+        capacity = replace(info.capacity, num_host_blocks=config.swap_bytes * len(ranks) // self._parts.whole.num_bytes)
+        self.info = replace(info, capacity=capacity, lora_targets=targets, block_layout=self._parts.whole)
 
     def submit(self, step: Step) -> None:
-        self._order(Launch(step))
+        self._reads_blocks.append(bool(step.read_blocks))
+        if not step.write_blocks:
+            self._order(Launch(step), self._names)
+        for rank, name in enumerate(self._names if step.write_blocks else ()):
+            parts = {block: self._parts.part(data, rank) for block, data in step.write_blocks.items()}
+            self._order(Launch(replace(step, write_blocks=parts)), [name])
 
     def read_drafts(self) -> list[list[int]]:
         return self._await(Drafts, self._reporter, self._step_s).token_ids
 
     def submit_masks(self, masks: dict[int, bytes]) -> None:
-        self._order(Masks(masks))
+        self._order(Masks(masks), self._names)
 
     def collect(self) -> StepResult:
-        return self._await(Finished, self._reporter, self._step_s).result
+        if not self._reads_blocks.popleft():
+            return self._await(Finished, self._reporter, self._step_s).result
+        results = [self._await(Finished, rank, self._step_s).result for rank in range(len(self._names))]
+        blocks = map(self._parts.join, zip(*(result.blocks for result in results), strict=True))
+        return replace(results[self._reporter], blocks=list(blocks))
 
     def reset(self) -> None:
         raise EngineDeadError("A step failed, and several ranks cannot take it back.")
@@ -80,9 +95,9 @@ class RanksExecutor:
         self._launcher.close()
         self._context.destroy(linger=0)
 
-    def _order(self, order: Launch | Masks) -> None:
+    def _order(self, order: Launch | Masks, names: list[bytes]) -> None:
         message = zmq.Frame(msgspec.msgpack.encode(order))
-        for name in self._names:
+        for name in names:
             self._socket.send_multipart([name, message], copy=False)
 
     def _await(self, kind: type, rank: int, limit_s: float) -> Any:

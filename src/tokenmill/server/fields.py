@@ -98,6 +98,7 @@ class SamplingFields(PromptFields):
     length_penalty: float | None = None
     early_stopping: bool | Literal["never"] | None = None
     thinking_token_budget: int | None = None
+    kv_transfer_params: dict[str, Any] | None = None
     logits_processors: Annotated[list[Any], Field(max_length=0)] | None = None  # a request cannot name code to run
 
     response_format: ResponseFormat | None = None
@@ -111,6 +112,8 @@ class SamplingFields(PromptFields):
     def sampling(self) -> dict[str, Any]:
         """Return the fields of SamplingParams that this request sets."""
         given = {name: value for name in _SAME_NAMES if (value := getattr(self, name)) is not None}
+        if self.kv_transfer_params:
+            given["extra_args"] = {"kv_transfer_params": self.kv_transfer_params}
         if self.logit_bias:
             given["logit_bias"] = {token: min(max(bias, -100), 100) for token, bias in self.logit_bias.items()}
         return given | {"structured_outputs": self.structure()}

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tokenmill.api.frontend import Frontend
-from tokenmill.api.metrics import draft_totals
+from tokenmill.api.metrics import draft_totals, peer_totals
 from tokenmill.api.request import Request
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.log import logger
@@ -121,6 +121,7 @@ class Metrics:
             "prefix_cache_queries": (stats.num_prompt_tokens, "Tokens looked up in the prefix cache."),
             "prefix_cache_hits": (stats.num_cached_tokens, "Tokens found in the prefix cache."),
         }
+        counters |= peer_totals(stats, info.capacity.block_size)
         if stats.num_accepted_at:
             counters |= draft_totals(stats)
             name, text = "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted drafts, by their place in a run."

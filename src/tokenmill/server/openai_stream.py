@@ -10,7 +10,8 @@ from tokenmill.server.wire import DONE, Json, event, stream_response
 
 
 def envelope(generation: Generation, kind: str) -> Json:
-    return {"id": generation.id, "object": kind, "created": generation.created, "model": generation.model}
+    head = {"id": generation.id, "object": kind, "created": generation.created, "model": generation.model}
+    return head | ({"kv_transfer_params": hand_off} if (hand_off := generation.requests[0].hand_off) else {})
 
 
 def stream_chunks(

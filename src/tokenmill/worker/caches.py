@@ -19,3 +19,7 @@ class Caches(list[Tensor]):
     def allocate(self, num_blocks: int) -> None:
         # Left uninitialised: no kernel reads a slot before it is written, and a CPU commits pages on first use.
         self[:] = [cache.new_empty(num_blocks * self._block_size, *cache.shape[1:]) for cache in self]
+
+    def by_block(self) -> list[Tensor]:  # each a view, [num_blocks, num_kv_heads, block_size * 2, bytes]
+        views = (cache.view(torch.uint8).unflatten(0, (-1, self._block_size)) for cache in self)
+        return [view.flatten(1, 2).transpose(1, 2) for view in views]

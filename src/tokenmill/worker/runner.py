@@ -5,13 +5,14 @@ from collections.abc import Callable, Collection
 
 import torch
 
-from tokenmill.core.config import EngineConfig
+from tokenmill.core.config import BlockLayout, EngineConfig
 from tokenmill.core.step import Step, StepResult
 from tokenmill.kernels.batch import RowTables
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model, SlotShape
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.sharding import Shard
+from tokenmill.worker.block_moves import move_blocks
 from tokenmill.worker.caches import Caches
 from tokenmill.worker.drafters import Workbench
 from tokenmill.worker.embeds import PromptEmbeds
@@ -55,11 +56,14 @@ class Runner:
         shared = self._rows.tables, self._inputs, self._embeds, streams[-1]
         self._drafter = drafter.make(Workbench(kernels, self._graphs, self._sampler, *shared), self._equip)
         self._step, self._shape, self._sampled_shape = Step(), self._largest, self._largest
+        self._read_blocks: Callable[[], list[bytes]] = list
         self.read_drafts: Callable[[], list[list[int]]] = list
 
     @property
-    def block_bytes(self) -> int:
-        return sum(caches.block_bytes for caches in self._all_caches)
+    def block_layout(self) -> BlockLayout:
+        own, heads = self._caches, self._model.kv_heads
+        drafter_bytes = sum(caches.block_bytes for caches in self._all_caches[1:])
+        return BlockLayout(len(own), heads.start, heads.stop, own.block_bytes // len(own) // len(heads), drafter_bytes)
 
     def allocate_cache(self, num_blocks: int) -> None:
         for caches in self._all_caches:
@@ -69,6 +73,9 @@ class Runner:
 
     @torch.inference_mode()
     def launch_forward(self, step: Step) -> None:
+        self._step, self._read_blocks = step, move_blocks(step, self._all_caches)
+        if not step.rows:
+            return
         num_tokens, num_draws = sum(step.counts), len(step.rows) + len(step.drafting) * step.num_drafts
         shape = self._graphs.pad(Shape(num_tokens, num_draws, num_tokens == len(step.rows)))
         sampled = self._graphs.pad(Shape(num_draws, num_draws, True))
@@ -84,22 +91,22 @@ class Runner:
         self._pipeline.receive(num_tokens)
         self._graphs.run(self.forward, shape._replace(has_loras=bool(step.lora_slots)))
         self._pipeline.send(num_tokens)
-        self._step, self._shape, self._sampled_shape = step, shape, sampled
+        self._shape, self._sampled_shape = shape, sampled
 
     @torch.inference_mode()
     def launch_sampling(self, masks: dict[int, bytes]) -> Callable[[], StepResult]:
         """Queue the rest of the step whose forward pass is launched, and return the function that waits for it."""
-        step = self._step
-        if not self._shard.is_last:
-            return lambda: StepResult([])
-        pooled = self._pooler.launch(step) if step.poolings else {}
-        read = self._sampler.launch(step, self._sampled_shape, masks)
-        self._drafter.follow(step, self._shape)
+        step, read_blocks, pooled, read = self._step, self._read_blocks, {}, None
+        if step.rows and self._shard.is_last:
+            pooled = self._pooler.launch(step) if step.poolings else {}
+            read = self._sampler.launch(step, self._sampled_shape, masks)
+            self._drafter.follow(step, self._shape)
         wait = mark(self._device)
 
         def wait_and_read() -> StepResult:
             wait()
-            result = read()
+            result = read() if read else StepResult([])
+            result.blocks = read_blocks()
             result.pooled = {item: vector.numpy().tobytes() for item, vector in pooled.items()}
             return result
 

@@ -8,6 +8,7 @@ from tokenmill.core.config import Capacity, Drafting, EngineConfig, EngineInfo
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
 from tokenmill.kernels.choose import choose_kernels
+from tokenmill.models.identity import identify
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
 from tokenmill.worker.groups import join_ranks
@@ -51,7 +52,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Ru
     if device.type == "cuda":
         runner.rehearse()
     num_blocks = config.num_blocks or min(
-        (config.kv_cache_memory_bytes or budget.cache_bytes()) // runner.block_bytes,
+        (config.kv_cache_memory_bytes or budget.cache_bytes()) // runner.block_layout.num_bytes,
         max_slots // config.block_size,
     )
     for group in (shard.tensor, shard.stages):  # all ranks have the same blocks
@@ -85,17 +86,20 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Ru
             num_stages=shard.stages.size,
             splits_prompts=model.is_causal,
             drafting=drafting,
+            num_host_blocks=config.swap_bytes // runner.block_layout.num_bytes,
             num_lora_slots=config.max_loras,
         ),
         lora_targets=runner.loras.targets,
         embedding_lengths=runner.loras.embedding_lengths,
+        block_layout=runner.block_layout,
+        identity=identify(config, dtype, blueprint.max_model_len) if config.kv_transfer else {},
     )
     logger.info(
         "%s runs on %s in %s with %s kernels%s. The KV cache holds %s tokens (%.1f GiB). "
         "Loading took %.1f s, and warming up %.1f s.",
         config.source.name, info.device_name, dtype, kernels.name,
         f" and {weight_bytes / GIB:.1f} GiB of weights" if weight_bytes else "", f"{num_blocks * config.block_size:,}",
-        num_blocks * runner.block_bytes / GIB, loaded - began, time.perf_counter() - loaded,
+        num_blocks * runner.block_layout.num_bytes / GIB, loaded - began, time.perf_counter() - loaded,
     )  # fmt: skip
     return runner, info
 

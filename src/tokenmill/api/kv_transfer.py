@@ -1,0 +1,118 @@
+"""Reads kv_transfer_config and Mooncake's JSON file, and the hand-off between a prefill and a decode server."""
+
+import dataclasses
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from tokenmill.core import checks
+from tokenmill.core.config import KvTransfer, Mooncake
+from tokenmill.core.errors import ConfigError
+from tokenmill.core.model_files import read_json
+
+_PLAIN_CONNECTORS = ("TcpConnector", "PyNcclConnector", "P2pNcclConnector", "NixlConnector")  # all get the built-in TCP
+_ROLES = ("kv_producer", "kv_consumer", "kv_both")
+
+
+@dataclass
+class KVTransferConfig:
+    kv_connector: str | None = None
+    kv_role: str | None = None
+    kv_ip: str = "127.0.0.1"
+    kv_port: int = 14579
+    kv_buffer_size: float = 1e9
+    kv_connector_extra_config: dict[str, Any] | None = None
+    # These have no effect.
+    kv_rank: int | None = None
+    kv_parallel_size: int = 1
+    kv_buffer_device: str | None = None
+    engine_id: str | None = None
+    kv_load_failure_policy: str | None = None
+
+    @classmethod
+    def from_cli(cls, text: str) -> Self:
+        return msgspec.json.decode(text, type=cls)
+
+
+def read_kv_transfer(given: dict[str, Any]) -> KvTransfer | None:
+    given = {key: value for key, value in given.items() if value is not None}
+    for key in given.keys() - {field.name for field in dataclasses.fields(KVTransferConfig)}:
+        raise ConfigError(f"{key!r} in kv_transfer_config is not supported.")
+    try:
+        config = msgspec.convert(given, KVTransferConfig, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"kv_transfer_config is not valid: {error}") from None
+    if config.kv_connector is None and config.kv_role is None:
+        return None
+    if config.kv_role not in _ROLES:
+        raise checks.refuse("kv_role", f"one of {', '.join(_ROLES)}", config.kv_role)
+    if config.kv_connector not in (None, "MooncakeConnector", *_PLAIN_CONNECTORS):
+        raise checks.refuse(
+            "kv_connector", f"one of MooncakeConnector, {', '.join(_PLAIN_CONNECTORS)}", config.kv_connector
+        )
+
+    extra, produces = config.kv_connector_extra_config or {}, config.kv_role != "kv_consumer"
+    address, mooncake = (config.kv_ip, checks.integer("kv_port", config.kv_port, 1, 65535)), None
+    if config.kv_connector == "MooncakeConnector":
+        address, mooncake = _read_mooncake(address, extra, produces)
+    peers = [_address("peers", each) for each in checks.items("peers", extra.get("peers") or [], "host:port texts")]
+    return KvTransfer(
+        listens_at=address if produces else None,
+        peers=() if config.kv_role == "kv_producer" else tuple(peers or ([] if produces else [address])),
+        timeout_s=checks.number("timeout", extra.get("timeout", 10), 0, 3600, above=True),
+        buffer_bytes=int(checks.number("kv_buffer_size", config.kv_buffer_size, 0, above=True)),
+        mooncake=mooncake,
+    )
+
+
+def _read_mooncake(address: tuple[str, int], extra: dict[str, Any], produces: bool) -> tuple[tuple[str, int], Mooncake]:
+    """Return the producer's address, and Mooncake's settings."""
+    file, metadata, host = {}, "P2PHANDSHAKE", _reachable(address[0] if produces else "0.0.0.0")
+    if path := os.environ.get("MOONCAKE_CONFIG_PATH", "").strip():
+        if not Path(path).is_file():
+            raise ConfigError(f"MOONCAKE_CONFIG_PATH names {path!r}, which is not a file.")
+        file = {key.strip().lower(): str(value).strip() for key, value in read_json(Path(path)).items() if value}
+        address = _address(f"prefill_url in {path}", file.get("prefill_url"))
+        host = _reachable(address[0] if produces else _address(f"decode_url in {path}", file.get("decode_url"))[0])
+        if (server := file.get("metadata_server", metadata)).upper() != metadata:
+            metadata = server if "://" in server else f"{file.get('metadata_backend', 'etcd').lower()}://{server}"
+    protocol = str(extra.get("mooncake_protocol") or file.get("protocol") or ("tcp" if path else "rdma")).lower()
+    if protocol not in ("tcp", "rdma"):
+        raise checks.refuse("Mooncake's protocol", "tcp or rdma", protocol)
+    device_name = str(extra.get("device_name") or file.get("device_name") or "")
+    return address, Mooncake(host=host, metadata=metadata, protocol=protocol, device_name=device_name)
+
+
+def _address(name: str, text: Any) -> tuple[str, int]:
+    host, _, port = str(text).strip().rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise checks.refuse(name, "host:port", text)
+    return host.strip("[]"), int(port)
+
+
+def _reachable(host: str) -> str:
+    return os.environ.get("VLLM_HOST_IP") or socket.gethostname() if host in ("0.0.0.0", "::") else host
+
+
+def prefilled_by(extra_args: Any) -> str:
+    """Return the producer that a request names. It only says which of the operator's peers to ask first."""
+    given = _params(extra_args)
+    return ascii(f"{given.get('remote_host')}:{given.get('remote_port')}")[1:-1][:300] if given else ""
+
+
+def hand_off(extra_args: Any, settings: KvTransfer | None) -> dict[str, Any] | None:
+    """Return what a proxy passes on to the decode server, if the request asks for it."""
+    if not (settings and settings.listens_at and _params(extra_args).get("do_remote_decode")):
+        return None
+    host, port = _reachable(settings.listens_at[0]), settings.listens_at[1]
+    where = {"remote_host": host, "remote_port": port, "remote_engine_id": f"{host}:{port}", "remote_block_ids": []}
+    return {"do_remote_prefill": True, "do_remote_decode": False, **where}
+
+
+def _params(extra_args: Any) -> dict[str, Any]:
+    given = extra_args.get("kv_transfer_params") if isinstance(extra_args, dict) else None
+    return given if isinstance(given, dict) else {}

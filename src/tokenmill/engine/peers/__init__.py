@@ -1,0 +1,1 @@
+"""Disaggregated prefill: a consumer asks producers for blocks by their hashes, and computes what does not arrive."""

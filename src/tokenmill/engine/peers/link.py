@@ -1,0 +1,17 @@
+"""An engine's side of disaggregated prefill: a producer, a consumer, or both."""
+
+from tokenmill.core.config import EngineConfig, EngineInfo
+from tokenmill.engine.peers.consumer import Consumer
+from tokenmill.engine.peers.mooncake import MooncakeLink
+from tokenmill.engine.peers.producer import Producer
+from tokenmill.engine.peers.wire import Terms
+from tokenmill.engine.scheduler import Scheduler
+
+
+def connect(scheduler: Scheduler, config: EngineConfig, info: EngineInfo) -> None:
+    terms = Terms(config, info)
+    link = MooncakeLink(terms) if terms.settings.mooncake else None
+    if address := terms.settings.listens_at:
+        scheduler.producer = Producer(terms, link, (address[0], address[1] + config.parallelism.replica))
+    if terms.settings.peers:
+        scheduler.consumer = Consumer(terms, link, scheduler.pool, scheduler.stats)

@@ -1,0 +1,66 @@
+"""Moves blocks with the Mooncake Transfer Engine, between buffers in host memory."""
+
+import contextlib
+import importlib
+import queue
+import socket
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.core.errors import ConfigError
+from tokenmill.engine.peers.wire import NUM_STREAMS, Terms
+
+
+class MooncakeLink:
+    def __init__(self, terms: Terms) -> None:
+        settings, self._timeout_s = terms.settings.mooncake, terms.settings.timeout_s
+        assert settings
+        try:
+            self._engine = importlib.import_module("mooncake.engine").TransferEngine()
+        except ImportError as error:
+            raise ConfigError(
+                f"MooncakeConnector needs `pip install mooncake-transfer-engine` and libibverbs ({error}). "
+                "TcpConnector needs neither."
+            ) from None
+        # A name of its own at each start: the metadata server keeps that of a process that was killed.
+        with socket.create_server(("", 0)) as unused:
+            self.segment = f"{settings.host}:{unused.getsockname()[1]}"
+        if self._engine.initialize(self.segment, settings.metadata, settings.protocol, settings.device_name):
+            raise ConfigError(
+                f"Mooncake cannot start with the metadata server {settings.metadata} and the protocol "
+                f"{settings.protocol}. Check that the server runs and, for rdma, the device name."
+            )
+        if settings.metadata == "P2PHANDSHAKE":
+            self.segment = f"{settings.host}:{self._engine.get_rpc_port()}"
+        self._memory = np.empty((NUM_STREAMS, terms.piece_blocks * terms.layout.num_bytes), np.uint8)
+        if self._engine.register_memory(self._memory.ctypes.data, self._memory.nbytes):
+            raise ConfigError("Mooncake cannot register its buffer. Lower kv_buffer_size, or raise `ulimit -l`.")
+        self._buffers: queue.SimpleQueue[NDArray[np.uint8]] = queue.SimpleQueue()
+        for buffer in self._memory:
+            self._buffers.put(buffer)
+
+    @contextlib.contextmanager
+    def exposing(self, data: bytes) -> Iterator[int]:
+        """Yield the address at which a peer can read `data`."""
+        with self._buffer() as buffer:
+            buffer[: len(data)] = np.frombuffer(data, np.uint8)
+            yield buffer.ctypes.data
+
+    def read(self, segment: str, address: int, size: int) -> memoryview:
+        with self._buffer() as buffer:
+            if self._engine.transfer_sync_read(segment, buffer.ctypes.data, address, size):
+                raise ConnectionError("Mooncake's transfer failed")
+            return memoryview(buffer[:size].tobytes())
+
+    @contextlib.contextmanager
+    def _buffer(self) -> Iterator[NDArray[np.uint8]]:
+        try:
+            buffer = self._buffers.get(timeout=self._timeout_s)
+        except queue.Empty:
+            raise TimeoutError("all of Mooncake's buffers are busy") from None
+        try:
+            yield buffer
+        finally:
+            self._buffers.put(buffer)

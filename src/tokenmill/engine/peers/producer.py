@@ -1,0 +1,91 @@
+"""Serves the prefix cache's blocks to consumers. Nothing is set aside for them: a block that is gone is a miss."""
+
+import contextlib
+import queue
+import socket
+import threading
+import zlib
+from concurrent.futures import Future
+
+from tokenmill.core.errors import ConfigError
+from tokenmill.core.log import logger
+from tokenmill.engine.block_pool import BlockPool
+from tokenmill.engine.peers import wire
+from tokenmill.engine.peers.mooncake import MooncakeLink
+from tokenmill.engine.plan import Plan
+
+_MAX_CONNECTIONS = 64
+
+
+class Producer:
+    def __init__(self, terms: wire.Terms, link: MooncakeLink | None, address: tuple[str, int]) -> None:
+        self._terms, self._link, self._room = terms, link, threading.Semaphore(_MAX_CONNECTIONS)
+        self._asked: queue.SimpleQueue[tuple[list[bytes], Future[list[bytes]]]] = queue.SimpleQueue()
+        try:
+            self._listener = socket.create_server(
+                address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+            )
+        except OSError as error:
+            raise ConfigError(
+                f"The KV producer cannot listen on {address[0]}:{address[1]} ({error.strerror}). "
+                "Check kv_ip and kv_port, or prefill_url."
+            ) from None
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def plan_reads(self, pool: BlockPool, plan: Plan) -> None:
+        """On the engine's thread, before anything else enters the plan."""
+        while not self._asked.empty() and len(plan.readers) < self._terms.piece_blocks:
+            hashes, answer = self._asked.get()
+            blocks, found = pool.match(hashes), list[bytes]()
+
+            def keep(
+                data: bytes, found: list[bytes] = found, count: int = len(blocks), answer: Future[list[bytes]] = answer
+            ) -> None:
+                found.append(data)
+                if len(found) == count:
+                    answer.set_result(found)
+
+            for block in blocks:
+                plan.read_block(block, keep)
+            if not blocks:
+                answer.set_result([])
+
+    def close(self) -> None:
+        with self._listener, contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # it wakes the thread that accepts
+
+    def _accept(self) -> None:
+        while self._listener.fileno() != -1 and self._room.acquire():
+            try:
+                threading.Thread(target=self._serve, args=(self._listener.accept()[0],), daemon=True).start()
+            except OSError:
+                self._room.release()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, contextlib.ExitStack() as lent, contextlib.suppress(OSError):
+            connection.settimeout(self._terms.settings.timeout_s)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while True:
+                ask = wire.receive(connection, wire.Ask)
+                lent.close()  # it has read the last offer
+                self._answer(ask, connection, lent)
+        self._room.release()
+
+    def _answer(self, ask: wire.Ask, connection: socket.socket, lent: contextlib.ExitStack) -> None:
+        terms, answer = self._terms, Future[list[bytes]]()
+        for key, own in terms.identity.items():
+            if (theirs := ask.identity.get(key, "")) != own:
+                refusal = f"its {key} is {own!r} for the producer, but {theirs[:100]!r} for the consumer"
+                logger.error("A KV consumer runs another model: %s.", refusal)
+                wire.send(connection, wire.Offer(refusal=refusal))
+                return
+        self._asked.put((ask.hashes[: terms.piece_blocks], answer))
+        blocks = answer.result(terms.settings.timeout_s)
+        size = terms.layout.num_bytes if ask.drafter == terms.drafter else terms.layout.model_bytes
+        data = b"".join(memoryview(block)[:size] for block in blocks)
+        offer = wire.Offer(len(blocks), size, zlib.crc32(data))
+        if self._link and ask.has_mooncake and blocks:
+            offer.segment, offer.address = self._link.segment, lent.enter_context(self._link.exposing(data))
+        wire.send(connection, offer)
+        if not offer.segment:
+            connection.sendall(data)

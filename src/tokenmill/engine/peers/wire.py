@@ -1,0 +1,70 @@
+"""What a consumer and a producer say to each other. Each message is msgpack, after four bytes of length."""
+
+import socket
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from tokenmill.core.config import EngineConfig, EngineInfo
+
+NUM_STREAMS = 4  # transfers at once, on either side
+_VERSION = "1"
+_MAX_MESSAGE_BYTES = 1 << 20
+_MAX_PIECE_BYTES = 64 << 20  # a step moves about this much for a transfer, so that decoding goes on
+_MAX_PIECE_BLOCKS = 4096
+
+Message = TypeVar("Message")
+
+
+class Ask(Struct):
+    identity: dict[str, str]
+    drafter: str  # its part of each block is left out unless both have the same
+    hashes: list[bytes]
+    has_mooncake: bool
+
+
+class Offer(Struct):
+    """The blocks of a run at the start of the hashes. Their bytes follow, unless Mooncake is to fetch them."""
+
+    num_blocks: int = 0
+    block_bytes: int = 0
+    checksum: int = 0  # a consumer that is late may find the producer's buffer reused
+    segment: str = ""
+    address: int = 0
+    refusal: str = ""
+
+
+class Terms:
+    """What follows from an engine's settings, alike for a producer and a consumer."""
+
+    def __init__(self, config: EngineConfig, info: EngineInfo) -> None:
+        assert config.kv_transfer
+        self.settings, self.layout = config.kv_transfer, info.block_layout
+        self.identity = info.identity | {"block layout": str(self.layout.model_bytes), "protocol version": _VERSION}
+        self.drafter = f"{config.speculation.source.name} {self.layout.drafter_bytes}" if config.speculation else ""
+        piece_bytes = min(_MAX_PIECE_BYTES, self.settings.buffer_bytes // NUM_STREAMS)
+        self.piece_blocks = min(max(piece_bytes // self.layout.num_bytes, 1), _MAX_PIECE_BLOCKS)
+
+
+def send(connection: socket.socket, message: Struct) -> None:
+    data = msgspec.msgpack.encode(message)
+    connection.sendall(len(data).to_bytes(4) + data)
+
+
+def receive(connection: socket.socket, kind: type[Message]) -> Message:
+    if (size := int.from_bytes(receive_bytes(connection, 4))) > _MAX_MESSAGE_BYTES:
+        raise ConnectionError("the other side is not a tokenmill peer")
+    try:
+        return msgspec.msgpack.decode(receive_bytes(connection, size), type=kind)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise ConnectionError(f"the other side is not a tokenmill peer ({error})") from None
+
+
+def receive_bytes(connection: socket.socket, size: int) -> memoryview:
+    data, done = memoryview(bytearray(size)), 0
+    while done < size:
+        if not (count := connection.recv_into(data[done:])):
+            raise ConnectionError("the connection was closed")
+        done += count
+    return data

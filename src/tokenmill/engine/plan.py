@@ -1,0 +1,24 @@
+"""A step, with what the engine needs to settle it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tokenmill.core.step import Step
+from tokenmill.engine.request import Request
+
+
+@dataclass
+class Plan:
+    budget: int  # tokens that still fit
+    step: Step = field(default_factory=Step)
+    requests: list[Request] = field(default_factory=list)  # behind each item
+    readers: list[Callable[[bytes], None]] = field(default_factory=list)  # of each block that is read
+    made_at: float = field(default_factory=time.perf_counter)
+
+    def read_block(self, block: int, reader: Callable[[bytes], None]) -> None:
+        self.step.read_blocks.append(block)
+        self.readers.append(reader)
+
+    def is_empty(self) -> bool:
+        return not (self.requests or self.readers or self.step.write_blocks)
