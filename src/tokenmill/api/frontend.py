@@ -17,6 +17,7 @@ from tokenmill.api.kv_transfer import hand_off
 from tokenmill.api.logits_processors import LogitsProcessors
 from tokenmill.api.pooling import PoolingRecipe, read_pooling_recipe
 from tokenmill.api.prompts import PromptType, read_prompt
+from tokenmill.api.replicas import Replicas
 from tokenmill.api.request import Request
 from tokenmill.api.sampling_defaults import GENERATION_CONFIG, read_sampling_defaults
 from tokenmill.api.structured import StructuredOutputs
@@ -64,7 +65,11 @@ class Frontend:
         in_process = config.engine_in_process
         if in_process is None:
             in_process = offline and (config.engine.device == "cpu" or not has_gpu())
-        self._client: EngineClient = ThreadClient() if in_process else ProcessClient()
+        if (num_replicas := config.engine.parallelism.data) > 1:
+            in_process = False
+            self._client: EngineClient = Replicas(num_replicas)
+        else:
+            self._client = ThreadClient() if in_process else ProcessClient()
         self._death: Died | None = None
         try:
             folder = fetch(config.engine.source, ("config.json", GENERATION_CONFIG))

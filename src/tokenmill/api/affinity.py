@@ -1,0 +1,40 @@
+"""Chooses where a prompt goes: to whoever has seen most of it, unless they are clearly busier than another."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Mapping
+
+_MAX_CHUNKS_PER_PROMPT = 2048  # bounds the time of a choice, and what one prompt can evict
+# A destination is clearly busier once its load passes the least load times the factor, plus the margin.
+_LOAD_FACTOR, _LOAD_MARGIN = 1.25, 2
+
+
+class Affinity:
+    """It remembers what it sent where, which is only a guess at what is cached there."""
+
+    def __init__(self, max_chunks: int = 1 << 17) -> None:
+        self._max_chunks = max_chunks
+        self._seen_by: OrderedDict[int, int] = OrderedDict()  # a prefix's hash to one bit per destination
+        self._turns = itertools.count()
+        self._last_turn: dict[int, int] = {}
+
+    def choose(self, namespace: Hashable, chunks: Iterable[Hashable], loads: Mapping[int, int]) -> int:
+        """Return a key of `loads`, and remember the prompt there. Prompts match only within a namespace."""
+        parent = hash(namespace)  # a collision costs no more than a cache miss
+        hashes = [parent := hash((parent, chunk)) for chunk in itertools.islice(chunks, _MAX_CHUNKS_PER_PROMPT)]
+        limit = min(loads.values()) * _LOAD_FACTOR + _LOAD_MARGIN
+        best = sum(1 << index for index, load in loads.items() if load <= limit)
+        for prefix in hashes:
+            if not (holders := best & self._seen_by.get(prefix, 0)):
+                break
+            best = holders
+        # Equals take turns, so that light traffic fills every cache.
+        finalists = (index for index in loads if best >> index & 1)
+        chosen = min(finalists, key=lambda index: (loads[index], self._last_turn.get(index, -1)))
+        self._last_turn[chosen] = next(self._turns)
+
+        for prefix in reversed(hashes):  # a prompt is forgotten from its end
+            self._seen_by[prefix] = self._seen_by.pop(prefix, 0) | 1 << chosen
+        while len(self._seen_by) > self._max_chunks:
+            self._seen_by.popitem(last=False)
+        return chosen
