@@ -4,11 +4,11 @@ import argparse
 import os
 import sys
 
-from tokenmill.cli import bench, chat, generate, parsing, run_batch, serve
+from tokenmill.cli import bench, chat, generate, parsing, proxy, run_batch, serve
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.version import VERSION
 
-_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "run-batch": run_batch, "bench": bench}
+_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "run-batch": run_batch, "bench": bench, "proxy": proxy}
 
 
 def main(argv: list[str] | None = None) -> int:

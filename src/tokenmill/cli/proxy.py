@@ -1,0 +1,55 @@
+"""Spread requests over several servers, and split prefill from decoding."""
+
+import argparse
+import re
+
+from tokenmill.api.flags import add_flag
+from tokenmill.api.translate import read_size
+from tokenmill.core import checks
+from tokenmill.server.settings import ServerArgs
+
+USAGE = "tokenmill proxy [--prefill URL ...] --decode URL ... [options]"
+
+_AS_IN_SERVE = ("host", "port", "max_body_bytes", "max_json_depth", "disable_uvicorn_access_log")
+_SECONDS = {
+    "prefill_timeout": (30, "seconds that one prefill may take"),
+    "health_interval": (1, "seconds between checks of a server's /health"),
+    "health_timeout": (10, "seconds without an answer to a check, after which a server's requests are given up"),
+    "shutdown_timeout": (5, "seconds that open requests get to finish after SIGTERM"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for flag, description in (("--prefill", "servers that compute prompts"), ("--decode", "servers that reply")):
+        parser.add_argument(flag, nargs="+", action="extend", type=str, default=[], metavar="URL", help=description)
+    for name, (default, description) in _SECONDS.items():
+        add_flag(parser, name, float, default, description)
+    for field in map(ServerArgs.__dataclass_fields__.__getitem__, _AS_IN_SERVE):
+        add_flag(parser, field.name, field.type, field.default, field.metadata["help"])
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.decode:
+        raise checks.refuse("--decode", "given at least one URL", args.decode)
+    prefill, decode = _origins("--prefill", args.prefill), _origins("--decode", args.decode)
+    for name in _SECONDS:
+        checks.number(name, getattr(args, name), 0, above=name != "shutdown_timeout")
+    checks.integer("port", args.port, 0, 65535)
+    checks.integer("max_json_depth", args.max_json_depth, 1, 200)
+    args.max_body_bytes = read_size("max_body_bytes", args.max_body_bytes)
+
+    from tokenmill.server.proxy import Proxy
+    from tokenmill.server.proxy_launch import serve_proxy
+    from tokenmill.server.upstreams import Pool
+
+    pools = [Pool(urls, args.health_interval, args.health_timeout) for urls in (prefill, decode)]
+    server_args = ServerArgs(**{name: getattr(args, name) for name in (*_AS_IN_SERVE, "shutdown_timeout")})
+    serve_proxy(Proxy(pools[0], pools[1], args.prefill_timeout), server_args)
+
+
+def _origins(flag: str, urls: list[str]) -> list[str]:
+    for url in urls:
+        match = re.fullmatch(r"https?://(?:[\w-]+(?:\.[\w-]+)*\.?|\[[\da-fA-F:.]+\])(?::(\d{1,5}))?/?", url)
+        if not match or int(match[1] or 0) > 65535:
+            raise checks.refuse(flag, "URLs such as http://host:8000, without a path", url)
+    return list(dict.fromkeys(url.removesuffix("/") for url in urls))
