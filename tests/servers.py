@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -55,6 +56,11 @@ class Server:
         return sum(s.value for s in self.samples() if s.name == f"vllm:{name}" and labels.items() <= s.labels.items())
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return unused.getsockname()[1]
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 120
     while not (result := condition()):
@@ -64,9 +70,9 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def serving(*flags, launcher=("tokenmill", "serve"), env=None, key=None):
+def serving(*flags, launcher=("tokenmill", "serve"), env=None, key=None, local=LOCAL):
     with tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, "-m", *launcher, *map(str, flags), *LOCAL]
+        command = [sys.executable, "-m", *launcher, *map(str, flags), *local]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
         server = Server(process, Path(log.name), key=key)
 

@@ -135,7 +135,8 @@ def test_keys_left_out_of_a_config_mean_what_they_mean_to_transformers(model_typ
         llm.generate([5] * 200_000)
 
 
-def test_internlm2_is_llama_under_other_names_with_grouped_projections(tmp_path):
+def save_internlm2(tmp_path):
+    """Return the Llama that it stands for, and the overrides that make its config InternLM2's."""
     tiny = save_tiny(tmp_path, "llama", attention_bias=True)
     tensors = dict(tiny.model.state_dict())
     for layer, kind in itertools.product(range(2), ("weight", "bias")):
@@ -149,7 +150,12 @@ def test_internlm2_is_llama_under_other_names_with_grouped_projections(tmp_path)
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     save_file(tensors, tmp_path / "model.safetensors")
     changes = {"architectures": ["InternLM2ForCausalLM"], "attention_bias": False, "bias": True}
-    assert_matches(start_for_logits(tmp_path, hf_overrides=changes), tiny.model)
+    return tiny.model, changes
+
+
+def test_internlm2_is_llama_under_other_names_with_grouped_projections(tmp_path):
+    model, changes = save_internlm2(tmp_path)
+    assert_matches(start_for_logits(tmp_path, hf_overrides=changes), model)
 
 
 def test_gemma3_as_transformers_4_saved_it(tmp_path):

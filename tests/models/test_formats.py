@@ -109,9 +109,9 @@ def save_quantized(folder, name, model_type="qwen2", changes=()):
     return model
 
 
-def save_quantized_experts(folder, name):
+def save_quantized_experts(folder, name, **changes):
     """Likewise, for DeepSeek. transformers stores experts apart, but fuses them in memory, so it reads a file too."""
-    save_tiny(folder, "deepseek_v3", **DEEPSEEK | {"qk_nope_head_dim": 16})
+    save_tiny(folder, "deepseek_v3", **DEEPSEEK | {"qk_nope_head_dim": 16} | changes)
     (settings, quantize), path = FORMATS[name], folder / "model.safetensors"
     dense, tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}, {}
     for key, tensor in dense.items():

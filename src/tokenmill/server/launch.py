@@ -25,8 +25,8 @@ from tokenmill.server.service import Service
 from tokenmill.server.settings import ServerArgs, settle
 
 _LOG_INTERVAL_S = 10
-_LAST_WORDS_S = 1  # for open requests to be told that the engine has stopped
-_KEEP_ALIVE_S = 75  # longer than load balancers keep an idle connection, or they would reuse one as it closes
+LAST_WORDS_S = 1  # for open requests to be told that the engine has stopped
+KEEP_ALIVE_S = 75  # longer than load balancers keep an idle connection, or they would reuse one as it closes
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
@@ -36,7 +36,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     _check_tls(args)
     # As a container's first process, we would otherwise ignore it while the model loads.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with _bound_socket(args) as listener:
+    with bound_socket(args) as listener:
         service = Service(engine_args, args)
         try:
             uvloop.run(_run(service, listener))
@@ -47,7 +47,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
         os._exit(0)
 
 
-class _Server(uvicorn.Server):
+class QuietServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # `_run` handles them
@@ -57,17 +57,17 @@ async def _run(service: Service, listener: socket.socket) -> None:
     args, loop = service.args, asyncio.get_running_loop()
     metrics = Metrics(service.frontend, service.model_names[0])
     config = uvicorn.Config(
-        make_app(service, metrics), lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_S,
+        make_app(service, metrics), lifespan="off", ws="none", timeout_keep_alive=KEEP_ALIVE_S,
         log_level=args.uvicorn_log_level.lower(), access_log=not args.disable_uvicorn_access_log,
         ssl_certfile=args.ssl_certfile, ssl_keyfile=args.ssl_keyfile, ssl_ca_certs=args.ssl_ca_certs,
         ssl_cert_reqs=args.ssl_cert_reqs,
     )  # fmt: skip
-    server, was_signalled = _Server(config), False
+    server, was_signalled = QuietServer(config), False
 
     def stop_engine() -> None:
         server.should_exit = True
         service.engine.shutdown()
-        loop.call_later(_LAST_WORDS_S, serving.cancel)
+        loop.call_later(LAST_WORDS_S, serving.cancel)
 
     def on_signal(drain_s: float) -> None:
         nonlocal was_signalled
@@ -81,7 +81,7 @@ async def _run(service: Service, listener: socket.socket) -> None:
     except OSError as error:  # another server took the port while the model loaded
         raise _cannot_listen(args, error) from None
     serving = asyncio.create_task(server.serve([listener]))
-    logger.info("Serving %s on %s", service.model_names[0], _url(listener, args))
+    logger.info("Serving %s on %s", service.model_names[0], url_of(listener, args))
     closed_at = loop.time()
     while not (await asyncio.wait([serving], timeout=0.5))[0]:
         if loop.time() - closed_at >= _LOG_INTERVAL_S:
@@ -96,7 +96,7 @@ async def _run(service: Service, listener: socket.socket) -> None:
 
 
 @contextlib.contextmanager
-def _bound_socket(args: ServerArgs) -> Iterator[socket.socket]:
+def bound_socket(args: ServerArgs) -> Iterator[socket.socket]:
     """Take the address now, so that a clash shows at once. Until the model is ready, connections are refused."""
     family = socket.AF_UNIX if args.uds else socket.AF_INET6 if ":" in (args.host or "") else socket.AF_INET
     with socket.socket(family, socket.SOCK_STREAM) as listener:
@@ -123,7 +123,7 @@ def _cannot_listen(args: ServerArgs, error: OSError) -> ConfigError:
     return ConfigError(f"Cannot listen on {address}: {error.strerror}. {fix}")
 
 
-def _url(listener: socket.socket, args: ServerArgs) -> str:
+def url_of(listener: socket.socket, args: ServerArgs) -> str:
     if args.uds:
         return f"unix:{args.uds}"
     host, port = listener.getsockname()[:2]

@@ -10,7 +10,7 @@ import uvloop
 
 from tokenmill.core.log import configure_logging, logger
 from tokenmill.server.guard import Guard
-from tokenmill.server.launch import _KEEP_ALIVE_S, _LAST_WORDS_S, _bound_socket, _Server, _url
+from tokenmill.server.launch import KEEP_ALIVE_S, LAST_WORDS_S, QuietServer, bound_socket, url_of
 from tokenmill.server.proxy import Proxy
 from tokenmill.server.settings import ServerArgs
 
@@ -19,23 +19,23 @@ _UPSTREAM_KEEP_ALIVE_S = 4  # uvicorn closes an idle connection after 5 by defau
 
 def serve_proxy(proxy: Proxy, args: ServerArgs) -> None:
     configure_logging()
-    with _bound_socket(args) as listener:
+    with bound_socket(args) as listener:
         uvloop.run(_run(proxy, listener, args))
 
 
 async def _run(proxy: Proxy, listener: socket.socket, args: ServerArgs) -> None:
     loop, pools = asyncio.get_running_loop(), (proxy.prefill, proxy.decode)
     config = uvicorn.Config(
-        Guard(proxy, args), lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_S,
+        Guard(proxy, args), lifespan="off", ws="none", timeout_keep_alive=KEEP_ALIVE_S,
         access_log=not args.disable_uvicorn_access_log,
     )  # fmt: skip
-    server = _Server(config)
+    server = QuietServer(config)
 
     def on_signal(drain_s: float) -> None:
         server.should_exit = True
         for pool in pools:
             loop.call_later(drain_s, pool.close)
-        loop.call_later(drain_s + _LAST_WORDS_S, serving.cancel)
+        loop.call_later(drain_s + LAST_WORDS_S, serving.cancel)
 
     loop.add_signal_handler(signal.SIGTERM, on_signal, args.shutdown_timeout)
     loop.add_signal_handler(signal.SIGINT, on_signal, 0)
@@ -50,7 +50,7 @@ async def _run(proxy: Proxy, listener: socket.socket, args: ServerArgs) -> None:
         watches = [tasks.create_task(pool.watch(each, proxy.session)) for pool in pools for each in pool.servers]
         serving = tasks.create_task(server.serve([listener]))
         counts = [len(pool.servers) for pool in pools]
-        logger.info("Serving a proxy for %d prefill and %d decode servers on %s", *counts, _url(listener, args))
+        logger.info("Serving a proxy for %d prefill and %d decode servers on %s", *counts, url_of(listener, args))
         await asyncio.wait([serving])
         for watch in watches:
             watch.cancel()

@@ -1,0 +1,162 @@
+"""Disaggregated prefill between engines over the built-in TCP, and the host tier."""
+
+import contextlib
+import socket
+import threading
+
+import pytest
+import torch
+from models.test_formats import save_quantized
+from servers import free_port
+from support import DEEPSEEK, embed, greedy, metric, random_ids, reference_greedy, save_tiny, start, tokens_of
+from tokenmill.config import KVTransferConfig
+
+from tokenmill import ConfigError
+
+PROMPT = random_ids(150, 0)
+
+
+def start_peer(folder, role, port, extra=None, **options):
+    config = KVTransferConfig("TcpConnector", role, kv_port=port, kv_buffer_size=1e5, kv_connector_extra_config=extra)
+    return start(folder, kv_transfer_config=config, **options)
+
+
+def assert_transfers(producer, consumer, expected, prompt=PROMPT):
+    producer.generate(prompt, greedy(1), use_tqdm=False)
+    [result] = consumer.generate(prompt, greedy(10), use_tqdm=False)
+    assert (result.outputs[0].token_ids, result.num_cached_tokens) == (expected, 144)
+
+
+@pytest.mark.parametrize("kind", ["full", "sliding", "latent", "fp8", "gptq-half"])
+def test_every_cache_layout_and_embedding_prompts(tmp_path, kind):
+    families = {"sliding": ("mistral", {"sliding_window": 20}), "latent": ("deepseek_v3", DEEPSEEK)}
+    family, changes = families.get(kind, ("llama", {}))
+    model = save_quantized(tmp_path, "gptq") if kind == "gptq-half" else save_tiny(tmp_path, family, **changes).model
+    options, port = {"fp8": {"kv_cache_dtype": "fp8"}, "gptq-half": {"dtype": "half"}}.get(kind, {}), free_port()
+    producer, consumer = (start_peer(tmp_path, role, port, **options) for role in ("kv_producer", "kv_consumer"))
+    for prompt in (PROMPT, {"prompt_embeds": embed(model, PROMPT[::-1])}):
+        [expected] = tokens_of(producer.generate(prompt, greedy(10), use_tqdm=False))
+        assert_transfers(producer, consumer, expected, prompt)
+    assert metric(consumer, "external_prefix_cache_hits") == metric(consumer, "external_prefix_cache_queries") == 288
+
+
+def test_different_parallel_sizes_and_a_drafter_on_one_side(tiny, monkeypatch):
+    if torch.cuda.device_count() < 2:
+        monkeypatch.setenv("TOKENMILL_SHARE_GPUS", "1")
+    ports = free_port(), free_port()
+    peers = [{"peers": [f"127.0.0.1:{port}"]} for port in reversed(ports)]
+    split = start_peer(tiny.folder, "kv_both", ports[0], peers[0], tensor_parallel_size=2)
+    whole = start_peer(tiny.folder, "kv_both", ports[1], peers[1], speculative_config={"model": tiny.folder})
+    assert_transfers(split, whole, reference_greedy(tiny.model, PROMPT, 10))
+    assert_transfers(whole, split, reference_greedy(tiny.model, PROMPT[::-1], 10), PROMPT[::-1])
+
+
+def test_many_requests_samples_and_misses_in_a_small_cache(tiny):
+    port, prompts = free_port(), [PROMPT[: 16 * (seed % 3)] + random_ids(4 + 9 * seed, seed) for seed in range(12)]
+    producer = start_peer(tiny.folder, "kv_producer", port)
+    consumer = start_peer(tiny.folder, "kv_consumer", port, num_gpu_blocks_override=24, enable_prefix_caching=False)
+    params = greedy(20, temperature=0.8, seed=0, n=2)
+    producer.generate(prompts[::2], greedy(1))
+    got, expected = (
+        [[o.token_ids for o in r.outputs] for r in llm.generate(prompts, params)] for llm in (consumer, producer)
+    )
+    assert got == expected
+    assert 0 < metric(consumer, "external_prefix_cache_hits") < metric(consumer, "external_prefix_cache_queries")
+    assert metric(consumer, "kv_cache_usage_perc") == 0
+
+
+@pytest.mark.parametrize("difference", ["weights", "block_size", "dtype"])
+def test_another_model_is_named_and_its_blocks_are_not_used(tiny, tmp_path, caplog, difference):
+    tuned = save_tiny(tmp_path, "llama").model
+    tuned.model.layers[1].mlp.up_proj.weight.data *= 1.01 if difference == "weights" else 1
+    tuned.save_pretrained(tmp_path)
+    port, options = free_port(), {"block_size": {"block_size": 8}, "dtype": {"dtype": "bfloat16"}}.get(difference, {})
+    producer, consumer = (
+        start_peer(tmp_path, "kv_producer", port, **options),
+        start_peer(tiny.folder, "kv_consumer", port),
+    )
+    producer.generate(PROMPT, greedy(1))
+    [result] = consumer.generate(PROMPT, greedy(10))
+    assert (result.outputs[0].token_ids, result.num_cached_tokens) == (reference_greedy(tiny.model, PROMPT, 10), 0)
+    assert any(
+        "another model: " in line and f"its {difference} is" in line and "computed here" in line
+        for line in caplog.messages
+    )
+
+
+@contextlib.contextmanager
+def relay(target_port, spoil):
+    """Stand between a consumer and its producer, and let `spoil` change what comes back."""
+
+    def pump(source, sink, change):
+        with contextlib.suppress(OSError), sink:
+            count = 0
+            while data := source.recv(4096):
+                count += len(data)
+                sink.sendall(change(data) if count > 40_000 else data)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", target_port))
+            threading.Thread(target=pump, args=(near, far, bytes), daemon=True).start()
+            pump(far, near, spoil)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield listener.getsockname()[1]
+
+
+def hang_up(data):
+    raise OSError
+
+
+@pytest.mark.parametrize(
+    "spoil", [hang_up, lambda data: b"", lambda data: data[::-1]], ids=["cut", "silent", "damaged"]
+)
+def test_a_transfer_that_breaks_halfway_costs_only_a_recompute(tiny, spoil):
+    producer = start_peer(tiny.folder, "kv_producer", port := free_port())
+    producer.generate(PROMPT, greedy(1))
+    with relay(port, spoil) as relayed:
+        [result] = start_peer(tiny.folder, "kv_consumer", relayed, {"timeout": 2}).generate(PROMPT, greedy(10))
+    assert result.outputs[0].token_ids == reference_greedy(tiny.model, PROMPT, 10)
+    assert 0 < result.num_cached_tokens < 144
+
+
+def test_a_request_cannot_name_a_peer_that_is_not_allowed(tiny):
+    consumer = start_peer(tiny.folder, "kv_consumer", free_port())  # and the allowed one is down
+    with socket.create_server(("127.0.0.1", 0)) as stranger:
+        named = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": stranger.getsockname()[1]}
+        got = tokens_of(consumer.generate(PROMPT, greedy(10, extra_args={"kv_transfer_params": named})))
+        stranger.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            stranger.accept()
+    assert got == [reference_greedy(tiny.model, PROMPT, 10)]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}, "kv_connector must be one of"),
+        ({"kv_connector": "TcpConnector"}, "kv_role must be one of"),
+        ({"kv_role": "kv_consumer", "kv_connector_extra_config": {"peers": ["somewhere"]}}, "host:port"),
+        ({"kv_role": "kv_consumer", "kv_connector_module_path": "mine"}, "kv_connector_module_path"),
+        ({"kv_role": "kv_producer", "kv_port": "high"}, "kv_port"),
+    ],
+)
+def test_bad_settings_are_named(tiny, config, message):
+    with pytest.raises(ConfigError, match=message):
+        start(tiny.folder, kv_transfer_config=config)
+
+
+@pytest.mark.parametrize(("swap_space", "num_cached"), [(0, 0), (0.01, 144)])
+def test_evicted_blocks_come_back_from_host_memory(tiny, swap_space, num_cached):
+    llm = start(tiny.folder, num_gpu_blocks_override=12, swap_space=swap_space)
+    for prompt in (PROMPT, random_ids(190, 1), PROMPT):
+        [result] = llm.generate(prompt, greedy(2))
+    assert (result.outputs[0].token_ids, result.num_cached_tokens) == (
+        reference_greedy(tiny.model, PROMPT, 2),
+        num_cached,
+    )
+    llm.generate(random_ids(190, 1), greedy(2))
+    llm.reset_prefix_cache()
+    assert llm.generate(PROMPT, greedy(2))[0].num_cached_tokens == 0

@@ -1,0 +1,154 @@
+"""Real rank processes over gloo, against one process. Each start is slow, so each test asks for many features."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from draft_heads import Eagle3, Mtp
+from models.test_families import save_internlm2
+from models.test_formats import save_quantized, save_quantized_experts
+from support import SMOL, embed, greedy, metric, random_ids, save_lora, save_tiny, start, tokens_of
+from transformers import AutoTokenizer
+
+from tokenmill import ConfigError, EngineDeadError, LoRARequest, SamplingParams, StructuredOutputsParams
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+FEW = list(range(3, 7))
+SMALL = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 30, "block_size": 4, "max_model_len": 80}
+
+
+@pytest.fixture(autouse=True)
+def _ranks_may_share_a_gpu(monkeypatch):
+    if torch.cuda.device_count() < 4:
+        monkeypatch.setenv("TOKENMILL_SHARE_GPUS", "1")
+
+
+def assert_same_as_one_process(folder, model, layout, targets="all-linear", more=(), **options):
+    """Run ids, embeddings, an adapter, sampling and scores, with chunks, shared prefixes and preemption."""
+    if targets:
+        save_lora(folder / "lora", model, target_modules=targets)
+    ids = random_ids(40, 0)
+    prompts = [ids, ids[:33], {"prompt_embeds": embed(model, ids[:9])}, ids[:21], [5], ids[:30], *[[6, 7]] * len(more)]
+    params = [greedy(20, logprobs=2, prompt_logprobs=0), greedy(20, allowed_token_ids=FEW, logprobs=0)]
+    params += [greedy(20, temperature=0.9, seed=1, top_p=0.9, n=2), greedy(20, repetition_penalty=1.5, logprobs=0)]
+    params += [greedy(9, logits_processors=[lambda ids, logits: logits.roll(len(ids))]), greedy(20), *more]
+    loras = [
+        LoRARequest("a", 1, folder / "lora") if targets and index % 3 == 0 else None for index in range(len(prompts))
+    ]
+    options = SMALL | {"enable_lora": True} | options
+    llm, outcomes = start(folder, **options | layout), []
+    for each in (llm, start(folder, **options | {"speculative_config": None, "swap_space": 0})):
+        results = each.generate(prompts, params, lora_request=loras, use_tqdm=False)
+        results += each.generate(ids, greedy(5), use_tqdm=False)
+        outputs = [output for result in results for output in result.outputs]
+        vector = each.embed(ids, use_tqdm=False)[0].outputs.embedding
+        outcomes.append(
+            ([out.token_ids for out in outputs], [out.cumulative_logprob or 0.0 for out in outputs] + vector)
+        )
+    assert outcomes[0][0] == outcomes[1][0]
+    torch.testing.assert_close(outcomes[0][1], outcomes[1][1], atol=5e-3, rtol=0)
+    assert metric(llm, "num_preemptions") > 0
+    assert metric(llm, "prefix_cache_hits") > 0
+    if options.get("speculative_config"):
+        assert 0 < metric(llm, "spec_decode_num_accepted_tokens") < metric(llm, "spec_decode_num_draft_tokens")
+    llm.llm_engine.shutdown()
+
+
+def drafting(**config):
+    return {"speculative_config": config | {"adaptive": False, "num_speculative_tokens": 2}}
+
+
+def test_tp2_with_act_order_gptq_and_a_draft_model(tmp_path):
+    model = save_quantized(tmp_path, "gptq-asymmetric-act-order")
+    save_tiny(tmp_path / "draft", "llama")
+    assert_same_as_one_process(tmp_path, model, {"tensor_parallel_size": 2}, **drafting(model=tmp_path / "draft"))
+
+
+def test_tp4_with_copied_kv_heads_grouped_projections_and_a_host_tier(tmp_path):
+    model, changes = save_internlm2(tmp_path)
+    options = {"hf_overrides": changes, "swap_space": 0.01} | drafting(method="ngram")
+    assert_same_as_one_process(tmp_path, model, {"tensor_parallel_size": 4}, None, **options)
+
+
+def test_pp3_with_eagle_and_a_grammar(tmp_path):
+    model = save_tiny(tmp_path, "llama", num_hidden_layers=7, tie_word_embeddings=True).model
+    AutoTokenizer.from_pretrained(SMOL).train_new_from_iterator(["ab"], 280).save_pretrained(tmp_path)
+    Eagle3(tmp_path / "head", model)
+    more = [SamplingParams(seed=3, structured_outputs=StructuredOutputsParams(regex="[ab]{12}"))]
+    options = drafting(model=tmp_path / "head") | {"skip_tokenizer_init": False}
+    assert_same_as_one_process(tmp_path, model, {"pipeline_parallel_size": 3}, ["v_proj", "up_proj"], more, **options)
+
+
+def test_tp2_by_pp2_with_latent_attention_mtp_and_a_host_tier(tmp_path):
+    model, layout = Mtp(tmp_path).target, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    targets = ["q_b_proj", "o_proj", "lm_head", "embed_tokens"]
+    assert_same_as_one_process(tmp_path, model, layout, targets, swap_space=0.01, **drafting(method="mtp"))
+
+
+@pytest.mark.parametrize(("name", "splits_experts"), [("awq", True), ("gptq-asymmetric-act-order", False)])
+def test_quantized_experts_whole_or_sliced(tmp_path, name, splits_experts):
+    model = save_quantized_experts(tmp_path, name, moe_intermediate_size=64)
+    layout = {"tensor_parallel_size": 2, "enable_expert_parallel": splits_experts}
+    assert_same_as_one_process(tmp_path, model, layout, ["o_proj"])
+
+
+def test_a_split_that_cannot_work_names_those_that_can(tiny):
+    with pytest.raises(ConfigError, match=r"tensor_parallel_size=3 cannot split.*These sizes can: 1, 2, 4"):
+        start(tiny.folder, tensor_parallel_size=3)
+
+
+@pytest.mark.parametrize(
+    ("signal_number", "message"),
+    [(signal.SIGKILL, "Rank 1 was killed by signal 9"), (signal.SIGSTOP, "Rank 1 has stopped")],
+)
+def test_a_dead_or_frozen_rank_is_named_and_leaves_no_orphan(tiny, monkeypatch, signal_number, message):
+    monkeypatch.setenv("TOKENMILL_RANK_TIMEOUT_SECONDS", "8")
+    others = set(psutil.Process().children(recursive=True))
+    llm = start(tiny.folder, pipeline_parallel_size=2)
+    assert tokens_of(llm.generate([5], greedy(3)))
+    started = set(psutil.Process().children(recursive=True)) - others
+    [rank] = [each for each in started if "tokenmill.executor.rank" in each.cmdline() and each.cmdline()[-2] == "1"]
+    rank.send_signal(signal_number)
+    with pytest.raises(EngineDeadError, match=message):
+        llm.generate([5], greedy(3))
+    llm.llm_engine.shutdown()
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(started, timeout=10)[1])
+
+
+@pytest.mark.gpu
+def test_nccl_collectives_are_captured_and_replayed(tmp_path):
+    save_quantized_experts(tmp_path, "awq")
+    code = f"""
+import torch
+from support import greedy, random_ids, start, tokens_of
+from tokenmill.kernels.collectives import Group
+from tokenmill.models.sharding import Shard
+from tokenmill.worker import start as worker_start
+from torch import distributed
+
+prompts = [random_ids(30, 0), [5], [6, 7]]
+expected = tokens_of(start({str(tmp_path)!r}).generate(prompts, greedy(12)))
+distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
+worker_start.Shard, captured = lambda: Shard(Group(distributed.group.WORLD)), []
+for name in ("all_reduce", "all_gather_into_tensor"):
+    def counted(*args, name=name, call=getattr(distributed, name), **options):
+        captured.append((name, torch.cuda.is_current_stream_capturing()))
+        return call(*args, **options)
+    setattr(distributed, name, counted)
+llm = start({str(tmp_path)!r})
+assert {{("all_reduce", True), ("all_gather_into_tensor", True)}} <= set(captured)
+captured.clear()
+assert tokens_of(llm.generate(prompts, greedy(12))) == expected
+assert not captured, "the graphs should hold every collective"
+llm.llm_engine.shutdown()
+"""
+    subprocess.run(
+        [sys.executable, "-c", code],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        check=True,
+        timeout=120,
+    )

@@ -1,0 +1,41 @@
+import os
+import tempfile
+
+import psutil
+import pytest
+from isolation import on_loopback_only
+from support import greedy, random_ids, reference_greedy, start, tokens_of
+
+from tokenmill import EngineDeadError
+
+ray = pytest.importorskip("ray")
+
+
+@on_loopback_only
+def test_two_nodes_each_hold_a_stage(tiny, monkeypatch):
+    from ray.cluster_utils import Cluster
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Ray's socket paths must be short
+        for name, value in {"RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}.items():
+            monkeypatch.setenv(name, value)
+        cluster, node = Cluster(), {"num_cpus": 3, "num_gpus": 0, "object_store_memory": 80 << 20}
+        try:
+            nodes = [cluster.add_node(include_dashboard=False, **node), cluster.add_node(**node)]
+            monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+            llm = start(
+                tiny.folder, device="cpu", tensor_parallel_size=2, pipeline_parallel_size=2, worker_use_ray=True
+            )
+            prompts = [random_ids(40, 0), [5]]
+            assert tokens_of(llm.generate(prompts, greedy(9))) == [reference_greedy(tiny.model, p, 9) for p in prompts]
+
+            ray.init(cluster.address)
+            groups = ray.util.placement_group_table().values()
+            homes = sorted(sorted(set(group["bundles_to_node_id"].values())) for group in groups)
+            assert homes == sorted([each.node_id] for each in nodes)
+            family = psutil.Process(os.getpid()).children(recursive=True)
+            next(each for each in family if each.name().startswith("ray::Rank")).kill()
+            with pytest.raises(EngineDeadError, match=r"Rank \d was lost"):
+                llm.generate(prompts, greedy(9))
+        finally:
+            ray.shutdown()
+            cluster.shutdown()

@@ -1,0 +1,87 @@
+"""Every family and format, split over ranks that are threads of this process. That needs no slow starts."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from models.test_families import CASES
+from models.test_formats import FORMATS, save_quantized, save_quantized_experts
+from support import ENGINE, TINY, random_ids, reference_logits, save_tiny
+from transformers import AutoConfig, AutoModel
+
+from tokenmill import EngineArgs
+from tokenmill.api.translate import translate
+from tokenmill.kernels.collectives import Group
+from tokenmill.kernels.interface import Kernels
+from tokenmill.models.load import read_blueprint
+from tokenmill.models.sharding import Shard
+from tokenmill.models.transformers_attention import rehearsal_batch
+
+PROMPT, CPU = random_ids(30, 0), torch.device("cpu")
+
+
+class Threads(Group):
+    def __init__(self, rank, size, table=None, barrier=None):
+        super().__init__()
+        self.rank, self.size, self.is_alone, self.table, self.barrier = rank, size, False, table, barrier
+
+    def gather(self, x):
+        self.table[self.rank] = x
+        self.barrier.wait()
+        parts = torch.stack(self.table)
+        self.barrier.wait()
+        return parts
+
+    def sum(self, x):
+        return self.gather(x).sum(0)
+
+
+def run_split(folder, size, **options):
+    """Return the last states and the logits of two stages of `size` ranks."""
+    config = translate(
+        EngineArgs(folder, **ENGINE, tensor_parallel_size=size, pipeline_parallel_size=2, **options)
+    ).engine
+    shared = [None] * size, threading.Barrier(size, timeout=20)
+    shards = [[Shard(Threads(rank, size, *shared), Threads(stage, 2)) for stage in range(2)] for rank in range(size)]
+    ranks = [[read_blueprint(config, each).build(Kernels(), CPU, torch.float32, int) for each in own] for own in shards]
+
+    def run(stages):
+        x = stages[0].embed(torch.tensor(PROMPT))
+        for model in stages:
+            caches = [torch.empty(len(PROMPT), *shape) for shape in model.slot_shapes]
+            x = model(x, caches, rehearsal_batch([0], [len(PROMPT)], len(PROMPT), CPU))
+        return x, model.head(x, torch.empty(len(x), len(model.embeddings)))
+
+    with ThreadPoolExecutor(size) as threads:
+        return list(threads.map(run, ranks))[-1]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("name", list(CASES)[: list(CASES).index("linear")])
+def test_every_family(tmp_path, name, size):
+    model = save_tiny(tmp_path, CASES[name][0], **CASES[name][1]).model
+    torch.testing.assert_close(run_split(tmp_path, size)[1], reference_logits(model, PROMPT), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "phi3", "experts"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format(tmp_path, name, kind):
+    if kind == "experts":
+        model = save_quantized_experts(tmp_path, name, moe_intermediate_size=96)
+    else:
+        model = save_quantized(tmp_path, name, kind)
+    torch.testing.assert_close(run_split(tmp_path, 2)[1], reference_logits(model, PROMPT), atol=1e-3, rtol=0)
+
+
+def test_fp8_on_load_rounds_alike_on_any_ranks(tiny):
+    one, two = (run_split(tiny.folder, size, quantization="fp8")[1] for size in (1, 2))
+    torch.testing.assert_close(one, two, atol=2e-4, rtol=0)
+
+
+def test_an_encoder(tmp_path):
+    model = AutoModel.from_config(AutoConfig.for_model("bert", **TINY | {"pad_token_id": 0})).eval()
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(
+        run_split(tmp_path, 2)[0], model(torch.tensor([PROMPT]))[0][0].detach(), atol=1e-4, rtol=0
+    )
