@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import queue
 import socket
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ class MooncakeLink:
         # A name of its own at each start: the metadata server keeps that of a process that was killed.
         with socket.create_server(("", 0)) as unused:
             self.segment = f"{settings.host}:{unused.getsockname()[1]}"
+        if settings.metadata != "P2PHANDSHAKE":  # it would announce an address of its own choosing instead of this one
+            os.environ.setdefault("MC_LEGACY_RPC_PORT_BINDING", "1")
         if self._engine.initialize(self.segment, settings.metadata, settings.protocol, settings.device_name):
             raise ConfigError(
                 f"Mooncake cannot start with the metadata server {settings.metadata} and the protocol "
