@@ -10,6 +10,7 @@ from tokenmill.kernels.gpu.interface import TritonKernels
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.weights import QuantizedWeight, pack_codes
 from tokenmill.worker.inputs import Shape, StepInputs
+from tokenmill.worker.prefixes import Prefixes
 from tokenmill.worker.rows import Rows
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -37,6 +38,7 @@ def make_batch(
     padding=3,
     cache_dtype=None,
     num_drafts=0,
+    prefixes=(),
 ):
     """Return a batch of (past, count) items in scattered rows and blocks, and a cache full of NaN."""
     draw, longest = random.Random(0), max(map(sum, items)) + 1
@@ -45,6 +47,9 @@ def make_batch(
     step = Step()
     for row, (past, count) in zip(row_ids, items, strict=True):
         blocks = [free_blocks.pop() for _ in range(-(-(past + count) // block_size))]
+        for group, length in prefixes:
+            if len(step.rows) in group[1:]:
+                blocks[: length // block_size] = step.new_rows[group[0]].blocks[: length // block_size]
         token_ids = draw.choices(range(-1, 100), k=past + count)
         step.new_rows.append(row_start(row, token_ids, Sampling(), num_computed=past, blocks=blocks))
         step.rows.append(row)
@@ -57,9 +62,13 @@ def make_batch(
     rows = Rows(len(items) + 2, longest, block_size, 100, DEVICE)
     rows.update(step)
     cache = torch.full((num_blocks * block_size, *slot_shape), torch.nan, dtype=cache_dtype or dtype, device=DEVICE)
-    shape = Shape(sum(step.counts) + padding, step.first_draws()[-1] + padding, max(step.counts) == 1)
+    shape = Shape(
+        sum(step.counts) + padding, step.first_draws()[-1] + padding, max(step.counts) == 1, shares=bool(prefixes)
+    )
     inputs = StepInputs(shape, rows.tables, block_size, TRITON.attention_work(num_heads, cache, dtype, 1 + num_drafts))
-    inputs.write(step, shape)
+    sharing = Prefixes(len(items) + 2, longest, block_size).find(step)
+    assert sorted((group.tolist(), length) for group, length in sharing) == [(g, n // 128 * 128) for g, n in prefixes]
+    inputs.write(step, shape, sharing)
     return inputs.batch(shape), cache
 
 

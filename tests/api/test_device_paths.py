@@ -51,6 +51,27 @@ def test_experts_and_latent_attention_on_tritons_kernels(tmp_path, cache, monkey
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_large_step_computes_its_last_layer_only_where_it_draws(tmp_path, model_type):
+    model, prompts = save_tiny(tmp_path, model_type).model, [random_ids(200 + seed, seed) for seed in range(12)]
+    llm = start(tmp_path, max_num_batched_tokens=2300)
+    assert tokens_of(llm.generate(prompts, greedy(3))) == [reference_greedy(model, prompt, 3) for prompt in prompts]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafter", [None, "ngram"])
+def test_batches_with_shared_prefixes(tmp_path, drafter):
+    model = save_tiny(tmp_path, "llama", max_position_embeddings=2048).model
+    llm = start(
+        tmp_path, max_num_seqs=128, max_num_batched_tokens=512, speculative_config=drafter and {"method": drafter}
+    )
+    prompts = [random_ids(700 + 300 * (n % 2), n % 2) + random_ids(1 + 9 * n, n) for n in range(7)]
+    expected = [reference_greedy(model, prompt, 30) for prompt in prompts]
+    for size in (9, 40, 150):
+        results = llm.generate([prompts[n % 7] for n in range(size)], [greedy(30 - n % 9) for n in range(size)])
+        assert tokens_of(results) == [expected[n % 7][: 30 - n % 9] for n in range(size)]
+
+
 @pytest.mark.gpu
 def test_every_batch_size_gives_the_same_tokens_and_replays_graphs(tiny, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay

@@ -65,6 +65,8 @@ for dtype, cache_dtype in [(torch.bfloat16, None), (torch.float16, torch.float8_
         x[..., :64], x[:, 0], cache, torch.zeros(32, 64), batch, settings, x[0, 0, :512], 1e-6
     )
     TRITON.attend(queries, cache, batch, settings)
+batch, cache = make_batch([(1500, 1)] * 4, 32, (2, 8, 128), torch.bfloat16, prefixes=[([0, 1, 2, 3], 1408)])
+TRITON.attend(cache.new_zeros(7, 32, 128), cache, batch, AttentionSettings(0.1))
 for kind, num_tokens in [*itertools.product(("dense", "int4"), (1, 8, 100, 1000)), ("fp8-block", 1), ("fp8", 1000)]:
     routing = Routing(num_experts=16, top_k=4, num_groups=4, top_groups=2, sums_two_best=True)
     x = torch.zeros(num_tokens, 1024, dtype=torch.bfloat16)

@@ -25,20 +25,40 @@ def plain_attention(queries, entries, settings):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
 
 
-def check(items, num_heads, num_kv_heads, head_dim, dtype, block_size=16, cache_dtype=None, num_drafts=0, **options):
+def check(
+    items,
+    num_heads,
+    num_kv_heads,
+    head_dim,
+    dtype,
+    block_size=16,
+    cache_dtype=None,
+    num_drafts=0,
+    prefixes=(),
+    **options,
+):
     torch.manual_seed(0)
     settings = AttentionSettings(0.2, **options)
     slot_shape = (1 if settings.latent_rank else 2, num_kv_heads, head_dim)
     batch, cache = make_batch(
-        items, num_heads, slot_shape, dtype, block_size, cache_dtype=cache_dtype, num_drafts=num_drafts
+        items,
+        num_heads,
+        slot_shape,
+        dtype,
+        block_size,
+        cache_dtype=cache_dtype,
+        num_drafts=num_drafts,
+        prefixes=prefixes,
     )
     TWINS.locate_tokens(batch)
     queries = randn(len(batch.slots), num_heads + 2 * num_kv_heads, head_dim, dtype=dtype)[:, :num_heads]
-    expected = []
-    for row, end, (past, count) in zip(batch.rows, batch.ends.tolist(), items, strict=False):
+    expected, all_slots = [], []
+    for row, (past, count) in zip(batch.rows, items, strict=False):
         positions = torch.arange(past + count, device=cache.device)
         slots = batch.tables.blocks[row, positions // block_size] * block_size + positions % block_size
         cache[slots] = randn(past + count, *slot_shape, dtype=cache.dtype)  # every other slot stays NaN
+        all_slots.append(slots)
+    for slots, end, (_, count) in zip(all_slots, batch.ends.tolist(), items, strict=False):
         expected.append(plain_attention(queries[end - count : end], cache[slots], settings))
     for kernels in (TWINS, TRITON):
         got = kernels.attend(queries, cache, batch, settings)
@@ -70,6 +90,15 @@ def test_soft_cap(items, dtype):
 )
 def test_a_token_and_its_drafts_are_split_like_decoding(heads, options):
     check([(318, 5), (0, 40), (200, 1), (3, 5), (127, 3)], *heads, DTYPES[-1], num_drafts=4, **options)
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [((6, 2, 32), {}), ((20, 1, 16), {"window": 500}), ((20, 1, 16), {"cap": 2.0}), ((4, 1, 80), {"latent_rank": 64})],
+)
+def test_prefixes_that_rows_share_are_read_once(heads, options):
+    items = [(600 + 9 * n, 1) for n in range(8)] + [(0, 20), (90, 1)] + [(384 + 70 * n, 1) for n in range(4)]
+    check(items, *heads, DTYPES[-1], prefixes=[(list(range(8)), 592), ([10, 11, 12, 13], 384)], **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

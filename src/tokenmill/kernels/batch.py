@@ -50,9 +50,11 @@ class Batch:
     draw_rows: Tensor  # [num_draws], which is padded like num_items
     draw_tokens: Tensor  # [num_draws]; the token in the flat batch that each draw follows
     actions: Tensor  # [num_items]; see core.step
-    decode_work: Tensor  # these three are described in attention_work
+    decode_work: Tensor  # these five are described in attention_work
     merge_work: Tensor
     prefill_work: Tensor
+    shared_work: Tensor
+    sharers: Tensor
     piece_tokens: int  # the most in one piece of decode_work
 
     # Derived on the device, by locate_tokens.
@@ -60,6 +62,9 @@ class Batch:
     positions: Tensor  # [num_tokens]
     slots: Tensor  # [num_tokens]
     next_positions: Tensor  # [num_draws]; the position of the token to draw
+
+    # Only the states of draw_tokens are wanted, so the last layer may leave the others out.
+    trims: bool = False
 
     # What the twins work out once per step and reuse in every layer.
     memo: dict[Any, Any] = field(default_factory=dict)

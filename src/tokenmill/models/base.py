@@ -24,7 +24,10 @@ class Model(Protocol):
         ...
 
     def __call__(self, embeds: Tensor, caches: list[Tensor], batch: Batch) -> Tensor:
-        """Return the states that `head` turns into logits, [num_tokens, hidden_size]. `embeds` may be overwritten."""
+        """Return the states that `head` turns into logits, for every token or, if `batch.trims`, maybe for each draw.
+
+        `embeds` may be overwritten.
+        """
 
     def head(self, states: Tensor, out: Tensor) -> Tensor:  # out: [num_states, vocab_size], float32
         ...

@@ -33,7 +33,9 @@ class Layer:
 
     def __call__(self, residual: Tensor, update: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
         """Return this layer's last update. The next norm adds it to `residual`, in the same kernel."""
-        update = self.attention(self.attention_norm(residual, update), cache, batch)
+        return self.feed_forward(residual, self.attention(self.attention_norm(residual, update), cache, batch), batch)
+
+    def feed_forward(self, residual: Tensor, update: Tensor, batch: Batch) -> Tensor:
         update = self.update_norms[0](update) if self.update_norms else update
         update = self.mlp(self.mlp_norm(residual, update), batch)
         return self.update_norms[1](update) if self.update_norms else update
@@ -91,7 +93,10 @@ class Decoder:
         for index, layer, cache in zip(self._held, self.layers, caches, strict=True):
             for copy in (copy for tapped, copy in self._taps if tapped == index):
                 torch.add(residual, 0 if update is None else update, out=copy[: len(residual)])
-            update = layer(residual, update, cache, batch)
+            update = layer.attention(layer.attention_norm(residual, update), cache, batch)
+            if batch.trims and index == self.spec.num_layers - 1:
+                residual, update = (each.index_select(0, batch.draw_tokens) for each in (residual, update))
+            update = layer.feed_forward(residual, update, batch)
         assert update is not None
         return self.norm(residual, update) if self.shard.is_last else update.add_(residual)
 

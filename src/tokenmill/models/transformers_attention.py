@@ -94,7 +94,7 @@ def rehearsal_batch(starts: list[int], counts: list[int], max_length: int, devic
     slots, unused = torch.cat([row[span] for row, span in zip(blocks, spans, strict=True)]), rows[:0]
     tables = {each.name: unused for each in fields(RowTables)} | {"blocks": blocks, "length": rows.new_tensor(starts)}
     values: dict[str, Any] = {each.name: unused for each in fields(Batch)}
-    values.update(tables=RowTables(**tables), block_size=1, rows=rows, ends=ends, memo={})
+    values.update(tables=RowTables(**tables), block_size=1, rows=rows, ends=ends, trims=False, memo={})
     values.update(slots=slots, positions=slots % max_length)
     return Batch(**values)
 

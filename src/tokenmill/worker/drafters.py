@@ -38,6 +38,8 @@ Equip = Callable[[int, list[SlotShape], RowTables], tuple[Caches, StepInputs]]  
 class Drafter:
     """This one drafts nothing."""
 
+    reads_states = False  # the target's, at every token
+
     def stages(self) -> tuple[list[Stage], list[Stage]]:
         """Return the stages that get a graph for each number of requests, and those that get one for every shape."""
         return [], []
@@ -137,6 +139,8 @@ class ModelDrafter(_DrafterWithCache):
 
 class HeadDrafter(_DrafterWithCache):
     """A layer that reads, at each position, the target's state there and the token after it."""
+
+    reads_states = True
 
     def __init__(self, bench: Workbench, equip: Equip, head: DraftHead) -> None:
         super().__init__(bench, equip, head.num_heads, [head.slot_shape])

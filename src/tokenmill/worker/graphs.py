@@ -10,7 +10,9 @@ from tokenmill.worker.inputs import Shape
 Stage = Callable[[Shape], None]
 
 # Up to here, launching a mixed step's kernels one by one can take longer than running them.
-_MAX_MIXED_TOKENS = 2048
+MAX_MIXED_TOKENS = 2048
+# Shared prefixes need one more kernel a layer. Decoding has graphs with and without it; large mixed steps, only with.
+MIN_SHARING_ITEMS, _MIN_SHARING_TOKENS = 8, 128
 
 
 class Buckets:
@@ -19,7 +21,7 @@ class Buckets:
     def __init__(self, num_rows: int, max_step_tokens: int) -> None:
         self._max_items = min(num_rows, max_step_tokens)
         items = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1025, 64)]
-        tokens = [16, 32, 64, *range(128, 1024, 128), *range(1024, _MAX_MIXED_TOKENS + 1, 256)]
+        tokens = [16, 32, 64, *range(128, 1024, 128), *range(1024, MAX_MIXED_TOKENS + 1, 256)]
         self._items = sorted({min(size, self._max_items) for size in items})
         self._tokens = sorted({min(size, max_step_tokens) for size in tokens})
 
@@ -27,16 +29,16 @@ class Buckets:
         return [Shape(size, size, True) for size in self._items]
 
     def mixed_shapes(self) -> list[Shape]:
-        return [Shape(size, min(size, self._max_items), False) for size in self._tokens]
+        return [self.pad(Shape(size, 1, False)) for size in self._tokens]
 
     def pad(self, shape: Shape) -> Shape:
         if shape.decodes_only:
             size = _round_up(shape.num_items, self._items)
-            return Shape(size, size, True)
+            return Shape(size, size, True, shares=shape.shares and size >= MIN_SHARING_ITEMS)
         if shape.num_tokens > self._tokens[-1]:
             return shape._replace(num_items=_round_up(shape.num_items, self._items))
         size = _round_up(shape.num_tokens, self._tokens)
-        return Shape(size, min(size, self._max_items), False)
+        return Shape(size, min(size, self._max_items), False, shares=size >= _MIN_SHARING_TOKENS)
 
 
 def _round_up(size: int, buckets: list[int]) -> int:

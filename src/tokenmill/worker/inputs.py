@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tokenmill.core.step import Step
-from tokenmill.kernels.attention_work import PIECE_WIDTH, AttentionWork
+from tokenmill.kernels.attention_work import PIECE_WIDTH, AttentionWork, Sharing
 from tokenmill.kernels.batch import NO_ROW, Batch, RowTables
 from tokenmill.worker.transfer import staged
 
@@ -19,16 +19,19 @@ class Shape(NamedTuple):
     num_items: int  # and draws
     decodes_only: bool
     has_loras: bool = False
+    shares: bool = False  # it has room for the attention of shared prefixes
+    trims: bool = False  # see Batch
 
 
 class StepInputs:
     def __init__(self, largest: Shape, tables: RowTables, block_size: int, work: AttentionWork | None) -> None:
         self._tables, self._block_size, self._work = tables, block_size, work
         self._single_work = work and replace(work, max_short=1, piece_tokens=1)
+        self.can_share = work is not None and work.group <= work.tile_queries
         self._device = tables.length.device
         self._offsets: dict[str, int] = {}
         size = 0
-        for name, length in self._lengths(largest).items():
+        for name, length in self._lengths(largest._replace(shares=True)).items():
             self._offsets[name] = size
             size += -(-length // 4) * 4
         # What the host sends shares one buffer, so that it travels in one copy.
@@ -36,7 +39,7 @@ class StepInputs:
         self._token_ids, self._positions, self._slots = (self._zeros(largest.num_tokens) for _ in range(3))
         self._next_positions = self._zeros(largest.num_items)
 
-    def write(self, step: Step, shape: Shape) -> None:
+    def write(self, step: Step, shape: Shape, sharing: Sharing | None = None) -> None:
         """Send `step` to the device, padded so that `batch` may view it in `shape` or with fewer items."""
         lengths = self._lengths(shape)
         last = "decode_work" if shape.decodes_only else "prefill_work"
@@ -65,7 +68,14 @@ class StepInputs:
                 np.stack([rows, ends - counts, counts, np.array(step.starts, np.int32)]),
                 counts <= work.max_short,
             )
-            pieces, merges = work.decode(*items[:, is_short])
+            shared = None
+            if sharing and shape.shares:
+                pieces, sharers, shared = work.shared(rows, ends - counts, sharing)
+                host["shared_work"][: pieces.size], host["sharers"][: len(sharers)] = pieces.ravel(), sharers
+            short = items[:, is_short]
+            pieces, merges = work.decode(
+                short[0], short[1], short[2], short[3], None if shared is None else shared[is_short]
+            )
             host["decode_work"][: pieces.size], host["merge_work"][: len(merges)] = pieces.ravel(), merges
             if not shape.decodes_only:
                 pieces = work.prefill(*items[:, ~is_short])
@@ -74,7 +84,7 @@ class StepInputs:
 
     def batch(self, shape: Shape) -> Batch:
         views = {name: self._words[self._offsets[name] :][:length] for name, length in self._lengths(shape).items()}
-        for name in ("decode_work", "prefill_work"):
+        for name in ("shared_work", "decode_work", "prefill_work"):
             views[name] = views[name].view(-1, PIECE_WIDTH)
         return Batch(
             tables=self._tables,
@@ -84,15 +94,21 @@ class StepInputs:
             slots=self._slots[: shape.num_tokens],
             next_positions=self._next_positions[: shape.num_items],
             piece_tokens=work.piece_tokens if (work := self._work_for(shape)) else 1,
+            trims=shape.trims,
             memo={},
             **views,
         )
 
     def _lengths(self, shape: Shape) -> dict[str, int]:
         lengths = dict.fromkeys(("rows", "ends", "draw_ends", "draw_rows", "draw_tokens", "actions"), shape.num_items)
-        lengths |= {"merge_work": 0, "decode_work": 0, "prefill_work": 0}
+        lengths |= {"sharers": 0, "shared_work": 0, "merge_work": 0, "decode_work": 0, "prefill_work": 0}
         if work := self._work_for(shape):
-            lengths["merge_work"] = work.max_merge(shape.num_items, shape.num_tokens)
+            lengths["merge_work"] = work.max_merge(shape.num_items, shape.num_tokens, shape.shares)
+            if shape.shares:
+                lengths["sharers"], lengths["shared_work"] = (
+                    shape.num_items,
+                    work.max_shared(shape.num_items) * PIECE_WIDTH,
+                )
             lengths["decode_work"] = work.max_decode(shape.num_items, shape.num_tokens) * PIECE_WIDTH
             if not shape.decodes_only:
                 lengths["prefill_work"] = work.max_prefill(shape.num_items, shape.num_tokens) * PIECE_WIDTH

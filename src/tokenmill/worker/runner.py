@@ -16,12 +16,13 @@ from tokenmill.worker.block_moves import move_blocks
 from tokenmill.worker.caches import Caches
 from tokenmill.worker.drafters import Workbench
 from tokenmill.worker.embeds import PromptEmbeds
-from tokenmill.worker.graphs import Buckets, Graphs, Stage
+from tokenmill.worker.graphs import MAX_MIXED_TOKENS, MIN_SHARING_ITEMS, Buckets, Graphs, Stage
 from tokenmill.worker.hardware import StepLimits
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.loras import Loras
 from tokenmill.worker.pipeline import Pipeline
 from tokenmill.worker.pooling import Pooler
+from tokenmill.worker.prefixes import Prefixes
 from tokenmill.worker.rows import Rows
 from tokenmill.worker.sampler import Sampler
 from tokenmill.worker.speculation import DrafterChoice
@@ -48,6 +49,7 @@ class Runner:
             kernels, model, self.loras, self._rows, self._inputs, self._graphs, self._hidden, limits.max_draws,
             config.logprobs_mode,
         )  # fmt: skip
+        self._prefixes = Prefixes(limits.num_rows, limits.max_length, config.block_size)
         self._pooler = Pooler(self._hidden)
         streams = [self._hidden]
         if drafter.taps and isinstance(model, Decoder):
@@ -77,19 +79,22 @@ class Runner:
         if not step.rows:
             return
         num_tokens, num_draws = sum(step.counts), len(step.rows) + len(step.drafting) * step.num_drafts
-        shape = self._graphs.pad(Shape(num_tokens, num_draws, num_tokens == len(step.rows)))
+        sharing = self._prefixes.find(step) if self._inputs.can_share else []
+        shape = self._graphs.pad(Shape(num_tokens, num_draws, num_tokens == len(step.rows), shares=bool(sharing)))
         sampled = self._graphs.pad(Shape(num_draws, num_draws, True))
         shape = shape._replace(num_items=max(shape.num_items, sampled.num_items))
         self._rows.update(step)
         self._embeds.update(step)
-        self._inputs.write(step, shape)
+        self._inputs.write(step, shape, sharing)
         self._drafter.propose(step, sampled)
         self._pipeline.pass_drafts(step)
         if step.drafting and step.awaits_masks:
             self.read_drafts = self._export_drafts(step)
         self.loras.update(step, shape)
         self._pipeline.receive(num_tokens)
-        self._graphs.run(self.forward, shape._replace(has_loras=bool(step.lora_slots)))
+        needs_all_states = step.scored_positions or step.poolings or step.lora_slots or self._drafter.reads_states
+        trims = shape.num_tokens > max(MAX_MIXED_TOKENS, shape.num_items) and not needs_all_states
+        self._graphs.run(self.forward, shape._replace(has_loras=bool(step.lora_slots), trims=trims))
         self._pipeline.send(num_tokens)
         self._shape, self._sampled_shape = shape, sampled
 
@@ -119,7 +124,8 @@ class Runner:
             embeds = self._hidden[: shape.num_tokens]  # from the stage before
             if self._shard.is_first:
                 embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)
-            self._hidden[: shape.num_tokens] = self._model(embeds, self._caches, batch)
+            states = self._model(embeds, self._caches, batch)
+        self._hidden[batch.draw_tokens if len(states) < shape.num_tokens else slice(shape.num_tokens)] = states
 
     def drain(self) -> None:
         mark(self._device)()
@@ -127,8 +133,8 @@ class Runner:
     @torch.inference_mode()
     def rehearse(self) -> None:
         """Run steps of pure padding: that compiles every kernel, and takes as much memory as any step will."""
-        self._inputs.write(Step(), self._largest)
-        self._drafter.rehearse(self._largest)
+        self._inputs.write(Step(), self._largest._replace(shares=True))
+        self._drafter.rehearse(self._largest._replace(shares=True))
         # The products have kernels for one, a few and many rows. Quantized weights and experts have more between.
         sizes, most = (1, 2, 5, 17, 65, 257, 1025, 4097, self._largest.num_tokens), self._largest
         decodes = {Shape(size, size, True) for size in (min(each, most.num_items) for each in sizes)}
@@ -137,6 +143,8 @@ class Runner:
         }
         for stage, shape in sorted(self._runs(decodes, mixed), key=lambda run: -run[1].num_tokens):
             stage(shape)
+            if not shape.decodes_only and shape.num_tokens <= 2:
+                stage(shape._replace(shares=True))
         self._pipeline.rehearse()
         if self._shard.is_last:
             self._sampler.rehearse()
@@ -169,7 +177,8 @@ class Runner:
         by_items, by_tokens = self._drafter.stages()
         by_items += [self._sampler.project, self._sampler.draw] if self._shard.is_last else []
         runs = [(stage, shape) for stage in by_items for shape in decodes]
-        runs += [(stage, shape) for stage in (self.forward, *by_tokens) for shape in (*decodes, *mixed)]
+        sharing = [shape._replace(shares=True) for shape in decodes if shape.num_items >= MIN_SHARING_ITEMS]
+        runs += [(stage, shape) for stage in (self.forward, *by_tokens) for shape in (*decodes, *sharing, *mixed)]
         adapted = (self.forward, self._sampler.project) if self.loras.num_slots else ()
         return runs + [(stage, shape._replace(has_loras=True)) for stage, shape in runs if stage in adapted]
 

@@ -9,13 +9,14 @@ from torch import Tensor
 from triton import language as tl
 
 from tokenmill.kernels.attention_settings import AttentionSettings
-from tokenmill.kernels.attention_work import MAX_SPLITS, PIECE_WIDTH, AttentionWork
+from tokenmill.kernels.attention_work import PIECE_WIDTH, AttentionWork, max_shared_parts
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.fp8 import for_kernel, widen
 
 _PIECE_WIDTH = tl.constexpr(PIECE_WIDTH)
-_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
+_MERGE_TILE = tl.constexpr(16)
+_WEIGHT_WIDTH = tl.constexpr(16)  # one number, padded so that Triton knows the results to be aligned
 _DECODE_PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
@@ -70,33 +71,41 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSett
     scale, out = settings.scale * settings.key_scale, queries.new_empty(num_tokens, num_heads, head_dim)
     cap = (settings.cap or 0) / scale
 
-    def run(pieces: Tensor, tiles: _Tiles, parts: Tensor | None, part_weights: Tensor | None) -> None:
+    shares = len(batch.shared_work) > 0 and not settings.window
+
+    def run(pieces: Tensor, tiles: _Tiles, parts: Tensor | None, sharers: Tensor | None = None) -> None:
+        is_short = parts is not None and sharers is None
         _attend[(len(pieces) * num_heads // group,)](
-            queries, for_kernel(cache), out, parts, part_weights, pieces, batch.tables.length, batch.tables.blocks,
+            queries, for_kernel(cache), out, parts, pieces, sharers, batch.tables.length, batch.tables.blocks,
             batch.tables.blocks.stride(0), scale * math.log2(math.e), settings.value_scale, cap or None,
             queries.stride(0), num_heads // group, group, head_dim, key_dim - head_dim, batch.block_size,
-            settings.window or 0, settings.is_causal, None if parts is None else batch.piece_tokens,
-            tiles.queries, tiles.keys, _tile_dim(head_dim),
-            _tile_dim(key_dim - head_dim), num_warps=tiles.num_warps, num_stages=tiles.num_stages, **card.chaining,
+            settings.window or 0, settings.is_causal, batch.piece_tokens if is_short else None,
+            tiles.queries, tiles.keys, _tile_dim(head_dim), _tile_dim(key_dim - head_dim),
+            num_warps=tiles.num_warps, num_stages=tiles.num_stages, **card.chaining,
         )  # fmt: skip
 
+    def new_parts(count: int) -> Tensor:  # a result over some of the keys, and after it the logarithm of its weight
+        return queries.new_empty(count, num_heads, head_dim + _WEIGHT_WIDTH.value, dtype=torch.float32)
+
+    parts, shared_parts = new_parts(len(batch.decode_work) * batch.piece_tokens), None
     if len(batch.prefill_work):
-        run(batch.prefill_work, _prefill_tiles(card, cache, queries.dtype), None, None)
-    parts = queries.new_empty(len(batch.decode_work) * batch.piece_tokens, num_heads, head_dim, dtype=torch.float32)
-    part_weights = parts.new_empty(parts.shape[:2])
-    run(batch.decode_work, _decode_tiles(card, cache, queries.dtype, group * batch.piece_tokens), parts, part_weights)
+        run(batch.prefill_work, _prefill_tiles(card, cache, queries.dtype), None)
+    if shares:
+        shared_parts = new_parts(max_shared_parts(len(batch.sharers)))
+        run(batch.shared_work, _prefill_tiles(card, cache, queries.dtype), shared_parts, batch.sharers)
+    run(batch.decode_work, _decode_tiles(card, cache, queries.dtype, group * batch.piece_tokens), parts)
     tile_dim = min(_tile_dim(head_dim), 128)
     _merge_splits[len(batch.merge_work) * batch.piece_tokens, num_heads, triton.cdiv(head_dim, tile_dim)](
-        parts, part_weights, out, batch.merge_work, batch.decode_work, num_heads, group, head_dim, batch.piece_tokens,
-        tile_dim, **card.chaining,
+        parts, shared_parts, out, batch.merge_work, batch.decode_work, num_heads, group, head_dim, batch.piece_tokens,
+        tile_dim, num_warps=1, **card.chaining,
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["block_stride"])
 def _attend(
-    queries: tl.tensor, cache: tl.tensor, out: tl.tensor, parts: tl.tensor, part_weights: tl.tensor,
-    pieces: tl.tensor, lengths: tl.tensor, row_blocks: tl.tensor, block_stride: int,
+    queries: tl.tensor, cache: tl.tensor, out: tl.tensor, parts: tl.tensor, pieces: tl.tensor,
+    sharers: tl.tensor, lengths: tl.tensor, row_blocks: tl.tensor, block_stride: int,
     scale: float, value_scale: float, cap: float | None,
     QUERY_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     TAIL_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, IS_CAUSAL: tl.constexpr,
@@ -110,17 +119,21 @@ def _attend(
     piece = pieces + index * _PIECE_WIDTH
     row, first_token, count = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
     first_query, split, num_splits = tl.load(piece + 3), tl.load(piece + 4), tl.load(piece + 5)
-    past = tl.load(lengths + row)
+    past, shared_length = tl.load(lengths + row), tl.load(piece + 6)
     await_inputs(CHAINED)
     if count == 0:
         return
 
-    if parts is not None:
+    if PIECE_TOKENS is not None:
         count = tl.minimum(count, first_query // GROUP + PIECE_TOKENS)
     query = first_query + tl.arange(0, TILE_QUERIES)
     column = tl.arange(0, TILE_DIM)[None, :]
     token, head = (first_token + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
     is_real = query < count * GROUP
+    if sharers is not None:
+        part, token = token * num_splits + split, tl.load(sharers + token, is_real, other=0).to(tl.int64)
+    elif parts is not None:
+        part = index * PIECE_TOKENS + (query - first_query) // GROUP
     inside = is_real[:, None] & (column < HEAD_DIM)
     source = queries + (token * QUERY_STRIDE + head * (HEAD_DIM + TAIL_DIM))[:, None]
     q, q_tail = tl.load(source + column, inside, other=0), None
@@ -137,6 +150,10 @@ def _attend(
     if not IS_CAUSAL:  # every query sees what the last one does
         end = past + count
         first_position, positions = end - 1, positions * 0 + end - 1
+    if sharers is not None:
+        end = shared_length
+    elif parts is not None and not WINDOW:
+        begin = shared_length
     if parts is not None:
         share = tl.cdiv(tl.cdiv(end - begin, num_splits), TILE_KEYS) * TILE_KEYS
         begin += split * share
@@ -146,11 +163,13 @@ def _attend(
     total = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
     peak = tl.full((TILE_QUERIES,), -1e30, tl.float32)  # finite, so that a fully masked tile makes no NaN
     mass = tl.zeros((TILE_QUERIES,), tl.float32)
-    if parts is None and not WINDOW:
+    if PIECE_TOKENS is None and not WINDOW:
         # Every query of the tile sees the keys before the first one's position: those need no mask.
         unmasked_end = (first_position + 1) // TILE_KEYS * TILE_KEYS
+        if sharers is not None:
+            unmasked_end, positions = tl.maximum(end // TILE_KEYS * TILE_KEYS, begin), positions * 0 + end
         total, peak, mass = _accumulate(
-            total, peak, mass, q, q_tail, positions, keys, blocks, 0, unmasked_end, scale, cap,
+            total, peak, mass, q, q_tail, positions, keys, blocks, begin, unmasked_end, scale, cap,
             NUM_KV_HEADS, HEAD_DIM, TAIL_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, False,
         )  # fmt: skip
         begin = unmasked_end
@@ -161,11 +180,13 @@ def _attend(
 
     mass = tl.where(mass == 0, 1, mass)  # a split may be empty
     result = total * (value_scale / mass)[:, None]
-    tl.store(out + ((token * NUM_HEADS + head) * HEAD_DIM)[:, None] + column, result, inside & (num_splits == 1))
+    is_whole = (num_splits == 1) & (shared_length == 0)
+    if sharers is None:
+        tl.store(out + ((token * NUM_HEADS + head) * HEAD_DIM)[:, None] + column, result, inside & is_whole)
     if parts is not None:
-        part = (index * PIECE_TOKENS + (query - first_query) // GROUP) * NUM_HEADS + head
-        tl.store(parts + (part * HEAD_DIM)[:, None] + column, result, inside & (num_splits > 1))
-        tl.store(part_weights + part, peak + tl.log2(mass), is_real & (num_splits > 1))
+        place = parts + (part * NUM_HEADS + head) * (HEAD_DIM + _WEIGHT_WIDTH)
+        tl.store(place[:, None] + column, result, inside & ~is_whole)
+        tl.store(place + HEAD_DIM, peak + tl.log2(mass), is_real & ~is_whole)
 
 
 @triton.jit
@@ -221,21 +242,34 @@ def _load_heads(starts: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, dtype
 
 @triton.jit
 def _merge_splits(
-    parts: tl.tensor, part_weights: tl.tensor, out: tl.tensor, merges: tl.tensor, pieces: tl.tensor,
+    parts: tl.tensor, shared_parts: tl.tensor, out: tl.tensor, merges: tl.tensor, pieces: tl.tensor,
     NUM_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PIECE_TOKENS: tl.constexpr,
     TILE_DIM: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     first, head = tl.load(merges + tl.program_id(0) // PIECE_TOKENS), tl.program_id(1)
     piece, in_piece = pieces + tl.maximum(first, 0) * _PIECE_WIDTH, tl.program_id(0) % PIECE_TOKENS
     in_item = tl.load(piece + 3) // GROUP + in_piece
-    token, count, num_splits = (tl.load(piece + 1) + in_item).to(tl.int64), tl.load(piece + 2), tl.load(piece + 5)
+    token, count, num_own = (tl.load(piece + 1) + in_item).to(tl.int64), tl.load(piece + 2), tl.load(piece + 5)
+    first_shared, num_parts = tl.load(piece + 7), num_own if shared_parts is None else num_own + tl.load(piece + 8)
     await_inputs(CHAINED)
     if (first < 0) | (in_item >= count):
         return
-    split, column = tl.arange(0, _MAX_SPLITS)[:, None], tl.program_id(2) * TILE_DIM + tl.arange(0, TILE_DIM)[None, :]
-    part = ((first + split) * PIECE_TOKENS + in_piece) * NUM_HEADS + head
-    results = tl.load(parts + part * HEAD_DIM + column, (split < num_splits) & (column < HEAD_DIM), other=0)
-    log_weights = tl.load(part_weights + part, split < num_splits, other=float("-inf"))
-    weights = tl.exp2(log_weights - tl.max(log_weights))
-    merged = tl.sum(results * weights, 0, keep_dims=True) / tl.sum(weights)
-    tl.store(out + (token * NUM_HEADS + head) * HEAD_DIM + column, merged, column < HEAD_DIM)
+    PART_WIDTH: tl.constexpr = HEAD_DIM + _WEIGHT_WIDTH
+    column = tl.program_id(2) * TILE_DIM + tl.arange(0, TILE_DIM)
+    total, peak, mass = tl.zeros((TILE_DIM,), tl.float32), tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32)
+    for start in range(0, num_parts, _MERGE_TILE):
+        split = start + tl.arange(0, _MERGE_TILE)
+        place = parts + (((first + split) * PIECE_TOKENS + in_piece) * NUM_HEADS + head) * PART_WIDTH
+        if shared_parts is not None:
+            shared = shared_parts + ((first_shared + split - num_own) * NUM_HEADS + head) * PART_WIDTH
+            place = tl.where(split < num_own, place, shared)
+        log_weights = tl.load(place + HEAD_DIM, split < num_parts, other=float("-inf"))
+        results = tl.load(place[:, None] + column[None, :], (split < num_parts)[:, None] & (column < HEAD_DIM), other=0)
+        new_peak = tl.maximum(peak, tl.max(log_weights))
+        weights, decay = tl.exp2(log_weights - new_peak), tl.exp2(peak - new_peak)
+        total, peak, mass = (
+            total * decay + tl.sum(results * weights[:, None], 0),
+            new_peak,
+            mass * decay + tl.sum(weights),
+        )
+    tl.store(out + (token * NUM_HEADS + head) * HEAD_DIM + column, total / mass, column < HEAD_DIM)

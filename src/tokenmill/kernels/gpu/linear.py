@@ -6,10 +6,9 @@ from torch import Tensor
 from torch.nn import functional
 from triton import language as tl
 
-from tokenmill.kernels.gpu.card import await_inputs, card_of
+from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 
 _FEW_ROWS = 16
-_PREFETCH_LINES = tl.constexpr(1024)  # of 128 bytes, for each program
 
 
 def pack_weight(weight: Tensor) -> Tensor:
@@ -35,7 +34,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
             x, weight, bias, out, num_outputs, num_inputs, tile_outputs, tile_inputs, num_warps=num_warps, **chaining
         )
     else:
-        tile_outputs, tile_inputs, num_warps, num_stages = _few_rows_tiles(num_outputs)
+        tile_outputs, tile_inputs, num_warps, num_stages = _few_rows_tiles(card_of(x.device), num_outputs, num_inputs)
         _few_rows[(triton.cdiv(num_outputs, tile_outputs),)](
             x, weight, bias, out, num_rows, num_outputs, num_inputs, _FEW_ROWS, tile_outputs, tile_inputs,
             num_warps=num_warps, num_stages=num_stages, **chaining,
@@ -50,10 +49,13 @@ def _vector_tiles(num_inputs: int) -> tuple[int, int, int]:
     return (4, 1024, 4) if num_inputs > 1024 else (4, 512, 2)
 
 
-def _few_rows_tiles(num_outputs: int) -> tuple[int, int, int, int]:
+def _few_rows_tiles(card: Card, num_outputs: int, num_inputs: int) -> tuple[int, int, int, int]:
+    """A long product with a multiprocessor to itself needs more loads in flight."""
+    has_room = card.shared_bytes >= 200 << 10 and num_inputs >= 4096
     if num_outputs >= 6144:
-        return 64, 128, 4, 4
-    return (32, 256, 4, 4) if num_outputs > 2048 else (16, 512, 2, 4)
+        return 64, 128, 4, 6 if has_room and num_outputs <= 64 * card.num_multiprocessors else 4
+    is_long = has_room and num_inputs > 8192 and num_outputs <= 32 * card.num_multiprocessors
+    return (32, 256, 4, 7 if is_long else 4) if num_outputs > 2048 else (16, 512, 2, 4)
 
 
 @triton.jit
@@ -89,10 +91,6 @@ def _few_rows(
     row, column = tl.arange(0, TILE_ROWS)[None, :], tl.arange(0, TILE_INPUTS)
     weights = weight + (output % NUM_OUTPUTS).to(tl.int64) * NUM_INPUTS + column[None, :]
     inputs = x + row * NUM_INPUTS + column[:, None]
-    if CHAINED:  # the weights start on their way while the kernel before this one still runs
-        line = tl.minimum(tl.arange(0, _PREFETCH_LINES // TILE_OUTPUTS)[None, :] * 64, NUM_INPUTS - 1)
-        place = weight + (output % NUM_OUTPUTS).to(tl.int64) * NUM_INPUTS + line
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [place], tl.int32, False, 1)
     await_inputs(CHAINED)
     total = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
     for start in range(0, NUM_INPUTS, TILE_INPUTS):
