@@ -122,6 +122,23 @@ def test_a_transfer_that_breaks_halfway_costs_only_a_recompute(tiny, spoil):
     assert 0 < result.num_cached_tokens < 144
 
 
+def test_a_silent_producer_holds_up_neither_short_prompts_nor_the_next_producer(tiny):
+    producer, prompts = (
+        start_peer(tiny.folder, "kv_producer", port := free_port()),
+        [random_ids(40, n) for n in range(6)],
+    )
+    producer.generate(prompts, greedy(1))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        peers = [f"127.0.0.1:{each}" for each in (silent.getsockname()[1], port)]
+        engine = start_peer(tiny.folder, "kv_consumer", port, {"peers": peers, "timeout": 6}).llm_engine
+        for index, prompt in enumerate([*prompts, [5, 6]]):
+            engine.add_request(str(index), prompt, greedy(1))
+        outputs = []
+        while engine.has_unfinished_requests():
+            outputs += engine.step()
+    assert [output.num_cached_tokens for output in outputs] == [0] + [32] * 6
+
+
 def test_a_request_cannot_name_a_peer_that_is_not_allowed(tiny):
     consumer = start_peer(tiny.folder, "kv_consumer", free_port())  # and the allowed one is down
     with socket.create_server(("127.0.0.1", 0)) as stranger:

@@ -119,6 +119,20 @@ def test_a_dead_or_frozen_rank_is_named_and_leaves_no_orphan(tiny, monkeypatch, 
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(started, timeout=10)[1])
 
 
+def test_a_rank_that_hangs_in_a_step_is_named(tiny, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("""
+import sys, time
+if "tokenmill.executor.rank" in sys.orig_argv and sys.orig_argv[-2] == "1":
+    from tokenmill.worker.runner import Runner
+    def hang(self, step): time.sleep(600)
+    Runner.launch_forward = hang
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "4")
+    with pytest.raises(EngineDeadError, match=r"4 s \(VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS\). Rank 1 is stuck in hang.$"):
+        start(tiny.folder, tensor_parallel_size=2).generate([5], greedy(3))
+
+
 @pytest.mark.gpu
 def test_nccl_collectives_are_captured_and_replayed(tmp_path):
     save_quantized_experts(tmp_path, "awq")

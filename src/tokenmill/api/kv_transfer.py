@@ -12,6 +12,7 @@ import msgspec
 from tokenmill.core import checks
 from tokenmill.core.config import KvTransfer, Mooncake
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.log import logger
 from tokenmill.core.model_files import read_json
 
 _PLAIN_CONNECTORS = ("TcpConnector", "PyNcclConnector", "P2pNcclConnector", "NixlConnector")  # all get the built-in TCP
@@ -24,7 +25,7 @@ class KVTransferConfig:
     kv_role: str | None = None
     kv_ip: str = "127.0.0.1"
     kv_port: int = 14579
-    kv_buffer_size: float = 1e9
+    kv_buffer_size: float | None = None
     kv_connector_extra_config: dict[str, Any] | None = None
     # These have no effect.
     kv_rank: int | None = None
@@ -60,11 +61,16 @@ def read_kv_transfer(given: dict[str, Any]) -> KvTransfer | None:
     if config.kv_connector == "MooncakeConnector":
         address, mooncake = _read_mooncake(address, extra, produces)
     peers = [_address("peers", each) for each in checks.items("peers", extra.get("peers") or [], "host:port texts")]
+    if config.kv_role == "kv_both" and not peers:
+        logger.warning(
+            "This engine serves blocks but fetches none. To fetch, list `peers` in kv_connector_extra_config."
+        )
+    size = config.kv_buffer_size
     return KvTransfer(
         listens_at=address if produces else None,
         peers=() if config.kv_role == "kv_producer" else tuple(peers or ([] if produces else [address])),
         timeout_s=checks.number("timeout", extra.get("timeout", 10), 0, 3600, above=True),
-        buffer_bytes=int(checks.number("kv_buffer_size", config.kv_buffer_size, 0, above=True)),
+        buffer_bytes=None if size is None else int(checks.number("kv_buffer_size", size, 1, 1 << 40)),
         mooncake=mooncake,
     )
 
@@ -101,7 +107,9 @@ def _reachable(host: str) -> str:
 def prefilled_by(extra_args: Any) -> str:
     """Return the producer that a request names. It only says which of the operator's peers to ask first."""
     given = _params(extra_args)
-    return ascii(f"{given.get('remote_host')}:{given.get('remote_port')}")[1:-1][:300] if given else ""
+    return (
+        ascii(f"{given.get('remote_host')}:{given.get('remote_port')}")[1:-1][:300] if given.get("remote_host") else ""
+    )
 
 
 def hand_off(extra_args: Any, settings: KvTransfer | None) -> dict[str, Any] | None:

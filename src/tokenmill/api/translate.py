@@ -9,6 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+import psutil
+
 from tokenmill.api.args import EngineArgs
 from tokenmill.api.kv_transfer import read_kv_transfer
 from tokenmill.core import checks
@@ -103,7 +106,7 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
     dtype = _choice("dtype", args.dtype, _DTYPES)
     if _choice("lora_dtype", args.lora_dtype, _DTYPES) not in (None, dtype):
         raise ConfigError("Adapters run in the model's dtype. Leave lora_dtype out, or give dtype the same value.")
-    return EngineConfig(
+    config = EngineConfig(
         source=_source("model", args.model, args.revision, args),
         load_format=_choice("load_format", args.load_format, {name: name for name in typing.get_args(LoadFormat)}),
         hf_overrides=overrides,
@@ -126,7 +129,7 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         logprobs_mode=_choice("logprobs_mode", args.logprobs_mode, {n: n for n in typing.get_args(LogprobsMode)}),
         show_progress=bool(args.use_tqdm_on_load),
         speculation=_speculation(args),
-        swap_bytes=int(checks.number("swap_space", args.swap_space or 0, 0, 1 << 20) * (1 << 30)),
+        swap_bytes=0,
         kv_transfer=read_kv_transfer(_json_object("kv_transfer_config", args.kv_transfer_config)),
         parallelism=Parallelism(
             tensor=checks.integer("tensor_parallel_size", args.tensor_parallel_size or 1, 1, _MAX_RANKS),
@@ -141,6 +144,18 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         else 0,
         max_lora_rank=checks.integer("max_lora_rank", args.max_lora_rank or 16, 1, 1024),
     )
+    return msgspec.structs.replace(config, swap_bytes=_swap_bytes(args.swap_space, config.parallelism))
+
+
+def _swap_bytes(gibibytes: Any, layout: Parallelism) -> int:
+    """All devices' shares are kept on this machine."""
+    asked = int(checks.number("swap_space", gibibytes or 0, 0, 1 << 20) * (1 << 30))
+    most = psutil.virtual_memory().total // 2 // (layout.num_ranks * layout.data) if asked else 0
+    if asked > most:
+        logger.warning(
+            "swap_space is cut to %.1f GiB a device, which is half of this machine's memory in all.", most / 2**30
+        )
+    return min(asked, most)
 
 
 def _speculation(args: EngineArgs) -> Speculation | None:

@@ -61,7 +61,7 @@ class KvTransfer(Struct, frozen=True, kw_only=True):
     listens_at: tuple[str, int] | None  # a producer's address
     peers: tuple[tuple[str, int], ...]  # the producers that a consumer may ask
     timeout_s: float
-    buffer_bytes: int
+    buffer_bytes: int | None
     mooncake: Mooncake | None  # without it, blocks travel over the same connection as the asking
 
 

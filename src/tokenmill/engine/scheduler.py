@@ -171,8 +171,6 @@ class Scheduler:
         swapped = self.host.match(hashes[len(cached) :])
         # A request keeps its place until there is room for it, so that what is fetched for it is not evicted again.
         if self.consumer and request.may_ask_peers and len(cached) + len(swapped) < len(hashes):
-            if self.consumer.is_full:
-                return False
             request.may_ask_peers = False
             if self.consumer.take(request, hashes, cached):
                 return heapq.heappop(self._waiting) is request

@@ -57,13 +57,16 @@ class Subprocesses:
 class RayActors:
     """Ray ends the actors when the engine's process ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_replicas: bool) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         try:
             self._ray = importlib.import_module("ray")
         except ImportError:
             raise ConfigError("The ray backend needs Ray. Run `pip install ray`, on every machine.") from None
-        self._ray.init(ignore_reinit_error=True)  # the running cluster, or a new one on this machine
+        try:  # without a running cluster, Ray starts one; replicas would each start their own, on the same GPUs
+            self._ray.init(os.environ.get("RAY_ADDRESS", "auto") if has_replicas else None, ignore_reinit_error=True)
+        except ConnectionError as error:
+            raise ConfigError(f"No Ray cluster answers. Run `ray start --head` first. Ray said: {error}") from None
         self._host = os.environ.get("VLLM_HOST_IP") or self._ray.util.get_node_ip_address()
         self._store = distributed.TCPStore(self._host, 0, is_master=True, wait_for_workers=False)  # type: ignore[attr-defined]
         self.secret, self.meeting = secrets.token_hex(), f"{self._host}:{self._store.port}"

@@ -37,7 +37,7 @@ class Masks(Struct, tag=True):
 
 
 class Beat(Struct, tag=True):
-    num_launched: int
+    busy_in: str = ""  # the function that it is in, unless it waits for an order or for other ranks
 
 
 class Drafts(Struct, tag=True):
@@ -60,7 +60,7 @@ class Rank:
     """The engine listens at `address`, and knows its ranks by their `secret`."""
 
     def __init__(self, address: str, secret: str, rank: int) -> None:
-        self._rank, self._num_launched, self._lock = rank, 0, threading.Lock()
+        self._rank, self._lock = rank, threading.Lock()
         self._context = zmq.Context()
         self._orders, self._news = self._context.socket(zmq.DEALER), self._context.socket(zmq.DEALER)
         for socket, kind in ((self._orders, "orders"), (self._news, "news")):
@@ -71,6 +71,7 @@ class Rank:
     def run(self) -> None:
         """Serve until the engine ends this process."""
         configure_logging()
+        self._main_thread = threading.get_ident()
         for work in (self._beat, self._report):
             threading.Thread(target=self._reporting_death, args=(work,), daemon=True).start()
         self._reporting_death(self._serve)
@@ -79,7 +80,7 @@ class Rank:
     def _serve(self) -> None:
         from tokenmill.worker.start import start_worker  # it takes seconds, in which the beats have begun
 
-        self._orders.send(msgspec.msgpack.encode(Beat(0)))  # the engine can only answer a socket that it has heard from
+        self._orders.send(msgspec.msgpack.encode(Beat()))  # the engine can only answer a socket that it has heard from
         join = msgspec.msgpack.decode(self._orders.recv(), type=Join)
         reports = self._rank == reporter_of(join.config)
         if not reports:
@@ -91,7 +92,6 @@ class Rank:
         while True:
             order = decoder.decode(self._orders.recv(copy=False).buffer)
             if isinstance(order, Launch):
-                self._num_launched += 1
                 runner.launch_forward(step := order.step)
                 if reports and step.awaits_masks and step.drafting:
                     self._tell(Drafts(runner.read_drafts()))
@@ -103,7 +103,9 @@ class Rank:
 
     def _beat(self) -> None:
         while True:
-            self._tell(Beat(self._num_launched))
+            code = sys._current_frames()[self._main_thread].f_code
+            is_waiting = code.co_name == "_serve" or any(part in code.co_filename for part in ("distributed", "zmq"))
+            self._tell(Beat("" if is_waiting else code.co_qualname))
             time.sleep(BEAT_S)
 
     def _report(self) -> None:

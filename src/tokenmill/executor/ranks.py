@@ -17,6 +17,7 @@ from tokenmill.executor.block_parts import BlockParts
 from tokenmill.executor.launchers import Launcher, RayActors, Subprocesses
 from tokenmill.executor.rank import BEAT_S, Beat, Drafts, Finished, Join, Launch, Masks, News, reporter_of
 
+_START_LIMIT, _STEP_LIMIT = "TOKENMILL_START_TIMEOUT_SECONDS", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 _FIRST_WORD_S = 300  # for a process to start, on a busy or distant machine
 
 
@@ -28,8 +29,10 @@ class RanksExecutor:
     def __init__(self, config: EngineConfig) -> None:
         self._config, self._reporter, ranks = config, reporter_of(config), range(config.parallelism.num_ranks)
         self._silence_s = _seconds("TOKENMILL_RANK_TIMEOUT_SECONDS", 60)
-        self._step_s = _seconds("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300)
-        self._launcher: Launcher = RayActors() if config.parallelism.uses_ray else Subprocesses()
+        self._step_s = _seconds(_STEP_LIMIT, 300)
+        self._launcher: Launcher = (
+            RayActors(config.parallelism.data > 1) if config.parallelism.uses_ray else Subprocesses()
+        )
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.hwm = 0
@@ -39,11 +42,11 @@ class RanksExecutor:
         self._inbox: dict[tuple[type, int], deque[Any]] = {
             (kind, n): deque() for kind in (Ready, Drafts, Finished) for n in ranks
         }
-        self._num_launched, self._checked_at = [0] * len(ranks), 0.0
+        self._busy_in, self._checked_at = [""] * len(ranks), 0.0
         try:
             self._launcher.start(config, self._socket)
             self._deadlines = [time.monotonic() + _FIRST_WORD_S] * len(ranks)
-            infos = [self._await(Ready, rank, float("inf")).info for rank in ranks]
+            infos = [self._await(Ready, rank, _seconds(_START_LIMIT, 3600)).info for rank in ranks]
         except BaseException:
             self.close()
             raise
@@ -106,9 +109,10 @@ class RanksExecutor:
             self._socket.poll(int(BEAT_S * 1000))
             self.check()
             if not inbox and time.monotonic() > deadline:
-                slowest = [n for n, count in enumerate(self._num_launched) if count == min(self._num_launched)]
+                stuck = [f"Rank {n} is stuck in {place}." for n, place in enumerate(self._busy_in) if place]
                 raise EngineDeadError(
-                    f"A step hangs (VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS={limit_s:g}). Ranks {slowest} lag the most."
+                    f"The ranks did not finish in {limit_s:g} s ({_START_LIMIT if kind is Ready else _STEP_LIMIT}). "
+                    + (" ".join(stuck) or "All wait for a GPU or for each other: check the devices and the network.")
                 )
         return inbox.popleft()
 
@@ -121,7 +125,7 @@ class RanksExecutor:
         news = self._decoder.decode(frames[0])
         self._deadlines[rank] = time.monotonic() + self._silence_s
         if isinstance(news, Beat):
-            self._num_launched[rank] = news.num_launched
+            self._busy_in[rank] = news.busy_in
         elif not isinstance(news, Died):
             self._inbox[type(news), rank].append(news)
         elif news.bad_config:

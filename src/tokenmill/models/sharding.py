@@ -73,6 +73,12 @@ class Shard:
     def is_last(self) -> bool:
         return self.stages.rank == self.stages.size - 1
 
+    def least(self, numbers: list[int], device: torch.device) -> list[int]:
+        """Return the smallest that any rank has of each number. Their devices may differ."""
+        for group in (self.tensor, self.stages):
+            numbers = list(map(min, zip(*group.exchange(numbers, device), strict=True)))
+        return numbers
+
     def layers(self, count: int) -> range:
         """The last stage has the output layer too, so it gets none of the spare layers."""
         return range(*(-(-count * stage // self.stages.size) for stage in (self.stages.rank, self.stages.rank + 1)))

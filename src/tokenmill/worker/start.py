@@ -12,7 +12,7 @@ from tokenmill.models.identity import identify
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
 from tokenmill.worker.groups import join_ranks
-from tokenmill.worker.hardware import choose_device, choose_dtype, choose_step_limits
+from tokenmill.worker.hardware import StepLimits, choose_device, choose_dtype, choose_step_limits
 from tokenmill.worker.memory import GIB, MemoryBudget
 from tokenmill.worker.runner import Runner
 from tokenmill.worker.speculation import choose_drafter
@@ -44,7 +44,11 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Ru
     choice = choose_drafter(config, kernels, model, shard, length, budget.check_weights)
     weight_bytes, loaded = budget.settle_weights(), time.perf_counter()
 
-    limits = choose_step_limits(config, device, length, choice.max_drafts, model.is_causal)
+    limits = StepLimits(
+        *shard.least(list(choose_step_limits(config, device, length, choice.max_drafts, model.is_causal)), device)
+    )
+    if shard.least([int(dtype != name) for name in ("float32", "float16", "bfloat16")], device).count(0) > 1:
+        raise ConfigError("The ranks' devices call for different dtypes. Give one as dtype.")
     # An encoder needs a prompt's cache only while its step is in flight.
     max_slots = _MAX_SLOTS if model.is_causal else 2 * (limits.max_tokens + limits.num_rows * config.block_size)
     can_be_captured = device.type == "cuda" and all(each.can_be_captured for each in (kernels, model, choice))
@@ -55,8 +59,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Ru
         (config.kv_cache_memory_bytes or budget.cache_bytes()) // runner.block_layout.num_bytes,
         max_slots // config.block_size,
     )
-    for group in (shard.tensor, shard.stages):  # all ranks have the same blocks
-        [num_blocks] = min(group.exchange([num_blocks], device))
+    [num_blocks] = shard.least([num_blocks], device)
     length = _fit_context(config, length, max(num_blocks, 0) * config.block_size)
     runner.allocate_cache(num_blocks)
     runner.capture_graphs()

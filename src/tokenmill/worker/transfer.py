@@ -25,4 +25,12 @@ def download(tensor: Tensor) -> Tensor:
 
 def mark(device: torch.device) -> Callable[[], None]:
     """Return a function that waits until the device has got this far."""
-    return torch.cuda.current_stream().record_event().synchronize if device.type == "cuda" else lambda: None
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.current_stream().record_event()
+
+    def wait() -> None:
+        torch.cuda.set_device(device)  # a new thread is on the first GPU, and would take memory there
+        event.synchronize()
+
+    return wait

@@ -8,7 +8,7 @@ import time
 import zlib
 from dataclasses import dataclass, field
 
-from tokenmill.core.log import logger
+from tokenmill.core.log import logger, warn_once
 from tokenmill.core.messages import Stats
 from tokenmill.engine.block_pool import BlockPool
 from tokenmill.engine.peers import wire
@@ -17,6 +17,7 @@ from tokenmill.engine.plan import Plan
 from tokenmill.engine.request import Request
 
 Peer = tuple[str, int]
+_MAX_FETCHES = 64  # past this, a prompt is computed here
 _REST_S = 5  # a peer that has failed is left alone this long, so that not every request waits for it
 
 
@@ -38,16 +39,15 @@ class Consumer:
     def __init__(self, terms: wire.Terms, link: MooncakeLink | None, pool: BlockPool, stats: Stats) -> None:
         self._terms, self._link, self._pool, self._stats = terms, link, pool, stats
         self.fetches: dict[bytes, _Fetch] = {}  # by last hash
+        self._streams = threading.Semaphore(wire.NUM_STREAMS)
         self._rests_until = dict.fromkeys(terms.settings.peers, 0.0)
-
-    @property
-    def is_full(self) -> bool:
-        return len(self.fetches) >= wire.NUM_STREAMS
 
     def take(self, request: Request, hashes: list[bytes], cached: list[int]) -> bool:
         """Keep a request while its missing blocks are fetched, if any peer is up. The pool must have room for them."""
         now = time.monotonic()
-        peers = [peer for peer, until in self._rests_until.items() if until <= now]
+        peers = [peer for peer, until in self._rests_until.items() if until <= now and len(self.fetches) < _MAX_FETCHES]
+        if request.spec.prefilled_by not in ("", *(f"{host}:{port}" for host, port in self._rests_until)):
+            warn_once("A request names a KV producer that is not among `peers`, so it is not asked.")
         peers.sort(key=lambda peer: f"{peer[0]}:{peer[1]}" != request.spec.prefilled_by)
         if hashes[-1] in self.fetches:
             self.fetches[hashes[-1]].requests.append(request)
@@ -70,9 +70,12 @@ class Consumer:
                 self._pool.publish(fetch.blocks[fetch.num_filled], fetch.hashes[fetch.num_filled])
                 fetch.num_filled += 1
                 self._stats.num_blocks_received += 1
+            for each in self.fetches.values() if blocks else ():  # those that wait for a stream are nearer their turn
+                if each is fetch or each.peer is None:
+                    each.deadline = time.monotonic() + self._terms.settings.timeout_s
             is_late = blocks is None and time.monotonic() > fetch.deadline
             if is_late and fetch.peer:
-                self._give_up_on(fetch.peer, f"it took over {self._terms.settings.timeout_s:g} s")
+                self._give_up_on(fetch.peer, f"it sent nothing for {self._terms.settings.timeout_s:g} s")
             # Not in a step that writes its blocks: that step could then evict them, and would save them unwritten.
             if not blocks and (is_late or blocks == [] or all(request.finished for request in fetch.requests)):
                 fetch.is_over = True
@@ -81,19 +84,24 @@ class Consumer:
         return ready
 
     def _run(self, fetch: _Fetch, missing: list[bytes], peers: list[Peer]) -> None:
-        for peer in peers:
-            fetch.peer = peer
-            try:
-                with socket.create_connection(peer, self._terms.settings.timeout_s) as connection:
-                    while missing and not fetch.is_over and (blocks := self._ask(connection, missing)):
-                        del missing[: len(blocks)]
-                        self._deliver(fetch, blocks)
-            except OSError as error:
-                if not fetch.is_over:
-                    self._give_up_on(peer, str(error))
-            if not missing or fetch.is_over:
-                break
+        timeout_s = self._terms.settings.timeout_s / min(len(peers), 2)  # a silent peer leaves time for the next
+        with self._streams:
+            for peer in peers:
+                if missing and not fetch.is_over and self._rests_until[peer] <= time.monotonic():
+                    fetch.peer = peer
+                    self._fetch_from(peer, fetch, missing, timeout_s)
         self._deliver(fetch, [])
+
+    def _fetch_from(self, peer: Peer, fetch: _Fetch, missing: list[bytes], timeout_s: float) -> None:
+        try:
+            with socket.create_connection(peer, timeout_s) as connection:
+                while missing and not fetch.is_over and (blocks := self._ask(connection, missing)):
+                    del missing[: len(blocks)]
+                    for first in range(0, len(blocks), self._terms.write_blocks):
+                        self._deliver(fetch, blocks[first : first + self._terms.write_blocks])
+        except OSError as error:
+            if not fetch.is_over:
+                self._give_up_on(peer, str(error))
 
     def _ask(self, connection: socket.socket, missing: list[bytes]) -> list[bytes]:
         terms, hashes = self._terms, missing[: self._terms.piece_blocks]

@@ -34,7 +34,7 @@ class Producer:
 
     def plan_reads(self, pool: BlockPool, plan: Plan) -> None:
         """On the engine's thread, before anything else enters the plan."""
-        while not self._asked.empty() and len(plan.readers) < self._terms.piece_blocks:
+        while not self._asked.empty() and len(plan.readers) < wire.NUM_STREAMS * self._terms.piece_blocks:
             hashes, answer = self._asked.get()
             blocks, found = pool.match(hashes), list[bytes]()
 

@@ -11,7 +11,8 @@ from tokenmill.core.config import EngineConfig, EngineInfo
 NUM_STREAMS = 4  # transfers at once, on either side
 _VERSION = "1"
 _MAX_MESSAGE_BYTES = 1 << 20
-_MAX_PIECE_BYTES = 64 << 20  # a step moves about this much for a transfer, so that decoding goes on
+_PIECE_TOKENS = 2048  # by default: in each of its steps, a producer must hand out as much as it computes
+_WRITE_BYTES = 64 << 20  # a consumer's step takes in this much of a transfer, so that decoding goes on
 _MAX_PIECE_BLOCKS = 4096
 
 Message = TypeVar("Message")
@@ -43,8 +44,10 @@ class Terms:
         self.settings, self.layout = config.kv_transfer, info.block_layout
         self.identity = info.identity | {"block layout": str(self.layout.model_bytes), "protocol version": _VERSION}
         self.drafter = f"{config.speculation.source.name} {self.layout.drafter_bytes}" if config.speculation else ""
-        piece_bytes = min(_MAX_PIECE_BYTES, self.settings.buffer_bytes // NUM_STREAMS)
-        self.piece_blocks = min(max(piece_bytes // self.layout.num_bytes, 1), _MAX_PIECE_BLOCKS)
+        block_bytes, buffer_bytes = self.layout.num_bytes, self.settings.buffer_bytes
+        count = buffer_bytes // NUM_STREAMS // block_bytes if buffer_bytes else _PIECE_TOKENS // config.block_size
+        self.piece_blocks = min(max(count, 1), _MAX_PIECE_BLOCKS)
+        self.write_blocks = max(_WRITE_BYTES // block_bytes, 1)
 
 
 def send(connection: socket.socket, message: Struct) -> None:
