@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,10 @@ import numpy as np
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.messages import EMBEDDED
+
+# One thread hashes a large model's embeddings about as fast as a GPU computes them.
+_NUM_THREADS, _MIN_THREADED_BYTES = 4, 1 << 20
+_threads = ThreadPoolExecutor(_NUM_THREADS, "tokenmill-hash")
 
 
 def check_shape(embeds: Any, info: EngineInfo) -> Any:
@@ -38,8 +43,16 @@ def block_digests(embeds: memoryview, token_ids: list[int], block_size: int) -> 
     """Hash the embeddings that fall in each block of the prompt."""
     counts = np.add.reduceat(np.array(token_ids) == EMBEDDED, range(0, len(token_ids), block_size), dtype=np.int64)
     ends = (np.cumsum(counts) * (len(embeds) // counts.sum())).tolist()
-    spans = zip([0, *ends], ends, strict=False)
-    return [hashlib.sha256(embeds[begin:end]).digest() if end > begin else b"" for begin, end in spans]
+    blocks = [embeds[begin:end] for begin, end in zip([0, *ends], ends, strict=False)]
+    if len(embeds) < _MIN_THREADED_BYTES:
+        return _digests(blocks)
+    size = -(-len(blocks) // _NUM_THREADS)
+    shares = _threads.map(_digests, (blocks[first : first + size] for first in range(0, len(blocks), size)))
+    return [digest for share in shares for digest in share]
+
+
+def _digests(blocks: list[memoryview]) -> list[bytes]:
+    return [hashlib.sha256(block).digest() if len(block) else b"" for block in blocks]
 
 
 def _refuse(got: str, info: EngineInfo) -> InvalidRequestError:
