@@ -1,8 +1,8 @@
 import pytest
 import torch
-from support import HIDDEN_SIZE, embed, greedy, random_ids, reference_greedy, start, tokens_of
+from support import HIDDEN_SIZE, embed, greedy, random_ids, reference_greedy, save_tiny, start, tokens_of
 
-from tokenmill import SamplingParams
+from tokenmill import InvalidRequestError, SamplingParams
 
 PROMPT = random_ids(70, seed=4)
 
@@ -96,3 +96,24 @@ def test_bad_tensors_are_refused_with_the_expected_shape(tiny_llm, bad):
 def test_n_samples_of_embeddings_are_those_of_the_ids(tiny_llm, embeds):
     from_embeds, from_ids = tiny_llm.generate([{"prompt_embeds": embeds}, PROMPT], SamplingParams(n=3, seed=1))
     assert from_embeds.outputs == from_ids.outputs
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_only_values_that_are_not_finite_are_refused(tiny, dtype):
+    llm, rows = start(tiny.folder, dtype=dtype), torch.zeros(9, 64)
+    for value in (torch.inf, -torch.inf, torch.nan, -torch.nan):
+        with pytest.raises(InvalidRequestError, match="NaN, infinity"):
+            llm.generate({"prompt_embeds": rows.index_fill(1, torch.tensor(63), value)})
+    largest = torch.finfo(getattr(torch, dtype)).max
+    llm.llm_engine.add_request("finite", {"prompt_embeds": torch.tensor([[largest, -largest] * 32])}, greedy(1))
+
+
+def test_large_embeddings_share_exactly_their_common_blocks(tmp_path):
+    model = save_tiny(tmp_path, "llama", hidden_size=2048, num_hidden_layers=1, head_dim=16).model
+    llm, ids = start(tmp_path), random_ids(200, 0)
+    for prompt, num_cached in ((ids, 0), (ids[:170] + ids[:30], 160)):
+        [result] = llm.generate({"prompt_embeds": embed(model, prompt)}, greedy(3))
+        assert (result.outputs[0].token_ids, result.num_cached_tokens) == (
+            reference_greedy(model, prompt, 3),
+            num_cached,
+        )

@@ -11,6 +11,7 @@ from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.messages import EMBEDDED
 
+_MAX_SERIAL_ELEMENTS = 32767
 # One thread hashes a large model's embeddings about as fast as a GPU computes them.
 _NUM_THREADS, _MIN_THREADED_BYTES = 4, 1 << 20
 _threads = ThreadPoolExecutor(_NUM_THREADS, "tokenmill-hash")
@@ -33,10 +34,20 @@ def to_bytes(embeds: Any, info: EngineInfo) -> memoryview:
     """Copy the rows to the host in the model's dtype. The caller may then do as it likes with its tensor."""
     import torch
 
-    rows = torch.empty(embeds.shape, dtype=getattr(torch, info.dtype), device="cpu").copy_(embeds)
-    if not all(bound.isfinite() for bound in rows.aminmax()):
+    rows = torch.empty(embeds.shape, dtype=getattr(torch, info.dtype), device="cpu")
+    # torch spreads larger operations over every core, and waits for milliseconds when the engine has one of them.
+    size = max(_MAX_SERIAL_ELEMENTS // embeds.shape[1], 1) if embeds.is_cpu else len(embeds)
+    for target, source in zip(rows.split(size), embeds.split(size), strict=True):
+        target.copy_(source)
+    # Read as integers, infinity and NaN are the largest floats of each sign.
+    data, infinities = (each.view(torch.uint8).numpy() for each in (rows, rows.new_tensor([torch.inf, -torch.inf])))
+    signed, unsigned = f"i{rows.itemsize}", f"u{rows.itemsize}"
+    if (
+        data.view(signed).max() >= infinities.view(signed)[0]
+        or data.view(unsigned).max() >= infinities.view(unsigned)[1]
+    ):
         raise _refuse(f"NaN, infinity or values too large for {info.dtype}", info)
-    return rows.view(torch.uint8).numpy().reshape(-1).data
+    return data.reshape(-1).data
 
 
 def block_digests(embeds: memoryview, token_ids: list[int], block_size: int) -> list[bytes]:

@@ -40,7 +40,7 @@ class AttentionWork:
         return num_tokens * self.group // self.tile_queries + min(num_items, num_tokens // 2)
 
     def max_shared(self, num_items: int) -> int:
-        return max(num_items // self._sharers_per_tile + num_items // MIN_SHARERS, self.num_shares // 2)
+        return max(num_items // self._sharers_per_tile + num_items // MIN_SHARERS, self.num_shares * 2 // 3)
 
     @property
     def _sharers_per_tile(self) -> int:
@@ -59,7 +59,9 @@ class AttentionWork:
                 (rows[items[0]], first + n, min(size, len(items) - n), length) for n in range(0, len(items), size)
             ]
             first += len(items)
-        num_splits = max(min(self.num_shares // 2 // len(tiles), max_shared_parts(len(rows)) // len(sharers), 32), 1)
+        num_splits = max(
+            min(self.num_shares * 2 // 3 // len(tiles), max_shared_parts(len(rows)) // len(sharers), 32), 1
+        )
         by_item[sharers, 1], by_item[sharers, 2] = np.arange(len(sharers)) * num_splits, num_splits
         pieces = np.zeros((len(tiles), num_splits, PIECE_WIDTH), np.int32)
         pieces[..., [0, 1, 2, 6]], pieces[..., 4], pieces[..., 5] = (

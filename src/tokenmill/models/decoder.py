@@ -83,7 +83,7 @@ class Decoder:
         return features.flatten(1)
 
     def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
-        embeds = self._embedding_site.add_to_embeddings(token_ids, self.embeddings.index_select(0, token_ids))
+        embeds = self._embedding_site.add_to_embeddings(token_ids, self.embeddings[token_ids])
         return embeds.mul_(self._embedding_scale) if self._embedding_scale else embeds
 
     def __call__(self, embeds: Tensor, caches: list[Tensor], batch: Batch) -> Tensor:

@@ -100,7 +100,7 @@ class Sampler:
 
     def _project(self, tokens: Tensor, has_loras: bool, out: Tensor) -> Tensor:
         with self._loras.applied(self._loras.token_slots.index_select(0, tokens) if has_loras else None):
-            return self._model.head(self._hidden.index_select(0, tokens), out)
+            return self._model.head(self._hidden[tokens], out)
 
     def _mask(self, masks: dict[int, bytes]) -> None:
         words = np.stack([np.frombuffer(mask, np.int32) for mask in masks.values()])

@@ -17,7 +17,7 @@ from tokenmill.kernels.gpu.fp8 import for_kernel, widen
 _PIECE_WIDTH = tl.constexpr(PIECE_WIDTH)
 _MERGE_TILE = tl.constexpr(16)
 _WEIGHT_WIDTH = tl.constexpr(16)  # one number, padded so that Triton knows the results to be aligned
-_DECODE_PROGRAMS_PER_MULTIPROCESSOR = 4
+_DECODE_PROGRAMS_PER_MULTIPROCESSOR = 3
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _has_room(card: Card, dtype: torch.dtype) -> bool:
 
 def attention_work(num_heads: int, cache: Tensor, dtype: torch.dtype, max_short: int = 1) -> AttentionWork:
     card, group = card_of(cache.device), _group(num_heads, cache)
-    programs_each = _DECODE_PROGRAMS_PER_MULTIPROCESSOR // (2 if cache.shape[1] == 1 else 1)
+    programs_each = 2 if cache.shape[1] == 1 else _DECODE_PROGRAMS_PER_MULTIPROCESSOR
     num_shares = triton.cdiv(card.num_multiprocessors * programs_each, num_heads // group)
     piece_tokens = min(max_short, max(1, (16 if cache.shape[3] > 256 else 32) // group))
     return AttentionWork(group, _prefill_tiles(card, cache, dtype).queries, num_shares, max_short, piece_tokens)
