@@ -28,7 +28,19 @@ def on_loopback_only(test):
         if sys.platform != "linux" or subprocess.run(["unshare", "-rn", "true"]).returncode:
             pytest.skip("needs `unshare -rn`")
         node = f"{test.__code__.co_filename}::{test.__name__}"
-        command = ["unshare", "-rn", sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", node]
+        command = [
+            "unshare",
+            "-rn",
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-n0",
+            "-p",
+            "no:cacheprovider",
+            "--tb=short",
+            node,
+        ]
         env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         run = subprocess.run(command, env=env | {_INSIDE: "1", "HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
         assert "1 passed" in run.stdout, run.stdout[-9000:] + run.stderr[-2000:]
