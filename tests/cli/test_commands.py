@@ -61,6 +61,14 @@ def test_bench_counts_the_tokens_it_asked_for(tiny, tmp_path):
     assert figures["total_tokens_per_s"] / figures["requests_per_s"] == pytest.approx(40, rel=0.01)
 
 
+def test_bench_traces_the_engines_thread(tiny, tmp_path):
+    command = ["bench", "latency", str(tiny.folder), *ENGINE[:3], "--input-len", "9", "--output-len", "3", "--profile"]
+    assert main([*command, f"{tmp_path}/trace.json"]) == 0
+    names = {event.get("name", "") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    assert any("attention" in name or name == "_attend" for name in names)
+    assert main([*command, f"{tmp_path}/missing/trace.json"]) == 1
+
+
 def test_mistakes_get_one_line(capsys):
     assert main(["generate", "/no/such/model", "Hi"]) == 1
     assert capsys.readouterr().err.startswith("tokenmill: error: There is no folder '/no/such/model'.")

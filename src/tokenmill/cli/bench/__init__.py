@@ -38,6 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=0, metavar="T", help="(default: 0)")
     add("--num-iters", type=int, metavar="N", help="offline: timed runs, after one that warms up (default: 3)")
     add("--output-json", type=Path, metavar="FILE", help="also write the figures here")
+    add(
+        "--profile", type=Path, nargs="?", const=Path("trace.json"), metavar="FILE",
+        help="offline: trace one more run, for ui.perfetto.dev (default: trace.json)",
+    )  # fmt: skip
     # vLLM's commands pass these to ask for what always happens here.
     add("--dataset-name", choices=["random"], help=argparse.SUPPRESS)
     add("--ignore-eos", action="store_true", help=argparse.SUPPRESS)
@@ -68,7 +72,10 @@ def run(args: argparse.Namespace) -> None:
 
     from tokenmill.cli.bench import serving  # aiohttp would slow the start of every command
 
-    defaults = {field.name: field.default for field in dataclasses.fields(EngineArgs)} | {"num_iters": None}
+    defaults = {field.name: field.default for field in dataclasses.fields(EngineArgs)} | {
+        "num_iters": None,
+        "profile": None,
+    }
     _refuse(args, (name for name in defaults if name not in _CLIENT_FLAGS and getattr(args, name) != defaults[name]))
     figures = serving.measure(args, workload)
     _report(figures, args.output_json)

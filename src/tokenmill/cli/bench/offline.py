@@ -4,19 +4,26 @@ import argparse
 import random
 import statistics
 import time
+from pathlib import Path
 from typing import Any
 
 from tokenmill.api.llm import LLM
 from tokenmill.cli import shared
 from tokenmill.cli.bench.workload import Workload
 from tokenmill.core import checks
-from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.sampling_params import SamplingParams
 
 
 def measure(args: argparse.Namespace, workload: Workload) -> dict[str, Any]:
     num_iters = checks.integer("--num-iters", 3 if args.num_iters is None else args.num_iters, 1)
     args.skip_tokenizer_init, args.seed = True, args.seed or 0
+    if args.profile:
+        if args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size > 1:
+            raise ConfigError("--profile sees only this process, so it needs all parallel sizes to be 1.")
+        if not args.profile.parent.is_dir() or args.profile.is_dir():
+            raise ConfigError(f"--profile must name a file in a folder that exists, not {args.profile}.")
+        args.engine_in_process = True
     began = time.perf_counter()
     llm = shared.start_llm(args)
     info, start_s = llm.frontend.info, time.perf_counter() - began
@@ -25,8 +32,19 @@ def measure(args: argparse.Namespace, workload: Workload) -> dict[str, Any]:
 
     tokens = random.Random(args.seed)
     runs = [_timed_run(llm, workload, tokens) for _ in range(num_iters + 1)][1:]
+    if args.profile:
+        _trace(llm, workload, tokens, args.profile)
     figures: dict[str, Any] = {"device": info.device_name, "dtype": info.dtype, "start_s": round(start_s, 1)}
     return figures | {name: round(statistics.median(run[name] for run in runs), 3) for name in runs[0]}
+
+
+def _trace(llm: LLM, workload: Workload, tokens: random.Random, path: Path) -> None:
+    import torch
+
+    every_thread = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+    with torch.profiler.profile(experimental_config=every_thread, acc_events=True) as profile:
+        _timed_run(llm, workload, tokens)
+    profile.export_chrome_trace(str(path))
 
 
 def _timed_run(llm: LLM, workload: Workload, tokens: random.Random) -> dict[str, float]:
