@@ -26,6 +26,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(autouse=True)
+def _no_step_fails(request, caplog):
+    """The engine recomputes after a failed step, so right results alone would hide the fault."""
+    yield
+    if not request.node.get_closest_marker("fails_steps"):
+        assert [each.exc_text for each in caplog.get_records("call") if each.message.startswith("A step with")] == []
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A seeded two-layer Llama without a tokenizer."""

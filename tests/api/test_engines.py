@@ -85,6 +85,7 @@ def test_priorities_decide_who_runs_first(tiny):
     assert sorted(range(4), key=lambda index: results[index].metrics.first_token_time) == [1, 3, 0, 2]
 
 
+@pytest.mark.fails_steps
 def test_a_step_that_raises_fails_only_its_cause(tiny, tiny_llm, monkeypatch):
     prompts, launch = [random_ids(20, seed) for seed in range(6)], Runner.launch_forward
 

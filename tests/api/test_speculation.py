@@ -15,13 +15,17 @@ from support import (
     random_ids,
     reference_greedy,
     reference_logits,
+    save_lora,
     save_tiny,
     start,
     tokens_of,
 )
 from transformers import AutoTokenizer
 
-from tokenmill import ConfigError, SamplingParams, StructuredOutputsParams
+from tokenmill import ConfigError, LoRARequest, SamplingParams, StructuredOutputsParams
+from tokenmill.kernels.interface import Kernels
+from tokenmill.worker import start as worker_start
+from tokenmill.worker.graphs import Graphs
 from tokenmill.worker.runner import Runner
 
 METHODS = ["ngram", "draft_model", "eagle3", "mtp"]
@@ -87,11 +91,18 @@ def logprobs_of(results):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_drafts_change_nothing_in_a_batch_that_mixes_every_option(setups, method):
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_drafts_change_nothing_in_a_batch_that_mixes_every_option(setups, method, tmp_path):
     folder, model, config = setups[method]
+    save_lora(tmp_path, model, target_modules=["o_proj", "lm_head"])
+    loras = [LoRARequest("a", 1, tmp_path), None, None] * 6
     options = {"skip_tokenizer_init": False, "max_model_len": 100, "max_num_batched_tokens": 40, "max_num_seqs": 8}
+    options["enable_lora"] = True
     llm = start_drafting(folder, config, num_gpu_blocks_override=60, block_size=4, **options)
-    got, expected = (each.generate(*mixed_batch(model), use_tqdm=False) for each in (llm, start(folder, **options)))
+    got, expected = (
+        each.generate(*mixed_batch(model), lora_request=loras, use_tqdm=False)
+        for each in (llm, start(folder, **options))
+    )
     assert summary(got) == summary(expected)
     torch.testing.assert_close(logprobs_of(got), logprobs_of(expected), atol=1e-3, rtol=0)
     assert {"stop", "length"} == {reason for _, _, reason, _ in summary(got)}
@@ -208,6 +219,31 @@ def test_what_cannot_draft_is_named(tiny, setups, caplog):
     ]:
         with pytest.raises(ConfigError, match=message):
             start(tiny.folder, speculative_config=config)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_batch_size_pads_to_a_shape_that_gets_a_graph(setups, method, monkeypatch):
+    """The host's side of a GPU run: Triton's plans for attention, and the graphs' shapes, with the twins to compute."""
+    triton_kernels, captured, missed = pytest.importorskip("tokenmill.kernels.gpu.interface").TritonKernels(), set(), []
+
+    def run(graphs, stage, shape):
+        missed.extend({(stage.__name__, shape)} - captured)
+        stage(shape)
+
+    monkeypatch.setattr(Kernels, "attention_work", staticmethod(triton_kernels.attention_work))
+    monkeypatch.setattr(worker_start, "Runner", lambda *parts: Runner(*parts[:-1], uses_graphs=True))
+    monkeypatch.setattr(Graphs, "capture", lambda _, runs: captured.update((s.__name__, shape) for s, shape in runs))
+    monkeypatch.setattr(Graphs, "run", run)
+    folder, model, config = setups[method]
+    llm = start_drafting(folder, config, count=4, max_num_seqs=1400, max_num_batched_tokens=4096, device="cpu")
+    prompts, banned = [random_ids(1 + 3 * seed, seed) for seed in range(7)], [*range(3), *range(7, 300)]
+    expected = [reference_greedy(model, prompt, 3, suppress_tokens=banned) for prompt in prompts]
+    for size in [*range(1, 71), 260, 1025]:
+        assert not missed or size > 260
+        results = llm.generate([prompts[n % 7] for n in range(size)], greedy(3, allowed_token_ids=FEW), use_tqdm=False)
+        assert tokens_of(results) == [expected[n % 7] for n in range(size)]
+    assert missed, "the last sizes are past the largest graph"
+    assert acceptance(llm) > 0
 
 
 @pytest.mark.gpu

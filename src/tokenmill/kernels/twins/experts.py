@@ -13,7 +13,7 @@ from tokenmill.kernels.weights import Weight
 def route(
     logits: Tensor,  # [num_tokens, num_experts], float32
     bias: Tensor | None,  # [num_experts]; it sways the choice, but not the weights
-    slots: Tensor,  # [num_tokens]; they tell which tokens are padding
+    slots: Tensor,  # they tell which tokens are padding; a trimmed step has more of them than rows of logits
     routing: Routing,
     held: range,  # the experts of this rank, which the result numbers from 0
 ) -> Assignment:
@@ -28,7 +28,7 @@ def route(
     weights = scores.gather(1, experts)
     if routing.normalises:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
-    is_idle = (slots[:, None] == NO_SLOT) | (experts < held.start) | (experts >= held.stop)
+    is_idle = (slots[: len(logits), None] == NO_SLOT) | (experts < held.start) | (experts >= held.stop)
     return Assignment(len(held), (experts.int() - held.start).masked_fill_(is_idle, NO_EXPERT), weights * routing.scale)
 
 
