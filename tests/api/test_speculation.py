@@ -221,7 +221,7 @@ def test_what_cannot_draft_is_named(tiny, setups, caplog):
             start(tiny.folder, speculative_config=config)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["ngram", "eagle3"])
 def test_every_batch_size_pads_to_a_shape_that_gets_a_graph(setups, method, monkeypatch):
     """The host's side of a GPU run: Triton's plans for attention, and the graphs' shapes, with the twins to compute."""
     triton_kernels, captured, missed = pytest.importorskip("tokenmill.kernels.gpu.interface").TritonKernels(), set(), []

@@ -9,7 +9,8 @@ import pytest
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 163), (86, 99), (89, 99), (90, 227)])
+# Each takes two minutes. sm_86 is left out: it has the instructions of sm_80, and the shared memory of sm_89.
+@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 163), (89, 99), (90, 227)])
 def test_every_kernel_compiles_within_the_cards_shared_memory(capability, shared_kib):
     path = os.pathsep.join([str(HERE.parent), *sys.path])
     env = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}

@@ -59,6 +59,8 @@ class RayActors:
 
     def __init__(self, has_replicas: bool) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        # Under `uv run`, Ray would upload the working directory, and install its project again for each rank.
+        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
         try:
             self._ray = importlib.import_module("ray")
         except ImportError:
