@@ -33,9 +33,8 @@ class Adapters:
     def __init__(self, config: FrontendConfig, info: EngineInfo) -> None:
         self._config, self._info = config, info
         self._lock, self._reading = threading.Lock(), threading.Lock()
-        self.named: dict[
-            str, tuple[AdapterRequest, Adapter]
-        ] = {}  # they stay as they were read, whatever their files do
+        # They stay as they were read, whatever their files do.
+        self.named: dict[str, tuple[AdapterRequest, Adapter]] = {}
         self._folders: dict[str, Path] = {}  # of those on the Hub
         self._recent: OrderedDict[Adapter, None] = OrderedDict()
         self._by_files: weakref.WeakValueDictionary[object, Adapter] = weakref.WeakValueDictionary()

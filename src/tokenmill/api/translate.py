@@ -150,7 +150,7 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
 def _swap_bytes(gibibytes: Any, layout: Parallelism) -> int:
     """All devices' shares are kept on this machine."""
     asked = int(checks.number("swap_space", gibibytes or 0, 0, 1 << 20) * (1 << 30))
-    most = psutil.virtual_memory().total // 2 // (layout.num_ranks * layout.data) if asked else 0
+    most = psutil.virtual_memory().total // 2 // layout.num_workers if asked else 0
     if asked > most:
         logger.warning(
             "swap_space is cut to %.1f GiB a device, which is half of this machine's memory in all.", most / 2**30

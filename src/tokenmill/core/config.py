@@ -49,6 +49,11 @@ class Parallelism(Struct, frozen=True, kw_only=True):
     def num_ranks(self) -> int:
         return self.tensor * self.pipeline
 
+    @property
+    def num_workers(self) -> int:
+        """Of all replicas together."""
+        return self.num_ranks * self.data
+
 
 class Mooncake(Struct, frozen=True, kw_only=True):
     host: str  # by which peers reach this machine

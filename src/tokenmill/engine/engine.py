@@ -224,11 +224,10 @@ class Engine:
     def _retry_or_fail(self, request: Request) -> None:
         # NaN at one position spoils its whole chunk, so it may have come with a prefix that another request computed.
         self.scheduler.pool.forget(request.blocks)
-        if request.num_cached_tokens and not request.distrusts_cache:
-            self.scheduler.host.forget_all()
         if request.distrusts_cache or not request.num_cached_tokens:
             self._finish(request, _NO_TOKEN_MESSAGE, request.spec.can_rule_out_everything())
         else:
+            self.scheduler.host.forget_all()
             self.scheduler.finish(request)
             self._requests[request.spec.id] = request.second_try()
             self.scheduler.add(self._requests[request.spec.id])

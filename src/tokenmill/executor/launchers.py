@@ -38,7 +38,7 @@ class Subprocesses:
     def start(self, config: EngineConfig, socket: zmq.Socket[bytes]) -> None:
         socket.bind(f"ipc://{self._folder}/engine")
         layout = config.parallelism
-        threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // (2 * layout.num_ranks * layout.data), 1))}
+        threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // (2 * layout.num_workers), 1))}
         for rank in range(layout.num_ranks):
             self._processes.append(start_child("tokenmill.executor.rank", self._folder, str(rank), env=threads))
 

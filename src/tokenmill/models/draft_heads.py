@@ -33,12 +33,11 @@ class DraftHead(abc.ABC):
     def __init__(
         self, kernels: Kernels, loader: Loader, spec: DecoderSpec, target: Decoder, layer: Layer, names: Names
     ) -> None:
-        self._layer, self._target, self.slot_shape = layer, target, layer.attention.slot_shape
+        self._layer, self.slot_shape = layer, layer.attention.slot_shape
         self.hidden_size, self.vocab_size = spec.hidden_size, spec.vocab_size
         self.num_heads = len(loader.shard.share(spec.num_heads))
-        self.taps: list[
-            int
-        ] = []  # the target's layers whose inputs `fuse` takes; without any, it takes the last states
+        # The target's layers whose inputs `fuse` takes; without any, it takes the last states.
+        self.taps: list[int] = []
         self.target_ids: Tensor | None = None  # of its logits, if it has a vocabulary of its own
         self._norm = Norm(kernels, loader, names.norm, spec)
         self.embed: Callable[[Tensor], Tensor] = target.embed

@@ -25,11 +25,11 @@ def choose_device(config: EngineConfig, rank: int = 0) -> torch.device:
         return torch.device("cpu")
     if torch.cuda.is_available():
         layout, count = config.parallelism, torch.cuda.device_count()
-        if layout.num_ranks * layout.data == 1 or layout.uses_ray:  # Ray shows each rank one GPU
+        if layout.num_workers == 1 or layout.uses_ray:  # Ray shows each rank one GPU
             return torch.device("cuda", torch.cuda.current_device())
-        if layout.num_ranks * layout.data > count and not is_set(SHARE_GPUS):
+        if layout.num_workers > count and not is_set(SHARE_GPUS):
             raise ConfigError(
-                f"The parallel sizes multiply to {layout.num_ranks * layout.data} GPUs, but torch finds {count}. Lower "
+                f"The parallel sizes multiply to {layout.num_workers} GPUs, but torch finds {count}. Lower "
                 "them, check CUDA_VISIBLE_DEVICES, or use distributed_executor_backend='ray' for several machines."
             )
         torch.cuda.set_device(index := (layout.replica * layout.num_ranks + rank) % count)

@@ -37,7 +37,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Ru
     began = time.perf_counter()
     blueprint = read_blueprint(config, shard)
     dtype = choose_dtype(config.dtype, blueprint.stored_dtype, device)
-    budget = MemoryBudget(device, config.gpu_memory_utilization, config.parallelism.num_ranks * config.parallelism.data)
+    budget = MemoryBudget(device, config.gpu_memory_utilization, config.parallelism.num_workers)
     kernels = choose_kernels(device)
     model = blueprint.build(kernels, device, getattr(torch, dtype), budget.check_weights)
     length = blueprint.max_model_len
