@@ -110,8 +110,12 @@ def save_quantized(folder, name, model_type="qwen2", changes=()):
 
 
 def save_quantized_experts(folder, name, **changes):
-    """Likewise, for DeepSeek. transformers stores experts apart, but fuses them in memory, so it reads a file too."""
     save_tiny(folder, "deepseek_v3", **DEEPSEEK | {"qk_nope_head_dim": 16} | changes)
+    return quantize_saved(folder, name)
+
+
+def quantize_saved(folder, name):
+    """Likewise, in place. transformers stores experts apart, but fuses them in memory, so it reads a file too."""
     (settings, quantize), path = FORMATS[name], folder / "model.safetensors"
     dense, tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}, {}
     for key, tensor in dense.items():

@@ -1,0 +1,70 @@
+"""The features, the engines that cover their pairs, and the pairs that are left out."""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+DRAFTERS = ("ngram", "draft model", "EAGLE-3", "MTP")
+OPTIONS = ("embeddings", "LoRA", "prompt adapter", "grammar", "penalties", "logprobs", "n", "beam search")
+EVENTS = ("chunking", "prefix hits", "preemption", "host tier", "disaggregation")
+BUILDS = ("quantized weights", "FP8 cache", "experts", "latent attention", "TP", "PP")
+FEATURES = OPTIONS + EVENTS + DRAFTERS + BUILDS
+
+
+def pairs(features):
+    return set(map(frozenset, combinations(features, 2)))
+
+
+# Which pairs, and why.
+EXCEPTIONS = [
+    ("Two drafters", pairs(DRAFTERS), "An engine has one."),
+    (
+        "A drafter and beam search",
+        {frozenset((drafter, "beam search")) for drafter in DRAFTERS},
+        "Beams advance one token a round, so they get no drafts. Other requests in the same steps do.",
+    ),
+]
+EXCEPTED = set().union(*(excepted for _, excepted, _ in EXCEPTIONS))
+
+
+@dataclass(frozen=True)
+class Case:
+    """One engine. Every case runs all the options, and meets all the events."""
+
+    drafter: str
+    family: str
+    weights: str | None = None
+    has_fp8_cache: bool = False
+    is_split: bool = False  # over two stages of two ranks
+
+    @property
+    def builds(self):
+        has = {
+            "quantized weights": self.weights,
+            "FP8 cache": self.has_fp8_cache,
+            "experts": self.family != "llama",
+            "latent attention": self.family == "deepseek_v3",
+            "TP": self.is_split,
+            "PP": self.is_split,
+        }
+        return {feature for feature in BUILDS if has[feature]}
+
+    @property
+    def pairs(self):
+        return pairs({*OPTIONS, *EVENTS, self.drafter, *self.builds}) - EXCEPTED
+
+    def __str__(self):
+        parts = self.drafter, self.family, self.weights, self.has_fp8_cache and "fp8_cache", self.is_split and "split"
+        return "-".join(filter(None, parts)).replace(" ", "_")
+
+
+# Each drafter runs once on a single rank, because ranks that share a GPU have no graphs.
+CASES = [
+    Case("ngram", "qwen3_moe", "w4a16"),
+    Case("draft model", "llama", "fp8-channel", has_fp8_cache=True),
+    Case("EAGLE-3", "deepseek_v3", "gptq", has_fp8_cache=True),
+    Case("MTP", "deepseek_v3", has_fp8_cache=True),
+    Case("ngram", "deepseek_v3", has_fp8_cache=True, is_split=True),
+    Case("draft model", "deepseek_v3", is_split=True),
+    Case("EAGLE-3", "llama", is_split=True),
+    Case("MTP", "deepseek_v3", "awq", is_split=True),
+]

@@ -1,0 +1,75 @@
+"""A case's files: its model, tokenizer, drafter and adapters, each with transformers' or peft's reading of it."""
+
+import string
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from draft_heads import Eagle3, Mtp
+from models.test_formats import quantize_saved
+from support import DEEPSEEK, save_lora, save_soft_prompt, save_tiny
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+_SPECIAL = ["<unk>", "<s>", "</s>"]
+LETTERS = {letter: token for token, letter in enumerate(string.ascii_lowercase, len(_SPECIAL))}
+# Widths are whole quantization groups on each of two ranks.
+_FAMILIES = {
+    "llama": {"intermediate_size": 128},
+    "qwen3_moe": {"head_dim": 16, "moe_intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 2},
+    "deepseek_v3": DEEPSEEK | {"intermediate_size": 128, "moe_intermediate_size": 64, "qk_nope_head_dim": 16},
+}
+# One value that rounds the other way in an FP8 cache could change a token's experts, and then no tolerance would hold.
+_EVERY_EXPERT = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    model: torch.nn.Module
+    speculative_config: dict
+    loras: dict[Path, torch.nn.Module]
+    soft_prompt_folder: Path
+    soft_prompt: torch.Tensor  # [num_virtual_tokens, hidden_size]
+
+
+def save_case(folder, case):
+    model = _save_model(folder, case)
+    _save_tokenizer(folder)
+    inputs = ["q_b_proj", "kv_a_proj_with_mqa"] if "latent attention" in case.builds else ["q_proj", "v_proj"]
+    targets = {folder / "inner": [*inputs, "o_proj"], folder / "outer": ["embed_tokens", "o_proj", "lm_head"]}
+    loras = {
+        path: save_lora(path, model, seed, target_modules=modules).get_base_model()
+        for seed, (path, modules) in enumerate(targets.items())
+    }
+    soft_prompt = save_soft_prompt(folder / "soft", model).get_prompt(1)[0].detach()
+    drafting = _save_drafter(folder / "drafter", case, model) | {"num_speculative_tokens": 2, "adaptive": False}
+    return Checkpoint(folder, model, drafting, loras, folder / "soft", soft_prompt)
+
+
+def _save_model(folder, case):
+    changes = _FAMILIES[case.family] | (_EVERY_EXPERT if {"experts", "FP8 cache"} <= case.builds else {})
+    if case.drafter == "MTP":
+        model = Mtp(folder, **changes).target
+    else:  # EAGLE-3 reads three layers
+        model = save_tiny(folder, case.family, **changes, num_hidden_layers=3 if case.drafter == "EAGLE-3" else 2).model
+    return quantize_saved(folder, case.weights) if case.weights else model
+
+
+def _save_drafter(folder, case, model):
+    if case.drafter == "EAGLE-3":
+        Eagle3(folder, model)
+    elif case.drafter == "draft model":
+        save_tiny(folder, "qwen2", num_hidden_layers=1)
+    else:
+        return {"method": case.drafter.lower()}
+    return {"model": str(folder)}
+
+
+def _save_tokenizer(folder):
+    """One token for each byte, so that a grammar's masks are plain to see."""
+    pieces = [*_SPECIAL, *LETTERS, *sorted(set(pre_tokenizers.ByteLevel.alphabet()) - set(LETTERS))]
+    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = dict(zip(("unk_token", "bos_token", "eos_token"), _SPECIAL, strict=True))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)

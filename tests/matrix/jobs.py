@@ -1,0 +1,110 @@
+"""The requests that every case runs."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from matrix.cases import OPTIONS
+from matrix.checkpoints import LETTERS
+from support import EOS, HIDDEN_SIZE, VOCAB_SIZE, random_ids
+
+from tokenmill import LoRARequest, PromptAdapterRequest, SamplingParams, StructuredOutputsParams
+
+STEP_TOKENS = 48
+# A prompt has a part that all share, a part that it keeps from wave to wave, and a tail that is too long for one step.
+NUM_COMMON, NUM_KEPT, _NUM_IN_TAIL = 9, 21, STEP_TOKENS + 2
+# The letters that the grammar allows in each place. Then the text must end.
+_PLACES, _BEAM_PLACES = ["abc", "cde", "af"] * 4, ["abc", "cde", "af", "bdf"]
+_FEW = [LETTERS[letter] for letter in "abcde"]  # among so few, even a drafter of random weights is often right
+_PENALTIES = {"repetition_penalty": 1.6, "frequency_penalty": 0.7, "presence_penalty": 0.9}
+# No token's embedding is among these, so only the caller's tensor can give the right result.
+_VECTORS = torch.randn(VOCAB_SIZE, HIDDEN_SIZE, generator=torch.Generator().manual_seed(0)) * 0.2
+
+# A column for each of OPTIONS. Any two meet at least twice, and each comes with and without each other.
+_MIXES = [
+    "........",
+    "xxxxxxx.",
+    "xx...x..",
+    ".xx.x...",
+    "x.xx....",
+    "...xxx..",
+    "x...x.x.",
+    "..x..xx.",
+    "xxx..xxx",
+    ".x.xx.xx",
+    "x.xxxx.x",
+]
+
+
+@dataclass(frozen=True)
+class Job:
+    options: frozenset[str]
+    ids: list[int]  # with embeddings, they pick the vectors
+    lora: Path
+    seed: int
+    scores_prompt: bool  # such a request can take nothing from a cache
+    is_interrupted: bool
+
+    def without(self, option):
+        return replace(self, options=self.options - {option}, scores_prompt=False)
+
+    def primer(self, num_tokens):
+        """Return a job that only leaves the start of this one's prompt in the cache."""
+        kept = self.options & {"embeddings", "LoRA", "prompt adapter"} | {"primer"}
+        return replace(self, options=kept, ids=self.ids[:num_tokens], is_interrupted=False)
+
+    @property
+    def embeds(self):
+        return _VECTORS[self.ids] if "embeddings" in self.options else None
+
+    @property
+    def places(self):
+        return (_BEAM_PLACES if "beam search" in self.options else _PLACES) if "grammar" in self.options else None
+
+    def allowed_after(self, output):
+        if self.places:
+            return [LETTERS[each] for each in self.places[len(output)]] if len(output) < len(self.places) else [EOS]
+        return range(VOCAB_SIZE) if "beam search" in self.options else _FEW
+
+    @functools.cached_property
+    def params(self):
+        has, settings = (
+            self.options.__contains__,
+            {"temperature": 0, "max_tokens": 1 if "primer" in self.options else 14},
+        )
+        if has("beam search"):
+            settings |= {"use_beam_search": True, "best_of": 3, "n": 2 if has("n") else 1, "max_tokens": 5}
+        elif has("n"):
+            settings |= {"n": 2, "temperature": 1.5, "seed": self.seed}
+        if self.places:
+            regex = "".join(f"[{letters}]" for letters in self.places)
+            settings["structured_outputs"] = StructuredOutputsParams(regex=regex)
+        else:
+            settings |= {"ignore_eos": True, "allowed_token_ids": None if has("beam search") else _FEW}
+        if has("logprobs"):
+            settings |= {"logprobs": 2, "prompt_logprobs": 1 if self.scores_prompt else None}
+        return SamplingParams(**settings, **_PENALTIES if has("penalties") else {})
+
+    def prepare(self, frontend, request_id, checkpoint):
+        lora = LoRARequest(self.lora.name, 1, self.lora)
+        soft_prompt = PromptAdapterRequest("soft", 1, checkpoint.soft_prompt_folder)
+        return frontend.prepare(
+            request_id,
+            self.ids if self.embeds is None else {"prompt_embeds": self.embeds},
+            self.params,
+            lora_request=lora if "LoRA" in self.options else None,
+            prompt_adapter_request=soft_prompt if "prompt adapter" in self.options else None,
+        )
+
+
+def make_wave(checkpoint, number, is_cold=False):
+    """Return a job for each mix of options. Half are to be preempted, and in the next wave the other half."""
+    jobs, loras = [], list(checkpoint.loras)
+    for index, mix in enumerate(_MIXES):
+        seed = 100 * (1 + number) + index
+        start = random_ids(NUM_COMMON, 99) + random_ids(NUM_KEPT - NUM_COMMON, index)
+        ids = (random_ids(NUM_KEPT, seed + 1000) if is_cold else start) + random_ids(_NUM_IN_TAIL + index % 4, seed)
+        options = frozenset(option for option, mark in zip(OPTIONS, mix, strict=True) if mark == "x")
+        jobs.append(Job(options, ids, loras[index % len(loras)], seed, is_cold, (index + number) % 2 == 0))
+    return jobs

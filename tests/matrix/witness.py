@@ -1,0 +1,78 @@
+"""Notes what the steps really did for each request, and preempts those that are meant to be."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from tokenmill.api import frontend
+from tokenmill.api.translate import translate
+from tokenmill.core.step import CONTINUE
+from tokenmill.engine.scheduler import Scheduler
+
+
+class Witness:
+    def __init__(self, monkeypatch, drafter):
+        """It watches the engine of this process that fetches from a peer."""
+        self.events = defaultdict(set)  # by sequence id; a beam's are those of its search's first
+        self.to_interrupt = set()
+        self.num_steps = 0
+        self._drafter = drafter
+        self._admitted, self._interrupted = set(), set()
+        self._received_hashes, self._unclaimed_blocks = set(), set()
+        plan = Scheduler.plan
+
+        def watched_plan(scheduler):
+            if not scheduler.consumer:
+                return plan(scheduler)
+            self._interrupt(scheduler)
+            if made := plan(scheduler):
+                self._note(scheduler, made)
+            return made
+
+        monkeypatch.setattr(Scheduler, "plan", watched_plan)
+        # An engine with several ranks would otherwise run in a child, out of sight. The ranks still do.
+        monkeypatch.setattr(frontend, "translate", lambda args: replace(translate(args), engine_in_process=True))
+
+    def _interrupt(self, scheduler):
+        """Preempt once within the prompt and once within the output. A full cache does too, but whom it hits varies."""
+        for request in list(scheduler.running):
+            is_decoding = len(request.token_ids) >= request.num_prompt_tokens + 3
+            is_due = is_decoding or request.num_scheduled < request.num_prompt_tokens
+            if is_due and request.spec.id in self.to_interrupt and (request, is_decoding) not in self._interrupted:
+                self._interrupted.add((request, is_decoding))
+                scheduler._preempt(request)
+
+    def _note(self, scheduler, plan):
+        step, block_size = plan.step, scheduler.capacity.block_size
+        self.num_steps += bool(step.rows)
+        received = {
+            block: block_hash
+            for fetch in scheduler.consumer.fetches.values()
+            for block, block_hash in zip(fetch.blocks, fetch.hashes, strict=True)
+            if block in step.write_blocks
+        }
+        self._received_hashes.update(received.values())
+        self._unclaimed_blocks.update(received)
+        starts = {start.row: start for start in step.new_rows}
+        for item, request in enumerate(plan.requests):
+            spec = request.spec
+            events = self.events[spec.id if spec.queues_as is None else spec.queues_as]
+            if step.actions[item] == CONTINUE:
+                events.add("chunking")
+            if item in step.drafting:
+                events.add(self._drafter)
+            if (start := starts.get(step.rows[item])) is None:
+                continue
+            count = start.num_computed // block_size
+            for block, block_hash in zip(start.blocks[:count], request.block_hashes(count, block_size), strict=False):
+                if block in step.write_blocks and block not in received:
+                    events.add("host tier")
+                    if block_hash in self._received_hashes:
+                        events.add("disaggregation")
+                elif block in self._unclaimed_blocks and block_hash in self._received_hashes:
+                    events.add("disaggregation")
+                elif spec.id not in self._admitted and spec.queues_as is None:  # its own blocks would prove little
+                    events.add("prefix hits")
+            self._unclaimed_blocks.difference_update(start.blocks)
+            if spec.id in self._admitted:
+                events.add("preemption")
+            self._admitted.add(spec.id)
