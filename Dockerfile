@@ -23,6 +23,8 @@ RUN uv venv "$VIRTUAL_ENV" \
 COPY README.md LICENSE ./
 COPY src src
 RUN uv pip install --no-cache --compile-bytecode --no-deps . && uv pip check
+# `import vllm`, `python3 -m vllm...` and the `vllm` command mean tokenmill here, so vLLM's manifests keep their commands.
+RUN "$VIRTUAL_ENV/bin/python" -m tokenmill.cli.alias
 
 # A new volume takes the owner of the folder that it covers.
 RUN useradd --create-home --uid 1000 --user-group tokenmill \

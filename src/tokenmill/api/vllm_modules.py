@@ -1,5 +1,6 @@
 """vLLM's module paths under our name, so that `from tokenmill.engine.arg_utils import EngineArgs` works too."""
 
+import argparse
 import importlib
 import sys
 import types
@@ -25,6 +26,8 @@ from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, Pool
 from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 
+VLLM_VERSION = "0.26.0"  # whose interface this is; programs choose their calls by it
+
 
 def _named(*classes: type, **others: object) -> dict[str, object]:
     return {each.__name__: each for each in classes} | others
@@ -49,7 +52,8 @@ MODULES = {
     "outputs": _named(RequestOutput, CompletionOutput, EmbeddingRequestOutput, EmbeddingOutput),
     "inputs": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),
     "inputs.data": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),
-    "utils": _named(random_uuid=lambda: uuid.uuid4().hex),
+    "utils": _named(random_uuid=lambda: uuid.uuid4().hex, FlexibleArgumentParser=argparse.ArgumentParser),
+    "utils.argparse_utils": _named(FlexibleArgumentParser=argparse.ArgumentParser),
     "logprobs": _named(Logprob),
     "sequence": _named(Logprob, RequestMetrics),
 }

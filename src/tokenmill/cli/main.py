@@ -4,11 +4,19 @@ import argparse
 import os
 import sys
 
-from tokenmill.cli import bench, chat, generate, parsing, proxy, run_batch, serve
+from tokenmill.cli import bench, chat, generate, parsing, proxy, run, run_batch, serve
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.version import VERSION
 
-_COMMANDS = {"serve": serve, "generate": generate, "chat": chat, "run-batch": run_batch, "bench": bench, "proxy": proxy}
+_COMMANDS = {
+    "serve": serve,
+    "generate": generate,
+    "chat": chat,
+    "run-batch": run_batch,
+    "bench": bench,
+    "proxy": proxy,
+    "run": run,
+}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -25,6 +33,8 @@ def main(argv: list[str] | None = None) -> int:
 
     command = _COMMANDS[name]
     parser = argparse.ArgumentParser(f"tokenmill {name}", command.USAGE, command.__doc__, allow_abbrev=False)
+    if command is run:  # the flags are the program's, and must reach it as they are
+        run.become_program(parser, argv[1:])
     command.add_arguments(parser)
     try:
         command.run(parsing.parse(parser, argv[1:]))
