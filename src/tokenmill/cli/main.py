@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from tokenmill.cli import bench, chat, generate, parsing, proxy, run, run_batch, serve
+from tokenmill.cli import bench, chat, doctor, generate, parsing, proxy, run, run_batch, serve
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.version import VERSION
 
@@ -16,6 +16,7 @@ _COMMANDS = {
     "bench": bench,
     "proxy": proxy,
     "run": run,
+    "doctor": doctor,
 }
 
 

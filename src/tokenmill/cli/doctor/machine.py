@@ -1,0 +1,77 @@
+"""What the doctor says about the machine: its hardware and versions, and the kernels that run on it."""
+
+import contextlib
+import importlib.metadata
+import logging
+import os
+import platform
+from collections.abc import Iterator
+
+import psutil
+import torch
+from msgspec.structs import replace
+
+from tokenmill.api.client import has_gpu
+from tokenmill.core.config import EngineConfig, Parallelism
+from tokenmill.core.log import logger
+from tokenmill.core.version import VERSION
+from tokenmill.kernels.choose import choose_kernels
+from tokenmill.worker.hardware import choose_device
+from tokenmill.worker.memory import GIB
+
+_PACKAGES = ("torch", "triton", "transformers", "llguidance", "ray", "mooncake-transfer-engine", "modelscope")
+
+
+def describe(config: EngineConfig) -> Iterator[tuple[str, str]]:
+    versions = [f"tokenmill {VERSION}", f"Python {platform.python_version()}"]
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+    yield "Versions", ", ".join(versions + [f"CUDA {torch.version.cuda}"] * bool(torch.version.cuda))
+    memory, instructions = psutil.virtual_memory(), torch.backends.cpu.get_cpu_capability()
+    processor = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {instructions}"
+    yield "Host", f"{processor}, {memory.available / GIB:.1f} of {memory.total / GIB:.1f} GiB free"
+    if not torch.cuda.is_available():
+        yield "GPU", f"None: {_why_no_gpu()}"
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        card = torch.cuda.get_device_properties(index)
+        capability = f"compute capability {card.major}.{card.minor}"
+        yield f"GPU {index}", f"{card.name}, {card.total_memory / GIB:.1f} GiB, {capability}"
+
+    device = choose_device(replace(config, parallelism=Parallelism()))
+    with logged() as reasons:
+        kernels = choose_kernels(device)
+    if device.type == "cpu":
+        reasons.append("Triton's kernels and CUDA graphs need a GPU.")
+    elif kernels.can_be_captured:
+        reasons.append("enforce_eager turns CUDA graphs off." if config.enforce_eager else "CUDA graphs are on.")
+    yield "Kernels", f"{kernels.name}, on {device}. {' '.join(reasons)}"
+
+
+def _why_no_gpu() -> str:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return f"CUDA_VISIBLE_DEVICES={visible!r} hides them all."
+    if not has_gpu():
+        return "no NVIDIA driver reports one. A container must be started with --gpus."
+    if not torch.version.cuda:
+        return "the driver reports one, but this torch was built without CUDA. Install one that has it."
+    return (
+        f"the driver reports one, but torch cannot use it. Check that nvidia-smi shows CUDA {torch.version.cuda} or "
+        "later, and that CUDA_VISIBLE_DEVICES names a card that exists."
+    )
+
+
+@contextlib.contextmanager
+def logged() -> Iterator[list[str]]:
+    """Collect the engine's warnings instead of printing them."""
+    messages: list[str] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return False
+
+    logger.addFilter(keep)
+    try:
+        yield messages
+    finally:
+        logger.removeFilter(keep)

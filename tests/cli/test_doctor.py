@@ -1,0 +1,134 @@
+"""The doctor's figures are held to real engines and checkpoints. Its GPUs are made up."""
+
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from models.test_formats import GPTQ, GROUP, save_quantized
+from support import DEEPSEEK, ENGINE, save_tiny, start
+
+from tokenmill import EngineArgs
+from tokenmill.api.translate import translate
+from tokenmill.cli.doctor.fit import forecast
+from tokenmill.cli.main import main
+from tokenmill.kernels.interface import Kernels
+
+GIB = 1 << 30
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": 128256,
+    "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
+    "num_key_value_heads": 8, "max_position_embeddings": 131072,
+}  # fmt: skip
+
+
+def foresee(folder, **options):
+    return forecast(translate(EngineArgs(folder, **ENGINE | options)).engine, torch.device("cpu"))
+
+
+@pytest.fixture
+def doctor(capsys):
+    def call(*arguments):
+        status = main(["doctor", *map(str, arguments)])
+        out, err = capsys.readouterr()
+        return status, " ".join(out.split()), err
+
+    return call
+
+
+@pytest.fixture
+def llama_8b(tmp_path):
+    """Without weights, which the doctor must not need."""
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    return tmp_path
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    def pretend(gibibytes, major):
+        card = SimpleNamespace(name="Card", total_memory=gibibytes * GIB, major=major, minor=0)
+        answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_properties": card}
+        answers |= {"get_device_capability": (major, 0), "mem_get_info": (card.total_memory,) * 2}
+        for name, answer in (answers | {"memory_reserved": 0, "empty_cache": None}).items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+        if major >= 8:  # no kernel can be tried on it
+            monkeypatch.setattr("tokenmill.cli.doctor.machine.choose_kernels", lambda _: Kernels())
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "options"),
+    [
+        ("llama", {"tie_word_embeddings": True}, {"kv_cache_dtype": "fp8"}),
+        ("deepseek_v3", DEEPSEEK | {"num_hidden_layers": 3}, {}),
+        ("llama", {}, {"model_impl": "transformers"}),
+    ],
+)
+def test_weights_are_transformers_and_the_cache_is_the_engines(tmp_path, family, changes, options):
+    model = save_tiny(tmp_path / "whole", family, **changes).model
+    shutil.copytree(tmp_path / "whole", tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    found, info = foresee(tmp_path / "bare", **options), start(tmp_path / "whole", **options).frontend.info
+    assert found.footprint.weight_bytes == pytest.approx(sum(each.nbytes for each in model.parameters()), rel=1e-3)
+    assert (found.num_slots, found.length) == (info.capacity.num_blocks * info.capacity.block_size, info.max_model_len)
+
+
+def test_quantized_weights_count_as_packed(tmp_path):
+    model = save_quantized(tmp_path, "gptq")
+    packed = sum(each.numel() for name, each in model.named_parameters() if name.endswith("proj.weight"))
+    plain = sum(each.numel() for each in model.parameters()) - packed
+    found = foresee(tmp_path, hf_overrides={"quantization_config": GPTQ | {"group_size": GROUP}})
+    assert found.footprint.weight_bytes == plain * 4 + packed // 2 + packed // GROUP * 2 * 4  # scales, zeros
+
+
+def test_ranks_split_all_but_the_embeddings(llama_8b):
+    whole, half = (foresee(llama_8b, dtype="half", tensor_parallel_size=size) for size in (1, 2))
+    assert whole.footprint.weight_bytes == 8_030_261_248 * 2
+    assert half.footprint.weight_bytes == pytest.approx(8_030_261_248 + 128256 * 4096, rel=1e-4)
+    assert (whole.token_bytes, half.token_bytes) == (128 << 10, 64 << 10)
+
+
+def test_without_a_model_or_a_gpu_it_says_why_triton_is_not_used(doctor, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    status, out, _ = doctor()
+    assert status == 0 and f"torch {torch.__version__.partition('+')[0]}" in out and "Fits" not in out
+    assert "CUDA_VISIBLE_DEVICES='' hides them all" in out and "PyTorch, on cpu. Triton's kernels" in out
+
+
+def test_an_old_card_gets_the_engines_reason(doctor, pretend_gpu, llama_8b):
+    pretend_gpu(32, major=7)
+    status, out, _ = doctor(llama_8b, "--max-model-len", "8K")
+    assert status == 0 and "Card, 32.0 GiB, compute capability 7.0" in out and "in float16" in out
+    assert "Triton needs compute capability 8.0" in out and out.endswith("Context 8,192 of 8,192 tokens Fits Yes.")
+
+
+def test_a_context_that_is_too_long_gets_advice_that_works(doctor, pretend_gpu, llama_8b):
+    pretend_gpu(24, major=8)
+    assert "Yes, with a shorter context." in doctor(llama_8b)[1]
+    status, out, err = doctor(llama_8b, "--max-model-len", "64K")
+    assert status == 1 and "Fits No." in out and "fewer than max_model_len=65536" in err
+    assert re.findall(r"--[\w-]+", out) == [
+        "--max-model-len", "--kv-cache-dtype", "--quantization", "--tensor-parallel-size"
+    ]  # fmt: skip
+    assert out.endswith("given 2 such GPUs")
+    for flags in (["--max-model-len", "-1"], ["--kv-cache-dtype", "fp8"], ["--quantization", "fp8"]):
+        assert " ".join(flags) + ":" in out and doctor(llama_8b, "--max-model-len", "64K", *flags)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "flags", "message", "advice"),
+    [
+        (16, [], "The weights need 15.0 GiB", "Try --quantization fp8:"),
+        (24, ["--gpu-memory-utilization", "0.5"], "gpu_memory_utilization=0.5", "--gpu-memory-utilization 0.92:"),
+        (24, ["--kv-cache-memory-bytes", "20G"], "a KV cache of that size", "leaving out --kv-cache-memory-bytes:"),
+        (24, ["-tp", "2"], "multiply to 2 GPUs, but torch finds 1", "Fits No."),
+        (24, ["-tp", "3"], "cannot split this model", "Kernels"),
+    ],
+)
+def test_what_would_not_start_is_named(doctor, pretend_gpu, llama_8b, gibibytes, flags, message, advice):
+    pretend_gpu(gibibytes, major=8)
+    status, out, err = doctor(llama_8b, *flags)
+    assert status == 1 and message in err and advice in out
