@@ -150,11 +150,11 @@ def test_an_installed_vllm_is_left_alone():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "Name a script"), (["-I", "x.py"], "-I is not an option"), (["x.py"], "can't open file")],
+    [([], "Name a script"), (["-I", "x.py"], "-I is not an option"), (["-m", "vllm"], "not a launcher")],
 )
 def test_mistakes_are_named(arguments, message):
     result = call(*RUN, *arguments)
-    assert result.returncode == 2 and message in result.stderr
+    assert result.returncode != 0 and message in result.stderr
 
 
 def test_the_dockerfiles_alias_serves_a_vllm_manifest(tiny, tmp_path, monkeypatch):

@@ -25,6 +25,8 @@ _MEMBERS: dict[str, dict[str, object]] = {f"vllm.{path}": members for path, memb
 
 
 def install() -> None:
+    if "vllm" not in sys.modules:
+        sys.exit("`python -m vllm` is not a launcher. Run `vllm serve MODEL`.")
     sys.meta_path.insert(0, finder := _Finder())
     finder.exec_module(root := sys.modules["vllm"])
     vars(root).update(_MEMBERS["vllm.version"])
