@@ -85,8 +85,9 @@ class Results:
                     f"{path} holds a line that is not a result of this input and model (line {index + 1}). "
                     "Name another output file, or pass --overwrite."
                 )
-            self.done.add(result_id)
-            kept.append(row + b"\n")
+            if result_id not in self.done:  # files that were joined may repeat one
+                self.done.add(result_id)
+                kept.append(row + b"\n")
         if (content := b"".join(kept)) != old:
             # Replaced in one move, so that a kill now loses nothing.
             target = path.resolve()
