@@ -106,7 +106,7 @@ class Consumer:
     def _ask(self, connection: socket.socket, missing: list[bytes]) -> list[bytes]:
         terms, hashes = self._terms, missing[: self._terms.piece_blocks]
         wire.send(connection, wire.Ask(terms.identity, terms.drafter, hashes, self._link is not None))
-        offer = wire.receive(connection, wire.Offer)
+        offer = wire.receive(connection, wire.Offer, terms.settings.timeout_s)
         if offer.refusal:
             raise ConnectionError(f"it runs another model: {offer.refusal[:300]!r}")
         if not 0 <= offer.num_blocks <= len(hashes) or offer.block_bytes not in (
@@ -118,7 +118,7 @@ class Consumer:
         data = (
             self._link.read(offer.segment, offer.address, size)
             if self._link and offer.segment
-            else wire.receive_bytes(connection, size)
+            else wire.receive_bytes(connection, size, terms.settings.timeout_s)
         )
         if zlib.crc32(data) != offer.checksum:
             raise ConnectionError("its blocks arrived damaged")

@@ -25,9 +25,9 @@ class Producer:
             self._listener = socket.create_server(
                 address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET
             )
-        except OSError as error:
+        except (OSError, OverflowError) as error:  # a replica's port may be past 65535
             raise ConfigError(
-                f"The KV producer cannot listen on {address[0]}:{address[1]} ({error.strerror}). "
+                f"The KV producer cannot listen on {address[0]}:{address[1]} ({error}). "
                 "Check kv_ip and kv_port, or prefill_url."
             ) from None
         threading.Thread(target=self._accept, daemon=True).start()
@@ -66,7 +66,7 @@ class Producer:
             connection.settimeout(self._terms.settings.timeout_s)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while True:
-                ask = wire.receive(connection, wire.Ask)
+                ask = wire.receive(connection, wire.Ask, self._terms.settings.timeout_s)
                 lent.close()  # it has read the last offer
                 self._answer(ask, connection, lent)
         self._room.release()

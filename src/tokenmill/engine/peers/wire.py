@@ -1,7 +1,8 @@
 """What a consumer and a producer say to each other. Each message is msgpack, after four bytes of length."""
 
 import socket
-from typing import TypeVar
+import time
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -32,7 +33,7 @@ class Offer(Struct):
     block_bytes: int = 0
     checksum: int = 0  # a consumer that is late may find the producer's buffer reused
     segment: str = ""
-    address: int = 0
+    address: Annotated[int, msgspec.Meta(ge=0)] = 0
     refusal: str = ""
 
 
@@ -55,18 +56,21 @@ def send(connection: socket.socket, message: Struct) -> None:
     connection.sendall(len(data).to_bytes(4) + data)
 
 
-def receive(connection: socket.socket, kind: type[Message]) -> Message:
-    if (size := int.from_bytes(receive_bytes(connection, 4))) > _MAX_MESSAGE_BYTES:
+def receive(connection: socket.socket, kind: type[Message], timeout_s: float) -> Message:
+    if (size := int.from_bytes(receive_bytes(connection, 4, timeout_s))) > _MAX_MESSAGE_BYTES:
         raise ConnectionError("the other side is not a tokenmill peer")
     try:
-        return msgspec.msgpack.decode(receive_bytes(connection, size), type=kind)
+        return msgspec.msgpack.decode(receive_bytes(connection, size, timeout_s), type=kind)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise ConnectionError(f"the other side is not a tokenmill peer ({error})") from None
 
 
-def receive_bytes(connection: socket.socket, size: int) -> memoryview:
-    data, done = memoryview(bytearray(size)), 0
+def receive_bytes(connection: socket.socket, size: int, timeout_s: float) -> memoryview:
+    """The socket's own timeout starts anew with each byte, so a trickle could hold a stream for days."""
+    data, done, deadline = memoryview(bytearray(size)), 0, time.monotonic() + timeout_s
     while done < size:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"it sent only {done} of {size} bytes in {timeout_s:g} s")
         if not (count := connection.recv_into(data[done:])):
             raise ConnectionError("the connection was closed")
         done += count
