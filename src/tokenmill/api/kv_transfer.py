@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +12,13 @@ import msgspec
 
 from tokenmill.core import checks
 from tokenmill.core.config import KvTransfer, Mooncake
-from tokenmill.core.errors import ConfigError
+from tokenmill.core.errors import ConfigError, suggestion
 from tokenmill.core.log import logger
 from tokenmill.core.model_files import read_json
 
 _PLAIN_CONNECTORS = ("TcpConnector", "PyNcclConnector", "P2pNcclConnector", "NixlConnector")  # all get the built-in TCP
 _ROLES = ("kv_producer", "kv_consumer", "kv_both")
+_MOONCAKE_KEYS = ("prefill_url", "decode_url", "metadata_server", "metadata_backend", "protocol", "device_name")
 
 
 @dataclass
@@ -55,9 +57,11 @@ def read_kv_transfer(given: dict[str, Any]) -> KvTransfer | None:
         raise checks.refuse(
             "kv_connector", f"one of MooncakeConnector, {', '.join(_PLAIN_CONNECTORS)}", config.kv_connector
         )
+    if config.kv_ip and not is_host(config.kv_ip):
+        raise checks.refuse("kv_ip", "a host's name or address", config.kv_ip)
 
     extra, produces = config.kv_connector_extra_config or {}, config.kv_role != "kv_consumer"
-    address, mooncake = (config.kv_ip, checks.integer("kv_port", config.kv_port, 1, 65535)), None
+    address, mooncake = (config.kv_ip.strip("[]"), checks.integer("kv_port", config.kv_port, 1, 65535)), None
     if config.kv_connector == "MooncakeConnector":
         address, mooncake = _read_mooncake(address, extra, produces)
     peers = [_address("peers", each) for each in checks.items("peers", extra.get("peers") or [], "host:port texts")]
@@ -79,13 +83,13 @@ def _read_mooncake(address: tuple[str, int], extra: dict[str, Any], produces: bo
     """Return the producer's address, and Mooncake's settings."""
     file, metadata, host = {}, "P2PHANDSHAKE", _reachable(address[0] if produces else "0.0.0.0")
     if path := os.environ.get("MOONCAKE_CONFIG_PATH", "").strip():
-        if not Path(path).is_file():
-            raise ConfigError(f"MOONCAKE_CONFIG_PATH names {path!r}, which is not a file.")
-        file = {key.strip().lower(): str(value).strip() for key, value in read_json(Path(path)).items() if value}
+        file = _read_mooncake_file(path)
         address = _address(f"prefill_url in {path}", file.get("prefill_url"))
         host = _reachable(address[0] if produces else _address(f"decode_url in {path}", file.get("decode_url"))[0])
         if (server := file.get("metadata_server", metadata)).upper() != metadata:
             metadata = server if "://" in server else f"{file.get('metadata_backend', 'etcd').lower()}://{server}"
+            if not re.fullmatch(r"(etcd|redis|https?)://\S+", metadata):
+                raise checks.refuse(f"The metadata server in {path}", "of the backend etcd, redis or http", metadata)
     protocol = str(extra.get("mooncake_protocol") or file.get("protocol") or ("tcp" if path else "rdma")).lower()
     if protocol not in ("tcp", "rdma"):
         raise checks.refuse("Mooncake's protocol", "tcp or rdma", protocol)
@@ -93,11 +97,31 @@ def _read_mooncake(address: tuple[str, int], extra: dict[str, Any], produces: bo
     return address, Mooncake(host=host, metadata=metadata, protocol=protocol, device_name=device_name)
 
 
+def _read_mooncake_file(path: str) -> dict[str, str]:
+    if not os.path.isfile(path):  # noqa: PTH113 (Path's own raises for a name that is too long)
+        raise ConfigError(f"MOONCAKE_CONFIG_PATH names {path!r}, which is not a file.")
+    file = {key.strip().lower(): value for key, value in read_json(Path(path)).items() if value}
+    for key, value in file.items():
+        if key not in _MOONCAKE_KEYS:
+            logger.warning("%r in %s has no effect here.%s", key[:100], path, suggestion(key, _MOONCAKE_KEYS))
+        elif not (isinstance(value, str) and value.strip().isprintable()):
+            raise checks.refuse(f"{key} in {path}", "one line of text", value)
+    return {key: file[key].strip() for key in _MOONCAKE_KEYS if key in file}
+
+
+def is_host(text: str) -> bool:
+    """Whether it has the form of a name or an address. For any other, sockets raise more than OSError."""
+    try:
+        return bool(re.fullmatch(rb"[\w.:%-]+", text.strip("[]").encode("idna")))
+    except UnicodeError:
+        return False
+
+
 def _address(name: str, text: Any) -> tuple[str, int]:
-    host, _, port = str(text).strip().rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+    match = re.fullmatch(r"(.+):(\d{1,5})", str(text).strip())
+    if not match or not is_host(match[1]) or not 0 < int(match[2]) < 65536:
         raise checks.refuse(name, "host:port", text)
-    return host.strip("[]"), int(port)
+    return match[1].strip("[]"), int(match[2])
 
 
 def _reachable(host: str) -> str:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-import logging
 import operator
 import os
 from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.api.flags import inert, only, used
+from tokenmill.api.kv_transfer import is_host
 from tokenmill.api.translate import check_unused, read_size
 from tokenmill.core import checks
 from tokenmill.core.adapters import AdapterRequest, LoRARequest, PromptAdapterRequest
@@ -88,11 +88,16 @@ def settle(args: ServerArgs) -> ServerArgs:
         for name in ("max_n", "max_prompts_per_request", "max_queued_requests"):
             checks.integer(name, getattr(args, name), 1)
         for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
-            checks.items(name, getattr(args, name), "strings, in JSON")
+            if not all(isinstance(each, str) for each in checks.items(name, getattr(args, name), "strings, in JSON")):
+                raise checks.refuse(name, "a list of strings, in JSON", getattr(args, name))
+        if not isinstance(args.default_chat_template_kwargs, dict | None):
+            raise checks.refuse("default_chat_template_kwargs", "a JSON object", args.default_chat_template_kwargs)
+        if args.host and not is_host(args.host):
+            raise checks.refuse("host", "a host's name or address", args.host)
         check_content_format(args.chat_template_content_format)
         if args.generate_delimiter not in ("nul", "newline"):
             raise checks.refuse("generate_delimiter", "nul or newline", args.generate_delimiter)
-        if args.uvicorn_log_level.upper() not in {*logging.getLevelNamesMapping(), "TRACE"}:
+        if args.uvicorn_log_level.lower() not in ("trace", "debug", "info", "warning", "error", "critical"):
             raise checks.refuse("uvicorn_log_level", "debug, info, warning, error or critical", args.uvicorn_log_level)
         max_body_bytes = read_size("max_body_bytes", args.max_body_bytes)
     except InvalidRequestError as error:
