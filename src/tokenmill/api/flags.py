@@ -54,7 +54,7 @@ def add_flag(group: Any, name: str, annotation: Any, default: Any, description: 
         options |= {"type": _json, "metavar": "JSON"}
     elif kind is bool:
         options["action"] = argparse.BooleanOptionalAction
-    elif dict in map(typing.get_origin, kinds):  # JSON, or an older form of text
+    elif dict[str, Any] in kinds:  # JSON, or an older form of text
         options |= {"type": str, "metavar": "JSON"}
     else:
         options |= {"type": str if str in kinds else kind, "metavar": "TEXT" if kind is str else "N"}
