@@ -3,10 +3,9 @@
 import argparse
 import re
 
-from tokenmill.api.flags import add_flag
-from tokenmill.api.translate import read_size
+from tokenmill.api.flags import add_flag, read_flags
 from tokenmill.core import checks
-from tokenmill.server.settings import ServerArgs
+from tokenmill.server.settings import ServerArgs, check_values
 
 USAGE = "tokenmill proxy [--prefill URL ...] --decode URL ... [options]"
 
@@ -34,16 +33,13 @@ def run(args: argparse.Namespace) -> None:
     prefill, decode = _origins("--prefill", args.prefill), _origins("--decode", args.decode)
     for name in _SECONDS:
         checks.number(name, getattr(args, name), 0, above=name != "shutdown_timeout")
-    checks.integer("port", args.port, 0, 65535)
-    checks.integer("max_json_depth", args.max_json_depth, 1, 200)
-    args.max_body_bytes = read_size("max_body_bytes", args.max_body_bytes)
+    server_args = check_values(read_flags(ServerArgs, args))
 
     from tokenmill.server.proxy import Proxy
     from tokenmill.server.proxy_launch import serve_proxy
     from tokenmill.server.upstreams import Pool
 
     pools = [Pool(urls, args.health_interval, args.health_timeout) for urls in (prefill, decode)]
-    server_args = ServerArgs(**{name: getattr(args, name) for name in (*_AS_IN_SERVE, "shutdown_timeout")})
     serve_proxy(Proxy(pools[0], pools[1], args.prefill_timeout), server_args)
 
 

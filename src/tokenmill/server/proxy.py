@@ -51,6 +51,10 @@ class Proxy:
         if response:
             await response(scope, receive, send)
 
+    def close(self) -> None:
+        self.prefill.close()
+        self.decode.close()
+
     async def _prefill(self, scope: Scope, fields: bodies.Fields) -> bytes | None:
         """Return what the decode server needs to fetch the prompt's blocks, if anything."""
         if not self.prefill.servers or (body := bodies.for_prefill(scope["path"], fields)) is None:

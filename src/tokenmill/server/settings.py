@@ -77,9 +77,19 @@ class ServerArgs:
 
 
 def settle(args: ServerArgs) -> ServerArgs:
-    """Return the arguments checked, with sizes as numbers and the environment applied."""
+    """Return the arguments checked, and with the environment applied."""
     check_unused(args)
     _name_unknown_variables()
+    args = check_values(args)
+    # A secret read from a file often ends in a newline, which no header can carry.
+    keys = [key.strip() for key in args.api_key or () if key.strip()] or [os.environ.get("VLLM_API_KEY", "").strip()]
+    if not any(keys) and (args.api_key or "VLLM_API_KEY" in os.environ):
+        logger.warning("The API key is blank, so the server is open to anyone who can reach it.")
+    return dataclasses.replace(args, api_key=[key for key in keys if key])
+
+
+def check_values(args: ServerArgs) -> ServerArgs:
+    """Return the arguments checked, with sizes as numbers."""
     try:
         checks.integer("port", args.port, 0, 65535)
         checks.integer("ssl_cert_reqs", args.ssl_cert_reqs, 0, 2)
@@ -104,11 +114,7 @@ def settle(args: ServerArgs) -> ServerArgs:
         raise ConfigError(str(error)) from None
     if (args.ssl_keyfile or args.ssl_ca_certs or args.ssl_cert_reqs) and not args.ssl_certfile:
         raise ConfigError("The TLS flags need --ssl-certfile.")
-    # A secret read from a file often ends in a newline, which no header can carry.
-    keys = [key.strip() for key in args.api_key or () if key.strip()] or [os.environ.get("VLLM_API_KEY", "").strip()]
-    if not any(keys) and (args.api_key or "VLLM_API_KEY" in os.environ):
-        logger.warning("The API key is blank, so the server is open to anyone who can reach it.")
-    return dataclasses.replace(args, max_body_bytes=max_body_bytes or 1, api_key=[key for key in keys if key])
+    return dataclasses.replace(args, max_body_bytes=max_body_bytes or 1)
 
 
 def named_adapters(lora_modules: list[str] | None, prompt_adapters: list[str] | None) -> list[AdapterRequest]:
