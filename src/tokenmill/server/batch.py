@@ -86,11 +86,8 @@ async def _answer(service: Service, line: Line) -> Json:
         request = BatchLine.model_validate(fields)
         if (route := _ROUTES.get("/" + request.url.strip(" /").lower())) is None:
             raise checks.refuse("url", f"one of {', '.join(_ROUTES)}", request.url)
-        status, body, failure = (
-            200,
-            await route[1](service, route[0].model_validate(request.body | {"stream": False})),
-            None,
-        )
+        kind, run = route
+        status, body, failure = 200, await run(service, kind.model_validate(request.body | {"stream": False})), None
     except EngineDeadError:
         raise  # not this line's fault, so a rerun must try it
     except Exception as error:

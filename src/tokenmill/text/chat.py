@@ -34,12 +34,6 @@ def read_chat_template(template_or_path: str | os.PathLike[str] | None) -> str |
         raise InvalidRequestError(message, "chat_template") from error
 
 
-def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], template: str | None, **options: Any) -> str:
-    """Return the text of a conversation without embeddings."""
-    [text] = render_chat_pieces(tokenizer, messages, template, options)
-    return text
-
-
 def render_chat_pieces(
     tokenizer: Tokenizer,
     messages: Sequence[Message],

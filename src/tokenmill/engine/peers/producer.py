@@ -36,19 +36,7 @@ class Producer:
         """On the engine's thread, before anything else enters the plan."""
         while not self._asked.empty() and len(plan.readers) < wire.NUM_STREAMS * self._terms.piece_blocks:
             hashes, answer = self._asked.get()
-            blocks, found = pool.match(hashes), list[bytes]()
-
-            def keep(
-                data: bytes, found: list[bytes] = found, count: int = len(blocks), answer: Future[list[bytes]] = answer
-            ) -> None:
-                found.append(data)
-                if len(found) == count:
-                    answer.set_result(found)
-
-            for block in blocks:
-                plan.read_block(block, keep)
-            if not blocks:
-                answer.set_result([])
+            _read_all(pool.match(hashes), plan, answer)
 
     def close(self) -> None:
         with self._listener, contextlib.suppress(OSError):
@@ -89,3 +77,17 @@ class Producer:
         wire.send(connection, offer)
         if not offer.segment:
             connection.sendall(data)
+
+
+def _read_all(blocks: list[int], plan: Plan, answer: Future[list[bytes]]) -> None:
+    found: list[bytes] = []
+
+    def keep(data: bytes) -> None:
+        found.append(data)
+        if len(found) == len(blocks):
+            answer.set_result(found)
+
+    for block in blocks:
+        plan.read_block(block, keep)
+    if not blocks:
+        answer.set_result([])
