@@ -54,7 +54,8 @@ def test_damaged_lines_fail_alone(tmp_path):
         forms = [json.dumps(form).encode() for form in forms]
         rows.append(rng.choice([*forms, damage_bytes(rng, json.dumps(line).encode(), FRAGMENTS)]))
         rows += rows[:1] * (number % 50 == 0)
-    source.write_bytes(b"\n".join(rows))
+    misspelt = request("misspelt", "/v1/chat/completions") | {"body": {"messages": [{"role": "user", "text": "Hi"}]}}
+    source.write_bytes(b"\n".join([b'{"a": 1,}', json.dumps(misspelt).encode(), *rows]))
 
     def run():
         assert main(["run-batch", str(tmp_path), "-i", str(source), "-o", str(target), *FLAGS]) == 0
@@ -65,6 +66,8 @@ def test_damaged_lines_fail_alone(tmp_path):
     results = run()
     failures = [each["error"] for each in results if each["error"]]
     assert failures and all(each["code"] in (400, 404) and each["message"].startswith("Line ") for each in failures)
+    first, second = (next(e["message"] for e in failures if e["message"].startswith(f"Line {n}:")) for n in (1, 2))
+    assert "column" in first and "line 1" not in first and "a role and a content" in second
     texts = [each["response"]["body"]["choices"][0]["text"] for each in results if each["custom_id"] == "good"]
     assert texts == texts[:1] * rows.count(rows[0])
     answered = [each for each in results if not each["error"]]

@@ -81,6 +81,8 @@ async def _answer(service: Service, line: Line) -> Json:
         check_nesting(line.data, service.args.max_json_depth)
         try:
             fields = json.loads(line.data)
+        except json.JSONDecodeError as error:  # its own text would say "line 1" of every line
+            raise InvalidRequestError(f"Each line must be one JSON object: {error.msg}, column {error.colno}") from None
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"Each line must be one JSON object, in UTF-8: {error}") from None
         request = BatchLine.model_validate(fields)

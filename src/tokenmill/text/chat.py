@@ -80,6 +80,8 @@ def _for_template(message: Message, text_of: Callable[[Any], str], wants_parts: 
     """Turn a message as OpenAI's clients write it into one as chat templates expect it."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise refuse("messages", "dicts with a role and a content", message)
+    if message["role"] == "user" and "content" not in message:  # a misspelt key would make an empty prompt
+        raise refuse("messages", "dicts with a role and a content", message)
     content = message.get("content") or ""
     if not isinstance(content, str | list):
         raise refuse("messages", "dicts whose content is a string or a list of parts", message)
