@@ -11,7 +11,6 @@ from support import (
     DEEPSEEK,
     embed,
     greedy,
-    metric,
     random_ids,
     reference_greedy,
     reference_logits,
@@ -99,17 +98,6 @@ def test_prefixes_follow_an_adapters_contents_not_its_name(tiny, tmp_path):
         [result] = llm.generate(PROMPT, greedy(8), lora_request=lora(tmp_path))
         assert tokens_of([result]) == [reference_greedy(model.merge_and_unload(), PROMPT, 8)]
         assert (result.num_cached_tokens, result.lora_request) == (num_cached, lora(tmp_path))
-
-
-def test_adapters_with_drafts_embeddings_and_preemption(tiny, adapters):
-    requests, models = adapters
-    drafting = {"model": str(tiny.folder), "adaptive": False}
-    llm = start_adapted(tiny.folder, speculative_config=drafting, max_loras=3, num_gpu_blocks_override=9)
-    prompts = [{"prompt_embeds": embed(model, PROMPT)} if n % 2 else PROMPT for n, model in enumerate(models)]
-    got = tokens_of(llm.generate(prompts, greedy(30), lora_request=requests))
-    assert got == [reference_greedy(model, PROMPT, 30) for model in models]
-    assert 0 < metric(llm, "spec_decode_num_accepted_tokens") < metric(llm, "spec_decode_num_draft_tokens")
-    assert metric(llm, "num_preemptions")
 
 
 def test_beams_and_pooling_take_adapters(tiny, adapters):

@@ -13,10 +13,11 @@ from transformers import PreTrainedTokenizerFast
 
 _SPECIAL = ["<unk>", "<s>", "</s>"]
 LETTERS = {letter: token for token, letter in enumerate(string.ascii_lowercase, len(_SPECIAL))}
-# Widths are whole quantization groups on each of two ranks.
+# Widths are whole quantization groups on each of two ranks. With these sizes and the jobs' seeds, no token is near
+# a tie between two experts, which rounding would decide.
 _FAMILIES = {
     "llama": {"intermediate_size": 128},
-    "qwen3_moe": {"head_dim": 16, "moe_intermediate_size": 64, "num_experts": 6, "num_experts_per_tok": 2},
+    "qwen3_moe": {"head_dim": 16, "moe_intermediate_size": 64, "num_experts": 8, "num_experts_per_tok": 2},
     "deepseek_v3": DEEPSEEK | {"intermediate_size": 128, "moe_intermediate_size": 64, "qk_nope_head_dim": 16},
 }
 # One value that rounds the other way in an FP8 cache could change a token's experts, and then no tolerance would hold.

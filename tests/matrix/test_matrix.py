@@ -2,6 +2,7 @@
 
 import contextlib
 
+import psutil
 import pytest
 import torch
 from matrix.cases import CASES, EXCEPTED, FEATURES, pairs
@@ -45,7 +46,7 @@ def test_each_pair_takes_effect_and_gives_the_references_result(case, tmp_path, 
     for job, result, seeds, events in outcomes:
         errors.append(check(reference, job, result, seeds))
         covered |= pairs(events | case.builds | effective_options(reference, job, result, seeds, errors[-1]))
-    assert sum(error < TOLERANCE for error in errors) > len(errors) / 2, "rounding apart should be rare"
+    assert sum(error < TOLERANCE for error in errors) > 0.75 * len(errors), "rounding apart should be rare"
     assert sorted(map(sorted, case.pairs - covered)) == [], "these never took effect on one request"
     assert sorted(map(sorted, covered & EXCEPTED)) == [], "these are no longer exceptions"
 
@@ -61,12 +62,14 @@ def engines(case, checkpoint):
     own = {"max_num_batched_tokens": STEP_TOKENS, "max_num_seqs": 12, "num_gpu_blocks_override": 128, "swap_space": 0.1}
     own |= {"tensor_parallel_size": 2, "pipeline_parallel_size": 2} if case.is_split else {}
     with contextlib.ExitStack() as stack:
-        started = []
+        started, others = [], set(psutil.Process().children())
         for role, options in (("kv_producer", {"enforce_eager": True}), ("kv_consumer", own)):
             started.append(start(checkpoint.folder, kv_transfer_config=peer | {"kv_role": role}, **both, **options))
             stack.callback(started[-1].llm_engine.shutdown)
         producer, llm = started
-        assert llm.frontend.info.capacity.num_stages == 1 + case.is_split
+        children = set(psutil.Process().children()) - others
+        ranks = [each for each in children if "tokenmill.executor.rank" in each.cmdline()]
+        assert (len(ranks), llm.frontend.info.capacity.num_stages) == ((4, 2) if case.is_split else (0, 1))
         yield llm, producer
 
 
@@ -108,6 +111,7 @@ def check(reference, job, result, seeds):
     assert error < tolerance, job
     if params.use_beam_search:
         beams, margin = reference.search(job)
+        # A larger error shows that something was rounded apart, which may swap beams that are further from a tie.
         is_tied = margin < (TOLERANCE if error < TOLERANCE / 10 else tolerance)
         assert is_tied or [each.token_ids for each in result.outputs] == beams, job
     return error

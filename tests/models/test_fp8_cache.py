@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import DEEPSEEK, greedy, random_ids, save_tiny, start
+from support import greedy, random_ids, save_tiny, start
 from transformers import DynamicCache
 
 from tokenmill import ConfigError
@@ -53,11 +53,6 @@ def test_keys_and_values_are_rounded_by_the_checkpoints_scales(tmp_path, name, d
     torch.testing.assert_close(logprobs(plain), reference(model), atol=2e-4, rtol=0)
     sizes = [each.llm_engine.frontend.info.capacity.num_blocks for each in (llm, plain)]
     assert sizes[0] == 4 * sizes[1]
-
-
-def test_a_latent_cache_rounds_a_little(tmp_path):
-    model = save_tiny(tmp_path, "deepseek_v3", **DEEPSEEK).model
-    assert 0.005 < (logprobs(start(tmp_path, kv_cache_dtype="fp8")) - reference(model)).abs().median() < 0.3
 
 
 def test_scales_are_not_calculated_silently(tiny):

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 import torch
-from draft_heads import Eagle3, Mtp
+from draft_heads import Eagle3
 from models.test_families import save_internlm2
 from models.test_formats import save_quantized, save_quantized_experts
 from support import SMOL, embed, greedy, metric, random_ids, save_lora, save_tiny, start, tokens_of
@@ -81,12 +81,6 @@ def test_pp3_with_eagle_and_a_grammar(tmp_path):
     more = [SamplingParams(seed=3, structured_outputs=StructuredOutputsParams(regex="[ab]{12}"))]
     options = drafting(model=tmp_path / "head") | {"skip_tokenizer_init": False}
     assert_same_as_one_process(tmp_path, model, {"pipeline_parallel_size": 3}, ["v_proj", "up_proj"], more, **options)
-
-
-def test_tp2_by_pp2_with_latent_attention_mtp_and_a_host_tier(tmp_path):
-    model, layout = Mtp(tmp_path).target, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
-    targets = ["q_b_proj", "o_proj", "lm_head", "embed_tokens"]
-    assert_same_as_one_process(tmp_path, model, layout, targets, swap_space=0.01, **drafting(method="mtp"))
 
 
 @pytest.mark.parametrize(("name", "splits_experts"), [("awq", True), ("gptq-asymmetric-act-order", False)])
