@@ -1,0 +1,315 @@
+"""Check that nothing grows which should not, with a tiny random model on a CPU. The status is 1 if something does.
+
+python benchmarks/soak.py serve [--num-requests N]   memory, file descriptors and blocks of a server under mixed load
+python benchmarks/soak.py scale                      CPU time of `generate`, for ten times the requests or tokens
+"""
+
+import argparse
+import asyncio
+import base64
+import contextlib
+import io
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import psutil
+import torch
+import uvloop
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from tokenmill import LLM, SamplingParams
+from tokenmill.cli.bench.workload import WORDS
+from tokenmill.kernels.interface import Kernels
+
+Json = dict[str, Any]
+
+HIDDEN_SIZE = 16
+CONTEXT = 128
+NUM_CLIENTS = 96
+NUM_ROUNDS = 20
+MAX_GROWTH_MIB = 4  # over the second half of the run; of 100,000 requests, that is 84 bytes each
+MAX_COST_RATIO = 13  # for ten times the work
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}a:"
+TOOL = {"function": {"name": "f", "parameters": {"properties": {"x": {"type": "boolean"}}, "required": ["x"]}}}
+# The cache is too small for the load, so that blocks are evicted and requests preempted. Steps are small, so that
+# prompts are cut, and oneDNN, which keeps a kernel for each size of a product, has soon seen them all.
+SERVER_FLAGS = f"""
+--host 127.0.0.1 --port 0 --device cpu --max-model-len {CONTEXT} --max-num-seqs 96 --num-gpu-blocks-override 96
+--max-num-batched-tokens 192 --async-scheduling --tool-call-parser hermes --reasoning-parser qwen3
+--disable-uvicorn-access-log
+"""
+# How often each kind of request is drawn.
+KINDS = {
+    "plain": 20, "n": 8, "best_of": 2, "beams": 1, "logprobs": 8, "penalties": 5, "stop": 10, "choice": 5, "regex": 2,
+    "new grammar": 1, "tool": 3, "embeds": 8, "vector": 3, "bad": 10, "leaves stream": 6, "leaves waiting": 4,
+    "leaves sending": 2,
+}  # fmt: skip
+BAD: list[tuple[str, Json | bytes, int]] = [
+    (COMPLETIONS, b'{"prompt": "cut', 400),
+    (COMPLETIONS, b"[" * 100, 400),
+    (COMPLETIONS, {"prompt": "a", "top_p": 7}, 400),
+    (COMPLETIONS, {"prompt": [10**6]}, 400),
+    (COMPLETIONS, {"prompt": ["a", "b" * CONTEXT]}, 400),
+    (COMPLETIONS, {"prompt": "a", "guided_regex": "("}, 400),
+    (COMPLETIONS, {"prompt_embeds": "UEsDBA=="}, 400),
+    (COMPLETIONS, {"prompt_embeds": [[1.0]]}, 400),
+    (COMPLETIONS, {"prompt": "a", "model": "other"}, 404),
+    (CHAT, {"messages": [{"content": 3}]}, 400),
+    ("/nowhere", {}, 404),
+]
+
+
+def make_model(folder: Path) -> None:
+    """Save a one-layer Llama whose tokens are bytes."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(["<end>", *letters])}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=TEMPLATE)
+    wrapped.save_pretrained(folder)
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=len(wrapped), hidden_size=HIDDEN_SIZE, intermediate_size=16, num_hidden_layers=1,
+        num_attention_heads=1, max_position_embeddings=8192, bos_token_id=None, eos_token_id=0,
+    )  # fmt: skip
+    LlamaForCausalLM(config).save_pretrained(folder)
+
+
+@dataclass
+class Call:
+    kind: str
+    path: str
+    body: Json | bytes
+    status: int = 200
+    pattern: str | None = None  # that the text of a whole reply must match
+
+
+def draw_call(rng: random.Random) -> Call:
+    [kind] = rng.choices(list(KINDS), list(KINDS.values()))
+    # Few distinct words: on each thread, the tokenizers library keeps the first 10,000 that it meets.
+    text = rng.choice(["", "A start that is shared. "]) + " ".join(rng.choices(WORDS, k=rng.randint(1, 3)))
+    if kind == "bad":
+        return Call(kind, *rng.choice(BAD))
+    if kind == "vector":
+        return Call(kind, "/v1/embeddings", {"input": [text, "b"]})
+    is_chat = kind == "tool" or (kind not in ("embeds", "best_of") and rng.random() < 0.4)
+    body: Json = {"messages": [{"role": "user", "content": text}]} if is_chat else {"prompt": text}
+    body |= {"max_tokens": rng.randint(1, 6), "stream": rng.random() < 0.4}
+    call = Call(kind, CHAT if is_chat else COMPLETIONS, body)
+    match kind:
+        case "n":
+            body["n"] = rng.randint(2, 3)
+        case "best_of":
+            body |= {"best_of": 2, "stream": False}
+        case "beams":
+            body |= {"use_beam_search": True, "n": 2, "temperature": 0, "stream": False}
+        case "logprobs":
+            body |= {"logprobs": True, "top_logprobs": 2} if is_chat else {"logprobs": 2, "echo": rng.random() < 0.3}
+        case "penalties":
+            body |= {"frequency_penalty": 1, "top_p": 0.9, "top_k": 20, "seed": rng.getrandbits(32)}
+        case "stop":
+            body |= {"stop": list("abcdefghijklmnopqrstuvwxyz0123456789"), "max_tokens": 12}
+            call.pattern = "[^a-z0-9]*"
+        case "choice":
+            body |= {"guided_choice": ["yes", "no"], "max_tokens": 8}
+            call.pattern = "yes|no"
+        case "regex" | "new grammar":
+            call.pattern = r"[0-9]{3}" if kind == "regex" else rng.randbytes(3).hex()
+            body |= {"guided_regex": call.pattern, "max_tokens": 8}
+        case "tool":
+            body |= {"tools": [TOOL], "tool_choice": rng.choice(["auto", "required", TOOL])}
+        case "embeds":
+            rows, saved = torch.full((rng.randint(1, 20), HIDDEN_SIZE), rng.random()), io.BytesIO()
+            torch.save(rows, saved)
+            forms = [rows.tolist(), base64.b64encode(saved.getvalue()).decode()]
+            body |= {"prompt": None, "prompt_embeds": rng.choice(forms)}
+        case "leaves stream" | "leaves waiting":
+            body |= {"max_tokens": 64, "ignore_eos": True, "n": rng.randint(1, 2), "stream": kind == "leaves stream"}
+    return call
+
+
+async def send(session: aiohttp.ClientSession, port: int, call: Call, patience_s: float) -> None:
+    """Raise if the reply is not what the call should get."""
+    data = call.body if isinstance(call.body, bytes) else json.dumps(call.body).encode()
+    if call.kind in ("leaves waiting", "leaves sending"):
+        _, writer = await asyncio.open_connection("127.0.0.1", port)
+        head = f"POST {call.path} HTTP/1.1\r\nHost: soak\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+        writer.write(head + (data[:-5] if call.kind == "leaves sending" else data))
+        await asyncio.sleep(patience_s)
+        writer.close()
+        return
+    async with session.post(call.path, data=data) as response:
+        assert response.status == call.status, await response.text()
+        if call.kind == "leaves stream":
+            await response.content.readany()
+            response.close()
+        else:
+            check_reply(call, await response.read())
+
+
+def check_reply(call: Call, data: bytes) -> None:
+    if call.status != 200 or isinstance(call.body, bytes):
+        assert json.loads(data)["error"]["message"], data
+    elif call.kind == "vector":
+        assert [len(each["embedding"]) for each in json.loads(data)["data"]] == [HIDDEN_SIZE] * 2, data
+    else:
+        events = [data]
+        if call.body["stream"]:
+            *events, done, _ = (event.removeprefix(b"data: ") for event in data.split(b"\n\n"))
+            assert done == b"[DONE]", data
+        chunks = [json.loads(event) for event in events]
+        assert all("choices" in chunk for chunk in chunks), data
+        choices = [choice for chunk in chunks for choice in chunk["choices"]]
+        ended = [each["index"] for each in choices if each["finish_reason"] in ("stop", "length", "tool_calls")]
+        assert sorted(ended) == list(range(call.body.get("n", 1))), data
+        parts = [each.get("delta", each.get("message", each)) for each in choices]
+        text = "".join(part.get("text") or part.get("content") or "" for part in parts)
+        assert call.pattern is None or re.fullmatch(call.pattern, text), data
+
+
+async def run_round(port: int, calls: list[Call], rng: random.Random) -> tuple[list[str], dict[str, float]]:
+    """Return what went wrong, and the server's metrics once it is idle."""
+    faults, remaining = [], iter(calls)
+
+    async def client() -> None:
+        for call in remaining:
+            try:
+                await send(session, port, call, rng.uniform(0, 0.05))
+            except Exception as error:
+                faults.append(f"{call}: {error!r}")
+
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
+        await asyncio.gather(*(client() for _ in range(NUM_CLIENTS)))
+        for _ in range(100):  # the last aborts may be on their way
+            await asyncio.sleep(0.1)
+            async with session.get("/metrics") as metrics, session.get("/load") as load:
+                found = re.findall(r"^vllm:(\w+)\{.*\} (\S+)$", await metrics.text(), re.MULTILINE)
+                figures = {name: float(value) for name, value in found} | await load.json()
+            held = ("server_load", "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+            if not any(figures[name] for name in held):
+                return faults, figures
+    return [*faults, f"The idle server still holds { {name: figures[name] for name in held} }."], figures
+
+
+@contextlib.contextmanager
+def serving(folder: Path, log: Path) -> Iterator[tuple[psutil.Process, int]]:
+    command = [sys.executable, "-m", "tokenmill", "serve", str(folder), *SERVER_FLAGS.split()]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, env=env) as process:
+        try:
+            while not (found := re.search(r"Serving .* on http://.*:(\d+)\n", log.read_text())):
+                if process.poll() is not None:
+                    raise SystemExit(f"The server did not start:\n{log.read_text()}")
+                time.sleep(0.1)
+            yield psutil.Process(process.pid), int(found[1])
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+def growth(history: list[dict[str, float]]) -> list[str]:
+    """Compare the end with the first half, in which caches and thread pools fill."""
+    faults = []
+    for name, last in history[-1].items():
+        before = max(usage[name] for usage in history[: len(history) // 2])
+        if last > before + (MAX_GROWTH_MIB if name.endswith("MiB") else 0):
+            faults.append(f"{name} grew from {before:g} to {last:g} in the second half.")
+    return faults
+
+
+def soak(folder: Path, num_requests: int, seed: int) -> list[str]:
+    rng, log, counts = random.Random(seed), folder / "server.log", Counter[str]()
+    history: list[dict[str, float]] = []
+    with serving(folder, log) as (front, port):
+        [engine] = [child for child in front.children() if "tokenmill.engine.process" in child.cmdline()]
+        began = time.monotonic()
+        for index in range(1, NUM_ROUNDS + 1):
+            calls = [draw_call(rng) for _ in range(num_requests * index // NUM_ROUNDS - counts.total())]
+            counts.update(call.kind for call in calls)
+            faults, figures = uvloop.run(run_round(port, calls, rng))
+            if not engine.is_running() or re.search("Traceback|ERROR", log.read_text()):
+                faults.append(f"The server logged an error, or lost its engine:\n{log.read_text()[-3000:]}")
+            if faults:
+                return faults
+            time.sleep(0.3)  # for the server to see that our connections have closed
+            usage: dict[str, float] = {}
+            for name, process in (("front", front), ("engine", engine)):
+                usage[f"{name} MiB"] = round(process.memory_info().rss / 2**20, 1)
+                usage[f"{name} descriptors"] = process.num_fds()
+            history.append(usage)
+            row = ", ".join(f"{name} {value:g}" for name, value in usage.items())
+            print(f"{counts.total():7} requests, {time.monotonic() - began:4.0f} s: {row}, no block in use", flush=True)
+        print(f"CPU time: front {sum(front.cpu_times()[:2]):.0f} s, engine {sum(engine.cpu_times()[:2]):.0f} s")
+    print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
+    print(f"{figures['generation_tokens_total']:.0f} tokens, {figures['num_preemptions_total']:.0f} preemptions")
+    return growth(history)
+
+
+def scale(folder: Path) -> list[str]:
+    """Attention is counted apart: it reads the whole context for each token, and on a GPU it is not the host's work."""
+    torch.set_num_threads(1)  # threads that spin while they wait would count as work
+    attend, attention_s = Kernels.attend, 0.0
+
+    def timed_attend(*arguments: Any) -> torch.Tensor:
+        nonlocal attention_s
+        began = time.thread_time()
+        result = attend(*arguments)
+        attention_s += time.thread_time() - began
+        return result
+
+    Kernels.attend = staticmethod(timed_attend)
+    llm, rng = LLM(folder, device="cpu", max_num_seqs=64, num_gpu_blocks_override=2048), random.Random(0)
+
+    def host_s(num_requests: int, num_tokens: int) -> float:
+        prompts = [rng.randbytes(4).hex() for _ in range(num_requests)]
+        params = SamplingParams(max_tokens=num_tokens, ignore_eos=True, logprobs=1, stop=["never written"])
+        began, attention_before_s = time.process_time(), attention_s
+        results = llm.generate(prompts, params, use_tqdm=False)
+        total_s, its_attention_s = time.process_time() - began, attention_s - attention_before_s
+        assert sum(len(result.outputs[0].token_ids) for result in results) == num_requests * num_tokens
+        print(
+            f"{num_requests:6} requests of {num_tokens:4} tokens: {total_s:5.2f} s, {its_attention_s:5.2f} in attention"
+        )
+        return total_s - its_attention_s
+
+    host_s(200, 2)  # warms up
+    faults = []
+    for name, small, large in (("requests", (2000, 2), (20000, 2)), ("output length", (2, 400), (2, 4000))):
+        # A small run on each side of the large one evens out changes in the machine's load.
+        before_s, large_s, after_s = host_s(*small), host_s(*large), host_s(*small)
+        ratio = large_s / ((before_s + after_s) / 2)
+        print(line := f"Ten times the {name}: {ratio:.1f} times the host's CPU time.", flush=True)
+        if ratio > MAX_COST_RATIO:
+            faults.append(line)
+    return faults
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("mode", choices=["serve", "scale"])
+    parser.add_argument("--num-requests", type=int, default=100_000, help="a short run may end before caches fill")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        make_model(folder := Path(name))
+        faults = soak(folder, args.num_requests, args.seed) if args.mode == "serve" else scale(folder)
+    if faults:
+        raise SystemExit("\n".join([*faults[:10], f"Failed, with {len(faults)} faults."]))
+    print("Passed.")
+
+
+if __name__ == "__main__":
+    main()
