@@ -1,6 +1,6 @@
 """Time the Triton kernels with candidate tiles, on this GPU. The rules in kernels/gpu come from its output.
 
-python benchmarks/tiles.py [vector few_rows decode prefill sample int4_vector int4_rows fp8_vector fp8_rows]
+python benchmarks/tiles.py [vector few_rows decode prefill sample int4_stream int4_rows fp8_stream fp8_rows]
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from tokenmill.core.messages import Sampling
 from tokenmill.core.step import SAMPLE, RowStart, Step
 from tokenmill.kernels.attention_settings import AttentionSettings
 from tokenmill.kernels.batch import Batch
-from tokenmill.kernels.gpu import attention, linear, logit_edits, quantized, rows, sampling
+from tokenmill.kernels.gpu import attention, linear, logit_edits, quantized, quantized_stream, rows, sampling
 from tokenmill.kernels.weights import QuantizedWeight
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.rows import Rows
@@ -88,8 +88,10 @@ def quantized_products(kind: str, num_rows: int, rule: str, candidates: list[tup
 
         case, module = f"{kind} {num_rows} x {shape}", quantized.__name__
         yield case, "cuBLAS", {f"{module}._MAX_FUSED_ROWS": 0, f"{module}._MAX_FUSED_FP8_ROWS": 0}, calls
+        yield case, "current", {}, calls
         for tiles in candidates:
-            yield case, str(tiles), {f"{module}.{rule}": lambda *_, tiles=tiles: tiles}, calls
+            chosen = quantized._Tiles(*tiles) if rule.endswith("rows_tiles") else tiles
+            yield case, str(tiles), {rule: lambda *_, chosen=chosen: chosen}, calls
 
 
 def attentions(
@@ -110,6 +112,7 @@ def attentions(
         yield case, "current", {}, calls
         for *tiles, num_programs in candidates:
             patches = {rule: lambda *_, tiles=tiles: attention._Tiles(*tiles)}
+            patches["attention_hopper.can_prefill"] = lambda *_: False
             patches["_DECODE_PROGRAMS_PER_MULTIPROCESSOR"] = num_programs
             yield case, f"{tiles} x{num_programs}", {f"{attention.__name__}.{k}": v for k, v in patches.items()}, calls
 
@@ -154,14 +157,18 @@ def trials(names: list[str]) -> list[Trial]:
         (128, 32, 4, 4),
         (256, 64, 16, 3),
     ]
-    int_vector = [(4, 4096, 4), (8, 4096, 4), (16, 4096, 4), (4, 2048, 2), (8, 2048, 2), (8, 1024, 1), (2, 2048, 2)]
-    fp8_vector = [(2, 4096, 4), (4, 4096, 4), (4, 2048, 4), (2, 2048, 2), (1, 2048, 2), (1, 4096, 2), (2, 1024, 2)]
-    fused = [(64, 128, 4, 3, n) for n in (3, 5, 8)] + [(128, 128, 8, 3, 2), (128, 128, 4, 3, 3), (64, 256, 4, 2, 3)]
+    streams = [(16, 4, 2), (16, 8, 2), (16, 4, 4), (16, 8, 4), (16, 16, 4), (16, 4, 8), (16, 8, 8), (16, 16, 8)]
+    thin = [(16, 64, 512, 4, 3, 3), (16, 64, 256, 4, 4, 4), (16, 64, 128, 4, 6, 5)]
+    wide = [(64, 128, 128, 8, 4, 2), (64, 64, 128, 4, 4, 3), (128, 128, 128, 8, 4, 1), (128, 64, 64, 4, 4, 3)]
+    wide += [(256, 128, 64, 8, 5, 1), (128, 128, 64, 8, 5, 2)]
+    stream_rule, rows_rule = f"{quantized_stream.__name__}._stream_tiles", f"{quantized.__name__}._rows_tiles"
     suites = {
-        "int4_vector": quantized_products("int4", 1, "_vector_tiles", int_vector),
-        "fp8_vector": quantized_products("fp8", 1, "_vector_tiles", fp8_vector),
-        "int4_rows": itertools.chain(*(quantized_products("int4", n, "_rows_tiles", fused) for n in (16, 64))),
-        "fp8_rows": quantized_products("fp8", 16, "_rows_tiles", fused),
+        "int4_stream": quantized_products("int4", 1, stream_rule, streams),
+        "fp8_stream": quantized_products("fp8", 1, stream_rule, streams),
+        "int4_rows": itertools.chain(
+            *(quantized_products("int4", n, rows_rule, wide if n > 16 else thin) for n in (16, 64, 128, 256))
+        ),
+        "fp8_rows": quantized_products("fp8", 16, rows_rule, thin),
         "vector": products(1, "_vector_tiles", vector),
         "few_rows": products(16, "_few_rows_tiles", few),
         "decode": attentions(decodes, "_decode_tiles", decode),

@@ -76,12 +76,13 @@ for kind, num_tokens in [*itertools.product(("dense", "int4"), (1, 8, 100, 1000)
 for kind in ("int4", "int8", "fp8", "fp8-block"):
     for num_outputs in (512, 16384):
         weight = make_quantized(kind, num_outputs, 256 if num_outputs > 512 else 8192, torch.bfloat16)
-        for num_rows in (1, 16, 64):
+        for num_rows in (1, 16, 64, 128) if num_outputs == 512 or kind == "int4" else (1,):
             x = torch.zeros(num_rows, weight.shape[1], dtype=torch.bfloat16)
             TRITON.quantized_linear(x, weight, x.new_zeros(num_outputs) if num_outputs == 512 else None)
     quantized.dequantize(weight, torch.float16)
 if capability >= 89:
     quantized.round_to_fp8(torch.zeros(2, 4096, dtype=torch.bfloat16))
+    quantized.round_to_fp8(torch.zeros(2, 28672, dtype=torch.bfloat16), "silu")
 for dtype, num_tokens, rank in [(torch.bfloat16, 8, 16), (torch.float16, 600, 256), (torch.float32, 600, 64)]:
     x, slots = torch.zeros(num_tokens, 4096, dtype=dtype), torch.zeros(num_tokens, dtype=torch.int32)
     assignment = TRITON.assign_adapters(slots, 2)

@@ -137,3 +137,12 @@ def test_pieces_fit_the_room_that_graphs_keep_for_them(items, num_shares, group)
     assert len(pieces) <= work.max_decode(len(items), sum(short))
     assert len(merges) <= work.max_merge(len(items), sum(short))
     assert len(work.prefill(counts, counts, counts + 1, starts)) <= work.max_prefill(len(items), sum(counts + 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "dtype", "block_size"),
+    [((32, 8, 128), torch.bfloat16, 16), ((28, 4, 128), torch.float16, 1), ((3, 3, 64), torch.bfloat16, 24)],
+)
+def test_long_prompts_and_their_chunks(heads, dtype, block_size):
+    check([(0, 1100), (900, 257), (127, 2), (128, 128), (5, 1), (0, 3), (255, 130)], *heads, dtype, block_size)

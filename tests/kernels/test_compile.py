@@ -16,6 +16,6 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(capability, shared
     env = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}
     command = [sys.executable, HERE / "compile_for_card.py", str(capability), str(shared_kib)]
     result = json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
-    needs_fp8_units = {"_round_to_fp8"} if capability < 89 else set()
-    assert {name for name, _ in result["compiled"]} == set(result["kernels"]) - needs_fp8_units
+    needs_newer = {name for name, least in {"_round_to_fp8": 89, "_prefill": 90}.items() if capability < least}
+    assert {name for name, _ in result["compiled"]} == set(result["kernels"]) - needs_newer
     assert [(name, size) for name, size in result["compiled"] if size > shared_kib << 10] == []

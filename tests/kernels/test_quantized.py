@@ -4,7 +4,7 @@ import pytest
 import torch
 from kernel_cases import DEVICE, DTYPES, TRITON, TWINS, assert_close, make_quantized, randn
 
-from tokenmill.kernels.gpu import card, quantized
+from tokenmill.kernels.gpu import card, fp8, quantized
 
 
 def check(kind, dtype, num_rows, num_outputs=37, num_inputs=4416, group_size=32):
@@ -15,14 +15,14 @@ def check(kind, dtype, num_rows, num_outputs=37, num_inputs=4416, group_size=32)
     assert_close(TRITON.quantized_linear(x, weight, bias), TWINS.quantized_linear(x, weight, bias), dtype)
 
 
-@pytest.mark.parametrize("num_rows", [1, 5, 40, 70])
+@pytest.mark.parametrize("num_rows", [1, 12, 70, 260, *[5, 40, 150, 256] * (DEVICE.type == "cuda")])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "fp8-block"])
 def test_quantized_linear(kind, dtype, num_rows):
     check(kind, dtype, num_rows)
 
 
-@pytest.mark.parametrize("num_rows", [1, 5])
+@pytest.mark.parametrize("num_rows", [1, 5, 12, 70])
 @pytest.mark.parametrize("group_size", [128, 384])
 def test_larger_groups(num_rows, group_size):
     check("int4", torch.float16, num_rows, num_inputs=384, group_size=group_size)
@@ -31,7 +31,8 @@ def test_larger_groups(num_rows, group_size):
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_rows", [1, 5, 70])
 def test_fp8_as_cards_without_fp8_units_read_it(num_rows, monkeypatch):
-    monkeypatch.setattr(quantized, "card_of", lambda device: replace(card.card_of(device), capability=80))
+    for module in (quantized, fp8):
+        monkeypatch.setattr(module, "card_of", lambda device: replace(card.card_of(device), capability=80))
     check("fp8", torch.bfloat16, num_rows)
 
 
@@ -47,3 +48,6 @@ def test_inputs_are_rounded_to_fp8_only_where_the_checkpoint_means_them_to_be(dt
     for rounds, low, high in [(False, 0, 0.006), (True, 0.01, 0.05)]:
         got = TRITON.quantized_linear(x, replace(weight, rounds_inputs=rounds), bias)
         assert low <= ((got - expected).norm(dim=1) / expected.norm(dim=1)).max() < high
+    gated = TRITON.quantized_linear(x.repeat(1, 2), replace(weight, rounds_inputs=True), bias, "silu")
+    expected = TWINS.quantized_linear(x.repeat(1, 2), weight, bias, "silu").float()
+    assert ((gated - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05

@@ -12,8 +12,9 @@ MIN_GROUP_SIZE = 32  # four words of 4-bit codes, which a thread loads at once
 class QuantizedWeight:
     """Stands for the matrix (code - zero) * scale, with one zero and scale per output and group of inputs.
 
-    Integer codes are packed in int32 words. Four words hold a run of inputs, and field j of word w, counted from the
-    lowest bits, is the run's input 4 * j + w. FP8 codes are plain e4m3 values, without zeros.
+    Integer codes are packed in int32 words. Four words hold a run of inputs, and field j of their 16-bit half h,
+    both counted from the lowest bits, is the run's input 8 * j + h. One mask then yields two neighbouring inputs, in
+    the thread where the tensor cores want them. FP8 codes are plain e4m3 values, without zeros.
     """
 
     codes: Tensor  # [num_outputs, num_inputs * bits / 32] int32, or [num_outputs, num_inputs] float8_e4m3fn
@@ -22,6 +23,13 @@ class QuantizedWeight:
     bits: int
     input_order: Tensor | None = None  # the input that each column multiplies, if they are shuffled
     rounds_inputs: bool = False  # its makers meant the inputs to be rounded to FP8 too
+
+    def __post_init__(self) -> None:
+        """In memory, a group's outputs are neighbours, and each zero follows its scale: kernels load the two as one."""
+        if self.zeros is not None and self.zeros.data_ptr() != self.scales.data_ptr() + self.scales.itemsize:
+            scales, zeros = torch.stack([self.scales.T, self.zeros.T], dim=2).permute(2, 1, 0)
+            object.__setattr__(self, "scales", scales)
+            object.__setattr__(self, "zeros", zeros)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -40,11 +48,11 @@ Weight = Tensor | QuantizedWeight
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:  # [num_outputs, num_inputs] -> int32 words
-    fields = codes.view(len(codes), -1, 32 // bits, 4)
-    words = torch.zeros_like(fields[:, :, 0], dtype=torch.int32)
+    fields = codes.view(len(codes), -1, 16 // bits, 8)
+    halves = torch.zeros_like(fields[:, :, 0], dtype=torch.int16)
     for index, field in enumerate(fields.unbind(2)):
-        words |= field.int() << index * bits
-    return words.flatten(1)
+        halves |= field.short() << index * bits
+    return halves.flatten(1).view(torch.int32)
 
 
 def join(weights: list[Weight]) -> Weight | None:

@@ -136,7 +136,7 @@ class Runner:
         self._inputs.write(Step(), self._largest._replace(shares=True))
         self._drafter.rehearse(self._largest._replace(shares=True))
         # The products have kernels for one, a few and many rows. Quantized weights and experts have more between.
-        sizes, most = (1, 2, 5, 17, 65, 257, 1025, 4097, self._largest.num_tokens), self._largest
+        sizes, most = (1, 2, 9, 17, 65, 257, 1025, 4097, self._largest.num_tokens), self._largest
         decodes = {Shape(size, size, True) for size in (min(each, most.num_items) for each in sizes)}
         mixed = {
             Shape(size, min(size, most.num_items), False) for size in (min(each, most.num_tokens) for each in sizes)

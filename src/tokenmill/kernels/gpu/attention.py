@@ -11,6 +11,7 @@ from triton import language as tl
 from tokenmill.kernels.attention_settings import AttentionSettings
 from tokenmill.kernels.attention_work import PIECE_WIDTH, AttentionWork, max_shared_parts
 from tokenmill.kernels.batch import Batch
+from tokenmill.kernels.gpu import attention_hopper
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.fp8 import for_kernel, widen
 
@@ -88,7 +89,9 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSett
         return queries.new_empty(count, num_heads, head_dim + _WEIGHT_WIDTH.value, dtype=torch.float32)
 
     parts, shared_parts = new_parts(len(batch.decode_work) * batch.piece_tokens), None
-    if len(batch.prefill_work):
+    if len(batch.prefill_work) and attention_hopper.can_prefill(queries, cache, settings):
+        attention_hopper.prefill(queries, cache, out, batch, settings)
+    elif len(batch.prefill_work):
         run(batch.prefill_work, _prefill_tiles(card, cache, queries.dtype), None)
     if shares:
         shared_parts = new_parts(max_shared_parts(len(batch.sharers)))

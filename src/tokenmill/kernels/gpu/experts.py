@@ -1,7 +1,6 @@
 """Mixtures of experts. Grids follow from the number of tokens alone, so the host never waits and graphs work."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 import triton
@@ -9,8 +8,7 @@ from torch import Tensor
 from triton import language as tl
 
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
-from tokenmill.kernels.gpu.fp8 import for_kernel
-from tokenmill.kernels.gpu.quantized import load_groups, unpack_tile
+from tokenmill.kernels.gpu.unpacking import describe, unpack_tile
 from tokenmill.kernels.routing import NO_EXPERT, Assignment, Routing
 from tokenmill.kernels.weights import Weight
 
@@ -46,12 +44,10 @@ def expert_linear(x: Tensor, weight: Weight, assignment: Assignment) -> Tensor:
     card, num_pairs, tiles = card_of(x.device), assignment.experts.numel(), assignment.tiles
     num_outputs, tile_pairs = weight.shape[0] // assignment.num_experts, _tile_pairs(num_pairs, assignment.num_experts)
     tile_outputs, tile_inputs, num_warps, num_stages = _product_tiles(card, x.itemsize, tile_pairs, tiles is None)
-    described: tuple[Any, ...] = (weight, None, None, 0, 0)
-    if not isinstance(weight, Tensor):
-        described = for_kernel(weight.codes), weight.scales, weight.zeros, weight.group_size, weight.bits
+    described = (weight, None, 0, 0, *weight.shape, 0, 0) if isinstance(weight, Tensor) else describe(weight)
     out = x.new_empty(num_pairs, num_outputs)
     _expert_product[((num_pairs if tiles is None else len(tiles)) * triton.cdiv(num_outputs, tile_outputs),)](
-        x, out, assignment.experts, assignment.order, tiles, *described, num_outputs, x.shape[1], num_pairs // len(x),
+        x, out, assignment.experts, assignment.order, tiles, *described, num_outputs, num_pairs // len(x),
         tile_pairs, tile_outputs, tile_inputs, num_warps=num_warps, num_stages=num_stages, **card.chaining,
     )  # fmt: skip
     return out
@@ -157,8 +153,9 @@ def _sort_pairs(
 @triton.jit
 def _expert_product(
     x: tl.tensor, out: tl.tensor, experts: tl.tensor, order: tl.tensor, tiles: tl.tensor,
-    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, GROUP_SIZE: tl.constexpr, BITS: tl.constexpr,
-    NUM_OUTPUTS: tl.constexpr, NUM_INPUTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, ROW_STRIDE: tl.constexpr, GROUP_STRIDE: tl.constexpr,
+    ALL_OUTPUTS: tl.constexpr, NUM_INPUTS: tl.constexpr, GROUP_SIZE: tl.constexpr, BITS: tl.constexpr,
+    NUM_OUTPUTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
     TILE_PAIRS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply a tile of one expert's pairs. Unsorted, each pair is a tile."""
@@ -177,17 +174,15 @@ def _expert_product(
     output = (tl.program_id(0) % NUM_SLICES * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[:, None]
     row, column = expert.to(tl.int64) * NUM_OUTPUTS + output % NUM_OUTPUTS, tl.arange(0, TILE_INPUTS)
     source = x + (pair // PAIRS_PER_ROW).to(tl.int64) * NUM_INPUTS + column[:, None]
-    if BITS:
-        scale, zero = load_groups(scales, zeros, row, 0, NUM_INPUTS, GROUP_SIZE, BITS, TILE_INPUTS)
     total = tl.zeros((TILE_OUTPUTS, TILE_PAIRS), tl.float32)
     for start in range(0, NUM_INPUTS, TILE_INPUTS):
         inside = (start + column < NUM_INPUTS) | (NUM_INPUTS % TILE_INPUTS == 0)
         inputs = tl.load(source + start, inside[:, None] & (lane < count), other=0)
         if BITS:
-            weights = unpack_tile(codes, scale, zero, row, start, inputs.dtype, NUM_INPUTS, BITS, TILE_INPUTS)
-            scale, zero = load_groups(
-                scales, zeros, row, start + TILE_INPUTS, NUM_INPUTS, GROUP_SIZE, BITS, TILE_INPUTS
-            )
+            weights = unpack_tile(
+                row, start, inputs.dtype, TILE_INPUTS,
+                codes, scales, ROW_STRIDE, GROUP_STRIDE, NUM_INPUTS, GROUP_SIZE, BITS,
+            )  # fmt: skip
         else:
             weights = tl.load(codes + row * NUM_INPUTS + start + column[None, :], inside[None, :], other=0)
         total = tl.dot(weights, inputs, total, input_precision="ieee")

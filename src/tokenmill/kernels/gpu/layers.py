@@ -63,15 +63,22 @@ def _activate(
     column = tl.program_id(0) % NUM_TILES * TILE + tl.arange(0, TILE)
     inside, source = column < WIDTH, inputs + token * (2 * WIDTH if IS_GATED else WIDTH) + column
     await_inputs(CHAINED)
-    x = tl.load(source, inside).to(tl.float32)
+    tl.store(out + token * WIDTH + column, load_activated(source, inside, KIND, IS_GATED, WIDTH), inside)
+
+
+@triton.jit
+def load_activated(
+    source: tl.tensor, inside: tl.tensor, KIND: tl.constexpr, IS_GATED: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    x = tl.load(source, inside, other=0).to(tl.float32)
     if KIND == "silu":
         x *= tl.sigmoid(x)
     elif KIND == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     elif KIND == "gelu_tanh":
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(z)) / 2 is sigmoid(2z)
-    else:
+    elif KIND == "relu":
         x = tl.where(x < 0, 0, x)
     if IS_GATED:
-        x *= tl.load(source + WIDTH, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + column, x, inside)
+        x *= tl.load(source + WIDTH, inside, other=0).to(tl.float32)
+    return x

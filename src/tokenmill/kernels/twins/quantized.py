@@ -4,14 +4,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenmill.kernels.twins.layers import Activation, activate
 from tokenmill.kernels.weights import QuantizedWeight
 
 _CPU_SLICE_ELEMENTS = 1 << 20  # the unpacked slice is still in the processor's cache when it is multiplied
 _GPU_SLICE_ELEMENTS = 1 << 25
 
 
-def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
-    """Return x @ weight.T + bias. A kernel may round x to FP8 if the weight says so; this twin never does."""
+def quantized_linear(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, gate: Activation | None = None
+) -> Tensor:
+    """Return x @ weight.T + bias, after x's gated activation if there is one.
+
+    A kernel may round x to FP8 if the weight says so; this twin never does.
+    """
+    x = activate(x, gate, is_gated=True) if gate else x
     if weight.input_order is not None:
         x = x.index_select(1, weight.input_order)
     num_outputs, num_inputs = weight.shape
@@ -26,7 +33,8 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     if weight.zeros is None:
         values = weight.codes.float().view(*weight.scales.shape, -1)
     else:
-        shifts = torch.arange(0, 32, weight.bits, dtype=torch.int32, device=weight.codes.device)[:, None]
-        codes = (weight.codes.view(len(weight.codes), -1, 1, 4) >> shifts).bitwise_and_(2**weight.bits - 1)
+        shifts = torch.arange(0, 16, weight.bits, dtype=torch.int16, device=weight.codes.device)[:, None]
+        halves = weight.codes.view(torch.int16).view(len(weight.codes), -1, 1, 8)
+        codes = (halves >> shifts).bitwise_and_(2**weight.bits - 1)
         values = codes.view(*weight.scales.shape, -1).to(dtype).sub_(weight.zeros[..., None])
     return values.mul_(weight.scales[..., None]).flatten(1).to(dtype)
