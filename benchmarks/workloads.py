@@ -40,16 +40,24 @@ WORKLOADS = {
     "shared": Workload(256, (64, 64), (128, 128), shared=4096),
     "embeds": replace(BATCH, outputs=(128, 128), as_embeddings=True),
     "embeds-as-ids": replace(BATCH, outputs=(128, 128)),
+    "three": Workload(3, (300, 900), (256, 256)),
+    "forty": Workload(40, (300, 900), (256, 256)),
+    "seven-hundred": Workload(700, (50, 350), (200, 200)),
+    "long-prefill": Workload(1, (32000, 32000), (1, 1)),
+    "long-decode": Workload(1, (32000, 32000), (512, 512)),
+    "scored": Workload(1024, (40, 56), (8, 8), sampling={"temperature": 0.8, "logprobs": 5, "prompt_logprobs": 1}),
 }
 
 
 class Bench:
-    def __init__(self, engine: str, model: str, takes_embeddings: bool) -> None:
+    def __init__(self, engine: str, model: str, workloads: list[Workload]) -> None:
         self._engine, self._config = importlib.import_module(engine), AutoConfig.from_pretrained(model)
         is_bare = Path(model).is_dir() and [path.name for path in Path(model).iterdir()] == ["config.json"]
+        longest = max(each.shared + each.prompts[1] + each.outputs[1] for each in workloads)
         self._llm = self._engine.LLM(
-            model=model, skip_tokenizer_init=True, max_model_len=8192, gpu_memory_utilization=0.9,
-            load_format="dummy" if is_bare else "auto", enable_prompt_embeds=takes_embeddings,
+            model=model, skip_tokenizer_init=True, max_model_len=32768 if longest > 8192 else 8192,
+            gpu_memory_utilization=0.9, load_format="dummy" if is_bare else "auto",
+            enable_prompt_embeds=any(each.as_embeddings for each in workloads),
         )  # fmt: skip
 
     def tokens_per_s(self, workload: Workload) -> float:
@@ -82,5 +90,5 @@ class Bench:
 
 if __name__ == "__main__":
     names = sys.argv[3:] or list(WORKLOADS)
-    bench = Bench(sys.argv[1], sys.argv[2], takes_embeddings="embeds" in names)
+    bench = Bench(sys.argv[1], sys.argv[2], [WORKLOADS[name] for name in names])
     print(json.dumps({name: round(bench.tokens_per_s(WORKLOADS[name])) for name in names}))

@@ -68,7 +68,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 240
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /ready, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 2

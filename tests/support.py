@@ -44,6 +44,8 @@ ENGINE = {
     "async_scheduling": True,
     "engine_in_process": True,
 }
+# What torch.cuda answers in a process that has taken no memory.
+IDLE_GPU = {"memory_allocated": 0, "max_memory_allocated": 0, "empty_cache": None, "reset_peak_memory_stats": None}
 
 
 @dataclass

@@ -178,11 +178,10 @@ def test_aborting_leaving_and_failing_concern_one_stream(async_engine):
     assert async_engine.frontend.stats.cache_usage == 0
 
 
-def test_a_killed_engine_is_reported_instead_of_awaited(tiny):
-    args = AsyncEngineArgs(model=tiny.folder, **ENGINE | {"engine_in_process": False})
-    engine, child = start_child(AsyncLLMEngine.from_engine_args, args)
-    child.kill()
-    with pytest.raises(EngineDeadError, match="killed by signal 9"):
+def test_an_engine_that_is_shut_down_is_reported_instead_of_awaited(tiny):
+    engine = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(model=tiny.folder, **ENGINE))
+    engine.shutdown()
+    with pytest.raises(EngineDeadError, match="shut down"):
         asyncio.run(collect(engine.generate(PROMPT, greedy(200), "open")))
     with pytest.raises(EngineDeadError):
         asyncio.run(engine.check_health())

@@ -2,9 +2,9 @@
 
 import psutil
 import pytest
-from support import embed, greedy, metric, random_ids, save_lora, start
+from support import embed, greedy, metric, random_ids, reference_greedy, save_lora, start, tokens_of
 
-from tokenmill import ConfigError, EngineDeadError, LoRARequest, SamplingParams
+from tokenmill import ConfigError, LoRARequest, SamplingParams
 from tokenmill.api.affinity import Affinity
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -120,11 +120,13 @@ def test_aborts_and_failures_reach_their_replicas(pair):
     assert metric(pair, "num_requests_running") == metric(pair, "kv_cache_usage_perc") == 0
 
 
-def test_a_killed_replica_is_named(pair):
-    first, second = (psutil.Process(client._process.pid) for client in pair.frontend._client._clients)
+def test_a_killed_replica_restarts_alone(tiny, pair):
+    first, second = (psutil.Process(client._client._process.pid) for client in pair.frontend._client._clients)
     second.kill()
-    with pytest.raises(EngineDeadError, match=r"Replica 1: .* killed by signal 9"):
-        pair.generate([[5], [6]], greedy(3))
+    prompts = [[5], [6], [7], [8]]
+    assert tokens_of(pair.generate(prompts, greedy(3))) == [reference_greedy(tiny.model, each, 3) for each in prompts]
+    assert first.is_running() and not second.is_running()
+    assert pair.frontend.is_ready and sum(pair.frontend.stats.num_restarts) == 1
     pair.frontend.shut_down()
     assert not first.is_running()
 

@@ -13,6 +13,7 @@ import torch
 from servers import free_port, serving
 from support import (
     HIDDEN_SIZE,
+    IDLE_GPU,
     SMOL,
     embed,
     greedy,
@@ -106,7 +107,7 @@ def test_adapters_that_are_more_than_lora_are_refused(tiny, busy_llm, tmp_path, 
 
 
 def test_a_gpu_with_less_free_than_its_share_gives_what_it_has(monkeypatch, caplog):
-    for name, answer in {"mem_get_info": (10 * GIB, 80 * GIB), "memory_reserved": 0, "empty_cache": None}.items():
+    for name, answer in {"mem_get_info": (10 * GIB, 80 * GIB), **IDLE_GPU}.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     budget = MemoryBudget(torch.device("cuda"), 0.92, 1)
     budget.check_weights(4 * GIB)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from models.test_formats import GPTQ, GROUP, save_quantized
-from support import DEEPSEEK, ENGINE, save_tiny, start
+from support import DEEPSEEK, ENGINE, IDLE_GPU, save_tiny, start
 
 from tokenmill import EngineArgs
 from tokenmill.api.translate import translate
@@ -51,7 +51,7 @@ def pretend_gpu(monkeypatch):
         card = SimpleNamespace(name="Card", total_memory=gibibytes * GIB, major=major, minor=0)
         answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_properties": card}
         answers |= {"get_device_capability": (major, 0), "mem_get_info": (card.total_memory,) * 2}
-        for name, answer in (answers | {"memory_reserved": 0, "empty_cache": None}).items():
+        for name, answer in (answers | IDLE_GPU).items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
         if major >= 8:  # no kernel can be tried on it
             monkeypatch.setattr("tokenmill.cli.doctor.machine.choose_kernels", lambda _: Kernels())

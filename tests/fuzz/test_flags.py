@@ -49,7 +49,7 @@ OBJECTS = {
         "kv_connector": "MooncakeConnector", "kv_role": "kv_both", "kv_ip": "127.0.0.1", "kv_port": 1,
         "kv_buffer_size": 1e6, "kv_connector_extra_config": PEERS,
     },
-    "speculative_config": {"method": "ngram", "model": "a", "num_speculative_tokens": 2},
+    "speculative_config": {"method": "ngram", "model": "a", "revision": "b", "num_speculative_tokens": 2},
     "structured_outputs_config": {"reasoning_parser": "qwen3", "disable_any_whitespace": True},
     "hf_overrides": {"rope_theta": 1e16, "layer_types": ["a"], "rope_scaling": {"factor": 2}},
     "default_chat_template_kwargs": {"enable_thinking": False},

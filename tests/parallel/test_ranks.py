@@ -1,20 +1,18 @@
 """Real rank processes over gloo, against one process. Each start is slow, so each test asks for many features."""
 
 import os
-import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 import torch
 from draft_heads import Eagle3
 from models.test_families import save_internlm2
 from models.test_formats import save_quantized, save_quantized_experts
-from support import SMOL, embed, greedy, metric, random_ids, save_lora, save_tiny, start, tokens_of
+from support import SMOL, embed, greedy, metric, random_ids, save_lora, save_tiny, start
 from transformers import AutoTokenizer
 
-from tokenmill import ConfigError, EngineDeadError, LoRARequest, SamplingParams, StructuredOutputsParams
+from tokenmill import ConfigError, LoRARequest, SamplingParams, StructuredOutputsParams
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FEW = list(range(3, 7))
@@ -95,24 +93,6 @@ def test_a_split_that_cannot_work_names_those_that_can(tiny):
         start(tiny.folder, tensor_parallel_size=3)
 
 
-@pytest.mark.parametrize(
-    ("signal_number", "message"),
-    [(signal.SIGKILL, "Rank 1 was killed by signal 9"), (signal.SIGSTOP, "Rank 1 has stopped")],
-)
-def test_a_dead_or_frozen_rank_is_named_and_leaves_no_orphan(tiny, monkeypatch, signal_number, message):
-    monkeypatch.setenv("TOKENMILL_RANK_TIMEOUT_SECONDS", "8")
-    others = set(psutil.Process().children(recursive=True))
-    llm = start(tiny.folder, pipeline_parallel_size=2)
-    assert tokens_of(llm.generate([5], greedy(3)))
-    started = set(psutil.Process().children(recursive=True)) - others
-    [rank] = [each for each in started if "tokenmill.executor.rank" in each.cmdline() and each.cmdline()[-2] == "1"]
-    rank.send_signal(signal_number)
-    with pytest.raises(EngineDeadError, match=message):
-        llm.generate([5], greedy(3))
-    llm.llm_engine.shutdown()
-    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(started, timeout=10)[1])
-
-
 def test_a_rank_that_hangs_in_a_step_is_named(tiny, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("""
 import sys, time
@@ -123,8 +103,8 @@ if "tokenmill.executor.rank" in sys.orig_argv and sys.orig_argv[-2] == "1":
 """)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "4")
-    with pytest.raises(EngineDeadError, match=r"4 s \(VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS\). Rank 1 is stuck in hang.$"):
-        start(tiny.folder, tensor_parallel_size=2).generate([5], greedy(3))
+    [result] = start(tiny.folder, tensor_parallel_size=2).generate([5], greedy(3))
+    assert str(result.error).endswith("4 s (VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS). Rank 1 is stuck in hang.")
 
 
 @pytest.mark.gpu

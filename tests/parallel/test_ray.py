@@ -6,8 +6,6 @@ import pytest
 from isolation import on_loopback_only
 from support import greedy, random_ids, reference_greedy, start, tokens_of
 
-from tokenmill import EngineDeadError
-
 ray = pytest.importorskip("ray")
 
 
@@ -34,8 +32,9 @@ def test_two_nodes_each_hold_a_stage(tiny, monkeypatch):
             assert homes == sorted([each.node_id] for each in nodes)
             family = psutil.Process(os.getpid()).children(recursive=True)
             next(each for each in family if each.name().startswith("ray::Rank")).kill()
-            with pytest.raises(EngineDeadError, match=r"Rank \d was lost"):
-                llm.generate(prompts, greedy(9))
+            assert tokens_of(llm.generate(prompts, greedy(9))) == [reference_greedy(tiny.model, p, 9) for p in prompts]
+            assert sum(llm.frontend.stats.num_restarts) == 1
+            llm.llm_engine.shutdown()
         finally:
             ray.shutdown()
             cluster.shutdown()

@@ -213,16 +213,14 @@ def test_a_full_queue_gets_429_and_sigterm_drains(wordy, tmp_path):
         assert (log.count("swap_space"), log.count("VLLM_ODD"), log.count("VLLM_")) == (1, 1, 1)
 
 
-@pytest.mark.parametrize(("victim", "status"), [("server", 0), ("engine", 1)])
-def test_ctrl_c_or_a_dead_engine_ends_open_streams_and_leaves_no_child(wordy, victim, status):
+def test_ctrl_c_ends_open_streams_and_leaves_no_child(wordy):
     with serving(wordy) as server:
-        [engine] = psutil.Process(server.process.pid).children()
         server.json("/v1/completions", {"prompt": "Hi", "guided_choice": ["a"]})
         children, (_, response) = psutil.Process(server.process.pid).children(), open_stream(server, ENDLESS)
-        server.process.send_signal(signal.SIGINT) if victim == "server" else engine.kill()
+        server.process.send_signal(signal.SIGINT)
         error, done = response.read().strip().split(b"\n\n")[-2:]
         assert (json.loads(error[6:])["error"]["code"], done) == (503, b"data: [DONE]")
-        assert server.process.wait() == status
+        assert server.process.wait() == 0
         assert len(children) == 2 and not any(child.is_running() for child in children)
         assert "Traceback" not in server.log.read_text()
 

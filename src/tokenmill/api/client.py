@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import queue
 import shutil
@@ -11,21 +12,23 @@ from typing import Protocol
 import msgspec
 import zmq
 
+from tokenmill.core import timeouts
 from tokenmill.core.children import describe_exit, make_socket_folder, start_child
-from tokenmill.core.messages import Command, Died, Event, Stop
+from tokenmill.core.messages import Command, Died, Event, Pulse, Stop
+from tokenmill.core.timeouts import FIRST_WORD_S, SILENCE, START, STEP
 
 _POLL_MS = 100
+_GRACE_S = 5  # in which an engine with several ranks can name the one that is stuck
 STOPPED = Died("The engine was shut down.")
 
 
 class EngineClient(Protocol):
     """Any thread may call any method."""
 
+    events: queue.SimpleQueue[Event]  # Died is the last
+
     def send(self, commands: list[Command]) -> None:
         """Deliver the commands together, so that the same step sees them all."""
-
-    def receive(self) -> Event:
-        """Wait for the next event. An engine that is gone gives Died."""
 
     def close(self) -> None: ...
 
@@ -52,23 +55,19 @@ class ThreadClient:
     def __init__(self) -> None:
         from tokenmill.engine.loop import run_engine
 
+        def run() -> None:
+            try:
+                run_engine(self._next_commands, self.events.put)
+            finally:
+                self.events.put(STOPPED)
+
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._thread = threading.Thread(
-            target=run_engine, args=(self._next_commands, self._events.put), name="tokenmill-engine", daemon=True
-        )
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=run, name="tokenmill-engine", daemon=True)
         self._thread.start()
 
     def send(self, commands: list[Command]) -> None:
         self._commands.put(commands)
-
-    def receive(self) -> Event:
-        while self._thread.is_alive() or not self._events.empty():
-            try:
-                return self._events.get(timeout=_POLL_MS / 1000)
-            except queue.Empty:
-                continue
-        return STOPPED
 
     def close(self) -> None:
         self.send([Stop()])
@@ -85,14 +84,18 @@ class ThreadClient:
 
 
 class ProcessClient:
-    def __init__(self) -> None:
+    """One child, for as long as it lives. A first start may have to download the model, so it has no limit."""
+
+    def __init__(self, limits_start: bool = False) -> None:
+        self._silence_s, self._step_s = timeouts.seconds(SILENCE), timeouts.seconds(STEP)
+        self._start_s: float | None = timeouts.seconds(START) if limits_start else math.inf  # None once it is ready
         self._folder = make_socket_folder()
         self._context = zmq.Context()
         self._commands, self._events = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
         self._commands.hwm = self._events.hwm = 0
         self._events.bind(f"ipc://{self._folder}/events")
         self._commands.connect(f"ipc://{self._folder}/commands")  # so that it queues until the child is there
-        self._decoder = msgspec.msgpack.Decoder(Event)
+        self._decoder = msgspec.msgpack.Decoder(Event | Pulse)
         self._send_lock, self._receive_lock = threading.RLock(), threading.RLock()
         self._is_closed, self._owner_pid = False, os.getpid()
         self._process = start_child("tokenmill.engine.process", self._folder)
@@ -104,17 +107,29 @@ class ProcessClient:
                 self._commands.send(message, copy=False)
 
     def receive(self) -> Event:
+        """Wait for the next event. An engine that is gone, frozen or stuck gives Died."""
+        silent_s = 0.0  # counted in polls, so that a pause of this process does not count
         with self._receive_lock:
             while not self._is_closed:
-                status = self._process.poll()
+                status, is_ready = self._process.poll(), self._start_s is None
                 if self._events.poll(_POLL_MS):
-                    return self._decoder.decode(self._events.recv())
-                if status is not None and not self._is_closed:
-                    return Died(f"The engine's process {describe_exit(status)}.")
+                    event, silent_s = self._decoder.decode(self._events.recv()), 0
+                    if not isinstance(event, Pulse):
+                        self._start_s = None
+                        return event
+                    if event.busy_s > (limit_s := self._start_s or self._step_s) + _GRACE_S:
+                        return Died(
+                            f"It did not finish in {limit_s:g} s ({STEP if is_ready else START}).", cause="hung"
+                        )
+                elif status is not None and not self._is_closed:
+                    words, cause = describe_exit(status)
+                    return Died(f"The engine's process {words}.", cause=cause)
+                elif (silent_s := silent_s + _POLL_MS / 1000) > max(self._silence_s, 0 if is_ready else FIRST_WORD_S):
+                    return Died(f"The engine's process has stopped answering ({SILENCE}).", cause="frozen")
         return STOPPED
 
     def close(self) -> None:
-        if self._is_closed or os.getpid() != self._owner_pid:  # a fork of the caller does not own the engine
+        if os.getpid() != self._owner_pid:  # a fork of the caller does not own the engine
             return
         self._is_closed = True
         self._process.kill()  # it holds nothing that must be saved

@@ -12,7 +12,7 @@ from tokenmill.api.adapters import Adapters
 from tokenmill.api.admission import Admission
 from tokenmill.api.args import EngineArgs
 from tokenmill.api.beams import BeamSearch
-from tokenmill.api.client import STOPPED, EngineClient, ProcessClient, ThreadClient, has_gpu
+from tokenmill.api.client import STOPPED, EngineClient, ThreadClient, has_gpu
 from tokenmill.api.kv_transfer import hand_off
 from tokenmill.api.logits_processors import LogitsProcessors
 from tokenmill.api.pooling import PoolingRecipe, read_pooling_recipe
@@ -21,6 +21,7 @@ from tokenmill.api.replicas import Replicas
 from tokenmill.api.request import Request
 from tokenmill.api.sampling_defaults import GENERATION_CONFIG, read_sampling_defaults
 from tokenmill.api.structured import StructuredOutputs
+from tokenmill.api.supervisor import Supervisor
 from tokenmill.api.translate import translate
 from tokenmill.core import checks
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
@@ -66,10 +67,9 @@ class Frontend:
         if in_process is None:
             in_process = offline and (config.engine.device == "cpu" or not has_gpu())
         if (num_replicas := config.engine.parallelism.data) > 1:
-            in_process = False
             self._client: EngineClient = Replicas(num_replicas)
         else:
-            self._client = ThreadClient() if in_process else ProcessClient()
+            self._client = ThreadClient() if in_process else Supervisor()
         self._death: Died | None = None
         try:
             folder = fetch(config.engine.source, ("config.json", GENERATION_CONFIG))
@@ -85,7 +85,7 @@ class Frontend:
                 if config.engine.load_format != "dummy":
                     fetch_weights(config.engine.source, config.engine.load_format)
                 self._client.send([Start(config.engine)])
-            ready = self._client.receive()
+            ready = self._client.events.get()
             if not isinstance(ready, Ready):
                 raise self._record_death(ready)
         except BaseException:
@@ -214,7 +214,7 @@ class Frontend:
     def receive(self) -> Report:
         """Wait for the engine's next report."""
         self.check_alive()
-        event = self._client.receive()
+        event = self._client.events.get()
         if not isinstance(event, Report):
             raise self._record_death(event)
         return event
@@ -258,6 +258,15 @@ class Frontend:
     @property
     def num_sequences(self) -> int:
         return len(self._by_sequence)
+
+    @property
+    def has_report(self) -> bool:
+        return not self._client.events.empty()
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a request would start now, rather than wait for a restart."""
+        return self.is_alive and self.stats.num_restarting < self.config.engine.parallelism.data
 
     @property
     def is_alive(self) -> bool:

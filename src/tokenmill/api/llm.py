@@ -6,8 +6,9 @@ import itertools
 import numbers
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from tokenmill.api.args import EngineArgs
 from tokenmill.api.beams import BeamSearch
@@ -18,11 +19,15 @@ from tokenmill.api.progress import Progress
 from tokenmill.api.prompts import PromptType
 from tokenmill.api.request import Request
 from tokenmill.core import checks
-from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.errors import InvalidRequestError, RequestFailedError
+from tokenmill.core.log import logger
 from tokenmill.core.outputs import BeamSearchOutput, RequestOutput
 from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, to_sampling_params
 from tokenmill.text.chat import Message, check_content_format, read_chat_template
+
+_MAX_HOLD_S = 0.01
+Result = TypeVar("Result")
 
 
 class LLM:
@@ -42,6 +47,7 @@ class LLM:
         open_requests = self.frontend.requests  # a caller may add some of its own, through llm_engine
         self._request_ids = (n for n in map(str, itertools.count()) if n not in open_requests)
         self._lock = threading.Lock()  # calls from several threads take turns
+        self._partial_results: list[Any] = []
 
     def generate(
         self,
@@ -73,7 +79,7 @@ class LLM:
                 request_id, prompt, params, priorities[index], tokenization_kwargs, loras[index], soft_prompts[index]
             )
 
-        return [request.output() for request in self._run(prepare, len(all_prompts), use_tqdm)]
+        return self._run(prepare, lambda request, _: request.output(), len(all_prompts), use_tqdm)
 
     def beam_search(
         self,
@@ -93,7 +99,7 @@ class LLM:
         def prepare(request_id: str, index: int) -> Request:
             return self.frontend.prepare(request_id, all_prompts[index], sampling, lora_request=loras[index])
 
-        return [cast(BeamSearch, search).beams() for search in self._run(prepare, len(all_prompts), use_tqdm, max_open)]
+        return self._run(prepare, lambda each, _: cast(BeamSearch, each).beams(), len(all_prompts), use_tqdm, max_open)
 
     def embed(
         self,
@@ -117,7 +123,10 @@ class LLM:
                 request_id, all_prompts[index], all_params[index], 0, tokenization, loras[index]
             )
 
-        return list(map(self.frontend.embedding_of, self._run(prepare, len(all_prompts), use_tqdm), all_params))
+        def finish(request: Request, index: int) -> EmbeddingRequestOutput:
+            return self.frontend.embedding_of(request, all_params[index])
+
+        return self._run(prepare, finish, len(all_prompts), use_tqdm)
 
     def chat(
         self,
@@ -152,6 +161,10 @@ class LLM:
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}  # the template has written them
         return self.generate(prompts, sampling_params, None, use_tqdm, lora_request, tokenization_kwargs=tokenization)
 
+    def get_partial_results(self) -> list[Any]:
+        """Return what the last call that failed or was interrupted had finished: for each prompt, a result or None."""
+        return self._partial_results
+
     def get_tokenizer(self) -> Any:
         return self.llm_engine.get_tokenizer()
 
@@ -167,11 +180,12 @@ class LLM:
     def _run(
         self,
         prepare: Callable[[str, int], Request],
+        finish: Callable[[Request, int], Result],
         count: int,
         use_tqdm: bool | Callable[..., Any],
         max_open: int | None = None,
-    ) -> list[Request]:
-        """Prepare `count` requests, each from its id and index, and run them to their end."""
+    ) -> list[Result]:
+        """Prepare `count` requests, each from its id and index, run them to their end, and return their results."""
 
         def requests() -> Iterator[Request]:
             for index in range(count):
@@ -182,7 +196,7 @@ class LLM:
                     raise InvalidRequestError(f"{where}{error}", error.param) from error.__cause__
 
         def wait(num_left: int) -> None:
-            while len(unfinished) > num_left:
+            while len(unfinished) > num_left or (unfinished and frontend.has_report):
                 changed = frontend.absorb(frontend.receive())
                 self.llm_engine.unshown.update({each.id: each for each in changed if each not in unfinished})
                 finished = unfinished.intersection(changed)
@@ -196,25 +210,40 @@ class LLM:
             try:
                 # The engine starts on the first full step while later prompts are still being prepared.
                 for batch in _in_batches(requests(), 1 if max_open else frontend.info.capacity.max_step_tokens):
-                    if max_open:
-                        wait(max_open - 1)
+                    wait((max_open or count) - 1)
                     accepted += batch
                     frontend.submit(batch)
                     unfinished.update(batch)
                 wait(0)
-            finally:
+                return [finish(request, index) for index, request in enumerate(accepted)]
+            except BaseException as error:
+                done = [(n, each) for n, each in enumerate(accepted) if each.metrics.finished_time and not each.error]
                 frontend.abort(request.id for request in accepted)
-        return accepted
+                self._keep(done, finish, count, error)
+                raise
+
+    def _keep(
+        self, done: list[tuple[int, Request]], finish: Callable[[Request, int], Any], count: int, error: BaseException
+    ) -> None:
+        self._partial_results = [None] * count
+        for index, request in done:
+            with contextlib.suppress(RequestFailedError):
+                self._partial_results[index] = finish(request, index)
+        if num_kept := count - self._partial_results.count(None):
+            note = f"{num_kept} of {count} prompts had finished. llm.get_partial_results() returns them."
+            error.add_note(note)
+            logger.warning("%s", note)  # the caller may catch the error without showing it
 
 
 def _in_batches(requests: Iterator[Request], num_tokens: int) -> Iterator[list[Request]]:
-    batch, size = [], 0
+    """Group requests by full steps. Those that are slow to prepare go sooner, or the device would wait."""
+    batch, size, due = [], 0, time.monotonic() + _MAX_HOLD_S
     for request in requests:
         batch.append(request)
         size += len(request.prompt_token_ids)
-        if size >= num_tokens:
+        if size >= num_tokens or time.monotonic() > due:
             yield batch
-            batch, size = [], 0
+            batch, size, due = [], 0, time.monotonic() + _MAX_HOLD_S
     if batch:
         yield batch
 

@@ -1,7 +1,9 @@
 """The engine's figures under vLLM's metric names."""
 
 from dataclasses import dataclass
+from typing import get_args
 
+from tokenmill.core.errors import Cause
 from tokenmill.core.messages import Stats
 
 
@@ -44,6 +46,10 @@ def peer_totals(stats: Stats, block_size: int) -> dict[str, tuple[int, str]]:
     }
 
 
+def restarts_by_cause(stats: Stats) -> dict[str, int]:
+    return dict(zip(get_args(Cause), stats.num_restarts, strict=True))
+
+
 def to_metrics(stats: Stats, block_size: int, model_name: str) -> list[Metric | Vector]:
     labels = {"model_name": model_name, "engine": "0"}
     metrics: list[Metric | Vector] = [
@@ -57,6 +63,8 @@ def to_metrics(stats: Stats, block_size: int, model_name: str) -> list[Metric | 
         Counter("vllm:prefix_cache_hits", labels, stats.num_cached_tokens),
     ]
     metrics += [Counter(f"vllm:{name}", labels, value) for name, (value, _) in peer_totals(stats, block_size).items()]
+    restarts = restarts_by_cause(stats).items()
+    metrics += [Counter("tokenmill:engine_restarts", labels | {"cause": cause}, count) for cause, count in restarts]
     if stats.num_accepted_at:
         metrics += [Counter(f"vllm:{name}", labels, value) for name, (value, _) in draft_totals(stats).items()]
         metrics.append(Vector("vllm:spec_decode_num_accepted_tokens_per_pos", labels, list(stats.num_accepted_at)))

@@ -10,7 +10,8 @@ from typing import Any
 from msgspec.structs import astuple, replace
 
 from tokenmill.api.affinity import Affinity
-from tokenmill.api.client import STOPPED, ProcessClient
+from tokenmill.api.client import STOPPED
+from tokenmill.api.supervisor import Supervisor
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.messages import Abort, Command, Died, EditedLogits, Event, NewRequest, Ready, Report, Start, Stats
 
@@ -18,12 +19,11 @@ _MAX_PLACES = 1 << 16
 
 
 class Replicas:
-    """An EngineClient. It is dead as soon as one replica is."""
+    """An EngineClient. A replica that is lost restarts alone. If one is given up, they all are."""
 
     def __init__(self, num_replicas: int) -> None:
-        self._clients = [ProcessClient() for _ in range(num_replicas)]
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._death: Died | None = None
+        self._clients = [Supervisor() for _ in range(num_replicas)]
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._infos: dict[int, EngineInfo] = {}
         self._stats: dict[int, Stats] = {}
@@ -42,12 +42,6 @@ class Replicas:
                     shares[replica].append(share)
             for replica, together in shares.items():
                 self._clients[replica].send(together)
-
-    def receive(self) -> Event:
-        event = self._death or self._events.get()
-        if isinstance(event, Died):
-            self._death = event
-        return event
 
     def close(self) -> None:
         for client in self._clients:
@@ -81,6 +75,7 @@ class Replicas:
             blocks = (tuple(ids[end - size : end]) for end in range(size, len(ids) + 1, size))
             chunks = zip(blocks, sequence.embed_digests or itertools.repeat(b""), strict=False)
             loads = dict(enumerate(map(len, self._open)))
+            loads = {each: load for each, load in loads.items() if not self._stats[each].num_restarting} or loads
             replica = self._affinity.choose((sequence.cache_salt, sequence.lora_key), chunks, loads)
         self._open[replica].add(sequence.id)
         self._places[sequence.id] = replica
@@ -89,17 +84,17 @@ class Replicas:
         return replica
 
     def _listen(self, replica: int) -> None:
-        while not isinstance(event := self._clients[replica].receive(), Died):
+        while not isinstance(event := self._clients[replica].events.get(), Died):
             with self._lock:  # also over the queue, so that the totals in it never fall
                 if isinstance(event, Report):
                     self._open[replica].difference_update(each.id for each in event.updates if each.finish_reason)
                     self._stats[replica] = event.stats
-                    self._events.put(Report(event.updates, self._total_stats()))
+                    self.events.put(Report(event.updates, self._total_stats()))
                 else:
                     self._infos[replica], self._stats[replica] = event.info, Stats.at_start(event.info.capacity)
                     if len(self._infos) == len(self._clients):
-                        self._events.put(Ready(self._total_info()))
-        self._events.put(event if event is STOPPED else replace(event, message=f"Replica {replica}: {event.message}"))
+                        self.events.put(Ready(self._total_info()))
+        self.events.put(event if event is STOPPED else replace(event, message=f"Replica {replica}: {event.message}"))
 
     def _total_info(self) -> EngineInfo:
         infos = self._infos.values()

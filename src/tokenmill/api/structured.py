@@ -46,10 +46,7 @@ class StructuredOutputs:
 
     def mask_after(self, grammar: Grammar, token_ids: list[int]) -> bytes:
         """Return one bit per token that may follow. For beams, which outlive the engine's sequences."""
-        guide = self._guides.make(grammar)
-        mask = guide.mask()  # waits until it is compiled
-        guide.advance(token_ids)
-        return guide.mask() if token_ids else mask
+        return self._guides.make(grammar, token_ids).mask()
 
     def close(self) -> None:
         self._grammars.close()

@@ -215,7 +215,7 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
     return FrontendConfig(
         engine=engine,
         # Ctrl+C can end a process that waits for its ranks or for Mooncake, but not a thread.
-        engine_in_process=args.engine_in_process if engine.parallelism.num_ranks == 1 and not has_mooncake else False,
+        engine_in_process=args.engine_in_process if engine.parallelism.num_workers == 1 and not has_mooncake else False,
         tokenizer=None if args.skip_tokenizer_init else _source("tokenizer", name, revision, args),
         trust_remote_code=bool(args.trust_remote_code),
         generation_config=defaults.get(args.generation_config or "auto", ModelSource(str(args.generation_config))),
@@ -233,6 +233,8 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
 def _source(name: str, value: Any, revision: str | None, args: EngineArgs) -> ModelSource:
     if not isinstance(value, str | os.PathLike) or not str(value):
         raise checks.refuse(name, "a folder, or an id on the Hugging Face Hub", value)
+    if not isinstance(revision, str | None):
+        raise checks.refuse("revision", "a branch, tag or commit, as text", revision)
     return ModelSource(
         str(os.fspath(value)), revision, os.fspath(args.download_dir) if args.download_dir else None, args.hf_token
     )

@@ -1,5 +1,6 @@
 """Child processes that need no main guard, and never outlive their parent."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -9,6 +10,11 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import Any
+
+from tokenmill.core.errors import Cause
+
+_PR_SET_PDEATHSIG = 1
 
 
 def make_socket_folder() -> str:
@@ -19,20 +25,18 @@ def make_socket_folder() -> str:
 
 def start_child(module: str, *arguments: str, env: dict[str, str] | None = None) -> subprocess.Popen[bytes]:
     """Run python -m `module`, with this process's id as the last argument. The environment overrides `env`."""
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *arguments, str(os.getpid())],
-        env={
-            **(env or {}),
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
-        },  # it imports what we would
-        stdin=subprocess.DEVNULL,
-        start_new_session=True,  # Ctrl+C in a terminal is for the caller alone
-    )
+    return start_python("-m", module, *arguments, str(os.getpid()), env=env, stdin=subprocess.DEVNULL)
 
 
-def describe_exit(status: int) -> str:
-    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+def start_python(*arguments: str, env: dict[str, str] | None = None, **streams: Any) -> subprocess.Popen[Any]:
+    """It imports what we would. It has a session of its own, since Ctrl+C in a terminal is for the caller alone."""
+    env = {**(env or {}), **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    return subprocess.Popen([sys.executable, "-P", *arguments], env=env, start_new_session=True, **streams)
+
+
+def describe_exit(status: int) -> tuple[str, Cause]:
+    words = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    return words, "killed" if status == -signal.SIGKILL else "crashed"
 
 
 def die_with_parent(parent_pid: int, socket_folder: Path) -> None:
@@ -43,4 +47,6 @@ def die_with_parent(parent_pid: int, socket_folder: Path) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+    if sys.platform == "linux":  # a stopped process cannot watch, so have the parent's end wake it
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all; the parent decides when we stop

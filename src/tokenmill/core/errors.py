@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Literal
+
+# Why an engine was lost. A process is killed or frozen from outside; the rest may be a request's doing.
+Cause = Literal["killed", "frozen", "crashed", "hung", "out_of_memory", "error"]
 
 
 class ConfigError(ValueError):
@@ -26,6 +30,21 @@ class RequestFailedError(RuntimeError):
 
 class EngineDeadError(RuntimeError):
     """The engine has stopped, and takes no more requests."""
+
+
+class WorkerLostError(Exception):
+    """Only a new engine can go on."""
+
+    def __init__(self, message: str, cause: Cause) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch has a type for this only on a GPU, and not every layer may import it."""
+    return isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("CUDA out of memory", "can't allocate memory")
+    )
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

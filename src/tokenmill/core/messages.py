@@ -1,10 +1,12 @@
 """What the caller's side and the engine say to each other."""
 
-from typing import Literal, Self
+import traceback
+from typing import Literal, Self, get_args
 
 from msgspec import Struct
 
 from tokenmill.core.config import Capacity, EngineConfig, EngineInfo
+from tokenmill.core.errors import Cause, ConfigError, WorkerLostError, is_out_of_memory
 
 # Stands in a prompt's token ids where the caller gave an embedding.
 EMBEDDED = -1
@@ -83,6 +85,9 @@ class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     exports_logits: bool = False  # the caller edits the logits before each draw
     grammar: Grammar | None = None
     pooling: Pooling | None = None  # instead of tokens, return the prompt's hidden states as one vector
+    # What it had got to in an engine that was lost.
+    output_ids: list[int] = []
+    awaits_logits: bool = False
 
     def can_rule_out_everything(self) -> bool:
         """Whether it brings masks, or embeddings that may overflow, so that a draw without a token is its own doing."""
@@ -107,6 +112,7 @@ class ResetPrefixCache(Struct, frozen=True, tag=True):
 
 class Start(Struct, frozen=True, tag=True):
     config: EngineConfig
+    stats: "Stats | None" = None  # of the engine that this one replaces
 
 
 class Stop(Struct, frozen=True, tag=True):
@@ -158,6 +164,9 @@ class Stats(Struct, array_like=True):
     num_draft_runs: int = 0
     num_draft_tokens: int = 0
     num_accepted_at: tuple[int, ...] = ()  # by a draft's place in its run
+    # The supervisor fills these in.
+    num_restarting: int = 0
+    num_restarts: tuple[int, ...] = (0,) * len(get_args(Cause))  # by cause
 
     @classmethod
     def at_start(cls, capacity: Capacity) -> Self:
@@ -176,6 +185,21 @@ class Ready(Struct, frozen=True, tag=True):
 class Died(Struct, frozen=True, tag=True):
     message: str
     bad_config: bool = False
+    cause: Cause = "error"
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        if isinstance(error, ConfigError):
+            return cls(str(error), bad_config=True)
+        if isinstance(error, WorkerLostError):
+            return cls(str(error), cause=error.cause)
+        return cls(
+            "".join(traceback.format_exception(error)), cause="out_of_memory" if is_out_of_memory(error) else "error"
+        )
+
+
+class Pulse(Struct, frozen=True, tag=True):
+    busy_s: float  # since the engine's process last looked for commands
 
 
 Order = NewRequest | Abort | EditedLogits | Vocabulary | Lora | ForgetLora | ResetPrefixCache  # for a running engine

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from tokenmill.core.errors import EngineDeadError
+from tokenmill.core.errors import WorkerLostError, is_out_of_memory
 from tokenmill.core.log import logger
 from tokenmill.core.messages import (
     Abort,
@@ -37,10 +37,10 @@ _NO_TOKEN_MESSAGE = (
 
 
 class Engine:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, stats: Stats | None = None) -> None:
         self._executor = executor
         self._capacity = executor.info.capacity
-        self._stats = Stats.at_start(self._capacity)
+        self._stats = stats or Stats.at_start(self._capacity)
         self._settled_at = 0.0
         self.scheduler = Scheduler(self._capacity, self._stats)
         self._requests: dict[int, Request] = {}
@@ -105,7 +105,7 @@ class Engine:
     def _add(self, spec: NewRequest) -> None:
         if spec.embeds_of is not None:
             spec = msgspec.structs.replace(spec, embeds=self._requests[spec.embeds_of].spec.embeds)
-        guide = self._guides.make(spec.grammar) if self._guides and spec.grammar else None
+        guide = self._guides.make(spec.grammar, spec.output_ids) if self._guides and spec.grammar else None
         lora = self._loras[spec.lora_key] if spec.lora_key else None
         request = self._requests[spec.id] = Request(spec, guide, lora)
         if guide:  # it joins the queue once its grammar is compiled, so that nobody waits behind it
@@ -156,6 +156,7 @@ class Engine:
         self._executor.submit_masks(masks)
 
     def _settle(self, plan: Plan, result: StepResult) -> None:
+        self.scheduler.step_size.note_success()
         for reader, block in zip(plan.readers, result.blocks, strict=True):
             reader(block)
         if self.scheduler.draft_length and plan.requests:
@@ -244,9 +245,13 @@ class Engine:
 
     def _recover(self, failed: Plan, error: Exception) -> None:
         """Recompute everyone after a failed step. A request that fails again, alone, is the cause."""
-        if isinstance(error, EngineDeadError):
+        if isinstance(error, WorkerLostError):
             raise error
-        logger.error("A step with %d requests failed.", len(failed.requests), exc_info=error)
+        shrinks = is_out_of_memory(error) and self.scheduler.step_size.shrink(sum(failed.step.counts))
+        if shrinks:
+            logger.warning("A step ran out of memory. Steps now take %d tokens.", self.scheduler.step_size.num_tokens)
+        else:
+            logger.error("A step with %d requests failed.", len(failed.requests), exc_info=error)
         self._executor.reset()
         for plan in self._in_flight:
             for request, action in zip(plan.requests, plan.step.actions, strict=True):
@@ -255,7 +260,7 @@ class Engine:
                 if action == EXPORT:
                     request.awaits_logits = False
         self._in_flight.clear()
-        for request in failed.requests:
+        for request in () if shrinks else failed.requests:
             if request.is_suspect and not request.finished:
                 self._finish(request, f"The request failed in the model: {type(error).__name__}: {error}")
             request.is_suspect = True

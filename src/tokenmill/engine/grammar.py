@@ -25,13 +25,14 @@ class Guide:
     """
 
     def __init__(
-        self, grammar: Grammar, make_matcher: Callable[[], Any], threads: ThreadPoolExecutor, size: int
-    ) -> None:
+        self, grammar: Grammar, output_ids: list[int], make_matcher: Callable[[], Any], threads: ThreadPoolExecutor,
+        size: int,
+    ) -> None:  # fmt: skip
         self._grammar, self._threads = grammar, threads
         self._everything = b"\xff" * (-(-size // 32) * 4)
         self._is_reasoning, self._may_reason = grammar.starts_in_reasoning, bool(grammar.reasoning_start)
         self._recent: list[int] = []
-        self._unread: list[int] = []
+        self._unread = list(output_ids)
         self._num_slow_masks = 0
         self._matcher: Any = None
         self._mask: Future[bytes] | None = threads.submit(self._start, make_matcher)
@@ -116,9 +117,9 @@ class Guides:
         self._tokenizer = self._threads.submit(self._read_vocabulary)
         self._compile = functools.lru_cache(maxsize=64)(lambda text: self._threads.submit(self._make_matcher, text))
 
-    def make(self, grammar: Grammar) -> Guide:
+    def make(self, grammar: Grammar, output_ids: list[int]) -> Guide:
         compiled = self._compile(grammar.text)
-        return Guide(grammar, lambda: compiled.result().deep_copy(), self._threads, self._vocabulary.size)
+        return Guide(grammar, output_ids, lambda: compiled.result().deep_copy(), self._threads, self._vocabulary.size)
 
     def _read_vocabulary(self) -> Any:
         import llguidance

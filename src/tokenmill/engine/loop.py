@@ -1,10 +1,8 @@
 """Runs an engine between a source of commands and a sink for events, in a thread or a process alike."""
 
 import contextlib
-import traceback
 from collections.abc import Callable
 
-from tokenmill.core.errors import ConfigError, EngineDeadError
 from tokenmill.core.messages import Command, Died, Event, Ready, Start, Stats, Stop
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.peers.link import connect
@@ -26,19 +24,15 @@ def run_engine(receive: Receive, send: Send) -> None:
             is_local = layout.num_ranks == 1 and not (layout.uses_ray and layout.data > 1)
             executor: Executor = LocalExecutor(start.config) if is_local else RanksExecutor(start.config)
             with contextlib.closing(executor), contextlib.ExitStack() as cleanup:
-                engine = Engine(executor)
+                engine = Engine(executor, start.stats)
                 if start.config.kv_transfer:
                     connect(engine.scheduler, start.config, executor.info)
                 if producer := engine.scheduler.producer:
                     cleanup.callback(producer.close)
                 send(Ready(executor.info))
                 _serve(engine, receive, send)
-    except EngineDeadError as error:
-        send(Died(str(error)))
-    except ConfigError as error:
-        send(Died(str(error), bad_config=True))
-    except Exception:
-        send(Died(traceback.format_exc()))
+    except Exception as error:
+        send(Died.of(error))
 
 
 def _serve(engine: Engine, receive: Receive, send: Send) -> None:

@@ -1,6 +1,8 @@
 """The engine as a child process: python -m tokenmill.engine.process SOCKET_FOLDER PARENT_PID."""
 
 import sys
+import threading
+import time
 from pathlib import Path
 
 import msgspec
@@ -8,31 +10,51 @@ import zmq
 
 from tokenmill.core.children import die_with_parent
 from tokenmill.core.log import configure_logging
-from tokenmill.core.messages import Command, Event
-from tokenmill.engine.loop import run_engine
+from tokenmill.core.messages import Command, Event, Pulse
+from tokenmill.core.timeouts import BEAT_S
+
+
+class _Connection:
+    def __init__(self, socket_folder: Path) -> None:
+        context = zmq.Context()
+        self._commands, self._events = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+        self._commands.hwm = self._events.hwm = 0
+        self._commands.bind(f"ipc://{socket_folder}/commands")
+        self._events.connect(f"ipc://{socket_folder}/events")
+        self._decoder, self._lock = msgspec.msgpack.Decoder(list[Command]), threading.Lock()
+        self._is_waiting, self._num_busy_beats = False, 0
+
+    def receive(self, patience_s: float | None) -> list[Command]:
+        arrived: list[Command] = []
+        self._is_waiting = True
+        while self._commands.poll(None if patience_s is None else round(patience_s * 1000)):
+            arrived += self._decoder.decode(self._commands.recv(copy=False).buffer)  # embeddings stay in the frame
+            patience_s = 0
+        self._is_waiting, self._num_busy_beats = False, 0
+        return arrived
+
+    def send(self, event: Event | Pulse) -> None:
+        message = msgspec.msgpack.encode(event)
+        with self._lock:
+            self._events.send(message)
+
+    def beat(self) -> None:
+        """Time is counted in beats, so that a paused container does not look like a hang."""
+        while True:
+            self._num_busy_beats += 1
+            self.send(Pulse(0 if self._is_waiting else self._num_busy_beats * BEAT_S))
+            time.sleep(BEAT_S)
 
 
 def main(socket_folder: Path, parent_pid: int) -> None:
     die_with_parent(parent_pid, socket_folder)
     configure_logging()
-    context = zmq.Context()
-    commands, events = context.socket(zmq.PULL), context.socket(zmq.PUSH)
-    commands.hwm = events.hwm = 0
-    commands.bind(f"ipc://{socket_folder}/commands")
-    events.connect(f"ipc://{socket_folder}/events")
-    decoder, encoder = msgspec.msgpack.Decoder(list[Command]), msgspec.msgpack.Encoder()
+    connection = _Connection(socket_folder)
+    threading.Thread(target=connection.beat, daemon=True).start()
+    from tokenmill.engine.loop import run_engine  # it takes seconds, in which the beats have begun
 
-    def receive(patience_s: float | None) -> list[Command]:
-        arrived: list[Command] = []
-        while commands.poll(0 if arrived else None if patience_s is None else round(patience_s * 1000)):
-            arrived += decoder.decode(commands.recv(copy=False).buffer)  # embeddings stay in the frame
-        return arrived
-
-    def send(event: Event) -> None:
-        events.send(encoder.encode(event))
-
-    run_engine(receive, send)
-    context.destroy(linger=2000)
+    run_engine(connection.receive, connection.send)
+    threading.Event().wait()  # the parent ends this process, once it has read why
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ class Request:
         self.spec, self.guide, self.lora = spec, guide, lora
         place = spec.id if spec.queues_as is None else spec.queues_as  # ids count up
         self.rank = (spec.priority, place, spec.id)  # lower runs first and is preempted last
-        self.token_ids = list(spec.token_ids)
+        self.token_ids = spec.token_ids + spec.output_ids
         self.num_prompt_tokens = len(spec.token_ids)
         self.max_length = self.num_prompt_tokens + spec.max_tokens
         self.stop_token_ids = frozenset(spec.stop_token_ids)
@@ -32,17 +32,18 @@ class Request:
 
         self.num_drawing = 0  # the most tokens that steps in flight will add
         self.has_draft_gap = False  # the drafter's cache lacks some of its tokens
-        self.awaits_logits = False
+        self.awaits_logits = spec.awaits_logits
         self.edited_logits: bytes | None = None
         self.distrusts_cache = False
         self.may_ask_peers = spec.queues_as is None  # once, for its prompt
         self.is_suspect = False  # it was part of a step that failed
 
-        self.num_to_score = 0 if spec.sampling.num_prompt_logprobs is None else self.num_prompt_tokens - 1
+        is_scored = spec.sampling.num_prompt_logprobs is not None and not spec.output_ids
+        self.num_to_score = self.num_prompt_tokens - 1 if is_scored else 0
         self.num_scored = 0  # counts the steps in flight, unlike prompt_scores
         self.prompt_scores: list[Scores] = []
         self.arrived_at = time.monotonic()
-        self.queued_s: float | None = None
+        self.queued_s = 0.0 if spec.output_ids else None  # a prompt is counted when this is set
         self.num_cached_tokens = 0
         self._hashes: list[bytes] = []
 

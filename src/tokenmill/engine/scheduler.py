@@ -15,6 +15,7 @@ from tokenmill.engine.peers.consumer import Consumer
 from tokenmill.engine.peers.producer import Producer
 from tokenmill.engine.plan import Plan
 from tokenmill.engine.request import NO_ROW, Request
+from tokenmill.engine.step_size import StepSize
 
 
 class Scheduler:
@@ -29,6 +30,7 @@ class Scheduler:
         self.stats = stats
         self.pool = BlockPool(capacity.num_blocks)
         self.host = HostBlocks(capacity.num_host_blocks)
+        self.step_size = StepSize(capacity.max_step_tokens)
         self.producer: Producer | None = None
         self.consumer: Consumer | None = None
         self.draft_length = DraftLength(capacity.drafting) if capacity.drafting else None
@@ -63,7 +65,7 @@ class Scheduler:
         self.host.forget_all()
 
     def plan(self) -> Plan | None:
-        plan = Plan(self.capacity.max_step_tokens)
+        plan = Plan(self.step_size.num_tokens)
         if self.producer:
             self.producer.plan_reads(self.pool, plan)
         for fetched in self.consumer.plan_writes(plan) if self.consumer else ():
@@ -164,6 +166,8 @@ class Scheduler:
         return request.block_hashes(count, self.capacity.block_size)[:count]
 
     def _admit(self, request: Request, plan: Plan) -> bool:
+        if not self.capacity.splits_prompts and not plan.requests:  # however small steps have become
+            plan.budget = max(plan.budget, len(request.token_ids))
         fits = self.capacity.splits_prompts or len(request.token_ids) <= plan.budget
         if not fits or (room := self._find_room(request)) is None:
             return False

@@ -28,6 +28,6 @@ class Executor(Protocol):
         """Drop every step in flight after a failure. Raise if the device is beyond use."""
 
     def check(self) -> None:
-        """Raise EngineDeadError if a worker is lost, as every other method does."""
+        """Raise WorkerLostError if a worker is lost, as every other method does."""
 
     def close(self) -> None: ...

@@ -11,7 +11,7 @@ from torch import distributed
 
 from tokenmill.core.children import describe_exit, make_socket_folder, start_child
 from tokenmill.core.config import EngineConfig
-from tokenmill.core.errors import ConfigError
+from tokenmill.core.errors import Cause, ConfigError
 from tokenmill.executor.rank import Rank
 
 _PLACEMENT_S = 120
@@ -24,7 +24,7 @@ class Launcher(Protocol):
     def start(self, config: EngineConfig, socket: zmq.Socket[bytes]) -> None:
         """Bind the engine's socket, and start the ranks that will connect to it."""
 
-    def find_dead(self) -> tuple[int, str] | None:
+    def find_dead(self) -> tuple[int, str, Cause] | None:
         """Return a rank that has ended, and how."""
 
     def close(self) -> None: ...
@@ -42,9 +42,9 @@ class Subprocesses:
         for rank in range(layout.num_ranks):
             self._processes.append(start_child("tokenmill.executor.rank", self._folder, str(rank), env=threads))
 
-    def find_dead(self) -> tuple[int, str] | None:
+    def find_dead(self) -> tuple[int, str, Cause] | None:
         statuses = enumerate(process.poll() for process in self._processes)
-        return next(((rank, describe_exit(status)) for rank, status in statuses if status is not None), None)
+        return next(((rank, *describe_exit(status)) for rank, status in statuses if status is not None), None)
 
     def close(self) -> None:
         for process in self._processes:
@@ -105,12 +105,12 @@ class RayActors:
             )
             self._runs.append(self._actors[-1].run.remote())
 
-    def find_dead(self) -> tuple[int, str] | None:
+    def find_dead(self) -> tuple[int, str, Cause] | None:
         for run in self._ray.wait(self._runs, timeout=0)[0]:
             try:
                 self._ray.get(run)
             except Exception as error:
-                return self._runs.index(run), f"was lost ({error})"
+                return self._runs.index(run), f"was lost ({error})", "killed"
         return None
 
     def close(self) -> None:

@@ -5,7 +5,6 @@ import queue
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,12 +14,10 @@ from msgspec import Struct
 
 from tokenmill.core.children import die_with_parent
 from tokenmill.core.config import EngineConfig
-from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import configure_logging, logger
 from tokenmill.core.messages import Died, Ready
 from tokenmill.core.step import Step, StepResult
-
-BEAT_S = 0.5
+from tokenmill.core.timeouts import BEAT_S
 
 
 class Join(Struct, tag=True):
@@ -115,10 +112,8 @@ class Rank:
     def _reporting_death(self, work: Callable[[], None]) -> None:
         try:
             work()
-        except ConfigError as error:
-            self._tell(Died(str(error), bad_config=True))
-        except Exception:
-            self._tell(Died(traceback.format_exc()))
+        except Exception as error:
+            self._tell(Died.of(error))
 
     def _tell(self, news: News) -> None:
         message = msgspec.msgpack.encode(news)

@@ -1,6 +1,5 @@
 """Several workers, each in a process of its own. Every step goes to all of them."""
 
-import os
 import time
 from collections import deque
 from typing import Any
@@ -10,15 +9,13 @@ import zmq
 from msgspec.structs import replace
 
 from tokenmill.core.config import EngineConfig
-from tokenmill.core.errors import ConfigError, EngineDeadError
+from tokenmill.core.errors import ConfigError, WorkerLostError
 from tokenmill.core.messages import Died, Ready
 from tokenmill.core.step import Step, StepResult
+from tokenmill.core.timeouts import BEAT_S, FIRST_WORD_S, SILENCE, START, STEP, seconds
 from tokenmill.executor.block_parts import BlockParts
 from tokenmill.executor.launchers import Launcher, RayActors, Subprocesses
-from tokenmill.executor.rank import BEAT_S, Beat, Drafts, Finished, Join, Launch, Masks, News, reporter_of
-
-_START_LIMIT, _STEP_LIMIT = "TOKENMILL_START_TIMEOUT_SECONDS", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
-_FIRST_WORD_S = 300  # for a process to start, on a busy or distant machine
+from tokenmill.executor.rank import Beat, Drafts, Finished, Join, Launch, Masks, News, reporter_of
 
 
 class RanksExecutor:
@@ -28,8 +25,8 @@ class RanksExecutor:
 
     def __init__(self, config: EngineConfig) -> None:
         self._config, self._reporter, ranks = config, reporter_of(config), range(config.parallelism.num_ranks)
-        self._silence_s = _seconds("TOKENMILL_RANK_TIMEOUT_SECONDS", 60)
-        self._step_s = _seconds(_STEP_LIMIT, 300)
+        self._silence_s = seconds(SILENCE)
+        self._step_s = seconds(STEP)
         self._launcher: Launcher = (
             RayActors(config.parallelism.data > 1) if config.parallelism.uses_ray else Subprocesses()
         )
@@ -45,8 +42,8 @@ class RanksExecutor:
         self._busy_in, self._checked_at = [""] * len(ranks), 0.0
         try:
             self._launcher.start(config, self._socket)
-            self._deadlines = [time.monotonic() + _FIRST_WORD_S] * len(ranks)
-            infos = [self._await(Ready, rank, _seconds(_START_LIMIT, 3600)).info for rank in ranks]
+            self._deadlines = [time.monotonic() + FIRST_WORD_S] * len(ranks)
+            infos = [self._await(Ready, rank, seconds(START)).info for rank in ranks]
         except BaseException:
             self.close()
             raise
@@ -79,7 +76,7 @@ class RanksExecutor:
         return replace(results[self._reporter], blocks=list(blocks))
 
     def reset(self) -> None:
-        raise EngineDeadError("A step failed, and several ranks cannot take it back.")
+        raise WorkerLostError("A step failed, and several ranks cannot take it back.", "error")
 
     def check(self) -> None:
         while self._socket.poll(0):
@@ -87,12 +84,9 @@ class RanksExecutor:
         if (now := time.monotonic()) - self._checked_at < BEAT_S:
             return
         self._checked_at = now
-        if dead := self._launcher.find_dead():
-            raise EngineDeadError(f"Rank {dead[0]} {dead[1]}.")
+        self._check_processes()
         for rank in (rank for rank, deadline in enumerate(self._deadlines) if deadline < now):
-            raise EngineDeadError(
-                f"Rank {rank} has stopped answering (TOKENMILL_RANK_TIMEOUT_SECONDS={self._silence_s:g})."
-            )
+            raise WorkerLostError(f"Rank {rank} has stopped answering ({SILENCE}={self._silence_s:g}).", "frozen")
 
     def close(self) -> None:
         self._launcher.close()
@@ -110,9 +104,10 @@ class RanksExecutor:
             self.check()
             if not inbox and time.monotonic() > deadline:
                 stuck = [f"Rank {n} is stuck in {place}." for n, place in enumerate(self._busy_in) if place]
-                raise EngineDeadError(
-                    f"The ranks did not finish in {limit_s:g} s ({_START_LIMIT if kind is Ready else _STEP_LIMIT}). "
-                    + (" ".join(stuck) or "All wait for a GPU or for each other: check the devices and the network.")
+                raise WorkerLostError(
+                    f"The ranks did not finish in {limit_s:g} s ({START if kind is Ready else STEP}). "
+                    + (" ".join(stuck) or "All wait for a GPU or for each other: check the devices and the network."),
+                    "hung",
                 )
         return inbox.popleft()
 
@@ -132,12 +127,9 @@ class RanksExecutor:
             raise ConfigError(news.message)
         else:
             time.sleep(BEAT_S)  # it may only have noticed that another rank is gone
-            dead = self._launcher.find_dead()
-            raise EngineDeadError(f"Rank {dead[0]} {dead[1]}." if dead else f"Rank {rank} failed. {news.message}")
+            self._check_processes()
+            raise WorkerLostError(f"Rank {rank} failed. {news.message}", news.cause)
 
-
-def _seconds(variable: str, default: float) -> float:
-    try:
-        return float(os.environ.get(variable) or default)
-    except ValueError:
-        raise ConfigError(f"{variable} must be a number of seconds.") from None
+    def _check_processes(self) -> None:
+        if dead := self._launcher.find_dead():
+            raise WorkerLostError(f"Rank {dead[0]} {dead[1]}.", dead[2])

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from tokenmill.core.config import EngineConfig
-from tokenmill.core.errors import ConfigError
+from tokenmill.core.errors import ConfigError, is_out_of_memory
 from tokenmill.core.log import logger
 from tokenmill.core.model_files import fetch, read_json
 from tokenmill.kernels.batch import Batch
@@ -226,7 +226,7 @@ def _refusing(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise
         reason = error if isinstance(error, ConfigError) else f"it fails with {type(error).__name__}: {error}"
         raise ConfigError(f"{name} cannot run through transformers' modules: {reason}") from error

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenmill.server.settings import ServerArgs
 from tokenmill.server.wire import HttpError, error_response, json_response
 
-_OPEN_PATHS = frozenset({"/health", "/ping", "/metrics"})
+_OPEN_PATHS = frozenset({"/health", "/ready", "/ping", "/metrics"})
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _INLINE_BYTES = 1 << 16
 

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tokenmill.api.frontend import Frontend
-from tokenmill.api.metrics import draft_totals, peer_totals
+from tokenmill.api.metrics import draft_totals, peer_totals, restarts_by_cause
 from tokenmill.api.request import Request
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.log import logger
@@ -129,6 +129,10 @@ class Metrics:
             for place, count in enumerate(stats.num_accepted_at):
                 by_place.add_metric([*self._labels, str(place)], count)
             yield by_place
+        restarts = CounterMetricFamily("tokenmill:engine_restarts", "Engines lost.", labels=[*_LABELS, "cause"])
+        for cause, count in restarts_by_cause(stats).items():
+            restarts.add_metric([*self._labels, cause], count)
+        yield restarts
         for name, (value, text) in gauges.items():
             yield self._family(GaugeMetricFamily, name, text, value)
         for name, (value, text) in counters.items():

@@ -16,9 +16,15 @@ development_router = APIRouter()
 @router.get("/ping")
 @router.post("/ping")
 async def health(service: TheService) -> Response:
-    """Answer 200 while the engine runs, and 503 once it has stopped."""
+    """Answer 200 while the engine runs or restarts, and 503 once only a new server would help."""
     service.frontend.check_alive()
     return Response()
+
+
+@router.get("/ready")
+async def ready(service: TheService) -> Response:
+    """Answer 200 if requests start at once, and 503 while they would wait for a restart."""
+    return Response(status_code=200 if service.frontend.is_ready else 503)
 
 
 @router.get("/version")

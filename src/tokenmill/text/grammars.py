@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import json
-import os
 import signal
 import subprocess
-import sys
 from typing import Any
 
 from tokenmill.core import checks
+from tokenmill.core.children import start_python
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 from tokenmill.text import grammar_compiler
@@ -84,15 +83,9 @@ class Grammars:
 
 
 def _start() -> subprocess.Popen[str]:
-    return subprocess.Popen(
-        [sys.executable, "-P", grammar_compiler.__file__],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        stdin=subprocess.PIPE,  # it ends when this closes, so it cannot outlive us for long
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        text=True,
-        start_new_session=True,
-    )
+    """Run it as a file, which spares it importing the package. It ends when its input closes."""
+    pipe = subprocess.PIPE
+    return start_python(grammar_compiler.__file__, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
 
 
 def _stop(compiler: subprocess.Popen[str]) -> None:

@@ -9,8 +9,9 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
 
 GIB = 1 << 30
-_CPU_SHARE = 0.25
-_GPU_MARGIN_BYTES = 512 << 20  # for CUDA graphs, and for kernels that are loaded on first use
+CPU_SHARE = 0.25
+_GRAPH_BYTES = 256 << 20  # they are captured once the cache is there
+_GPU_MARGIN_BYTES = 1 << 30  # stays free whatever the share: for graphs, and for kernels that are loaded on first use
 
 
 class MemoryBudget:
@@ -18,7 +19,7 @@ class MemoryBudget:
 
     def __init__(self, device: torch.device, gpu_memory_utilization: float, num_workers: int) -> None:
         self._device, self._utilization, self._num_workers = device, gpu_memory_utilization, num_workers
-        self._reserved_before = self._reserved_after_tidying()
+        self._allocated_before = self._allocated_after_tidying()
 
     def check_weights(self, num_bytes: int) -> None:
         """Refuse weights that cannot fit, before they load."""
@@ -39,27 +40,28 @@ class MemoryBudget:
 
     def settle_weights(self) -> int:
         """Give back what repacking the weights left over on a GPU, and return what they take there."""
-        return max(self._reserved_after_tidying() - self._reserved_before, 0)
+        return max(self._allocated_after_tidying() - self._allocated_before, 0)
 
     def cache_bytes(self) -> int:
         if self._device.type == "cpu":
-            return int(_available_host_bytes() * _CPU_SHARE / self._num_workers)
+            return int(_available_host_bytes() * CPU_SHARE / self._num_workers)
         # Only our own allocations count against the share, so that engines can start side by side on one card.
         free, total = torch.cuda.mem_get_info(self._device)
-        used = torch.cuda.memory_reserved(self._device) - self._reserved_before
-        allowed = int(total * self._utilization) - used
+        used = torch.cuda.max_memory_allocated(self._device) - self._allocated_before
+        allowed = int(total * self._utilization) - used - _GRAPH_BYTES
         if allowed > free:
             logger.warning(
                 "gpu_memory_utilization=%s leaves %.1f GiB for the KV cache, but only %.1f GiB of the GPU is free. "
                 "The cache takes what is free.", self._utilization, allowed / GIB, free / GIB,
             )  # fmt: skip
-        return min(allowed, free - _GPU_MARGIN_BYTES) - _GPU_MARGIN_BYTES
+        return min(allowed, free - _GPU_MARGIN_BYTES)
 
-    def _reserved_after_tidying(self) -> int:
+    def _allocated_after_tidying(self) -> int:
         if self._device.type == "cpu":
             return 0
         torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved(self._device)
+        torch.cuda.reset_peak_memory_stats(self._device)
+        return torch.cuda.memory_allocated(self._device)
 
 
 def _available_host_bytes() -> int:

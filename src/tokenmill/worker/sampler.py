@@ -94,8 +94,8 @@ class Sampler:
     def rehearse(self) -> None:
         """Compile the mask, and take as much memory as scores ever do, so that it can be measured."""
         self._mask({0: bytes(-(-self.logits.shape[1] // 32) * 4)})
-        raw_logits = self.logits.clone()
-        logits = self.logits.new_zeros(CHUNK_ROWS, raw_logits.shape[1])
+        raw_logits = [chunk.clone() for chunk in self.logits.split(CHUNK_ROWS)]
+        logits = self.logits.new_zeros(CHUNK_ROWS, raw_logits[0].shape[1])
         score(logits, self._drawn.new_zeros(CHUNK_ROWS), num_top=1)
 
     def _project(self, tokens: Tensor, has_loras: bool, out: Tensor) -> Tensor:

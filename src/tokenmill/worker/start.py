@@ -5,7 +5,7 @@ import time
 import torch
 
 from tokenmill.core.config import Capacity, Drafting, EngineConfig, EngineInfo
-from tokenmill.core.errors import ConfigError
+from tokenmill.core.errors import ConfigError, is_out_of_memory
 from tokenmill.core.log import logger
 from tokenmill.kernels.choose import choose_kernels
 from tokenmill.models.identity import identify
@@ -25,7 +25,7 @@ def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> tupl
         device = choose_device(config, rank)
         return _start(config, device, join_ranks(config.parallelism, rank, meeting, device) if meeting else Shard())
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise ConfigError(
             "The model and its cache do not fit in the free memory. Free some, use a smaller model, or lower "
@@ -60,7 +60,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Ru
         max_slots // config.block_size,
     )
     [num_blocks] = shard.least([num_blocks], device)
-    length = _fit_context(config, length, max(num_blocks, 0) * config.block_size)
+    length = fit_context(config, length, max(num_blocks, 0) * config.block_size)
     runner.allocate_cache(num_blocks)
     runner.capture_graphs()
 
@@ -107,7 +107,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Ru
     return runner, info
 
 
-def _fit_context(config: EngineConfig, length: int, num_slots: int) -> int:
+def fit_context(config: EngineConfig, length: int, num_slots: int) -> int:
     """Return a context length that one request can fill, so that the oldest request can always go on."""
     if length <= num_slots:
         return length

@@ -13,13 +13,12 @@ from tokenmill.core.config import EngineConfig, Parallelism
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
-from tokenmill.worker import memory
 from tokenmill.worker.caches import Caches
 from tokenmill.worker.hardware import StepLimits, choose_device, choose_dtype, choose_step_limits
-from tokenmill.worker.memory import GIB, MemoryBudget
+from tokenmill.worker.memory import CPU_SHARE, GIB, MemoryBudget
 from tokenmill.worker.rows import Rows
 from tokenmill.worker.scores import CHUNK_ROWS
-from tokenmill.worker.start import _fit_context
+from tokenmill.worker.start import fit_context
 
 _BOTH_FP8 = "--quantization fp8 --kv-cache-dtype fp8"  # offered only if it beats either alone
 
@@ -71,7 +70,7 @@ def forecast(config: EngineConfig, device: torch.device) -> Forecast:
         room = budget.cache_bytes()  # before anything is loaded
     if device.type == "cpu":  # all workers share one memory, and its pages are only taken on first use
         weight_bytes, most = footprint.weight_bytes * num_workers, math.inf
-        room -= int(footprint.weight_bytes * memory._CPU_SHARE)
+        room -= int(footprint.weight_bytes * CPU_SHARE)
     else:
         max_drafts = config.speculation.max_drafts if config.speculation else 0
         limits = choose_step_limits(config, device, length, max_drafts, footprint.is_causal)
@@ -92,7 +91,7 @@ def forecast(config: EngineConfig, device: torch.device) -> Forecast:
             )
         num_slots = num_blocks * config.block_size
         with logged():
-            _fit_context(config, length, num_slots)
+            fit_context(config, length, num_slots)
     except ConfigError as error:
         refusal = error
     token_bytes = block_bytes // config.block_size

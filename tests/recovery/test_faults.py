@@ -1,0 +1,116 @@
+"""Faults from outside, into a real server under load. TOKENMILL_FAULTS=20 repeats each that many times in a row."""
+
+import contextlib
+import itertools
+import os
+import re
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from recovery.sabotage import POISONS, arm
+from servers import serving, wait_until
+from support import random_ids
+
+NUM_FAULTS = int(os.environ.get("TOKENMILL_FAULTS", "1"))
+FLAGS = ["--skip-tokenizer-init", "--max-num-seqs", "6", "--max-num-batched-tokens", "64"]
+ENV = {"TOKENMILL_RANK_TIMEOUT_SECONDS": "6", "TOKENMILL_SHARE_GPUS": "1"}
+BODIES = [
+    {"prompt": random_ids(5 + 11 * seed, seed), "seed": seed, "max_tokens": 120, "n": 1 + seed % 2, "ignore_eos": True}
+    | {"top_p": 0.9, "presence_penalty": 0.5 * (seed % 3), "return_token_ids": True}
+    for seed in range(6)
+]
+
+
+def streamed(server, body):
+    """Return each sample's tokens, with its finish reason after them."""
+    samples = [[] for _ in range(body["n"])]
+    for event in server.events("/v1/completions", body):
+        for choice in event["choices"]:
+            samples[choice["index"]] += (choice.get("token_ids") or []) + [choice["finish_reason"]] * bool(
+                choice["finish_reason"]
+            )
+    return samples
+
+
+def restarts(server):
+    found = (each for each in server.samples() if each.name == "tokenmill:engine_restarts_total")
+    return {each.labels["cause"]: each.value for each in found if each.value}
+
+
+def find(server, module):
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    return [each for each in family if module in each.cmdline()][-1]
+
+
+def have_ended(processes):
+    return all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(processes, timeout=0)[1])
+
+
+@contextlib.contextmanager
+def under_load(server):
+    """Stream each body over and over, and hold every stream to that of the undisturbed server."""
+    expected, is_over = [streamed(server, body) for body in BODIES], threading.Event()
+    assert all(len(sample) == 121 for samples in expected for sample in samples)
+
+    def repeat(body, wanted):
+        while not is_over.is_set():
+            assert streamed(server, body) == wanted
+
+    with ThreadPoolExecutor(len(BODIES)) as threads:
+        clients = [threads.submit(repeat, *pair) for pair in zip(BODIES, expected, strict=True)]
+        try:
+            yield
+        finally:
+            is_over.set()
+        for client in clients:
+            client.result()
+
+
+def await_progress(server):
+    count = server.metric("generation_tokens_total")
+    wait_until(lambda: server.metric("generation_tokens_total") > count + 50)
+
+
+@pytest.mark.timeout(300 * NUM_FAULTS)
+@pytest.mark.parametrize(
+    ("victim", "flags"),
+    [("tokenmill.engine.process", []), ("tokenmill.executor.rank", ["-tp", "2"])],
+    ids=["engine", "rank"],
+)
+def test_streams_outlive_a_killed_or_frozen_process(tiny, victim, flags):
+    with serving(tiny.folder, *FLAGS, *flags, env=ENV) as server:
+        with under_load(server):
+            for fault, _ in itertools.product([signal.SIGKILL, signal.SIGSTOP], range(NUM_FAULTS)):
+                await_progress(server)
+                old = psutil.Process(server.process.pid).children(recursive=True)
+                find(server, victim).send_signal(fault)
+                wait_until(lambda: server.request("/ready")[0] == 503)
+                assert server.request("/health")[0] == 200
+                wait_until(lambda: server.request("/ready")[0] == 200)
+                assert have_ended(old)
+        assert restarts(server) == {"killed": NUM_FAULTS, "frozen": NUM_FAULTS}
+        log, name = server.log.read_text(), "Rank 1" if flags else "The engine's process"
+        assert f"{name} was killed by signal 9" in log and f"{name} has stopped answering" in log
+
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        find(server, victim).suspend()  # it cannot notice anything on its own
+        server.process.kill()
+        wait_until(lambda: have_ended(family))
+
+
+@pytest.mark.parametrize("poison", ["abort", pytest.param("illegal", marks=pytest.mark.gpu)])
+def test_a_deadly_request_gets_500_and_failed_starts_end_the_server(tiny, tmp_path, monkeypatch, poison):
+    broken = arm(tmp_path, monkeypatch)
+    with serving(tiny.folder, *FLAGS) as server:
+        with under_load(server):
+            await_progress(server)
+            error = server.json("/v1/completions", {"prompt": POISONS[poison]}, status=500)["error"]
+        assert "brought the engine down" in error["message"] and sum(restarts(server).values()) == 2
+        broken.touch()
+        find(server, "tokenmill.engine.process").kill()
+        server.json("/v1/completions", BODIES[0], status=503)
+        assert server.process.wait() == 1
+        assert re.search("given up.*exited with status 7", server.log.read_text().splitlines()[-1])
