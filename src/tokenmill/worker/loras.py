@@ -41,13 +41,14 @@ class Loras:
     @contextlib.contextmanager
     def applied(self, slots: Tensor | None) -> Iterator[None]:
         """Adapt each row of the model's inputs by the adapter in its slot. None adapts nothing."""
+        sites = () if slots is None else self._sites
         assignment = None if slots is None else self._kernels.assign_adapters(slots, self.num_slots)
         try:
-            for site in self._sites:
+            for site in sites:
                 site.assignment = assignment
             yield
         finally:
-            for site in self._sites:
+            for site in sites:
                 site.assignment = None
 
     def _fill(self, slot: int, lora: Lora) -> None:

@@ -151,6 +151,16 @@ def _sort_pairs(
 
 
 @triton.jit
+def read_tile(
+    order: tl.tensor, tiles: tl.tensor, tile: int, lane: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Return a tile's expert, each lane's pair, which lanes have one, and their number."""
+    count = tl.load(tiles + tile * 3 + 2)
+    pair = tl.load(order + tl.load(tiles + tile * 3 + 1) + lane, lane < count, other=0)
+    return tl.load(tiles + tile * 3).to(tl.int64), pair.to(tl.int64), lane < count, count
+
+
+@triton.jit
 def _expert_product(
     x: tl.tensor, out: tl.tensor, experts: tl.tensor, order: tl.tensor, tiles: tl.tensor,
     codes: tl.tensor, scales: tl.tensor, ROW_STRIDE: tl.constexpr, GROUP_STRIDE: tl.constexpr,
@@ -166,8 +176,7 @@ def _expert_product(
         expert = tl.load(experts + tile)
         count, pair = (expert >= 0).to(tl.int32), lane * 0 + tile
     else:
-        expert, count = tl.load(tiles + tile * 3), tl.load(tiles + tile * 3 + 2)
-        pair = tl.load(order + tl.load(tiles + tile * 3 + 1) + lane, lane < count, other=0)
+        expert, pair, _, count = read_tile(order, tiles, tile, lane)
     if count <= 0:
         return
 

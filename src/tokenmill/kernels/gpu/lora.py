@@ -5,7 +5,7 @@ from torch import Tensor, float32
 from triton import language as tl
 
 from tokenmill.kernels.gpu.card import await_inputs, card_of
-from tokenmill.kernels.gpu.experts import sorted_into_tiles
+from tokenmill.kernels.gpu.experts import read_tile, sorted_into_tiles
 from tokenmill.kernels.routing import Assignment
 
 _FEW_TOKENS = 512
@@ -43,22 +43,13 @@ def _tile_tokens(num_tokens: int) -> int:
     return 16 if num_tokens <= _FEW_TOKENS else 64
 
 
-@triton.jit
-def _read_tile(
-    order: tl.tensor, tiles: tl.tensor, tile: int, TILE_TOKENS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    lane, count = tl.arange(0, TILE_TOKENS)[:, None], tl.load(tiles + tile * 3 + 2)
-    token = tl.load(order + tl.load(tiles + tile * 3 + 1) + lane, lane < count, other=0)
-    return tl.load(tiles + tile * 3).to(tl.int64), token.to(tl.int64), lane < count, count
-
-
 @triton.jit(do_not_specialize=["num_tokens"])
 def _lora_down(
     x: tl.tensor, weights: tl.tensor, terms: tl.tensor, order: tl.tensor, tiles: tl.tensor, num_tokens: int,
     NUM_INPUTS: tl.constexpr, WIDTH: tl.constexpr, NUM_STEPS: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_WIDTH: tl.constexpr, TILE_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    slot, token, is_real, count = _read_tile(order, tiles, tl.program_id(0), TILE_TOKENS)
+    slot, token, is_real, count = read_tile(order, tiles, tl.program_id(0), tl.arange(0, TILE_TOKENS)[:, None])
     await_inputs(CHAINED)
     if count <= 0:
         return
@@ -87,7 +78,8 @@ def _lora_up(
     FIRST_END: tl.constexpr = (FIRST + TILE_OUTPUTS - 1) // TILE_OUTPUTS
     SECOND_END: tl.constexpr = FIRST_END + (SECOND + TILE_OUTPUTS - 1) // TILE_OUTPUTS
     NUM_SLICES: tl.constexpr = SECOND_END + (THIRD + TILE_OUTPUTS - 1) // TILE_OUTPUTS
-    slot, token, is_real, count = _read_tile(order, tiles, tl.program_id(0) // NUM_SLICES, TILE_TOKENS)
+    lane = tl.arange(0, TILE_TOKENS)[:, None]
+    slot, token, is_real, count = read_tile(order, tiles, tl.program_id(0) // NUM_SLICES, lane)
     await_inputs(CHAINED)
     if count <= 0:
         return
