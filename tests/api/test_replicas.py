@@ -32,6 +32,13 @@ def test_equals_take_turns_and_old_prompts_are_forgotten_from_their_ends():
     assert affinity.choose("", "abc", {0: 0, 1: 1}) == 0
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _one_gpu_is_enough():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENMILL_SHARE_GPUS", "1")
+        yield
+
+
 @pytest.fixture(scope="module")
 def pair(tiny):
     return start(tiny.folder, data_parallel_size=2, enable_lora=True)

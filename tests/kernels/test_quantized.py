@@ -5,6 +5,7 @@ import torch
 from kernel_cases import DEVICE, DTYPES, TRITON, TWINS, assert_close, make_quantized, randn
 
 from tokenmill.kernels.gpu import card, fp8, quantized
+from tokenmill.kernels.weights import QuantizedWeight
 
 
 def check(kind, dtype, num_rows, num_outputs=37, num_inputs=4416, group_size=32):
@@ -51,3 +52,17 @@ def test_inputs_are_rounded_to_fp8_only_where_the_checkpoint_means_them_to_be(dt
     gated = TRITON.quantized_linear(x.repeat(1, 2), replace(weight, rounds_inputs=True), bias, "silu")
     expected = TWINS.quantized_linear(x.repeat(1, 2), weight, bias, "silu").float()
     assert ((gated - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_rows", [1, 12, 64, 128, 256])
+@pytest.mark.parametrize("shape", [(37888, 3584), (4608, 3584), (3584, 18944)], ids=str)
+def test_products_that_fill_the_card(shape, num_rows):
+    """Races show only when programs compete for the tensor cores."""
+    torch.manual_seed(0)
+    codes = torch.randint(-(2**31), 2**31, (shape[0], shape[1] // 8), device=DEVICE).int()
+    scales = randn(shape[0], shape[1] // 128, dtype=torch.float16) / 100
+    weight, x = QuantizedWeight(codes, scales, scales * 0 + 8, 4), randn(num_rows, shape[1], dtype=torch.float16)
+    expected = TWINS.quantized_linear(x, weight)
+    for _ in range(20):
+        assert_close(TRITON.quantized_linear(x, weight), expected, torch.float16)

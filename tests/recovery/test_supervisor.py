@@ -77,10 +77,10 @@ def test_every_kind_of_request_goes_on_where_it_was(tmp_path):
         ("abort", {"crashed": 2}),
         ("kill", {"killed": 3}),  # the first could have come from outside
         ("hang", {"hung": 2}),
-        pytest.param("illegal", {"error": 2}, marks=pytest.mark.gpu),
+        pytest.param("illegal", None, marks=pytest.mark.gpu),  # torch may raise, or abort
     ],
 )
-def test_a_request_that_brings_the_engine_down_fails_alone(tiny, tmp_path, monkeypatch, caplog, poison, causes):
+def test_a_request_that_brings_the_engine_down_fails_alone(tiny, tmp_path, monkeypatch, caplog, capfd, poison, causes):
     arm(tmp_path, monkeypatch)
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "1" if poison == "hang" else "300")
     llm, prompts = start_child(tiny.folder, max_num_seqs=4)[0], [*PROMPTS[:2], POISONS[poison], *PROMPTS[2:]]
@@ -89,9 +89,9 @@ def test_a_request_that_brings_the_engine_down_fails_alone(tiny, tmp_path, monke
     assert "brought the engine down" in str(failed.error) and failed.outputs[0].finish_reason == "error"
     assert tokens_of(results) == [reference_greedy(tiny.model, prompt, 12) for prompt in PROMPTS]
     assert [result.outputs[0].finish_reason for result in results] == ["length"] * 5
-    assert restarts(llm) == causes
-    assert f"The engine was lost ({next(iter(causes))})" in caplog.text
-    assert poison != "illegal" or "illegal memory access" in caplog.text
+    assert restarts(llm) == causes if causes else sum(restarts(llm).values()) == 2
+    assert all(f"The engine was lost ({cause})" in caplog.text for cause in restarts(llm))
+    assert causes or "illegal memory access" in caplog.text + capfd.readouterr().err
 
 
 def test_starts_that_keep_failing_end_the_call_and_keep_what_had_finished(tiny, tmp_path, monkeypatch):

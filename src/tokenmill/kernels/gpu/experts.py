@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import language as tl
 
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
-from tokenmill.kernels.gpu.unpacking import describe, unpack_tile
+from tokenmill.kernels.gpu.unpacking import await_product, describe, unpack_tile
 from tokenmill.kernels.routing import NO_EXPERT, Assignment, Routing
 from tokenmill.kernels.weights import Weight
 
@@ -195,6 +195,8 @@ def _expert_product(
         else:
             weights = tl.load(codes + row * NUM_INPUTS + start + column[None, :], inside[None, :], other=0)
         total = tl.dot(weights, inputs, total, input_precision="ieee")
+        if BITS:
+            await_product()
     tl.store(out + pair.to(tl.int64) * NUM_OUTPUTS + output, total, (lane < count) & (output < NUM_OUTPUTS))
 
 

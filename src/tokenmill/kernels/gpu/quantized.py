@@ -13,7 +13,7 @@ from triton import language as tl
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.layers import activate, load_activated
 from tokenmill.kernels.gpu.quantized_stream import MAX_STREAMED_ROWS, multiply_streaming
-from tokenmill.kernels.gpu.unpacking import dequantize, describe, unpack_tile
+from tokenmill.kernels.gpu.unpacking import await_product, dequantize, describe, unpack_tile
 from tokenmill.kernels.twins.layers import Activation
 from tokenmill.kernels.weights import QuantizedWeight
 
@@ -115,6 +115,7 @@ def _quantized_rows(
             codes, scales, ROW_STRIDE, GROUP_STRIDE, NUM_INPUTS, GROUP_SIZE, BITS,
         )  # fmt: skip
         total = tl.dot(tile, inputs, total)
+        await_product()
     place, inside = row * NUM_OUTPUTS + output, (row < num_rows) & (output < NUM_OUTPUTS)
     if tl.num_programs(2) > 1:
         tl.store(parts + tl.program_id(2) * num_rows * NUM_OUTPUTS + place, total, inside)

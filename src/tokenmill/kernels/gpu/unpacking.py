@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 from triton import language as tl
+from triton.language import target_info
 
 from tokenmill.kernels.gpu.fp8 import for_kernel, widen
 from tokenmill.kernels.weights import QuantizedWeight
@@ -77,6 +78,18 @@ def unpack_tile(
         values = tl.reshape(values, (NUM_ROWS, TILE_INPUTS // SPAN, SPAN))
         values = (values - (zero.to(half) + 2**half.fp_mantissa_width)[:, :, None]).to(dtype)
     return tl.reshape((values * scale[:, :, None]).to(dtype), (NUM_ROWS, TILE_INPUTS))
+
+
+@triton.jit
+def await_product() -> None:
+    """Call this after multiplying by an unpacked tile in a loop.
+
+    On Hopper, Triton 3.6 lets the next round overwrite registers that the tensor cores have yet to read
+    (triton-lang/triton#9433).
+    """
+    if not _IS_INTERPRETED:  # noqa: SIM102 (the interpreter has no target)
+        if target_info.cuda_capability_geq(9, 0) and not target_info.cuda_capability_geq(10, 0):
+            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
