@@ -27,6 +27,7 @@ from kernel_cases import TRITON, make_batch, make_quantized, make_rows  # noqa: 
 from tokenmill.core.messages import Sampling  # noqa: E402
 from tokenmill.kernels.attention_settings import AttentionSettings  # noqa: E402
 from tokenmill.kernels.gpu import quantized  # noqa: E402
+from tokenmill.kernels.gpu.quantized_stream import multiply_streaming  # noqa: E402
 from tokenmill.kernels.routing import Routing  # noqa: E402
 
 compiled, run = [], triton.JITFunction.run
@@ -79,6 +80,7 @@ for kind in ("int4", "int8", "fp8", "fp8-block"):
         for num_rows in (1, 16, 64, 128) if num_outputs == 512 or kind == "int4" else (1,):
             x = torch.zeros(num_rows, weight.shape[1], dtype=torch.bfloat16)
             TRITON.quantized_linear(x, weight, x.new_zeros(num_outputs) if num_outputs == 512 else None)
+    multiply_streaming(x[:1], weight, None, "gelu" if kind == "int8" else "silu")
     quantized.dequantize(weight, torch.float16)
 if capability >= 89:
     quantized.round_to_fp8(torch.zeros(2, 4096, dtype=torch.bfloat16))

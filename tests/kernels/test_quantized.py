@@ -49,9 +49,17 @@ def test_inputs_are_rounded_to_fp8_only_where_the_checkpoint_means_them_to_be(dt
     for rounds, low, high in [(False, 0, 0.006), (True, 0.01, 0.05)]:
         got = TRITON.quantized_linear(x, replace(weight, rounds_inputs=rounds), bias)
         assert low <= ((got - expected).norm(dim=1) / expected.norm(dim=1)).max() < high
-    gated = TRITON.quantized_linear(x.repeat(1, 2), replace(weight, rounds_inputs=True), bias, "silu")
-    expected = TWINS.quantized_linear(x.repeat(1, 2), weight, bias, "silu").float()
-    assert ((gated - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05
+
+
+@pytest.mark.parametrize("num_rows", [1, 5, 20])
+@pytest.mark.parametrize(("kind", "activation"), [("int4", "silu"), ("fp8", "gelu"), ("fp8-block", "gelu_tanh")])
+def test_a_whole_mlp(kind, activation, num_rows):
+    torch.manual_seed(0)
+    dtype, rounds = DTYPES[-1], kind == "fp8" and DEVICE.type == "cuda"
+    up, down = (replace(make_quantized(kind, *shape, dtype), rounds_inputs=rounds) for shape in [(192, 256), (48, 96)])
+    x = randn(num_rows, 256, dtype=dtype)
+    got, expected = (kernels.quantized_mlp(x, up, down, activation).float() for kernels in (TRITON, TWINS))
+    assert (got - expected).norm() / expected.norm() < (0.08 if rounds and num_rows > 16 else 0.015)
 
 
 @pytest.mark.gpu

@@ -10,8 +10,7 @@ from torch import Tensor
 from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.twins.layers import Activation
-from tokenmill.kernels.weights import Weight, join
+from tokenmill.kernels.weights import QuantizedWeight, Weight, join
 from tokenmill.models.formats import load_weight, skip_zero_bias
 from tokenmill.models.loader import Loader
 from tokenmill.models.lora import Site
@@ -64,17 +63,12 @@ class Linear:
             out = torch.cat([self._multiply(inputs, *part, None) for part in self._parts], dim=1)
         return self._site.add(x, out) if self._site else out
 
-    def after_activation(self, x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
-        """A product that rounds its inputs can activate them in the same pass, unless an adapter needs them too."""
-        weight, bias = self._parts[0]
-        if (
-            is_gated
-            and not isinstance(weight, Tensor)
-            and weight.rounds_inputs
-            and not (self._site and self._site.assignment)
-        ):
-            return self._kernels.quantized_linear(x, weight, bias, activation)
-        return self(self._kernels.activate(x, activation, is_gated))
+    @property
+    def bare_codes(self) -> QuantizedWeight | None:
+        """Its quantized weight, if it now does nothing but multiply by that."""
+        (weight, bias), *others = self._parts
+        does_more = others or bias is not None or self._widen or (self._site and self._site.assignment)
+        return None if does_more or isinstance(weight, Tensor) else weight
 
     def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor):
@@ -96,7 +90,7 @@ class Norm:
 
 class Mlp:
     def __init__(self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec) -> None:
-        self._spec, self._ranks = spec, loader.shard.tensor
+        self._kernels, self._spec, self._ranks = kernels, spec, loader.shard.tensor
         hidden, width = spec.hidden_size, spec.intermediate_size
         own = loader.shard.share_of_width(width, loader.quantization is not None)
         gate_and_up = named(name, spec.names.gate_and_up, [cut(width, hidden, own)] * (1 + spec.is_gated))
@@ -108,7 +102,9 @@ class Mlp:
         return self._ranks.sum(self.own_term(x))
 
     def own_term(self, x: Tensor) -> Tensor:
-        return self.down.after_activation(self.gate_and_up(x), self._spec.activation, self._spec.is_gated)
+        if self._spec.is_gated and (up := self.gate_and_up.bare_codes) and (down := self.down.bare_codes):
+            return self._kernels.quantized_mlp(x, up, down, self._spec.activation)
+        return self.down(self._kernels.activate(self.gate_and_up(x), self._spec.activation, self._spec.is_gated))
 
 
 def load_gain(loader: Loader, name: str, size: int, spec: DecoderSpec) -> Tensor:

@@ -28,6 +28,7 @@ class TritonKernels(Kernels):
     pack_weight = staticmethod(linear.pack_weight)
     linear = staticmethod(linear.linear)
     quantized_linear = staticmethod(quantized.quantized_linear)
+    quantized_mlp = staticmethod(quantized.quantized_mlp)
     add_and_normalise = staticmethod(layers.add_and_normalise)
     activate = staticmethod(layers.activate)
     route = staticmethod(experts.route)

@@ -70,7 +70,14 @@ def _activate(
 def load_activated(
     source: tl.tensor, inside: tl.tensor, KIND: tl.constexpr, IS_GATED: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    x = tl.load(source, inside, other=0).to(tl.float32)
+    x = activated(tl.load(source, inside, other=0).to(tl.float32), KIND)
+    if IS_GATED:
+        x *= tl.load(source + WIDTH, inside, other=0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def activated(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "silu":
         x *= tl.sigmoid(x)
     elif KIND == "gelu":
@@ -79,6 +86,4 @@ def load_activated(
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(z)) / 2 is sigmoid(2z)
     elif KIND == "relu":
         x = tl.where(x < 0, 0, x)
-    if IS_GATED:
-        x *= tl.load(source + WIDTH, inside, other=0).to(tl.float32)
     return x

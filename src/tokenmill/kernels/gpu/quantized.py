@@ -32,22 +32,27 @@ class _Tiles(NamedTuple):
     programs_each: int  # that a multiprocessor runs at once
 
 
-def quantized_linear(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, gate: Activation | None = None
-) -> Tensor:
-    if len(x) > _MAX_FUSED_FP8_ROWS and _can_multiply_in_fp8(x, weight):
-        codes, scales = round_to_fp8(x, gate)
-        return torch._scaled_mm(codes, weight.codes.T, scales, weight.scales.T, bias, out_dtype=x.dtype)
-    x = activate(x, gate, is_gated=True) if gate else x
-    if weight.input_order is not None:
-        x = x.index_select(1, weight.input_order)
+def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    if _can_multiply_in_fp8(x, weight):
+        return _multiply_in_fp8(x, weight, bias)
+    if _can_stream(x, weight):
+        return multiply_streaming(_in_order(x, weight), weight, bias)
     if len(x) > _MAX_FUSED_ROWS or x.itemsize > 2:
-        return functional.linear(x, dequantize(weight, x.dtype), bias)
-    return (multiply_streaming if _can_stream(x, weight) else _multiply_rows)(x, weight, bias)
+        return functional.linear(_in_order(x, weight), dequantize(weight, x.dtype), bias)
+    return _multiply_rows(_in_order(x, weight), weight, bias)
+
+
+def quantized_mlp(x: Tensor, gate_and_up: QuantizedWeight, down: QuantizedWeight, activation: Activation) -> Tensor:
+    if _can_stream(x, gate_and_up):
+        return quantized_linear(multiply_streaming(_in_order(x, gate_and_up), gate_and_up, None, activation), down)
+    x = quantized_linear(x, gate_and_up)
+    if _can_multiply_in_fp8(x, down):
+        return _multiply_in_fp8(x, down, None, activation)
+    return quantized_linear(activate(x, activation, is_gated=True), down)
 
 
 def round_to_fp8(x: Tensor, gate: Activation | None = None) -> tuple[Tensor, Tensor]:
-    """Return each row in e4m3, and its scale."""
+    """Return each row in e4m3, after any gated activation, and its scale."""
     width = x.shape[1] // (2 if gate else 1)
     codes, scales = x.new_empty(len(x), width, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 1, dtype=torch.float32)
     tile = triton.next_power_of_2(width)
@@ -56,13 +61,27 @@ def round_to_fp8(x: Tensor, gate: Activation | None = None) -> tuple[Tensor, Ten
     return codes, scales
 
 
+def _in_order(x: Tensor, weight: QuantizedWeight) -> Tensor:
+    return x if weight.input_order is None else x.index_select(1, weight.input_order)
+
+
+def _multiply_in_fp8(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
+    codes, scales = round_to_fp8(x, gate)
+    return torch._scaled_mm(codes, weight.codes.T, scales, weight.scales.T, bias, out_dtype=x.dtype)
+
+
 def _can_multiply_in_fp8(x: Tensor, weight: QuantizedWeight) -> bool:
     is_plain = weight.rounds_inputs and weight.scales.shape[1] == 1 and not any(size % 16 for size in weight.shape)
-    return is_plain and x.itemsize == 2 and card_of(x.device).capability >= 89
+    return is_plain and len(x) > _MAX_FUSED_FP8_ROWS and x.itemsize == 2 and card_of(x.device).capability >= 89
 
 
 def _can_stream(x: Tensor, weight: QuantizedWeight) -> bool:
-    return len(x) <= MAX_STREAMED_ROWS and weight.shape[1] % 16 == 0 and not triton.knobs.runtime.interpret
+    return (
+        len(x) <= MAX_STREAMED_ROWS
+        and x.itemsize == 2
+        and weight.shape[1] % 16 == 0
+        and not triton.knobs.runtime.interpret
+    )
 
 
 def _multiply_rows(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:

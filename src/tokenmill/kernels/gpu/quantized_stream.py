@@ -11,40 +11,44 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
+from tokenmill.kernels.gpu.layers import activated
 from tokenmill.kernels.gpu.unpacking import describe, load_groups, scale_and_zero
+from tokenmill.kernels.twins.layers import Activation
 from tokenmill.kernels.weights import QuantizedWeight
 
 MAX_STREAMED_ROWS = 8
-_TILE_ROWS = gl.constexpr(MAX_STREAMED_ROWS)
+_TILE_ROWS, _TILE_OUTPUTS = gl.constexpr(MAX_STREAMED_ROWS), gl.constexpr(16)
 
 
-def multiply_streaming(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    card, out = card_of(x.device), x.new_empty(len(x), weight.shape[0])
-    tile_outputs, tile_runs, num_warps = _stream_tiles(card, *weight.shape, weight.bits)
-    _stream[(triton.cdiv(weight.shape[0], tile_outputs),)](
-        x, bias, out, len(x), *describe(weight), tile_outputs, tile_runs, num_warps,
-        num_warps=num_warps, **card.chaining,
-    )  # fmt: skip
+def multiply_streaming(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, gate: Activation | None = None
+) -> Tensor:
+    """With a `gate`, return the product's gated activation."""
+    card, out = card_of(x.device), x.new_empty(len(x), weight.shape[0] // (2 if gate else 1))
+    tile_runs, num_warps = _stream_tiles(card, *weight.shape, weight.bits)
+    _stream[(triton.cdiv(weight.shape[0], _TILE_OUTPUTS.value),)](
+        x, bias, out, len(x), *describe(weight), gate, tile_runs, num_warps, num_warps=num_warps, **card.chaining
+    )
     return out
 
 
 # From benchmarks/tiles.py on an H200.
-def _stream_tiles(card: Card, num_outputs: int, num_inputs: int, bits: int) -> tuple[int, int, int]:
+def _stream_tiles(card: Card, num_outputs: int, num_inputs: int, bits: int) -> tuple[int, int]:
     """The fewer programs share a multiprocessor, the more loads each must have in flight."""
-    programs_each = num_outputs / 16 / card.num_multiprocessors
+    programs_each = num_outputs / _TILE_OUTPUTS.value / card.num_multiprocessors
     if programs_each > 4:
-        return (16, 4, 4) if bits == 4 else (16, 8, 2)
+        return (4, 4) if bits == 4 else (8, 2)
     if programs_each > 2:
-        return 16, 16, 4
-    return 16, 8 if bits == 4 and num_inputs > 4096 else 16, 8
+        return 16, 4
+    return 8 if bits == 4 and num_inputs > 4096 else 16, 8
 
 
 @gluon.jit(do_not_specialize=["num_rows"])
 def _stream(
-    x: gl.tensor, bias: gl.tensor, out: gl.tensor, num_rows: int, codes: gl.tensor, scales: gl.tensor,
-    ROW_STRIDE: gl.constexpr, GROUP_STRIDE: gl.constexpr,
+    x: gl.tensor, bias: gl.tensor, out: gl.tensor, num_rows: int,
+    codes: gl.tensor, scales: gl.tensor, ROW_STRIDE: gl.constexpr, GROUP_STRIDE: gl.constexpr,
     NUM_OUTPUTS: gl.constexpr, NUM_INPUTS: gl.constexpr, GROUP_SIZE: gl.constexpr, BITS: gl.constexpr,
-    TILE_OUTPUTS: gl.constexpr, TILE_RUNS: gl.constexpr, NUM_WARPS: gl.constexpr, CHAINED: gl.constexpr,
+    GATE: gl.constexpr, TILE_RUNS: gl.constexpr, NUM_WARPS: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     RUN: gl.constexpr = 128 // BITS
     NUM_RUNS: gl.constexpr = NUM_INPUTS // RUN
@@ -55,14 +59,18 @@ def _stream(
     HELD: gl.constexpr = gl.BlockedLayout([1, 1, 1, 8], [1, 8, 4, 1], [NUM_WARPS, 1, 1, 1], [3, 2, 1, 0])
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [NUM_WARPS, 1, 1], [1, 16, 8])
     run = _along(0, NUM_WARPS, HELD) * TILE_RUNS + _along(2, TILE_RUNS, HELD)
-    output = gl.minimum(gl.program_id(0) * TILE_OUTPUTS + _along(1, TILE_OUTPUTS, HELD), NUM_OUTPUTS - 1)
+    output = _own_outputs(_along(1, _TILE_OUTPUTS, HELD), NUM_OUTPUTS, GATE)
     words = codes.to(gl.pointer_type(gl.int32)) + output.to(gl.int64) * NUM_RUNS * 4 + _along(3, 4, HELD)
     inputs = x + gl.minimum(_along(1, _TILE_ROWS, HELD), num_rows - 1) * NUM_INPUTS + _along(3, RUN, HELD)
 
     # Codes are loaded one step ahead, and the first while the kernel before this one still runs.
     ahead = _load_runs(words, scales, output * ROW_STRIDE, run, NUM_RUNS, GROUP_SIZE // RUN, GROUP_STRIDE, IS_INTEGER)
+    lane = gl.arange(0, _TILE_OUTPUTS, gl.SliceLayout(1, gl.SliceLayout(0, SUMS)))
+    own = _own_outputs(lane[:, None], NUM_OUTPUTS, GATE)
+    last_scale = gl.load(scales + own * ROW_STRIDE) if SCALES_LAST else 1.0
+    offset = 0.0 if bias is None else gl.load(bias + own).to(gl.float32)
     await_inputs(CHAINED)
-    total = gl.zeros((NUM_WARPS, TILE_OUTPUTS, _TILE_ROWS), gl.float32, SUMS)
+    total = gl.zeros((NUM_WARPS, _TILE_OUTPUTS, _TILE_ROWS), gl.float32, SUMS)
     for first in range(0, NUM_RUNS, STRIDE):
         packed, groups = ahead
         ahead = _load_runs(
@@ -79,16 +87,24 @@ def _stream(
         left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
         total = mma_v2(left, gl.convert_layout(right, gl.DotOperandLayout(1, SUMS, 2), assert_trivial=True), total)
 
-    result = gl.sum(total, 0)
-    place = (gl.program_id(0) * TILE_OUTPUTS + gl.arange(0, TILE_OUTPUTS, gl.SliceLayout(1, gl.SliceLayout(0, SUMS))))[
-        :, None
-    ]
-    row = gl.arange(0, _TILE_ROWS, gl.SliceLayout(0, gl.SliceLayout(0, SUMS)))[None, :]
-    if SCALES_LAST:
-        result *= gl.load(scales + place * ROW_STRIDE, place < NUM_OUTPUTS)
-    if bias is not None:
-        result += gl.load(bias + place, place < NUM_OUTPUTS).to(gl.float32)
-    gl.store(out + row * NUM_OUTPUTS + place, result, (row < num_rows) & (place < NUM_OUTPUTS))
+    result = gl.sum(total, 0) * last_scale + offset
+    if GATE is not None:
+        gates, ups = gl.split(gl.permute(gl.reshape(result, (2, _TILE_OUTPUTS // 2, _TILE_ROWS)), (1, 2, 0)))
+        result = activated(gates, GATE) * ups
+    WIDTH: gl.constexpr = NUM_OUTPUTS if GATE is None else NUM_OUTPUTS // 2
+    RESULT: gl.constexpr = result.type.layout
+    column = gl.program_id(0) * result.shape[0] + gl.arange(0, result.shape[0], gl.SliceLayout(1, RESULT))[:, None]
+    row = gl.arange(0, _TILE_ROWS, gl.SliceLayout(0, RESULT))[None, :]
+    gl.store(out + row * WIDTH + column, result, (row < num_rows) & (column < WIDTH))
+
+
+@gluon.jit
+def _own_outputs(lane: gl.tensor, NUM_OUTPUTS: gl.constexpr, GATE: gl.constexpr) -> gl.tensor:
+    """With a gate, half of a tile are gates, and half are what they multiply."""
+    HALVES: gl.constexpr = 1 if GATE is None else 2
+    TILE: gl.constexpr = _TILE_OUTPUTS // HALVES
+    WIDTH: gl.constexpr = NUM_OUTPUTS // HALVES
+    return gl.minimum(gl.program_id(0) * TILE + lane % TILE, WIDTH - 1) + lane // TILE * WIDTH
 
 
 @gluon.jit

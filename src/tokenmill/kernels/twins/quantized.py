@@ -11,14 +11,8 @@ _CPU_SLICE_ELEMENTS = 1 << 20  # the unpacked slice is still in the processor's 
 _GPU_SLICE_ELEMENTS = 1 << 25
 
 
-def quantized_linear(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, gate: Activation | None = None
-) -> Tensor:
-    """Return x @ weight.T + bias, after x's gated activation if there is one.
-
-    A kernel may round x to FP8 if the weight says so; this twin never does.
-    """
-    x = activate(x, gate, is_gated=True) if gate else x
+def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """Return x @ weight.T + bias. A kernel may round x to FP8 if the weight says so; this twin never does."""
     if weight.input_order is not None:
         x = x.index_select(1, weight.input_order)
     num_outputs, num_inputs = weight.shape
@@ -26,6 +20,11 @@ def quantized_linear(
     slices = (dequantize(weight[first : first + step], x.dtype) for first in range(0, num_outputs, step))
     product = torch.cat([functional.linear(x, each) for each in slices], dim=1)
     return product if bias is None else product.add_(bias)
+
+
+def quantized_mlp(x: Tensor, gate_and_up: QuantizedWeight, down: QuantizedWeight, activation: Activation) -> Tensor:
+    """A whole gated MLP, so that kernels can fold the activation into a product."""
+    return quantized_linear(activate(quantized_linear(x, gate_and_up), activation, is_gated=True), down)
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
