@@ -1,10 +1,8 @@
 """Notes what the steps really did for each request, and preempts those that are meant to be."""
 
 from collections import defaultdict
-from dataclasses import replace
 
-from tokenmill.api import frontend
-from tokenmill.api.translate import translate
+from tokenmill.api import starting
 from tokenmill.core.step import CONTINUE
 from tokenmill.engine.scheduler import Scheduler
 
@@ -30,7 +28,7 @@ class Witness:
 
         monkeypatch.setattr(Scheduler, "plan", watched_plan)
         # An engine with several ranks would otherwise run in a child, out of sight. The ranks still do.
-        monkeypatch.setattr(frontend, "translate", lambda args: replace(translate(args), engine_in_process=True))
+        monkeypatch.setattr(starting, "runs_in_process", lambda *_: True)
 
     def _interrupt(self, scheduler):
         """Preempt once within the prompt and once within the output. A full cache does too, but whom it hits varies."""

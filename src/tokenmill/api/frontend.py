@@ -12,16 +12,14 @@ from tokenmill.api.adapters import Adapters
 from tokenmill.api.admission import Admission
 from tokenmill.api.args import EngineArgs
 from tokenmill.api.beams import BeamSearch
-from tokenmill.api.client import STOPPED, EngineClient, ThreadClient, has_gpu
+from tokenmill.api.client import STOPPED
 from tokenmill.api.kv_transfer import hand_off
 from tokenmill.api.logits_processors import LogitsProcessors
 from tokenmill.api.pooling import PoolingRecipe, read_pooling_recipe
 from tokenmill.api.prompts import PromptType, read_prompt
-from tokenmill.api.replicas import Replicas
 from tokenmill.api.request import Request
-from tokenmill.api.sampling_defaults import GENERATION_CONFIG, read_sampling_defaults
+from tokenmill.api.starting import start_engine
 from tokenmill.api.structured import StructuredOutputs
-from tokenmill.api.supervisor import Supervisor
 from tokenmill.api.translate import translate
 from tokenmill.core import checks
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
@@ -33,14 +31,11 @@ from tokenmill.core.messages import (
     FinishReason,
     NewRequest,
     Pooling,
-    Ready,
     Report,
     ResetPrefixCache,
-    Start,
     Stats,
     Update,
 )
-from tokenmill.core.model_files import fetch, fetch_weights, read_json
 from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.text.reasoning import ReasoningState, reasoning_state
@@ -63,35 +58,8 @@ class Frontend:
     def __init__(self, args: EngineArgs, offline: bool) -> None:
         configure_logging()
         config = self.config = translate(args)
-        in_process = config.engine_in_process
-        if in_process is None:
-            in_process = offline and (config.engine.device == "cpu" or not has_gpu())
-        if (num_replicas := config.engine.parallelism.data) > 1:
-            self._client: EngineClient = Replicas(num_replicas)
-        else:
-            self._client = ThreadClient() if in_process else Supervisor()
+        self._client, self.info, self.tokenizer, self.sampling_defaults = start_engine(config, offline)
         self._death: Died | None = None
-        try:
-            folder = fetch(config.engine.source, ("config.json", GENERATION_CONFIG))
-            read_json(folder / "config.json")  # the likeliest mistake, first
-            self.sampling_defaults = read_sampling_defaults(config, folder)
-            # A child starts while the tokenizer loads. A thread would gain nothing, and cannot be interrupted,
-            # so its weights are downloaded here.
-            if not in_process:
-                self._client.send([Start(config.engine)])
-            source = config.tokenizer
-            self.tokenizer = Tokenizer.load(fetch(source), config.trust_remote_code) if source else None
-            if in_process:
-                if config.engine.load_format != "dummy":
-                    fetch_weights(config.engine.source, config.engine.load_format)
-                self._client.send([Start(config.engine)])
-            ready = self._client.events.get()
-            if not isinstance(ready, Ready):
-                raise self._record_death(ready)
-        except BaseException:
-            self._client.close()
-            raise
-        self.info = ready.info
         self.stats = Stats.at_start(self.info.capacity)
         self.requests: dict[str, Request] = {}
         self._by_sequence: dict[int, Request] = {}
@@ -215,8 +183,10 @@ class Frontend:
         """Wait for the engine's next report."""
         self.check_alive()
         event = self._client.events.get()
-        if not isinstance(event, Report):
-            raise self._record_death(event)
+        if isinstance(event, Died):
+            self._death = self._death or event
+            self.check_alive()
+        assert isinstance(event, Report)
         return event
 
     def absorb(self, report: Report) -> list[Request]:
@@ -308,8 +278,3 @@ class Frontend:
     def _forget(self, sequence_id: int) -> None:
         self._by_sequence.pop(sequence_id, None)
         self._processors.forget(sequence_id)
-
-    def _record_death(self, event: object) -> Exception:
-        assert isinstance(event, Died)
-        self._death = self._death or event
-        return (ConfigError if event.bad_config else EngineDeadError)(self._death.message)

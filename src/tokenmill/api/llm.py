@@ -1,33 +1,25 @@
 """Offline generation: prompts in, finished outputs back."""
 
-import contextlib
 import copy
-import itertools
 import numbers
 import os
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 from tokenmill.api.args import EngineArgs
 from tokenmill.api.beams import BeamSearch
 from tokenmill.api.chat_prompt import chat_prompt
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Metric, Vector, to_metrics
-from tokenmill.api.progress import Progress
+from tokenmill.api.offline_calls import OfflineCalls
 from tokenmill.api.prompts import PromptType
 from tokenmill.api.request import Request
 from tokenmill.core import checks
-from tokenmill.core.errors import InvalidRequestError, RequestFailedError
-from tokenmill.core.log import logger
+from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.outputs import BeamSearchOutput, RequestOutput
 from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, to_sampling_params
 from tokenmill.text.chat import Message, check_content_format, read_chat_template
-
-_MAX_HOLD_S = 0.01
-Result = TypeVar("Result")
 
 
 class LLM:
@@ -44,10 +36,7 @@ class LLM:
         self._model_name, self._chat_template = str(model), read_chat_template(chat_template)
         self.llm_engine = LLMEngine(EngineArgs(model, tokenizer=tokenizer, **engine_args))
         self.frontend = self.llm_engine.frontend
-        open_requests = self.frontend.requests  # a caller may add some of its own, through llm_engine
-        self._request_ids = (n for n in map(str, itertools.count()) if n not in open_requests)
-        self._lock = threading.Lock()  # calls from several threads take turns
-        self._partial_results: list[Any] = []
+        self._calls = OfflineCalls(self.llm_engine)
 
     def generate(
         self,
@@ -79,7 +68,7 @@ class LLM:
                 request_id, prompt, params, priorities[index], tokenization_kwargs, loras[index], soft_prompts[index]
             )
 
-        return self._run(prepare, lambda request, _: request.output(), len(all_prompts), use_tqdm)
+        return self._calls.run(prepare, lambda request, _: request.output(), len(all_prompts), use_tqdm)
 
     def beam_search(
         self,
@@ -99,7 +88,10 @@ class LLM:
         def prepare(request_id: str, index: int) -> Request:
             return self.frontend.prepare(request_id, all_prompts[index], sampling, lora_request=loras[index])
 
-        return self._run(prepare, lambda each, _: cast(BeamSearch, each).beams(), len(all_prompts), use_tqdm, max_open)
+        def finish(search: Request, _: int) -> BeamSearchOutput:
+            return cast(BeamSearch, search).beams()
+
+        return self._calls.run(prepare, finish, len(all_prompts), use_tqdm, max_open)
 
     def embed(
         self,
@@ -126,7 +118,7 @@ class LLM:
         def finish(request: Request, index: int) -> EmbeddingRequestOutput:
             return self.frontend.embedding_of(request, all_params[index])
 
-        return self._run(prepare, finish, len(all_prompts), use_tqdm)
+        return self._calls.run(prepare, finish, len(all_prompts), use_tqdm)
 
     def chat(
         self,
@@ -163,7 +155,7 @@ class LLM:
 
     def get_partial_results(self) -> list[Any]:
         """Return what the last call that failed or was interrupted had finished: for each prompt, a result or None."""
-        return self._partial_results
+        return self._calls.partial_results
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine.get_tokenizer()
@@ -176,76 +168,6 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         return self.llm_engine.reset_prefix_cache()
-
-    def _run(
-        self,
-        prepare: Callable[[str, int], Request],
-        finish: Callable[[Request, int], Result],
-        count: int,
-        use_tqdm: bool | Callable[..., Any],
-        max_open: int | None = None,
-    ) -> list[Result]:
-        """Prepare `count` requests, each from its id and index, run them to their end, and return their results."""
-
-        def requests() -> Iterator[Request]:
-            for index in range(count):
-                try:
-                    yield prepare(next(self._request_ids), index)
-                except InvalidRequestError as error:
-                    where = f"Prompt {index}: " if count > 1 else ""
-                    raise InvalidRequestError(f"{where}{error}", error.param) from error.__cause__
-
-        def wait(num_left: int) -> None:
-            while len(unfinished) > num_left or (unfinished and frontend.has_report):
-                changed = frontend.absorb(frontend.receive())
-                self.llm_engine.unshown.update({each.id: each for each in changed if each not in unfinished})
-                finished = unfinished.intersection(changed)
-                unfinished.difference_update(finished)
-                progress.update(len(finished), frontend.stats)
-
-        frontend = self.frontend
-        accepted: list[Request] = []
-        unfinished: set[Request] = set()
-        with self._lock, contextlib.closing(Progress(use_tqdm, count, frontend.stats)) as progress:
-            try:
-                # The engine starts on the first full step while later prompts are still being prepared.
-                for batch in _in_batches(requests(), 1 if max_open else frontend.info.capacity.max_step_tokens):
-                    wait((max_open or count) - 1)
-                    accepted += batch
-                    frontend.submit(batch)
-                    unfinished.update(batch)
-                wait(0)
-                return [finish(request, index) for index, request in enumerate(accepted)]
-            except BaseException as error:
-                done = [(n, each) for n, each in enumerate(accepted) if each.metrics.finished_time and not each.error]
-                frontend.abort(request.id for request in accepted)
-                self._keep(done, finish, count, error)
-                raise
-
-    def _keep(
-        self, done: list[tuple[int, Request]], finish: Callable[[Request, int], Any], count: int, error: BaseException
-    ) -> None:
-        self._partial_results = [None] * count
-        for index, request in done:
-            with contextlib.suppress(RequestFailedError):
-                self._partial_results[index] = finish(request, index)
-        if num_kept := count - self._partial_results.count(None):
-            note = f"{num_kept} of {count} prompts had finished. llm.get_partial_results() returns them."
-            error.add_note(note)
-            logger.warning("%s", note)  # the caller may catch the error without showing it
-
-
-def _in_batches(requests: Iterator[Request], num_tokens: int) -> Iterator[list[Request]]:
-    """Group requests by full steps. Those that are slow to prepare go sooner, or the device would wait."""
-    batch, size, due = [], 0, time.monotonic() + _MAX_HOLD_S
-    for request in requests:
-        batch.append(request)
-        size += len(request.prompt_token_ids)
-        if size >= num_tokens or time.monotonic() > due:
-            yield batch
-            batch, size, due = [], 0, time.monotonic() + _MAX_HOLD_S
-    if batch:
-        yield batch
 
 
 def _list_prompts(prompts: Any, prompt_token_ids: Any) -> list[Any]:

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import psutil
 
 from tokenmill.api.args import EngineArgs
@@ -106,7 +105,15 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
     dtype = _choice("dtype", args.dtype, _DTYPES)
     if _choice("lora_dtype", args.lora_dtype, _DTYPES) not in (None, dtype):
         raise ConfigError("Adapters run in the model's dtype. Leave lora_dtype out, or give dtype the same value.")
-    config = EngineConfig(
+    parallelism = Parallelism(
+        tensor=checks.integer("tensor_parallel_size", args.tensor_parallel_size or 1, 1, _MAX_RANKS),
+        pipeline=checks.integer("pipeline_parallel_size", args.pipeline_parallel_size or 1, 1, _MAX_RANKS),
+        data=checks.integer("data_parallel_size", args.data_parallel_size or 1, 1, _MAX_RANKS),
+        splits_experts=bool(args.enable_expert_parallel),
+        uses_ray=_choice("distributed_executor_backend", args.distributed_executor_backend, _USES_RAY)
+        or bool(args.worker_use_ray),
+    )
+    return EngineConfig(
         source=_source("model", args.model, args.revision, args),
         load_format=_choice("load_format", args.load_format, {name: name for name in typing.get_args(LoadFormat)}),
         hf_overrides=overrides,
@@ -129,22 +136,14 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         logprobs_mode=_choice("logprobs_mode", args.logprobs_mode, {n: n for n in typing.get_args(LogprobsMode)}),
         show_progress=bool(args.use_tqdm_on_load),
         speculation=_speculation(args),
-        swap_bytes=0,
+        swap_bytes=_swap_bytes(args.swap_space, parallelism),
         kv_transfer=read_kv_transfer(_json_object("kv_transfer_config", args.kv_transfer_config)),
-        parallelism=Parallelism(
-            tensor=checks.integer("tensor_parallel_size", args.tensor_parallel_size or 1, 1, _MAX_RANKS),
-            pipeline=checks.integer("pipeline_parallel_size", args.pipeline_parallel_size or 1, 1, _MAX_RANKS),
-            data=checks.integer("data_parallel_size", args.data_parallel_size or 1, 1, _MAX_RANKS),
-            splits_experts=bool(args.enable_expert_parallel),
-            uses_ray=_choice("distributed_executor_backend", args.distributed_executor_backend, _USES_RAY)
-            or bool(args.worker_use_ray),
-        ),
+        parallelism=parallelism,
         max_loras=checks.integer("max_loras", args.max_loras or 1, 1, 4096)
         if args.enable_lora or args.lora_modules
         else 0,
         max_lora_rank=checks.integer("max_lora_rank", args.max_lora_rank or 16, 1, 1024),
     )
-    return msgspec.structs.replace(config, swap_bytes=_swap_bytes(args.swap_space, config.parallelism))
 
 
 def _swap_bytes(gibibytes: Any, layout: Parallelism) -> int:
@@ -211,11 +210,9 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
             "Prefix caching stays on, since kv_transfer_config works through it. cache_salt keeps users apart."
         )
     defaults = {"auto": engine.source, "vllm": None}
-    has_mooncake = engine.kv_transfer and engine.kv_transfer.mooncake
     return FrontendConfig(
         engine=engine,
-        # Ctrl+C can end a process that waits for its ranks or for Mooncake, but not a thread.
-        engine_in_process=args.engine_in_process if engine.parallelism.num_workers == 1 and not has_mooncake else False,
+        engine_in_process=args.engine_in_process,
         tokenizer=None if args.skip_tokenizer_init else _source("tokenizer", name, revision, args),
         trust_remote_code=bool(args.trust_remote_code),
         generation_config=defaults.get(args.generation_config or "auto", ModelSource(str(args.generation_config))),
