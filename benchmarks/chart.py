@@ -17,7 +17,7 @@ def draw(rows: list[tuple[str, int, int]]) -> str:
     bottom, width = TOP + ROW * len(rows), LEFT + round(UNIT * max(ours / theirs for _, ours, theirs in rows)) + 130
     parts = [
         f'<rect width="{width}" height="{bottom + 12}" fill="white"/>',
-        '<text x="12" y="22" font-weight="bold">Tokens per second on one H200, over vLLM 0.26\'s recorded figure</text>',
+        '<text x="12" y="22" font-weight="bold">Tokens/s on one H200, over the figure recorded for vLLM 0.26</text>',
         f'<text x="{LEFT + UNIT}" y="{TOP - 10}" text-anchor="middle">vLLM</text>',
     ]
     for index, (name, ours, theirs) in enumerate(rows):

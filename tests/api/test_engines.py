@@ -10,7 +10,7 @@ import threading
 
 import psutil
 import pytest
-from support import ENGINE, SMOL, greedy, metric, random_ids, reference_greedy, save_tiny, start, tokens_of
+from support import ENGINE, SMOL, greedy, metric, random_ids, reference_greedy, start, tokens_of
 from tqdm import tqdm
 
 from tokenmill import (
@@ -212,16 +212,6 @@ def test_the_child_dies_with_a_killed_parent_that_has_no_main_guard(tiny, tmp_pa
         assert len(engine_processes(parent.pid)) == 1
         parent.kill()
         assert parent.communicate(timeout=60)[0] == b""  # the child shares the pipe, which ends only when it does
-
-
-def test_nan_in_one_request_does_not_fail_another_with_the_same_prefix(tmp_path):
-    spoilt = save_tiny(tmp_path, "llama")
-    prefix = random_ids(48, seed=0)
-    expected = reference_greedy(spoilt.model, [*prefix, 7, 8], 5)
-    spoilt.model.get_input_embeddings().weight.data[0] = float("nan")
-    spoilt.model.save_pretrained(tmp_path)
-    results = start(tmp_path).generate([[*prefix, 0, 5], [*prefix, 7, 8]], greedy(5))
-    assert tokens_of(results) == [[], expected]
 
 
 def test_generate_leaves_the_outputs_of_requests_added_by_hand(tiny, tiny_llm):

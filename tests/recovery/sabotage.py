@@ -6,15 +6,17 @@ import sys
 import time
 from pathlib import Path
 
-POISONS = {name: [290, 291, 292, index] for index, name in enumerate(("abort", "kill", "hang", "illegal", "memory"))}
+POISONS = {
+    name: [290, 291, 292, index] for index, name in enumerate(("abort", "kill", "hang", "illegal", "memory", "decode"))
+}
 
 
 def arm(folder, monkeypatch):
-    """Return a file whose presence makes every start fail."""
+    """In `folder`, a file named `broken` then makes every start fail, and one named `sick` every step."""
     folder.joinpath("sitecustomize.py").write_text(Path(__file__).read_text())
+    folder.joinpath("hangs").touch()
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    return folder / "broken"
 
 
 def illegal_access():
@@ -31,14 +33,20 @@ def illegal_access():
     store_far_away[(1,)](torch.zeros(1, device="cuda"))
 
 
+def hang():
+    with Path(__file__).with_name("hangs").open("a") as tally:
+        tally.write("|")
+    time.sleep(600)
+
+
 def install():
     from tokenmill.worker.runner import Runner
 
-    launch = Runner.launch_forward
+    launch, marked_rows = Runner.launch_forward, {}
     faults = {
         "abort": os.abort,
         "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
-        "hang": lambda: time.sleep(600),
+        "hang": hang,
         "illegal": illegal_access,
     }
 
@@ -46,7 +54,10 @@ def install():
         for name, fault in faults.items():
             if any(row.token_ids[:4] == POISONS[name] for row in step.new_rows):
                 fault()
-        if any(row.token_ids[:4] == POISONS["memory"] for row in step.new_rows) and sum(step.counts) > 128:
+        if any(map(marked_rows.pop, set(step.rows) & marked_rows.keys())) or Path(__file__).with_name("sick").exists():
+            os.abort()
+        marked_rows.update({row.row: row.token_ids[:4] == POISONS["decode"] for row in step.new_rows})
+        if any(row.token_ids[:4] == POISONS["memory"] for row in step.new_rows) and sum(step.counts) > 100:
             raise MemoryError
         launch(runner, step)
 

@@ -88,7 +88,7 @@ def test_streams_outlive_a_killed_or_frozen_process(tiny, victim, flags):
                 old = psutil.Process(server.process.pid).children(recursive=True)
                 find(server, victim).send_signal(fault)
                 wait_until(lambda: server.request("/ready")[0] == 503)
-                assert server.request("/health")[0] == 200
+                assert server.request("/health")[0] == 200 and server.metric("num_requests_waiting") > 0
                 wait_until(lambda: server.request("/ready")[0] == 200)
                 assert have_ended(old)
         assert restarts(server) == {"killed": NUM_FAULTS, "frozen": NUM_FAULTS}
@@ -103,13 +103,13 @@ def test_streams_outlive_a_killed_or_frozen_process(tiny, victim, flags):
 
 @pytest.mark.parametrize("poison", ["abort", pytest.param("illegal", marks=pytest.mark.gpu)])
 def test_a_deadly_request_gets_500_and_failed_starts_end_the_server(tiny, tmp_path, monkeypatch, poison):
-    broken = arm(tmp_path, monkeypatch)
+    arm(tmp_path, monkeypatch)
     with serving(tiny.folder, *FLAGS) as server:
         with under_load(server):
             await_progress(server)
             error = server.json("/v1/completions", {"prompt": POISONS[poison]}, status=500)["error"]
         assert "brought the engine down" in error["message"] and sum(restarts(server).values()) == 2
-        broken.touch()
+        (tmp_path / "broken").touch()
         find(server, "tokenmill.engine.process").kill()
         server.json("/v1/completions", BODIES[0], status=503)
         assert server.process.wait() == 1

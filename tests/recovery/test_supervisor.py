@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 from recovery.sabotage import POISONS, arm
+from servers import wait_until
 from support import SMOL, embed, greedy, metric, random_ids, reference_greedy, save_lora, start, tokens_of
 from transformers import AutoModelForCausalLM
 
@@ -29,14 +30,16 @@ def start_child(folder, **options):
     return llm, lambda: next(each for each in set(psutil.Process().children()) - others if is_engine(each))
 
 
-def test_every_kind_of_request_goes_on_where_it_was(tmp_path):
+def test_every_kind_of_request_goes_on_where_it_was(tmp_path, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32, num_hidden_layers=1)
     model.save_pretrained(tmp_path / "model")
     save_lora(tmp_path / "lora", model)
+    monkeypatch.chdir(tmp_path)
     llm, engine = start_child(
-        tmp_path / "model", tokenizer=SMOL, skip_tokenizer_init=False, enable_lora=True, max_model_len=256,
+        "model", tokenizer=SMOL, skip_tokenizer_init=False, enable_lora=True, max_model_len=256,
         speculative_config={"method": "ngram", "adaptive": False},
     )  # fmt: skip
+    monkeypatch.chdir("/")  # a new engine must still find the model
     seen, kills_at = [], []
 
     def killer(output_ids, logits):
@@ -74,7 +77,7 @@ def test_every_kind_of_request_goes_on_where_it_was(tmp_path):
 @pytest.mark.parametrize(
     ("poison", "causes"),
     [
-        ("abort", {"crashed": 2}),
+        ("decode", {"crashed": 2}),
         ("kill", {"killed": 3}),  # the first could have come from outside
         ("hang", {"hung": 2}),
         pytest.param("illegal", None, marks=pytest.mark.gpu),  # torch may raise, or abort
@@ -94,13 +97,38 @@ def test_a_request_that_brings_the_engine_down_fails_alone(tiny, tmp_path, monke
     assert causes or "illegal memory access" in caplog.text + capfd.readouterr().err
 
 
+def test_a_suspect_that_hangs_up_gets_nobody_else_blamed(tiny, tmp_path, monkeypatch):
+    arm(tmp_path, monkeypatch)
+    llm, engine = start_child(tiny.folder)
+    steps = llm.llm_engine
+    steps.add_request("innocent", PROMPTS[0], greedy(200))
+    steps.step()
+    steps.add_request("deadly", POISONS["hang"], greedy(5))
+    for num_hangs in (1, 2):  # among the others, and on trial
+        wait_until(lambda count=num_hangs: len((tmp_path / "hangs").read_text()) == count)
+        if num_hangs == 2:
+            steps.abort_request("deadly")
+        engine().send_signal(signal.SIGABRT)
+    while steps.has_unfinished_requests():
+        outputs = steps.step()
+    assert tokens_of(outputs) == [reference_greedy(tiny.model, PROMPTS[0], 200)]
+
+
+def test_an_engine_that_starts_but_cannot_step_is_given_up(tiny, tmp_path, monkeypatch):
+    arm(tmp_path, monkeypatch)
+    llm = start_child(tiny.folder)[0]
+    (tmp_path / "sick").touch()
+    with pytest.raises(EngineDeadError, match=r"given up.*signal 6"):
+        llm.generate(PROMPTS, greedy(3))
+
+
 def test_starts_that_keep_failing_end_the_call_and_keep_what_had_finished(tiny, tmp_path, monkeypatch):
-    broken = arm(tmp_path, monkeypatch)
+    arm(tmp_path, monkeypatch)
     llm, engine = start_child(tiny.folder)
 
     def breaks(output_ids, logits):
         if len(output_ids) == 6:
-            broken.touch()
+            (tmp_path / "broken").touch()
             engine().kill()
         return logits
 
@@ -135,9 +163,11 @@ def test_ctrl_c_or_a_bad_prompt_keeps_what_had_finished(tiny, tiny_llm):
 def test_steps_shrink_until_they_fit_in_memory(tiny, monkeypatch, caplog):
     llm, launch, sizes, hopeless = start(tiny.folder), Runner.launch_forward, [], random_ids(30, seed=9)
 
+    room = 40
+
     def launch_forward(runner, step):
         sizes.append(sum(step.counts))
-        if sizes[-1] > 40 or any(row.token_ids == hopeless for row in step.new_rows):
+        if sizes[-1] > room or any(row.token_ids == hopeless for row in step.new_rows):
             torch.empty(1 << 42, device=runner._device)
         launch(runner, step)
 
@@ -145,8 +175,12 @@ def test_steps_shrink_until_they_fit_in_memory(tiny, monkeypatch, caplog):
     expected = [reference_greedy(tiny.model, prompt, 6) for prompt in PROMPTS]
     assert tokens_of(llm.generate(PROMPTS, greedy(6))) == expected
     assert max(sizes) > 80 and "A step ran out of memory" in caplog.text and "A step with" not in caplog.text
+    room = 256
     *results, failed = llm.generate([*PROMPTS, hopeless], greedy(6))
     assert tokens_of(results) == expected and "memory" in str(failed.error)
+    sizes.clear()
+    llm.generate([random_ids(200, seed=10)], greedy(1))
+    assert sizes == [200]  # one hopeless request has not left the steps tiny
 
 
 def test_ranks_that_run_out_of_memory_restart_with_smaller_steps(tiny, tmp_path, monkeypatch):
@@ -154,4 +188,4 @@ def test_ranks_that_run_out_of_memory_restart_with_smaller_steps(tiny, tmp_path,
     monkeypatch.setenv("TOKENMILL_SHARE_GPUS", "1")
     llm, prompt = start(tiny.folder, pipeline_parallel_size=2), POISONS["memory"] + random_ids(200, seed=0)
     assert tokens_of(llm.generate(prompt, greedy(5))) == [reference_greedy(tiny.model, prompt, 5)]
-    assert restarts(llm) == {"out_of_memory": 1}
+    assert restarts(llm) == {"out_of_memory": 2}

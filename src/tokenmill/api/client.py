@@ -13,7 +13,7 @@ import msgspec
 import zmq
 
 from tokenmill.core import timeouts
-from tokenmill.core.children import describe_exit, make_socket_folder, start_child
+from tokenmill.core.children import Origin, describe_exit, make_socket_folder, start_child
 from tokenmill.core.messages import Command, Died, Event, Pulse, Stop
 from tokenmill.core.timeouts import FIRST_WORD_S, SILENCE, START, STEP
 
@@ -86,7 +86,7 @@ class ThreadClient:
 class ProcessClient:
     """One child, for as long as it lives. A first start may have to download the model, so it has no limit."""
 
-    def __init__(self, limits_start: bool = False) -> None:
+    def __init__(self, origin: Origin, limits_start: bool = False) -> None:
         self._silence_s, self._step_s = timeouts.seconds(SILENCE), timeouts.seconds(STEP)
         self._start_s: float | None = timeouts.seconds(START) if limits_start else math.inf  # None once it is ready
         self._folder = make_socket_folder()
@@ -98,7 +98,7 @@ class ProcessClient:
         self._decoder = msgspec.msgpack.Decoder(Event | Pulse)
         self._send_lock, self._receive_lock = threading.RLock(), threading.RLock()
         self._is_closed, self._owner_pid = False, os.getpid()
-        self._process = start_child("tokenmill.engine.process", self._folder)
+        self._process = start_child("tokenmill.engine.process", self._folder, origin=origin)
 
     def send(self, commands: list[Command]) -> None:
         message = msgspec.msgpack.encode(commands)

@@ -17,9 +17,12 @@ class Entry:
     awaits_logits: bool = False
     unanswered: list[Command] = field(default_factory=list)  # sent since its last token
     num_strikes: int = 0  # for the engines that were lost since then
+    num_trial_tokens: int = 2  # the first comes from a prefill, and the fault may lie in decoding
 
-    def commands(self, max_new_tokens: int | None = None) -> list[Command]:
-        max_tokens = len(self.output_ids) + max_new_tokens if max_new_tokens else self.spec.max_tokens
+    def commands(self, is_trial: bool = False) -> list[Command]:
+        max_tokens = self.spec.max_tokens
+        if is_trial:
+            max_tokens = min(len(self.output_ids) + self.num_trial_tokens, max_tokens)
         spec = replace(self.spec, max_tokens=max_tokens, output_ids=self.output_ids, awaits_logits=self.awaits_logits)
         return [spec, *self.unanswered]
 

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from tokenmill.core.errors import Cause
 
@@ -23,15 +23,35 @@ def make_socket_folder() -> str:
     return tempfile.mkdtemp(prefix="tokenmill-", dir=base if len(base) < 70 else "/tmp")
 
 
-def start_child(module: str, *arguments: str, env: dict[str, str] | None = None) -> subprocess.Popen[bytes]:
+class Origin(NamedTuple):
+    """Where a child starts. The caller may change both later, and a replacement must not follow."""
+
+    folder: str
+    env: dict[str, str]
+
+    @classmethod
+    def now(cls) -> Self:
+        try:
+            folder = str(Path.cwd())
+        except FileNotFoundError:
+            folder = ""
+        return cls(folder, {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))})
+
+
+def start_child(
+    module: str, *arguments: str, env: dict[str, str] | None = None, origin: Origin | None = None
+) -> subprocess.Popen[bytes]:
     """Run python -m `module`, with this process's id as the last argument. The environment overrides `env`."""
-    return start_python("-m", module, *arguments, str(os.getpid()), env=env, stdin=subprocess.DEVNULL)
+    return start_python("-m", module, *arguments, str(os.getpid()), env=env, origin=origin, stdin=subprocess.DEVNULL)
 
 
-def start_python(*arguments: str, env: dict[str, str] | None = None, **streams: Any) -> subprocess.Popen[Any]:
+def start_python(
+    *arguments: str, env: dict[str, str] | None = None, origin: Origin | None = None, **streams: Any
+) -> subprocess.Popen[Any]:
     """It imports what we would. It has a session of its own, since Ctrl+C in a terminal is for the caller alone."""
-    env = {**(env or {}), **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    return subprocess.Popen([sys.executable, "-P", *arguments], env=env, start_new_session=True, **streams)
+    folder, own = origin or Origin.now()
+    cwd, env = folder if folder and Path(folder).is_dir() else None, (env or {}) | own
+    return subprocess.Popen([sys.executable, "-P", *arguments], cwd=cwd, env=env, start_new_session=True, **streams)
 
 
 def describe_exit(status: int) -> tuple[str, Cause]:

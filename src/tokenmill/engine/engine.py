@@ -1,5 +1,6 @@
 """The step loop: keeps the device fed, and settles results as they arrive."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -172,9 +173,10 @@ class Engine:
             elif action == EXPORT:
                 self._updates.append(Update(request.spec.id, [], logits=result.logits[item]))
             elif action == POOL:
-                update = Update(request.spec.id, [], None, request.prefilled(), "stop", pooled=result.pooled[item])
-                self._updates.append(update)
-                self._finish(request)
+                pooled = result.pooled[item]
+                if math.isfinite(sum(memoryview(pooled).cast("f"))) or not self._retry(request):
+                    self._updates.append(Update(request.spec.id, [], None, request.prefilled(), "stop", pooled=pooled))
+                    self._finish(request)
 
     def _count_drafts(self, plan: Plan, result: StepResult) -> None:
         assert self.scheduler.draft_length
@@ -219,19 +221,19 @@ class Engine:
             return
         if request.guide and update.token_ids:
             request.guide.advance(update.token_ids)
-        if token_id == NO_TOKEN:
-            self._retry_or_fail(request)
+        if token_id == NO_TOKEN and not self._retry(request):
+            self._finish(request, _NO_TOKEN_MESSAGE, request.spec.can_rule_out_everything())
 
-    def _retry_or_fail(self, request: Request) -> None:
+    def _retry(self, request: Request) -> bool:
+        """Withdraw the blocks of a request that met NaN, and return whether it gets a second try."""
         # NaN at one position spoils its whole chunk, so it may have come with a prefix that another request computed.
         self.scheduler.pool.forget(request.blocks)
-        if request.distrusts_cache or not request.num_cached_tokens:
-            self._finish(request, _NO_TOKEN_MESSAGE, request.spec.can_rule_out_everything())
-        else:
+        if request.has_used_cache:
             self.scheduler.host.forget_all()
             self.scheduler.finish(request)
             self._requests[request.spec.id] = request.second_try()
             self.scheduler.add(self._requests[request.spec.id])
+        return request.has_used_cache
 
     def _finish(self, request: Request, error: str | None = None, is_callers_fault: bool = False) -> None:
         del self._requests[request.spec.id]
@@ -263,5 +265,7 @@ class Engine:
         for request in () if shrinks else failed.requests:
             if request.is_suspect and not request.finished:
                 self._finish(request, f"The request failed in the model: {type(error).__name__}: {error}")
+                if is_out_of_memory(error):  # it was the request, not the size of the steps
+                    self.scheduler.step_size.restore()
             request.is_suspect = True
         self.scheduler.restart_all()

@@ -10,7 +10,7 @@ import zmq
 
 from tokenmill.core.children import die_with_parent
 from tokenmill.core.log import configure_logging
-from tokenmill.core.messages import Command, Event, Pulse
+from tokenmill.core.messages import Command, Event, Pulse, Ready
 from tokenmill.core.timeouts import BEAT_S
 
 
@@ -34,6 +34,8 @@ class _Connection:
         return arrived
 
     def send(self, event: Event | Pulse) -> None:
+        if isinstance(event, Ready):  # the start's time must not pass for a step's
+            self._num_busy_beats = 0
         message = msgspec.msgpack.encode(event)
         with self._lock:
             self._events.send(message)

@@ -34,7 +34,7 @@ class Request:
         self.has_draft_gap = False  # the drafter's cache lacks some of its tokens
         self.awaits_logits = spec.awaits_logits
         self.edited_logits: bytes | None = None
-        self.distrusts_cache = False
+        self.distrusts_cache = self.has_used_cache = False
         self.may_ask_peers = spec.queues_as is None  # once, for its prompt
         self.is_suspect = False  # it was part of a step that failed
 
@@ -54,7 +54,7 @@ class Request:
         """Return a copy of a released request that no step in flight knows of, and that computes all its tokens."""
         fresh = copy.copy(self)
         fresh.finished, fresh.distrusts_cache, fresh.num_drawing = False, True, 0
-        fresh.awaits_logits, fresh.edited_logits = False, None
+        fresh.awaits_logits, fresh.edited_logits, fresh.has_used_cache = False, None, False
         if len(self.token_ids) == self.num_prompt_tokens:
             fresh.prompt_scores, fresh.num_scored = [], 0
         return fresh

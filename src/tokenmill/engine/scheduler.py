@@ -186,6 +186,7 @@ class Scheduler:
         plan.step.write_blocks.update(zip(request.blocks[len(cached) :], swapped, strict=False))
         request.num_published, request.may_ask_peers = len(cached), False
         request.num_scheduled = (len(cached) + len(swapped)) * self.capacity.block_size
+        request.has_used_cache |= request.num_scheduled > 0
         if request.queued_s is None:
             request.queued_s = time.monotonic() - request.arrived_at
             request.num_cached_tokens = request.num_scheduled

@@ -15,6 +15,9 @@ class StepSize:
         self.num_tokens = min(max(min(before, num_failed_tokens) // 2, MIN_STEP_TOKENS), before)
         return self.num_tokens < before
 
+    def restore(self) -> None:
+        self.num_tokens = self._max_tokens
+
     def note_success(self) -> None:
         self._num_successes += 1
         if self._num_successes % _STEPS_BEFORE_GROWTH == 0:

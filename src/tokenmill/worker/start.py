@@ -71,6 +71,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Ru
             max_length=min(length, asked.max_model_len or length, choice.max_length or length),
             upkeep=runner.time_drafter_upkeep(),
         )  # fmt: skip
+    reports = shard.is_last and shard.tensor.rank == 0  # the engine reads only that rank's identity
     plans_ahead = device.type == "cuda" if config.plan_ahead is None else config.plan_ahead
     info = EngineInfo(
         device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
@@ -95,7 +96,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Ru
         lora_targets=runner.loras.targets,
         embedding_lengths=runner.loras.embedding_lengths,
         block_layout=runner.block_layout,
-        identity=identify(config, dtype, blueprint.max_model_len) if config.kv_transfer else {},
+        identity=identify(config, dtype, blueprint.max_model_len) if config.kv_transfer and reports else {},
     )
     logger.info(
         "%s runs on %s in %s with %s kernels%s. The KV cache holds %s tokens (%.1f GiB). "
