@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_MAX_NARROW_ROWS = 3
+_SLICE_ELEMENTS = 1 << 20
+
 
 def pack_weight(weight: Tensor) -> Tensor:  # [num_outputs, num_inputs]
     """Lay a weight out for `linear`. On a CPU, oneDNN's own layout saves a repacking in every product."""
@@ -18,7 +21,16 @@ def pack_weight(weight: Tensor) -> Tensor:  # [num_outputs, num_inputs]
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """Return x @ weight.T + bias. `out` is float32, for logits."""
     if weight.is_mkldnn:
-        product = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        product = _by_onednn(x, weight, bias)
+    elif weight.is_cpu and weight.itemsize == 2 and len(x) > _MAX_NARROW_ROWS and torch.backends.mkldnn.is_available():
+        # It could not be packed, so this processor lacks 16-bit products. Widening a slice at a time is far quicker.
+        wide, slices = x.float(), weight.split(max(1, _SLICE_ELEMENTS // weight.shape[1]))
+        product = torch.cat([_by_onednn(wide, each.float(), None) for each in slices], dim=1)
+        product = (product if bias is None else product.add_(bias)).to(x.dtype)
     else:
         product = functional.linear(x, weight, bias)
     return product if out is None else out.copy_(product)
+
+
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
