@@ -106,7 +106,9 @@ def _multiply_rows(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> T
 def _rows_tiles(card: Card, num_rows: int) -> _Tiles:
     if num_rows <= 16:
         return _Tiles(16, 64, 256, 4, 3, 4)
-    if triton.cdiv(num_rows, 64) % 2 or card.shared_bytes < 200 << 10:
+    if card.shared_bytes < 200 << 10:
+        return _Tiles(64, 128, 64, 8, 3, 2)
+    if triton.cdiv(num_rows, 64) % 2:
         return _Tiles(64, 128, 128, 8, 3, 2)
     return _Tiles(128, 128, 64, 8, 4, 2)
 
