@@ -21,11 +21,24 @@ _HARMLESS = re.compile(
     r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|\.attn\.(masked_)?bias|\.(q|k|v|kv|prob)_scale)$"
 )
 
+_PIECE_BYTES = 32 << 20
+
 Part = Callable[[Tensor], Tensor]  # picks from a tensor while it is only mapped, so that the rest is never read
 
 
 def _whole(tensor: Tensor) -> Tensor:
     return tensor
+
+
+def _copy_to(device: torch.device, mapped: Tensor) -> Tensor:
+    """On the way to a GPU, all cores fill pinned memory with one piece while the last one travels."""
+    if device.type == "cpu" or mapped.nbytes < _PIECE_BYTES // 64:
+        return mapped.to(device, memory_format=torch.contiguous_format, copy=True)
+    out = torch.empty(mapped.shape, dtype=mapped.dtype, device=device)
+    num_rows = max(_PIECE_BYTES * len(mapped) // mapped.nbytes, 1)
+    for target, source in zip(out.split(num_rows), mapped.split(num_rows), strict=True):
+        target.copy_(torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source), non_blocking=True)
+    return out
 
 
 class Loader:
@@ -106,7 +119,7 @@ class Loader:
                 f"but config.json calls for {dtype or 'floats'} of shape [{wanted}]."
             )
         self._progress.update(tensor.numel())
-        return part(tensor).to(self.device, memory_format=torch.contiguous_format, copy=True)
+        return _copy_to(self.device, part(tensor))
 
     def finish(self) -> None:
         """Refuse a checkpoint with tensors that no layer asked for: it is not the model that was built."""
