@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -77,3 +78,9 @@ def test_mistakes_get_one_line(capsys):
     with pytest.raises(SystemExit):
         main(["chat", SMOL, "--max-modle-len=5"])
     assert "Did you mean --max-model-len?" in capsys.readouterr().err
+
+
+def test_a_model_is_fetched_with_progress_bars_turned_off():
+    command = [sys.executable, "-m", "tokenmill", "doctor", SMOL]
+    done = subprocess.run(command, env=os.environ | {"TQDM_DISABLE": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

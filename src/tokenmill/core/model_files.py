@@ -30,7 +30,7 @@ class _SlowDownloadBar(tqdm):  # type: ignore[type-arg]
             super().display(*args, **options)
 
     def close(self) -> None:
-        if time.monotonic() > self._shows_at:
+        if self.disable or time.monotonic() > self._shows_at:  # a disabled bar was never set up
             super().close()
         else:  # closing would move the cursor over lines that were never drawn
             self._decr_instances(self)  # type: ignore[attr-defined]

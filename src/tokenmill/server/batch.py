@@ -54,7 +54,7 @@ def run_batch(engine_args: EngineArgs, args: ServerArgs, source: Path, target: P
             finally:
                 service.engine.shutdown()
     logger.info(
-        "%s holds %d results: %d from an earlier run, and %d errors.", target, len(lines), len(results.done), num_failed
+        "%s holds %d results: %d from an earlier run, and %d failed.", target, len(lines), len(results.done), num_failed
     )
 
 
