@@ -129,17 +129,16 @@ def test_mooncake_with_etcd_survives_its_producer(model, tmp_path):
         assert f"{hand_off['remote_host']}:{hand_off['remote_port']}" == file["prefill_url"]
 
         interrupt_transfer(producer, random_ids(6000, 1), signal.SIGKILL)
-        producer.process.wait(60)
         assert complete(proxy, long[::-1]) == expected(long[::-1])
-        restarted = stack.enter_context(serve("kv_producer"))
+        wait_until(lambda: "The engine is back" in producer.log.read_text())
         time.sleep(5)  # the consumer leaves a failed peer alone for this long
-        interrupt_transfer(restarted, random_ids(6000, 2), signal.SIGSTOP)
+        interrupt_transfer(producer, random_ids(6000, 2), signal.SIGSTOP)
 
         time.sleep(5)
         asked = consumer.metric("external_prefix_cache_queries_total")
         clients.submit(complete, consumer, random_ids(99, 3))
         wait_until(lambda: consumer.metric("external_prefix_cache_queries_total") > asked)
-        for server in (consumer, restarted, proxy):  # one waits for its peer, and the other for its frozen engine
+        for server in (consumer, producer, proxy):  # one waits for its peer, and the other for its frozen engine
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait(20) == 0
 

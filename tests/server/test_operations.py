@@ -40,7 +40,7 @@ def test_the_key_guards_all_but_health_and_metrics(server):
     for path in [*paths, "/docs", "/openapi.json", "/nowhere"]:
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": server.key}, {"x-api-key": "é"}):
             status, _, data = server.request(path, headers=headers)
-            is_open = path in ("/health", "/ping", "/metrics")
+            is_open = path in ("/health", "/ready", "/ping", "/metrics")
             assert status == 200 if is_open else (status, json.loads(data)) == (401, {"error": "Unauthorized"})
     assert server.request("/docs")[0] == server.request("/version", headers={"x-api-key": server.key})[0] == 200
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
