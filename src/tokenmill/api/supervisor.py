@@ -100,6 +100,7 @@ class Supervisor:
                 self._num_fruitless = 0
             self._report(report.updates)
             if is_acquitted:
+                self._suspects.pop()
                 self._next_trial()
 
     def _note_loss(self, death: Died, info: EngineInfo) -> bool:
@@ -177,11 +178,10 @@ class Supervisor:
             # The newest first: the others have run before, without harm.
             self._suspects = [entry for entry in entries if entry.num_strikes >= _STRIKES_FOR_TRIAL]
             logger.info("The engine is back, and goes on with %d sequences.", len(entries))
-            self._next_trial(is_first=True)
+            self._next_trial()
 
-    def _next_trial(self, is_first: bool = False) -> None:
-        if not is_first:
-            self._suspects.pop()
+    def _next_trial(self) -> None:
+        """Try the last suspect that is still open or, if there is none, let everyone go on."""
         while self._suspects and self._suspects[-1].spec.id not in self._journal.open:
             self._suspects.pop()
         self._client.send(self._suspects[-1].commands(is_trial=True) if self._suspects else self._journal.replay())
