@@ -14,6 +14,7 @@ if not torch.cuda.is_available():
 
 import hypothesis
 import support
+from servers import serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
@@ -59,3 +60,21 @@ def smol_tokenizer():
 @pytest.fixture(scope="session")
 def smol_llm():
     return support.start(support.SMOL, skip_tokenizer_init=False, max_model_len=512)
+
+
+@pytest.fixture(scope="session")
+def wordy(tmp_path_factory, smol_tokenizer):
+    """Random weights under a real tokenizer: quick, for tests that need many requests."""
+    folder = tmp_path_factory.mktemp("wordy")
+    support.save_tiny(folder, "llama", vocab_size=len(smol_tokenizer), max_position_embeddings=200_000)
+    smol_tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quick_server(wordy):
+    flags = ["--max-body-bytes", "12M", "--max-n", "8", "--max-prompts-per-request", "16", "--max-num-seqs", "64"]
+    flags += ["--reasoning-parser", "deepseek_r1", "--tool-call-parser", "hermes", "--enable-log-requests"]
+    flags += ["--override-generation-config.max_new_tokens", "8", "--max-log-len", "40", "--async-scheduling"]
+    with serving("--model", wordy, *flags, launcher=["tokenmill.entrypoints.openai.api_server"]) as running:
+        yield running

@@ -1,11 +1,10 @@
 """An LLM inference engine with vLLM's interface. These names are its public surface."""
 
+from tokenmill.admission.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from tokenmill.api import vllm_modules as _vllm_modules
-from tokenmill.api.args import AsyncEngineArgs, EngineArgs
 from tokenmill.api.async_engine import AsyncLLMEngine
 from tokenmill.api.llm import LLM
 from tokenmill.api.llm_engine import LLMEngine
-from tokenmill.api.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from tokenmill.core.adapters import LoRARequest, PromptAdapterRequest
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.outputs import (
@@ -20,6 +19,7 @@ from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, Pool
 from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 from tokenmill.core.version import VERSION
+from tokenmill.settings.args import AsyncEngineArgs, EngineArgs
 
 __version__ = VERSION
 

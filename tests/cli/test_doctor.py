@@ -11,10 +11,10 @@ from models.test_formats import GPTQ, GROUP, save_quantized
 from support import DEEPSEEK, ENGINE, IDLE_GPU, save_tiny, start
 
 from tokenmill import EngineArgs
-from tokenmill.api.translate import translate
 from tokenmill.cli.doctor.fit import forecast
 from tokenmill.cli.main import main
 from tokenmill.kernels.interface import Kernels
+from tokenmill.settings.translate import translate
 
 GIB = 1 << 30
 LLAMA_8B = {

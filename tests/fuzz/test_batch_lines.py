@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tokenmill import ConfigError
 from tokenmill.cli.main import main
-from tokenmill.server.batch_files import Results, read_lines
+from tokenmill.server.batch.files import Results, read_lines
 
 FLAGS = ["--dtype=float32", "--num-gpu-blocks-override=128", "--max-model-len=64", "--engine-in-process"]
 BODIES = {

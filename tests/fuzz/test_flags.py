@@ -16,13 +16,13 @@ from fuzzing import ODD, cases, damage_bytes, damage_value, showing
 from starlette.middleware.cors import CORSMiddleware
 
 from tokenmill import ConfigError, EngineArgs, InvalidRequestError
-from tokenmill.api import flags
-from tokenmill.api.kv_transfer import read_kv_transfer
-from tokenmill.api.translate import translate
 from tokenmill.cli import parsing, serve, shared
 from tokenmill.core.config import EngineConfig
-from tokenmill.server.guard import Guard
-from tokenmill.server.settings import ServerArgs, named_adapters, settle
+from tokenmill.settings import flags
+from tokenmill.settings.kv_transfer import read_kv_transfer
+from tokenmill.settings.server import ServerArgs, named_adapters, settle
+from tokenmill.settings.translate import translate
+from tokenmill.web.guard import Guard
 
 FIELDS = [field for kind in (EngineArgs, ServerArgs) for field in dataclasses.fields(kind)]
 USED = [field.name for field in FIELDS if "help" in field.metadata]

@@ -13,7 +13,7 @@ import torch
 from fuzzing import cases, damage_bytes, damage_value, showing
 
 from tokenmill import InvalidRequestError
-from tokenmill.api.embeds import check_shape, to_bytes
+from tokenmill.admission.embeds import check_shape, to_bytes
 from tokenmill.server.tensors import read_embeds, split_embeds
 
 INFO = SimpleNamespace(hidden_size=4, dtype="float32")

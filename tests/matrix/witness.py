@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from tokenmill.api import starting
 from tokenmill.core.step import CONTINUE
 from tokenmill.engine.scheduler import Scheduler
+from tokenmill.link import starting
 
 
 class Witness:

@@ -11,12 +11,12 @@ from support import ENGINE, TINY, random_ids, reference_logits, save_tiny
 from transformers import AutoConfig, AutoModel
 
 from tokenmill import EngineArgs
-from tokenmill.api.translate import translate
 from tokenmill.kernels.collectives import Group
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
 from tokenmill.models.transformers_attention import rehearsal_batch
+from tokenmill.settings.translate import translate
 
 PROMPT, CPU = random_ids(30, 0), torch.device("cpu")
 

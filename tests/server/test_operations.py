@@ -21,8 +21,8 @@ from servers import serving, wait_until
 
 from tokenmill.cli import parsing, serve
 from tokenmill.cli.main import main
-from tokenmill.server.guard import check_nesting
-from tokenmill.server.wire import HttpError
+from tokenmill.web.guard import check_nesting
+from tokenmill.web.wire import HttpError
 
 ENDLESS = {"prompt": "Hi", "max_tokens": 150_000, "ignore_eos": True, "temperature": 0}
 

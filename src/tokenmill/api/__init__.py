@@ -1,1 +1,1 @@
-"""The public classes, and the checks that keep bad input away from the engine."""
+"""The public classes."""

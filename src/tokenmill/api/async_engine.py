@@ -7,16 +7,16 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from typing import Any, Self
 
-from tokenmill.api.args import EngineArgs
-from tokenmill.api.frontend import Frontend
+from tokenmill.admission.prompts import PromptType
 from tokenmill.api.model_config import ModelConfig, describe_model
-from tokenmill.api.prompts import PromptType
-from tokenmill.api.request import Request
-from tokenmill.api.streams import Stream, Streams
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.outputs import RequestOutput
 from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import BeamSearchParams, SamplingParams, to_sampling_params
+from tokenmill.frontend.frontend import Frontend
+from tokenmill.frontend.request import Request
+from tokenmill.frontend.streams import Stream, Streams
+from tokenmill.settings.args import EngineArgs
 
 _MAX_INLINE_CHARACTERS = 4096  # other prompts are prepared on a thread, so that they do not stall the event loop
 

@@ -6,19 +6,19 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from tokenmill.api.args import EngineArgs
-from tokenmill.api.beams import BeamSearch
-from tokenmill.api.chat_prompt import chat_prompt
+from tokenmill.admission.chat_prompt import chat_prompt
+from tokenmill.admission.prompts import PromptType
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Metric, Vector, to_metrics
 from tokenmill.api.offline_calls import OfflineCalls
-from tokenmill.api.prompts import PromptType
-from tokenmill.api.request import Request
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.outputs import BeamSearchOutput, RequestOutput
 from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, to_sampling_params
+from tokenmill.frontend.beams import BeamSearch
+from tokenmill.frontend.request import Request
+from tokenmill.settings.args import EngineArgs
 from tokenmill.text.chat import Message, check_content_format, read_chat_template
 
 

@@ -4,14 +4,14 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from tokenmill.api.args import EngineArgs
-from tokenmill.api.frontend import Frontend
+from tokenmill.admission.prompts import PromptType
 from tokenmill.api.model_config import ModelConfig, describe_model
-from tokenmill.api.prompts import PromptType
-from tokenmill.api.request import Request
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.outputs import RequestOutput
 from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.frontend.frontend import Frontend
+from tokenmill.frontend.request import Request
+from tokenmill.settings.args import EngineArgs
 
 
 class LLMEngine:

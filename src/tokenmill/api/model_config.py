@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokenmill.api.frontend import Frontend
+from tokenmill.frontend.frontend import Frontend
 
 
 @dataclass(frozen=True)

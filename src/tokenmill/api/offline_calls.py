@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.progress import Progress
-from tokenmill.api.request import Request
 from tokenmill.core.errors import InvalidRequestError, RequestFailedError
 from tokenmill.core.log import logger
+from tokenmill.frontend.request import Request
 
 _MAX_HOLD_S = 0.01
 Result = TypeVar("Result")

@@ -6,13 +6,11 @@ import sys
 import types
 import uuid
 
-from tokenmill.api.args import AsyncEngineArgs, EngineArgs
+from tokenmill.admission.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from tokenmill.api.async_engine import AsyncLLMEngine
-from tokenmill.api.kv_transfer import KVTransferConfig
 from tokenmill.api.llm import LLM
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Counter, Gauge, Metric, Vector
-from tokenmill.api.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from tokenmill.core.adapters import LoRARequest, PromptAdapterRequest
 from tokenmill.core.outputs import (
     BeamSearchOutput,
@@ -25,6 +23,8 @@ from tokenmill.core.outputs import (
 from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
+from tokenmill.settings.args import AsyncEngineArgs, EngineArgs
+from tokenmill.settings.kv_transfer import KVTransferConfig
 
 VLLM_VERSION = "0.26.0"  # whose interface this is; programs choose their calls by it
 

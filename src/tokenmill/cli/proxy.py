@@ -3,9 +3,9 @@
 import argparse
 import re
 
-from tokenmill.api.flags import add_flag, read_flags
 from tokenmill.core import checks
-from tokenmill.server.settings import ServerArgs, check_values
+from tokenmill.settings.flags import add_flag, read_flags
+from tokenmill.settings.server import ServerArgs, check_values
 
 USAGE = "tokenmill proxy [--prefill URL ...] --decode URL ... [options]"
 
@@ -35,9 +35,9 @@ def run(args: argparse.Namespace) -> None:
         checks.number(name, getattr(args, name), 0, above=name != "shutdown_timeout")
     server_args = check_values(read_flags(ServerArgs, args))
 
-    from tokenmill.server.proxy import Proxy
-    from tokenmill.server.proxy_launch import serve_proxy
-    from tokenmill.server.upstreams import Pool
+    from tokenmill.proxy.launch import serve_proxy
+    from tokenmill.proxy.proxy import Proxy
+    from tokenmill.proxy.upstreams import Pool
 
     pools = [Pool(urls, args.health_interval, args.health_timeout) for urls in (prefill, decode)]
     serve_proxy(Proxy(pools[0], pools[1], args.prefill_timeout), server_args)

@@ -4,9 +4,9 @@ import argparse
 import dataclasses
 import uuid
 
-from tokenmill.api import flags
 from tokenmill.cli import shared
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.settings import flags
 from tokenmill.text.chat import Message, read_chat_template, render_chat_pieces
 
 _SAMPLING_FLAGS = {

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from tokenmill.api import flags
 from tokenmill.cli import serve, shared
-from tokenmill.server.settings import ServerArgs
+from tokenmill.settings import flags
+from tokenmill.settings.server import ServerArgs
 
 USAGE = "tokenmill run-batch MODEL -i INPUT.jsonl -o OUTPUT.jsonl [options]"
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tokenmill.server.batch import run_batch
+    from tokenmill.server.batch.run import run_batch
 
     server_args = flags.read_flags(ServerArgs, args)
     run_batch(shared.engine_args(args), server_args, args.input_file, args.output_file, args.overwrite)

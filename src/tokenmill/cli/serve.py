@@ -2,9 +2,9 @@
 
 import argparse
 
-from tokenmill.api import flags
 from tokenmill.cli import shared
-from tokenmill.server.settings import ServerArgs
+from tokenmill.settings import flags
+from tokenmill.settings.server import ServerArgs
 
 USAGE = "tokenmill serve MODEL [options]"
 

@@ -3,9 +3,9 @@
 import argparse
 import dataclasses
 
-from tokenmill.api.args import EngineArgs
 from tokenmill.api.llm import LLM
 from tokenmill.core.errors import ConfigError
+from tokenmill.settings.args import EngineArgs
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

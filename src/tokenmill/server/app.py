@@ -10,11 +10,11 @@ from starlette.responses import Response
 from tokenmill.core.config import is_set
 from tokenmill.core.errors import EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.version import VERSION
-from tokenmill.server import anthropic, chat, completions, embeddings, generate, lora, responses, status, tokens
-from tokenmill.server.guard import Guard
 from tokenmill.server.metrics import Metrics
+from tokenmill.server.routes import anthropic, chat, completions, embeddings, generate, lora, responses, status, tokens
 from tokenmill.server.service import Service
-from tokenmill.server.wire import HttpError, error_response
+from tokenmill.web.guard import Guard
+from tokenmill.web.wire import HttpError, error_response
 
 _EXPECTED = (HttpError, HTTPException, RequestValidationError, pydantic.ValidationError)
 _OURS = (InvalidRequestError, RequestFailedError, EngineDeadError)

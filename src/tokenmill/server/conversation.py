@@ -7,17 +7,17 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from tokenmill.api.chat_prompt import chat_prompt
+from tokenmill.admission.chat_prompt import chat_prompt
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.server.fields import PromptFields, SamplingFields
 from tokenmill.server.service import Generation, Piece, Service
 from tokenmill.server.tensors import read_embeds
 from tokenmill.server.tools import Tool, ToolChoice, ToolPlan, plan_tools
-from tokenmill.server.wire import Json
 from tokenmill.text.reasoning import THINK_END, THINK_START
 from tokenmill.text.reply_parser import Part, Reasoning, ReplyParser, ToolArguments, ToolCall
 from tokenmill.text.tool_formats import detect_tool_format
+from tokenmill.web.wire import Json
 
 # Lists are checked and translated on the event loop, so their length is bounded.
 BOUNDED = Field(fail_fast=True, max_length=16384)

@@ -9,13 +9,13 @@ import sys
 
 import uvloop
 
-from tokenmill.api.args import EngineArgs
 from tokenmill.core.log import configure_logging
 from tokenmill.server.app import make_app
-from tokenmill.server.listening import HttpServer, bound_socket
 from tokenmill.server.metrics import Metrics
 from tokenmill.server.service import Service
-from tokenmill.server.settings import ServerArgs, settle
+from tokenmill.settings.args import EngineArgs
+from tokenmill.settings.server import ServerArgs, settle
+from tokenmill.web.listening import HttpServer, bound_socket
 
 _LOG_INTERVAL_S = 10
 

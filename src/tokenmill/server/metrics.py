@@ -7,12 +7,12 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from tokenmill.api.frontend import Frontend
 from tokenmill.api.metrics import draft_totals, peer_totals, restarts_by_cause
-from tokenmill.api.request import Request
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.log import logger
 from tokenmill.core.messages import Report, Stats
+from tokenmill.frontend.frontend import Frontend
+from tokenmill.frontend.request import Request
 
 _LABELS = ("model_name", "engine")
 # vLLM's bucket edges are among these, so that alerts which name one keep working.

@@ -11,21 +11,21 @@ from typing import Annotated, Any, TypeVar
 
 import fastapi
 
-from tokenmill.api.args import EngineArgs
 from tokenmill.api.async_engine import AsyncLLMEngine
-from tokenmill.api.request import Request
-from tokenmill.api.streams import Stream
 from tokenmill.core import checks
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.core.outputs import CompletionOutput, RequestOutput
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.frontend.request import Request
+from tokenmill.frontend.streams import Stream
 from tokenmill.server.fields import PromptFields, SamplingFields
-from tokenmill.server.settings import ServerArgs, named_adapters
-from tokenmill.server.wire import HttpError, Json
+from tokenmill.settings.args import EngineArgs
+from tokenmill.settings.server import ServerArgs, named_adapters
 from tokenmill.text.chat import read_chat_template
 from tokenmill.text.tool_formats import TOOL_FORMATS
+from tokenmill.web.wire import HttpError, Json
 
 Result = TypeVar("Result")
 Prompts = Callable[[], list[dict[str, Any]]]  # called on a thread, since decoding and templates take time

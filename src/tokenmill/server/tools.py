@@ -6,8 +6,8 @@ from typing import Any, Literal
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 from tokenmill.server.fields import Body
-from tokenmill.server.wire import Json
 from tokenmill.text import tool_formats
+from tokenmill.web.wire import Json
 
 
 class Function(Body):

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tokenmill.api.args import EngineArgs
 from tokenmill.cli import shared
 from tokenmill.cli.bench import offline
 from tokenmill.cli.bench.workload import Workload
 from tokenmill.core.errors import ConfigError, InvalidRequestError, RequestFailedError
+from tokenmill.settings.args import EngineArgs
 
 USAGE = "tokenmill bench {throughput,latency} MODEL [options]\n       tokenmill bench serve [MODEL] [options]"
 

@@ -5,9 +5,9 @@ import dataclasses
 import textwrap
 from collections.abc import Iterable
 
-from tokenmill.api.args import EngineArgs
-from tokenmill.api.translate import translate
 from tokenmill.cli import shared
+from tokenmill.settings.args import EngineArgs
+from tokenmill.settings.translate import translate
 
 USAGE = "tokenmill doctor [MODEL] [options]"
 

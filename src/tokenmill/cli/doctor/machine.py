@@ -11,11 +11,11 @@ import psutil
 import torch
 from msgspec.structs import replace
 
-from tokenmill.api.client import has_gpu
 from tokenmill.core.config import EngineConfig, Parallelism
 from tokenmill.core.log import logger
 from tokenmill.core.version import VERSION
 from tokenmill.kernels.choose import choose_kernels
+from tokenmill.link.client import has_gpu
 from tokenmill.worker.hardware import choose_device
 from tokenmill.worker.memory import GIB
 

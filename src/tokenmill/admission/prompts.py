@@ -1,0 +1,157 @@
+"""The forms that a prompt may take, and the one form that they all become."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
+
+from tokenmill.admission import embeds
+from tokenmill.core import checks
+from tokenmill.core.config import EngineInfo
+from tokenmill.core.errors import InvalidRequestError, suggestion
+from tokenmill.core.messages import EMBEDDED
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # only reported back
+    cache_salt: NotRequired[str]
+
+
+class EmbedsPrompt(TypedDict):
+    prompt_embeds: Any  # a torch tensor, [num_tokens, hidden_size]
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_is_token_ids: NotRequired[list[bool]]  # where True, the id is used instead of the embedding
+    prompt: NotRequired[str]
+    cache_salt: NotRequired[str]
+
+
+PromptType = str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt
+
+_MAX_CHARACTERS_PER_TOKEN = 64  # on average; prose has about four
+_KEYS = EmbedsPrompt.__annotations__.keys()
+_TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side", "truncation", "max_length")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | None
+    token_ids: list[int]  # EMBEDDED where the next row of `embeds` stands in
+    embeds: memoryview | None
+    cache_salt: str
+    num_virtual: int = 0  # how many of the first tokens are a prompt adapter's
+
+
+@dataclass(frozen=True)
+class SoftPrompt:
+    num_tokens: int
+    embeds: memoryview
+
+
+def read_prompt(
+    given: Any,
+    info: EngineInfo,
+    tokenizer: Tokenizer | None,
+    tokenization: Mapping[str, Any],
+    needs_room: bool,
+    soft_prompt: SoftPrompt | None = None,
+) -> Prompt:
+    """With `needs_room`, the prompt must leave at least one position of the context for output."""
+    fields = _fields(given)
+    for key in tokenization.keys() - _TOKENIZATION_KEYS:
+        raise checks.refuse("tokenization_kwargs", f"any of {', '.join(_TOKENIZATION_KEYS)}", key)
+    text, rows = fields.get("prompt"), None
+    num_virtual = soft_prompt.num_tokens if soft_prompt else 0
+    kept = _kept_range(
+        tokenization, max(info.max_model_len - needs_room - num_virtual, 1), "right" if info.is_encoder else "left"
+    )
+    if "prompt_embeds" in fields:
+        rows = embeds.check_shape(fields["prompt_embeds"], info)
+        token_ids = _interleaved_ids(fields, len(rows), info)
+    elif "prompt_token_ids" in fields:
+        token_ids = checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], info.vocab_size)
+    elif text is None:
+        raise checks.refuse("prompt", "a dict with prompt, prompt_token_ids or prompt_embeds", given)
+    elif tokenizer is None:
+        raise InvalidRequestError("With skip_tokenizer_init, give prompt_token_ids instead of text.", "prompt")
+    else:
+        if kept == slice(None):
+            check_length(0, text, info)
+        token_ids = tokenizer.encode(text, tokenization.get("add_special_tokens", True))
+        token_ids = checks.token_ids("prompt", token_ids, info.vocab_size)
+        if info.is_encoder and tokenization.get("add_special_tokens", True) and len(token_ids[kept]) > 1:
+            token_ids = [token_ids[0], *token_ids[kept][1:-1], token_ids[-1]]  # it was trained with both markers
+
+    token_ids = token_ids[kept]
+    if not token_ids:
+        raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
+    check_length(num_virtual + len(token_ids), "", info, needs_room)
+    data = None
+    if rows is not None and EMBEDDED in token_ids:
+        is_mixed = max(token_ids) != EMBEDDED
+        data = embeds.to_bytes(rows[kept][[token == EMBEDDED for token in token_ids]] if is_mixed else rows[kept], info)
+    if soft_prompt:
+        data = memoryview(b"".join([soft_prompt.embeds, data])) if data else soft_prompt.embeds
+    return Prompt(text, [EMBEDDED] * num_virtual + token_ids, data, fields.get("cache_salt", ""), num_virtual)
+
+
+def check_length(num_tokens: int, text: str, info: EngineInfo, needs_room: bool = False) -> None:
+    """Refuse a prompt past the context. Overlong text is refused before it takes seconds to tokenize."""
+    fits = num_tokens + needs_room <= info.max_model_len
+    if fits and len(text) <= info.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
+        return
+    size = f"{len(text)} characters" if fits else f"{num_tokens} tokens"
+    raise InvalidRequestError(
+        f"The prompt has {size}, but the maximum context length is {info.max_model_len} tokens, output included. "
+        "Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
+        "prompt",
+    )
+
+
+def _fields(given: Any) -> dict[str, Any]:
+    if isinstance(given, str):
+        return {"prompt": given}
+    if isinstance(given, list):
+        return {"prompt_token_ids": given}
+    if not isinstance(given, Mapping):
+        raise checks.refuse("prompt", "a string, or a dict with prompt, prompt_token_ids or prompt_embeds", given)
+    fields = {key: value for key, value in given.items() if value is not None}
+    if fields.pop("multi_modal_data", None):
+        raise InvalidRequestError("multi_modal_data is not supported. Give text, ids or prompt_embeds.", "prompt")
+    for key in fields.keys() - _KEYS:
+        raise InvalidRequestError(f"A prompt has no key {key!r}.{suggestion(str(key), _KEYS)}", "prompt")
+    for key in ("prompt", "cache_salt"):
+        if not isinstance(fields.get(key, ""), str):
+            raise checks.refuse(key, "a string", fields[key])
+    return fields
+
+
+def _interleaved_ids(fields: dict[str, Any], length: int, info: EngineInfo) -> list[int]:
+    if "prompt_is_token_ids" not in fields:
+        return [EMBEDDED] * length
+    uses_id = checks.items("prompt_is_token_ids", fields["prompt_is_token_ids"], "booleans")
+    ids = checks.items("prompt_token_ids", fields.get("prompt_token_ids"), "token ids")
+    if not len(uses_id) == len(ids) == length:
+        rule = f"as long as prompt_token_ids ({len(ids)}) and prompt_embeds ({length})"
+        raise checks.refuse("prompt_is_token_ids", rule, len(uses_id))
+    used = [token if use else 0 for token, use in zip(ids, uses_id, strict=True)]
+    used = checks.token_ids("prompt_token_ids", used, info.vocab_size)
+    return [token if use else EMBEDDED for token, use in zip(used, uses_id, strict=True)]
+
+
+def _kept_range(tokenization: Mapping[str, Any], longest: int, side: str) -> slice:
+    limit = tokenization.get("truncate_prompt_tokens")
+    if limit is None and tokenization.get("truncation"):  # transformers' spelling, which keeps the start
+        limit, side = tokenization.get("max_length") or -1, "right"
+    if limit is None:
+        return slice(None)
+    limit = longest if limit == -1 else checks.integer("truncate_prompt_tokens", limit, 1)
+    side = tokenization.get("truncation_side") or side
+    if side not in ("left", "right"):
+        raise checks.refuse("truncation_side", "left or right", side)
+    return slice(-limit, None) if side == "left" else slice(limit)

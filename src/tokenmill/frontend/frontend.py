@@ -1,0 +1,280 @@
+"""What LLM, LLMEngine and AsyncLLMEngine share: an engine, and every open request's state on the caller's side."""
+
+import copy
+import functools
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from tokenmill.admission.adapters import Adapters
+from tokenmill.admission.admission import Admission
+from tokenmill.admission.hand_off import hand_off
+from tokenmill.admission.pooling import PoolingRecipe, read_pooling_recipe
+from tokenmill.admission.prompts import PromptType, read_prompt
+from tokenmill.admission.structured import StructuredOutputs
+from tokenmill.core import checks
+from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
+from tokenmill.core.log import configure_logging, logger
+from tokenmill.core.messages import (
+    Abort,
+    Command,
+    Died,
+    FinishReason,
+    NewRequest,
+    Pooling,
+    Report,
+    ResetPrefixCache,
+    Stats,
+    Update,
+)
+from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
+from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.frontend.beams import BeamSearch
+from tokenmill.frontend.logits_processors import LogitsProcessors
+from tokenmill.frontend.request import Request
+from tokenmill.link.client import STOPPED
+from tokenmill.link.starting import start_engine
+from tokenmill.settings.args import EngineArgs
+from tokenmill.settings.translate import translate
+from tokenmill.text.reasoning import ReasoningState, reasoning_state
+from tokenmill.text.tokenizer import Tokenizer
+
+
+class Observer(Protocol):
+    """Sees what happens to requests, for metrics."""
+
+    def on_report(self, report: Report, token_gaps_s: list[float]) -> None: ...
+
+    def on_first_token(self, request: Request) -> None: ...
+
+    def on_close(self, request: Request) -> None: ...
+
+
+class Frontend:
+    """The `prepare` methods and `receive` may run on any thread. The other methods must not overlap."""
+
+    def __init__(self, args: EngineArgs, offline: bool) -> None:
+        configure_logging()
+        config = self.config = translate(args)
+        self._client, self.info, self.tokenizer, self.sampling_defaults = start_engine(config, offline)
+        self._death: Died | None = None
+        self.stats = Stats.at_start(self.info.capacity)
+        self.requests: dict[str, Request] = {}
+        self._by_sequence: dict[int, Request] = {}
+        self._admission = Admission(config, self.info, self.tokenizer)
+        self.adapters = Adapters(config, self.info)
+        self._processors = LogitsProcessors(self._client)
+        eos_ids = self._admission.eos_ids
+        self._structured = StructuredOutputs(config, self._client, self.tokenizer, self.info.vocab_size, eos_ids)
+        if not offline:  # later, it would stall the streams that are open
+            self._structured.share_vocabulary()
+        self.observer: Observer | None = None
+
+    @functools.cached_property
+    def _recipe(self) -> PoolingRecipe:
+        try:
+            return read_pooling_recipe(self.config.engine.source, self.info.is_encoder)
+        except ConfigError as error:  # the model may still generate
+            raise InvalidRequestError(str(error), "model") from error
+
+    def prepare(
+        self,
+        request_id: str,
+        prompt: PromptType | Mapping[str, Any],
+        params: SamplingParams,
+        priority: int = 0,
+        tokenization: Mapping[str, Any] | None = None,
+        lora_request: object = None,
+        prompt_adapter_request: object = None,
+        *,
+        markers: tuple[str, ...] = (),
+        pooling: Pooling | None = None,
+    ) -> Request:
+        """Check and tokenize a request, without queueing it."""
+        if not isinstance(request_id, str):
+            raise checks.refuse("request_id", "a string", request_id)
+        if not isinstance(params, SamplingParams):
+            raise checks.refuse("sampling_params", "a SamplingParams", params)
+        params = copy.copy(params)
+        params.__post_init__()  # fields may have been set since; this also copies its lists
+        tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **(tokenization or {})}
+        adapter, soft_prompt = self.adapters.lora(lora_request), self.adapters.soft_prompt(prompt_adapter_request)
+        parsed = read_prompt(prompt, self.info, self.tokenizer, tokenization, not pooling, soft_prompt)
+        structure = params.structured_outputs or params.guided_decoding
+        grammar = self._structured.grammar(structure, self.reasoning_after(parsed.token_ids)) if structure else None
+        sequences = self._admission.sequences(
+            parsed, params, priority, grammar, pooling, adapter.lora if adapter else None
+        )
+        kind = BeamSearch if params.use_beam_search else Request
+        request = kind(request_id, parsed, params, sequences, self.tokenizer, self._admission.primary_eos, markers)
+        request.hand_off = hand_off(params.extra_args, self.config.engine.kv_transfer)
+        request.lora_request, request.adapter = lora_request, adapter
+        if isinstance(request, BeamSearch):
+            ids, mode = self._admission.sequence_ids, self.config.engine.logprobs_mode
+            request.start(ids, self.info.vocab_size, mode, self._structured.mask_after)
+        return request
+
+    def prepare_pooling(
+        self,
+        request_id: str,
+        prompt: PromptType | Mapping[str, Any],
+        params: PoolingParams,
+        priority: int = 0,
+        tokenization: Mapping[str, Any] | None = None,
+        *adapter_requests: object,
+    ) -> Request:
+        if not isinstance(params, PoolingParams) or params.task not in (None, "embed"):
+            raise checks.refuse("pooling_params", "a PoolingParams for the task embed", params)
+        if params.dimensions is not None:
+            checks.integer("dimensions", params.dimensions, 1, self._recipe.width(self.info.hidden_size))
+        one_step = SamplingParams(
+            temperature=0, max_tokens=1, detokenize=False, truncate_prompt_tokens=params.truncate_prompt_tokens
+        )
+        return self.prepare(
+            request_id,
+            self._recipe.adapt(prompt),
+            one_step,
+            priority,
+            tokenization,
+            *adapter_requests,
+            pooling=self._recipe.pooling,
+        )
+
+    def embedding_of(self, request: Request, params: PoolingParams) -> EmbeddingRequestOutput:
+        if request.pooled is None:
+            raise request.error or RequestFailedError("The request was aborted.")
+        normalises = params.use_activation if params.normalize is None else params.normalize
+        vector = self._recipe.finish(request.pooled, params.dimensions, normalises)
+        if not np.isfinite(vector).all():
+            raise RequestFailedError("The embedding is not finite. In float16, try bfloat16 or float32.")
+        output = EmbeddingOutput(vector.tolist())
+        return EmbeddingRequestOutput(request.id, output, request.prompt_token_ids, request.num_cached_tokens)
+
+    def reasoning_after(self, token_ids: list[int]) -> ReasoningState:
+        """Return whether the reply to this prompt starts with reasoning."""
+        if not self.config.parses_reasoning or self.tokenizer is None:
+            return ReasoningState.OFF
+        return reasoning_state(self.tokenizer.decode([token for token in token_ids[-16:] if token >= 0]))
+
+    def submit(self, requests: list[Request]) -> None:
+        self.check_alive()
+        for request in requests:
+            if request.id in self.requests:
+                raise InvalidRequestError(f"The request id {request.id!r} is in use. Give a new one.", "request_id")
+        for request in requests:
+            self.requests[request.id] = request
+            self._by_sequence.update(dict.fromkeys(request.samples, request))
+        sequences = [sequence for request in requests for sequence in request.sequences]
+        self._client.send([*self.adapters.introduce(request.adapter for request in requests), *sequences])
+
+    def abort(self, request_ids: Iterable[str]) -> list[Request]:
+        """End these requests, and return those that were open."""
+        requests = [self.requests[request_id] for request_id in set(request_ids) if request_id in self.requests]
+        if requests:
+            self._client.send([self._close(request, "abort") for request in requests])
+        return requests
+
+    def reset_prefix_cache(self) -> None:
+        self._client.send([ResetPrefixCache()])
+
+    def receive(self) -> Report:
+        """Wait for the engine's next report."""
+        self.check_alive()
+        event = self._client.events.get()
+        if isinstance(event, Died):
+            self._death = self._death or event
+            self.check_alive()
+        assert isinstance(event, Report)
+        return event
+
+    def absorb(self, report: Report) -> list[Request]:
+        """Apply a report, and return the requests that have an output to show."""
+        self.stats, now = report.stats, time.time()
+        changed: dict[str, Request] = {}
+        commands: list[Command] = []
+        token_gaps_s = []
+        for update in report.updates:
+            if (request := self._by_sequence.get(update.id)) is None:
+                continue  # it ended here while the engine ran ahead
+            if update.logits is not None:
+                self._processors.submit(request, update.id, update.logits)
+                continue
+            if update.token_ids and (last_token_time := request.samples[update.id].last_token_time):
+                token_gaps_s.append(now - last_token_time)
+            if update.error is not None:
+                request.error = request.error or RequestFailedError(update.error, update.is_callers_fault)
+                logger.error("Request %r failed: %r", request.id, str(request.error))
+                commands.append(self._close(request, "error"))
+            elif isinstance(request, BeamSearch):
+                commands += self._advance_search(request, update, now)
+            elif request.extend(update, now).finish_reason:
+                self._forget(update.id)
+                if not update.finish_reason:
+                    commands.append(Abort([update.id]))
+                if request.finished:
+                    self._close(request, "stop")
+            if self.observer and update.prefilled and update.id == request.first_id:
+                self.observer.on_first_token(request)
+            if request.finished or request.streams:
+                changed[request.id] = request
+        if commands:
+            self._client.send(commands)
+        if self.observer:
+            self.observer.on_report(report, token_gaps_s)
+        return list(changed.values())
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self._by_sequence)
+
+    @property
+    def has_report(self) -> bool:
+        return not self._client.events.empty()
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a request would start now, rather than wait for a restart."""
+        return self.is_alive and self.stats.num_restarting < self.config.engine.parallelism.data
+
+    @property
+    def is_alive(self) -> bool:
+        return self._death is None
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequestError("There is no tokenizer, because skip_tokenizer_init is set.")
+        return self.tokenizer
+
+    def check_alive(self) -> None:
+        if self._death:
+            raise EngineDeadError(self._death.message)
+
+    def shut_down(self) -> None:
+        self._death = self._death or STOPPED
+        self._client.close()
+        self._structured.close()
+
+    def _advance_search(self, search: BeamSearch, update: Update, now: float) -> list[NewRequest]:
+        self._forget(update.id)
+        next_round = search.advance(update, now)
+        self._by_sequence.update({sequence.id: search for sequence in next_round})
+        if search.finished:
+            self._close(search, "error" if search.error else "stop")
+        return next_round
+
+    def _close(self, request: Request, reason: FinishReason) -> Abort:
+        """Let go of a request, and return the command that makes the engine do the same."""
+        request.close(reason)
+        request.sequences, request.adapter = [], None  # both may be large
+        for sequence_id in request.samples:
+            self._forget(sequence_id)
+        del self.requests[request.id]
+        if self.observer:
+            self.observer.on_close(request)
+        return Abort(list(request.samples))
+
+    def _forget(self, sequence_id: int) -> None:
+        self._by_sequence.pop(sequence_id, None)
+        self._processors.forget(sequence_id)

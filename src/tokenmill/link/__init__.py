@@ -1,0 +1,1 @@
+"""Reaches engines: in a thread, in a supervised child process, or as several replicas."""

@@ -1,0 +1,1 @@
+"""Spreads requests over several servers, and splits prefill from decoding."""

@@ -1,0 +1,82 @@
+"""The servers behind the proxy: their health, their load, and whose turn it is."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Hashable, Iterator
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from tokenmill.core.log import logger
+from tokenmill.link.affinity import Affinity
+
+FAILURES = (aiohttp.ClientError, OSError)  # TimeoutError is an OSError
+_CHUNK_BYTES = 128
+
+
+@dataclass
+class Upstream:
+    url: str
+    is_healthy: bool | None = None  # until the first check
+    deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one per open request
+
+    @contextlib.asynccontextmanager
+    async def in_use(self, timeout_s: float | None = None) -> AsyncIterator[None]:
+        """Count a request as load. If it fails, avoid the server until it passes a check."""
+        try:
+            async with asyncio.timeout(timeout_s) as deadline:
+                self.deadlines.add(deadline)
+                yield
+        except FAILURES as error:
+            self.note(type(error).__name__)
+            raise
+        finally:
+            self.deadlines.discard(deadline)
+
+    def note(self, problem: str | None) -> None:
+        if problem and self.is_healthy is not False:
+            logger.warning("%s is down: %s.", self.url, problem)
+        elif not problem and not self.is_healthy:
+            logger.info("%s is up.", self.url)
+        self.is_healthy = not problem
+
+    def interrupt(self) -> None:
+        for deadline in self.deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+
+class Pool:
+    def __init__(self, urls: list[str], interval_s: float, timeout_s: float) -> None:
+        self.servers = [Upstream(url) for url in urls]
+        self._interval_s, self._timeout_s = interval_s, timeout_s
+        self._affinity = Affinity()
+
+    def candidates(self, namespace: Hashable, prompt: bytes, *, even_if_down: bool) -> Iterator[Upstream]:
+        """Yield each server at most once: the best of those that are left, at the time of asking."""
+        tried: set[int] = set()
+        while True:
+            left = {index: len(each.deadlines) for index, each in enumerate(self.servers) if index not in tried}
+            loads = {index: load for index, load in left.items() if self.servers[index].is_healthy is not False}
+            if not (loads or (even_if_down and left)):
+                return
+            chunks = (prompt[end - _CHUNK_BYTES : end] for end in range(_CHUNK_BYTES, len(prompt) + 1, _CHUNK_BYTES))
+            tried.add(chosen := self._affinity.choose(namespace, chunks, loads or left))
+            yield self.servers[chosen]
+
+    async def watch(self, server: Upstream, session: aiohttp.ClientSession) -> None:
+        url = f"{server.url}/health"
+        while True:
+            try:
+                async with asyncio.timeout(self._timeout_s), session.get(url, allow_redirects=False) as reply:
+                    server.note(None if reply.status == 200 else f"/health gave {reply.status}")
+            except FAILURES as error:
+                server.note(type(error).__name__)
+                # Only silence ends its requests: a server that refuses connections may be finishing them.
+                if isinstance(error, TimeoutError):
+                    server.interrupt()
+            await asyncio.sleep(self._interval_s)
+
+    def close(self) -> None:
+        while self.servers:
+            self.servers.pop().interrupt()

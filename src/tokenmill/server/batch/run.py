@@ -1,0 +1,104 @@
+"""Runs the lines of a batch file through the same code as the HTTP routes."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from tqdm import tqdm
+
+from tokenmill.core import checks
+from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError
+from tokenmill.core.log import configure_logging, logger
+from tokenmill.server.batch.files import Line, Results, read_lines
+from tokenmill.server.conversation import ChatRequest
+from tokenmill.server.fields import Body
+from tokenmill.server.routes.chat import complete_chat
+from tokenmill.server.routes.completions import CompletionRequest, complete
+from tokenmill.server.routes.embeddings import EmbeddingRequest, embed
+from tokenmill.server.service import Service
+from tokenmill.settings.args import EngineArgs
+from tokenmill.settings.server import ServerArgs, settle
+from tokenmill.web.guard import check_nesting
+from tokenmill.web.wire import HttpError, Json, error_body
+
+_ROUTES: dict[str, tuple[type[Body], Callable[[Service, Any], Awaitable[Json]]]] = {
+    "/v1/chat/completions": (ChatRequest, complete_chat),
+    "/v1/completions": (CompletionRequest, complete),
+    "/v1/embeddings": (EmbeddingRequest, embed),
+}
+
+
+class BatchLine(Body):
+    custom_id: str | int
+    method: Literal["POST", "post", "Post"] = "POST"
+    url: str
+    body: dict[str, Any]
+
+
+def run_batch(engine_args: EngineArgs, args: ServerArgs, source: Path, target: Path, overwrite: bool) -> None:
+    configure_logging()
+    args = settle(args)
+    args.max_queued_requests = 1 << 60  # the number of lines in flight is the limit here
+    lines = read_lines(source, str(engine_args.model))
+    if target.is_file() and source.samefile(target):
+        raise ConfigError("The output file is the input file. Name another.")
+    with Results(target, lines, overwrite) as results:
+        pending, num_failed = [line for line in lines if line.id not in results.done], 0
+        if pending:
+            service = Service(engine_args, args)
+            try:
+                with tqdm(desc="Running batch", total=len(lines), initial=len(lines) - len(pending), unit="req") as bar:
+                    num_failed = asyncio.run(_run(service, pending, results, bar.update))
+            finally:
+                service.engine.shutdown()
+    logger.info(
+        "%s holds %d results: %d from an earlier run, and %d failed.", target, len(lines), len(results.done), num_failed
+    )
+
+
+async def _run(service: Service, lines: list[Line], results: Results, on_done: Callable[[], object]) -> int:
+    remaining, num_failed = iter(lines), 0
+
+    async def work() -> None:
+        nonlocal num_failed
+        for line in remaining:
+            result = await asyncio.create_task(_answer(service, line))  # a task each, whose end aborts what it left
+            results.add(result)
+            num_failed += result["error"] is not None
+            on_done()
+
+    await asyncio.gather(*(work() for _ in range(2 * service.frontend.info.capacity.num_rows)))
+    return num_failed
+
+
+async def _answer(service: Service, line: Line) -> Json:
+    fields: Any = None
+    try:
+        if len(line.data) > int(service.args.max_body_bytes):
+            raise HttpError(413, "The line is larger than --max-body-bytes.")
+        check_nesting(line.data, service.args.max_json_depth)
+        try:
+            fields = json.loads(line.data)
+        except json.JSONDecodeError as error:  # its own text would say "line 1" of every line
+            raise InvalidRequestError(f"Each line must be one JSON object: {error.msg}, column {error.colno}") from None
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"Each line must be one JSON object, in UTF-8: {error}") from None
+        request = BatchLine.model_validate(fields)
+        if (route := _ROUTES.get("/" + request.url.strip(" /").lower())) is None:
+            raise checks.refuse("url", f"one of {', '.join(_ROUTES)}", request.url)
+        kind, run = route
+        status, body, failure = 200, await run(service, kind.model_validate(request.body | {"stream": False})), None
+    except EngineDeadError:
+        raise  # not this line's fault, so a rerun must try it
+    except Exception as error:
+        failure = error_body(error)["error"]
+        failure["message"] = f"Line {line.number}: {failure['message']}"
+        status, body = failure["code"], {"error": failure}
+    return {
+        "id": line.id,
+        "custom_id": fields.get("custom_id") if isinstance(fields, dict) else None,
+        "response": {"status_code": status, "request_id": body.get("id", line.id), "body": body},
+        "error": failure,
+    }

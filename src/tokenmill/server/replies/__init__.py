@@ -1,0 +1,1 @@
+"""The shapes of replies that several protocols share."""

@@ -1,0 +1,42 @@
+"""The routes that add and remove LoRA adapters while the server runs."""
+
+import itertools
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+from starlette.responses import PlainTextResponse, Response
+
+from tokenmill.core.adapters import LoRARequest
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.server.service import TheService
+from tokenmill.web.wire import HttpError
+
+router = APIRouter()
+_ids = itertools.count(1 << 20)  # past those of --lora-modules
+
+
+class UnloadRequest(BaseModel):
+    lora_name: str = Field(min_length=1, max_length=1024)
+
+
+class LoadRequest(UnloadRequest):
+    lora_path: str = Field(min_length=1, max_length=4096)
+    load_inplace: bool = False
+
+
+@router.post("/v1/load_lora_adapter")
+async def load_lora_adapter(body: LoadRequest, service: TheService) -> Response:
+    name, adapters = body.lora_name, service.frontend.adapters
+    if name in service.model_names or (name in adapters.named and not body.load_inplace):
+        message = f"The name {name!r} is in use. Choose another or, to replace an adapter, set load_inplace."
+        raise InvalidRequestError(message, "lora_name")
+    await service.on_thread(lambda: adapters.add(LoRARequest(name, next(_ids), body.lora_path)))
+    return PlainTextResponse(f"Success: LoRA adapter {name!r} is loaded.")
+
+
+@router.post("/v1/unload_lora_adapter")
+async def unload_lora_adapter(body: UnloadRequest, service: TheService) -> Response:
+    """Requests that are open keep the adapter until they end."""
+    if service.frontend.adapters.named.pop(body.lora_name, None) is None:
+        raise HttpError(404, f"There is no adapter {body.lora_name!r}. /v1/models lists them.", "lora_name")
+    return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} is unloaded.")

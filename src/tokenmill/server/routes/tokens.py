@@ -1,0 +1,59 @@
+"""POST /tokenize and /detokenize."""
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from tokenmill.core import checks
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.server.conversation import ConversationFields
+from tokenmill.server.fields import Body, TokenIds
+from tokenmill.server.service import Service, TheService
+from tokenmill.web.wire import json_response
+
+router = APIRouter()
+
+
+class TokenizeRequest(ConversationFields):
+    prompt: str | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: TokenIds
+
+
+async def tokenize_conversation(service: Service, body: ConversationFields) -> list[int]:
+    def tokenize() -> list[int]:
+        prompt = body.render(service)
+        tokenizer = service.frontend.require_tokenizer()
+        return prompt.get("prompt_token_ids") or tokenizer.encode(prompt["prompt"], body.add_special_tokens)
+
+    service.check_model(body.model)
+    return await service.on_thread(tokenize)
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeRequest, service: TheService) -> Response:
+    service.check_model(body.model)
+    tokenizer = service.frontend.require_tokenizer()
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidRequestError("Give either prompt or messages.", "prompt")
+    if (text := body.prompt) is None:
+        tokens = await tokenize_conversation(service, body)
+    else:
+        adds_special = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
+        tokens = await service.on_thread(lambda: tokenizer.encode(text, adds_special))
+    strings = (
+        await service.on_thread(lambda: tokenizer.hf.convert_ids_to_tokens(tokens)) if body.return_token_strs else None
+    )
+    length = service.frontend.info.max_model_len
+    return json_response({"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": strings})
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeRequest, service: TheService) -> Response:
+    service.check_model(body.model)
+    tokenizer, size = service.frontend.require_tokenizer(), service.frontend.info.vocab_size
+    text = await service.on_thread(lambda: tokenizer.decode_long(checks.token_ids("tokens", body.tokens, size)))
+    return json_response({"prompt": text})

@@ -1,0 +1,1 @@
+"""Turns arguments and flags, in every spelling, into one configuration."""

@@ -1,0 +1,176 @@
+"""Every engine argument that vLLM programs pass, old and new. `translate` gives them their meaning."""
+
+import argparse
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tokenmill.core.errors import suggestion
+from tokenmill.settings.flags import add_flags, inert, only, read_flags, used
+
+
+@dataclass
+class EngineArgs:
+    """The keywords of `LLM`, and the flags of the commands. docs/arguments.md describes them."""
+
+    model: str | os.PathLike[str] = used("Qwen/Qwen3-0.6B", "a folder, or an id on the Hugging Face Hub")
+    _: dataclasses.KW_ONLY
+    revision: str | None = used(None, "the model's branch, tag or commit on the Hub")
+    download_dir: str | None = used(None, "where downloads are kept; by default, Hugging Face's cache")
+    hf_token: str | bool | None = used(None, "for gated models; by default, HF_TOKEN or the saved login")
+    load_format: str = used("auto", "auto, safetensors, pt (.bin files) or dummy (random weights)")
+    tokenizer: str | os.PathLike[str] | None = used(None, "a folder or id, if not the model's")
+    tokenizer_revision: str | None = used(None, "the tokenizer's revision, if not the model's")
+    skip_tokenizer_init: bool = used(False, "load no tokenizer: token ids in, token ids out")
+    trust_remote_code: bool = used(False, "let a tokenizer, or a model that is not built in, run its own code")
+    hf_overrides: dict[str, Any] | None = used(None, "JSON: keys that replace those of config.json")
+    rope_scaling: dict[str, Any] | None = used(None, "JSON: short for this key in hf_overrides")
+    rope_theta: float | None = used(None, "short for this key in hf_overrides")
+    generation_config: str = used("auto", "where default sampling comes from: auto (the model), vllm, or a folder")
+    override_generation_config: dict[str, Any] | None = used(None, "JSON: default sampling settings")
+    device: str = used("auto", "auto, cuda or cpu")
+    dtype: str = used("auto", "auto, bfloat16, float16 (half) or float32 (float)")
+    quantization: str | None = used(None, "read from the checkpoint; fp8 also quantizes a 16-bit one as it loads")
+    kv_cache_dtype: str = used("auto", "auto (the model's dtype), fp8 (e4m3) or fp8_e5m2")
+    model_impl: str = used("auto", "auto, vllm (only built-in families) or transformers (its modules)")
+    max_model_len: int | str | None = used(None, "the longest prompt plus output, such as 8192 or 32K; -1 fits memory")
+    gpu_memory_utilization: float = used(0.92, "the share of the GPU's memory to use")
+    kv_cache_memory_bytes: int | str | None = used(None, "the KV cache's size, such as 4G, instead of a share")
+    num_gpu_blocks_override: int | None = used(None, "the KV cache's size in blocks, on a CPU too")
+    block_size: int | None = used(16, "tokens per cache block")
+    max_num_seqs: int | None = used(None, "the most sequences that run at once")
+    max_num_batched_tokens: int | str | None = used(None, "the most tokens in one step")
+    enable_prefix_caching: bool | None = used(True, "reuse the cache of earlier prompts that start alike")
+    scheduling_policy: str = used("fcfs", "fcfs, or priority (lower values first)")
+    async_scheduling: bool | None = used(None, "plan each step while the last one runs; by default, on a GPU")
+    enforce_eager: bool | None = used(False, "use no CUDA graphs")
+    engine_in_process: bool | None = used(None, "run the engine in this process; by default, offline on a CPU")
+    seed: int | None = used(0, "decides the seeds of requests that have none")
+    max_logprobs: int = used(20, "the most logprobs per token that a request may ask for; -1 for any number")
+    logprobs_mode: str = used("raw_logprobs", "raw_logprobs, raw_logits, processed_logprobs or processed_logits")
+    use_tqdm_on_load: bool = used(True, "show a progress bar while weights load")
+    reasoning_parser: str | None = used(None, "deepseek_r1 or qwen3: split off <think>, and apply grammars after it")
+    structured_outputs_config: dict[str, Any] | None = used(None, "JSON: disable_any_whitespace, for all schemas")
+    speculative_config: dict[str, Any] | None = used(None, "JSON: method, model, num_speculative_tokens and more")
+    speculative_model: str | None = used(None, "short for its model; [ngram] means that method")
+    num_speculative_tokens: int | None = used(None, "short for that key: the most drafts in a step")
+    ngram_prompt_lookup_max: int | None = used(None, "short for its prompt_lookup_max")
+    speculative_max_model_len: int | None = used(None, "short for its max_model_len")
+    speculative_model_quantization: str | None = used(None, "short for its quantization")
+    enable_lora: bool = used(False, "keep room on the device for LoRA adapters")
+    max_loras: int = used(4, "the most adapters in one batch")
+    max_lora_rank: int = used(16, "the largest rank of an adapter")
+    max_cpu_loras: int | None = used(None, "how many unused adapters stay in host memory; by default, 8")
+    lora_dtype: str | None = used("auto", "auto, or the model's dtype")
+    tensor_parallel_size: int = used(1, "split each layer over this many devices")
+    pipeline_parallel_size: int = used(1, "deal the layers to this many stages")
+    data_parallel_size: int = used(1, "run this many copies of the whole")
+    enable_expert_parallel: bool = used(False, "deal whole experts to the tensor-parallel ranks")
+    distributed_executor_backend: str | None = used(None, "mp (processes on this machine) or ray")
+    worker_use_ray: bool = used(False, "the old way to say ray")
+    kv_transfer_config: dict[str, Any] | None = used(None, "JSON: kv_connector and kv_role, for disaggregated prefill")
+    swap_space: float = used(0, "GiB of host memory per device, for prefixes that the cache evicts")
+
+    # Only a server reads these.
+    lora_modules: list[str] | None = used(None, "adapters to serve, each as name=path or JSON; implies enable_lora")
+    served_model_name: list[str] | str | None = used(None, "the names that a server answers to; by default, MODEL")
+    tool_call_parser: str | None = used(None, "the format of tool calls; by default, the chat template's")
+    disable_log_stats: bool = used(False, "write no periodic line about a server's load")
+    enable_log_requests: bool = used(False, "log each request to a server, with its prompt")
+    disable_log_requests: bool | None = used(None, "the opposite, under its old name")
+    max_log_len: int | None = used(None, "log at most this much of a prompt")
+
+    quantization_param_path: str | None = only()
+    cpu_offload_gb: float = only(0)
+    runner: str = only("auto", "generate", "pooling")
+    convert: str = only("auto", "none", "embed")
+    task: str | None = only("auto", "generate", "embed", "embedding")
+    pooler_config: dict[str, Any] | None = only(None, {})
+    override_pooler_config: dict[str, Any] | None = only(None, {})
+    tokenizer_mode: str = only("auto", "hf", "slow")
+    config_format: str = only("auto", "hf")
+    code_revision: str | None = only()
+    disable_sliding_window: bool = only(False)
+    logits_processors: list[str] | None = only(None, [])
+    long_lora_scaling_factors: list[float] | None = only()
+    model_loader_extra_config: dict[str, Any] | None = only(None, {})
+    ignore_patterns: list[str] | None = only(None, [], ["original/**/*"])
+    spec_decoding_acceptance_method: str = only("rejection_sampler")
+    typical_acceptance_sampler_posterior_threshold: float | None = only()
+    typical_acceptance_sampler_posterior_alpha: float | None = only()
+    qlora_adapter_name_or_path: str | None = only()
+    otlp_traces_endpoint: str | None = only()
+    collect_detailed_traces: str | None = only()
+
+    # Always on.
+    enable_chunked_prefill: bool | None = inert()
+    enable_prompt_embeds: bool | None = inert()
+    enable_auto_tool_choice: bool = inert(False)
+    enable_reasoning: bool = inert(False)
+    enable_prompt_adapter: bool = inert(False)
+    # They prepare for requests that need no preparing, or that are refused on their own.
+    max_prompt_adapters: int = inert(1)
+    max_prompt_adapter_token: int = inert(0)
+    lora_extra_vocab_size: int = inert(256)
+    fully_sharded_loras: bool = inert(False)
+    guided_decoding_backend: str | None = inert()
+    limit_mm_per_prompt: str | dict[str, Any] | None = inert()
+    mm_processor_kwargs: dict[str, Any] | None = inert()
+    allowed_local_media_path: str | None = inert()
+    enable_sleep_mode: bool = inert(False)
+    # Other ways to the same tokens.
+    ngram_prompt_lookup_min: int | None = inert()
+    speculative_draft_tensor_parallel_size: int | None = inert()
+    speculative_disable_by_batch_size: int | None = inert()
+    disable_logprobs_during_spec_decoding: bool | None = inert()
+    engine_use_ray: bool = inert(False)
+    use_v2_block_manager: bool = inert(True)
+    disable_frontend_multiprocessing: bool = inert(False)
+    num_scheduler_steps: int = inert(1)
+    num_lookahead_slots: int = inert(0)
+    scheduler_delay_factor: float = inert(0.0)
+    preemption_mode: str | None = inert()
+    max_seq_len_to_capture: int = inert(8192)
+    max_context_len_to_capture: int | None = inert()
+    tokenizer_pool_size: int = inert(0)
+    tokenizer_pool_type: str = inert("ray")
+    tokenizer_pool_extra_config: dict[str, Any] | None = inert()
+    max_parallel_loading_workers: int | None = inert()
+    disable_custom_all_reduce: bool = inert(False)
+    disable_async_output_proc: bool = inert(False)
+    ray_workers_use_nsight: bool = inert(False)
+    override_neuron_config: dict[str, Any] | None = inert()
+    compilation_config: dict[str, Any] | None = inert()
+    attention_backend: str | None = inert()
+    cuda_graph_sizes: list[int] | None = inert()
+    max_cudagraph_capture_size: int | None = inert()
+    prefix_caching_hash_algo: str | None = inert()
+    stream_interval: int = inert(1)
+    safetensors_load_strategy: str | None = inert()
+    disable_mm_preprocessor_cache: bool = inert(False)
+    disable_cascade_attn: bool = inert(False)
+    calculate_kv_scales: bool = inert(False)
+    max_num_partial_prefills: int = inert(1)
+    long_prefill_token_threshold: int = inert(0)
+    multi_step_stream_outputs: bool = inert(True)
+
+    def __new__(cls, *_: Any, **keywords: Any) -> Self:
+        known = {field.name for field in dataclasses.fields(cls)}
+        for name in keywords.keys() - known:
+            raise TypeError(f"{name} is not an engine argument.{suggestion(name, known)}")
+        return super().__new__(cls)
+
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Add a flag for every argument, with dashes and with underscores."""
+        add_flags(parser.add_argument_group("engine", "vLLM's other engine flags are accepted too."), cls)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        return read_flags(cls, args)
+
+
+class AsyncEngineArgs(EngineArgs):
+    """The same arguments, under the name that `AsyncLLMEngine` programs use."""

@@ -1,0 +1,32 @@
+"""The sampling settings that a model's makers recommend."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenmill.core.errors import ConfigError, InvalidRequestError
+from tokenmill.core.model_files import fetch, read_json
+from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.settings.translate import FrontendConfig
+
+GENERATION_CONFIG = "generation_config.json"
+_FIELDS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
+_FIELDS["max_new_tokens"] = "max_tokens"
+
+
+def read_sampling_defaults(config: FrontendConfig, model_folder: Path) -> dict[str, Any]:
+    """Return fields of SamplingParams, from generation_config.json and its overrides."""
+    settings: dict[str, Any] = {}
+    if config.generation_config == config.engine.source:
+        if (model_folder / GENERATION_CONFIG).exists():
+            settings = read_json(model_folder / GENERATION_CONFIG)
+    elif config.generation_config:
+        settings = read_json(fetch(config.generation_config, ("config.json", GENERATION_CONFIG)) / GENERATION_CONFIG)
+    settings |= config.override_generation_config
+    defaults = {field: settings[key] for key, field in _FIELDS.items() if settings.get(key) is not None}
+    try:
+        SamplingParams(**defaults)
+    except InvalidRequestError as error:
+        raise ConfigError(
+            f"In {GENERATION_CONFIG} or its overrides: {error} Or pass generation_config='vllm'."
+        ) from None
+    return defaults

@@ -1,0 +1,141 @@
+"""The server's own flags. Like EngineArgs, it imports nothing heavy, so that --help is quick."""
+
+import dataclasses
+import json
+import operator
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.core import checks
+from tokenmill.core.adapters import AdapterRequest, LoRARequest, PromptAdapterRequest
+from tokenmill.core.errors import ConfigError, InvalidRequestError
+from tokenmill.core.log import logger
+from tokenmill.settings.flags import inert, only, used
+from tokenmill.settings.kv_transfer import is_host
+from tokenmill.settings.translate import check_unused, read_size
+from tokenmill.text.chat import check_content_format
+
+_READ_VARIABLES = {"API_KEY", "LOGGING_LEVEL", "ALLOW_LONG_MAX_MODEL_LEN", "SERVER_DEV_MODE", "USE_MODELSCOPE"}
+_READ_VARIABLES |= {"ALLOW_RUNTIME_LORA_UPDATING", "HOST_IP", "EXECUTE_MODEL_TIMEOUT_SECONDS"}
+_IDLE_VARIABLES = {
+    "USE_V1", "ATTENTION_BACKEND", "CUDA_MEM_ALIGN_KV_CACHE", "USE_TRITON_AWQ", "WORKER_MULTIPROC_METHOD",
+    "NO_USAGE_STATS", "USAGE_SOURCE", "PORT",
+}  # fmt: skip
+
+
+@dataclass(kw_only=True)
+class ServerArgs:
+    host: str | None = used(None, "the address to listen on; by default, all")
+    port: int = used(8000, "0 lets the system pick one")
+    uds: str | None = used(None, "listen on this Unix socket instead")
+    root_path: str | None = used(None, "the path that a proxy puts in front")
+    api_key: list[str] | None = used(None, "keys that guard every route but health and metrics; or VLLM_API_KEY")
+    chat_template: str | None = used(None, "Jinja text or a file, instead of the model's")
+    trust_request_chat_template: bool = used(False, "let requests bring a chat template")
+    default_chat_template_kwargs: dict[str, Any] | None = used(None, "JSON: variables for the chat template")
+    chat_template_content_format: str = used("auto", "content as a string, as openai parts, or as the template wants")
+    prompt_adapters: list[str] | None = used(None, "prompt-tuning adapters to serve, each as name=path")
+    response_role: str = used("assistant", "the role of replies")
+    return_tokens_as_token_ids: bool = used(False, "write tokens in logprobs as token_id:N")
+    enable_force_include_usage: bool = used(False, "end every stream with its usage")
+    enable_request_id_headers: bool = used(False, "send X-Request-Id with each response")
+    generate_delimiter: str = used("nul", "what ends each object that /generate streams: nul or newline")
+    shutdown_timeout: float = used(30, "seconds that open requests get to finish after SIGTERM")
+    uvicorn_log_level: str = used("info", "debug, info, warning, error or critical")
+    disable_uvicorn_access_log: bool = used(False, "write no line per request")
+    disable_fastapi_docs: bool = used(False, "serve no /docs, /redoc or /openapi.json")
+
+    ssl_certfile: str | None = used(None, "serve HTTPS with this certificate")
+    ssl_keyfile: str | None = used(None, "the certificate's key")
+    ssl_ca_certs: str | None = used(None, "authorities for clients' certificates")
+    ssl_cert_reqs: int = used(0, "clients' certificates are ignored (0), optional (1) or required (2)")
+    allowed_origins: Any = used(("*",), "JSON list, for CORS")
+    allowed_methods: Any = used(("*",), "JSON list, for CORS")
+    allowed_headers: Any = used(("*",), "JSON list, for CORS")
+    allow_credentials: bool = used(False, "for CORS")
+
+    max_body_bytes: int | str = used("64M", "larger requests get 413")
+    max_json_depth: int = used(64, "more deeply nested requests get 400")
+    max_n: int = used(128, "the largest n or best_of")
+    max_prompts_per_request: int = used(2048, "prompts or inputs in one request, times n")
+    max_queued_requests: int = used(4096, "sequences that may wait beyond max_num_seqs, before requests get 429")
+
+    middleware: list[str] | None = only(None, [])
+    tool_parser_plugin: str | None = only(None, "")
+    exclude_tools_when_tool_choice_none: bool = only(False)
+
+    enable_prompt_tokens_details: bool = inert(False)
+    enable_server_load_tracking: bool = inert(False)
+    enable_ssl_refresh: bool = inert(False)
+    enable_log_outputs: bool = inert(False)
+    api_server_count: int = inert(1)
+    limit_concurrency: int | None = inert()
+    log_level: str | None = inert()
+    disable_access_log_for_endpoints: str | None = inert()
+    log_config_file: str | None = inert()
+
+
+def settle(args: ServerArgs) -> ServerArgs:
+    """Return the arguments checked, and with the environment applied."""
+    check_unused(args)
+    _name_unknown_variables()
+    args = check_values(args)
+    # A secret read from a file often ends in a newline, which no header can carry.
+    keys = [key.strip() for key in args.api_key or () if key.strip()] or [os.environ.get("VLLM_API_KEY", "").strip()]
+    if not any(keys) and (args.api_key or "VLLM_API_KEY" in os.environ):
+        logger.warning("The API key is blank, so the server is open to anyone who can reach it.")
+    return dataclasses.replace(args, api_key=[key for key in keys if key])
+
+
+def check_values(args: ServerArgs) -> ServerArgs:
+    """Return the arguments checked, with sizes as numbers."""
+    try:
+        checks.integer("port", args.port, 0, 65535)
+        checks.integer("ssl_cert_reqs", args.ssl_cert_reqs, 0, 2)
+        checks.integer("max_json_depth", args.max_json_depth, 1, 200)
+        checks.number("shutdown_timeout", args.shutdown_timeout, 0)
+        for name in ("max_n", "max_prompts_per_request", "max_queued_requests"):
+            checks.integer(name, getattr(args, name), 1)
+        for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
+            if not all(isinstance(each, str) for each in checks.items(name, getattr(args, name), "strings, in JSON")):
+                raise checks.refuse(name, "a list of strings, in JSON", getattr(args, name))
+        if not isinstance(args.default_chat_template_kwargs, dict | None):
+            raise checks.refuse("default_chat_template_kwargs", "a JSON object", args.default_chat_template_kwargs)
+        if args.host and not is_host(args.host):
+            raise checks.refuse("host", "a host's name or address", args.host)
+        check_content_format(args.chat_template_content_format)
+        if args.generate_delimiter not in ("nul", "newline"):
+            raise checks.refuse("generate_delimiter", "nul or newline", args.generate_delimiter)
+        if args.uvicorn_log_level.lower() not in ("trace", "debug", "info", "warning", "error", "critical"):
+            raise checks.refuse("uvicorn_log_level", "debug, info, warning, error or critical", args.uvicorn_log_level)
+        max_body_bytes = read_size("max_body_bytes", args.max_body_bytes)
+    except InvalidRequestError as error:
+        raise ConfigError(str(error)) from None
+    if (args.ssl_keyfile or args.ssl_ca_certs or args.ssl_cert_reqs) and not args.ssl_certfile:
+        raise ConfigError("The TLS flags need --ssl-certfile.")
+    return dataclasses.replace(args, max_body_bytes=max_body_bytes or 1)
+
+
+def named_adapters(lora_modules: list[str] | None, prompt_adapters: list[str] | None) -> list[AdapterRequest]:
+    adapters: list[AdapterRequest] = []
+    for kind, texts in ((LoRARequest, lora_modules), (PromptAdapterRequest, prompt_adapters)):
+        for text in filter(None, texts or ()):
+            name, _, path = text.partition("=")
+            if text.lstrip().startswith("{"):
+                try:
+                    name, path = operator.itemgetter("name", "path")(json.loads(text))
+                except (ValueError, KeyError, RecursionError):
+                    path = ""
+            if not (name and path and isinstance(name, str)):
+                raise ConfigError(f'Give an adapter as name=path or as {{"name": ..., "path": ...}}, not as {text!r}.')
+            adapters.append(kind(name, len(adapters) + 1, path))
+    return adapters
+
+
+def _name_unknown_variables() -> None:
+    # Kubernetes adds VLLM_PORT_8000_TCP, VLLM_SERVICE_HOST and the like for a Service named vllm.
+    names = {name.removeprefix("VLLM_") for name in os.environ if name.startswith("VLLM_")}
+    injected = {name for name in names if {"PORT", "SERVICE"} & set(name.split("_"))}
+    if unknown := sorted(names - injected - _READ_VARIABLES - _IDLE_VARIABLES):
+        logger.warning("These variables have no effect here: %s.", ", ".join(f"VLLM_{name}" for name in unknown))

@@ -1,0 +1,1 @@
+"""HTTP without a model, for the server and the proxy alike."""
