@@ -5,7 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
-from tokenmill.models.lora import Site
+from tokenmill.models.lora import LoraLayer
 
 SlotShape = tuple[int, int, int]  # what one token keeps in one layer's cache
 
@@ -15,7 +15,7 @@ class Model(Protocol):
     num_heads: int
     kv_heads: range  # those of the whole model that this rank caches
     slot_shapes: list[SlotShape]  # one per layer
-    sites: list[Site]  # where LoRA can adapt it
+    lora_layers: list[LoraLayer]  # where LoRA can adapt it
     can_generate: bool  # it has an output layer
     can_be_captured: bool  # in CUDA graphs
     is_causal: bool  # if not, a prompt runs in one piece and shares nothing

@@ -11,8 +11,8 @@ from tokenmill.models.experts import Experts
 from tokenmill.models.formats import is_quantized, load_weight
 from tokenmill.models.layers import Linear, Mlp, Norm
 from tokenmill.models.loader import Loader
-from tokenmill.models.lora import Site
-from tokenmill.models.sharding import Cut, cut
+from tokenmill.models.lora import LoraLayer
+from tokenmill.models.sharding import WeightSlice, cut
 from tokenmill.models.spec import DecoderSpec
 
 
@@ -57,10 +57,10 @@ class Decoder:
         own = cut(spec.vocab_size, spec.hidden_size, range(first, first + size))
         self.embeddings, head = _load_ends(loader, spec, own)
         self.can_generate, self._num_logits = head is not None, size
-        self._embedding_site = Site(
+        self._embedding_site = LoraLayer(
             kernels, {f"{names.prefix}.{names.embeddings}": cut(spec.hidden_size, spec.vocab_size)}
         )
-        head_site = None if head is None else Site(kernels, {names.head: own})
+        head_site = None if head is None else LoraLayer(kernels, {names.head: own})
         self._head = None if head is None else Linear(kernels, [head], site=head_site)
         self._positions = None
         if names.positions:
@@ -73,7 +73,10 @@ class Decoder:
         self.layers = [Layer(kernels, loader, spec, index, rope) for index in self._held]
         self.norm = Norm(kernels, loader, f"{names.prefix}.{names.norm}", spec)
         self._taps: list[tuple[int, Tensor]] = []
-        self.sites = [*loader.sites, *filter(None, [self._embedding_site if self.shard.is_first else None, head_site])]
+        self.lora_layers = [
+            *loader.lora_layers,
+            *filter(None, [self._embedding_site if self.shard.is_first else None, head_site]),
+        ]
         self.slot_shapes = [layer.attention.slot_shape for layer in self.layers]
 
     def tap(self, layers: list[int], max_tokens: int) -> Tensor:  # [max_tokens, len(layers) * hidden_size]
@@ -112,7 +115,7 @@ class Decoder:
         return out.div_(cap).tanh_().mul_(cap) if (cap := self.spec.logit_cap) else out
 
 
-def _load_ends(loader: Loader, spec: DecoderSpec, own: Cut) -> tuple[Tensor, Weight | None]:
+def _load_ends(loader: Loader, spec: DecoderSpec, own: WeightSlice) -> tuple[Tensor, Weight | None]:
     """Return all embeddings, and this rank's rows of the head. A checkpoint made for embedding texts may have none."""
     shape, head, shard = (spec.vocab_size, spec.hidden_size), spec.names.head, loader.shard
     own_name, head_name = f"{spec.names.prefix}.{spec.names.embeddings}.weight", f"{head}.weight"

@@ -13,14 +13,14 @@ from tokenmill.kernels.weights import QuantizedWeight, Weight, join
 from tokenmill.models.formats import load_dense, load_weight, skip_zero_bias
 from tokenmill.models.layers import Linear, Mlp, widener
 from tokenmill.models.loader import Loader
-from tokenmill.models.sharding import Cut, cut
+from tokenmill.models.sharding import WeightSlice, cut
 from tokenmill.models.spec import DecoderSpec, Names
 
 
 class _Stack:
     """One projection of every expert, under each other."""
 
-    def __init__(self, kernels: Kernels, loader: Loader, name: str, weights: list[Weight], own: Cut) -> None:
+    def __init__(self, kernels: Kernels, loader: Loader, name: str, weights: list[Weight], own: WeightSlice) -> None:
         self._kernels, self._widen = kernels, widener(loader, weights, own)
         orders = [weight.input_order if isinstance(weight, QuantizedWeight) else None for weight in weights]
         self._orders = None
@@ -56,7 +56,7 @@ class Experts:
         up, down = cut(own.width, hidden, inner), cut(hidden, own.width, columns=inner)
         loader.skip_modules(f"{name}.experts.{index}" for index in range(count) if index not in self._held)
 
-        def load(projection: str, part: Cut) -> list[Weight]:
+        def load(projection: str, part: WeightSlice) -> list[Weight]:
             names = [f"{name}.experts.{index}.{projection}" for index in self._held]
             for each in names:
                 skip_zero_bias(loader, each, part.num_outputs)

@@ -11,13 +11,13 @@ from tokenmill.kernels.twins.quantized import dequantize
 from tokenmill.kernels.weights import MIN_GROUP_SIZE, QuantizedWeight, Weight, pack_codes
 from tokenmill.models.loader import Loader
 from tokenmill.models.quantization import Quantization
-from tokenmill.models.sharding import Cut, cut
+from tokenmill.models.sharding import WeightSlice, cut
 
 _AWQ_FIELD_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]  # a word's fields hold the columns 0, 2, 4, 6, 1, 3, 5, 7
 _FP8 = torch.float8_e4m3fn
 
 
-def load_weight(loader: Loader, name: str, own: Cut) -> Weight:
+def load_weight(loader: Loader, name: str, own: WeightSlice) -> Weight:
     quantization, shape = loader.quantization, (own.num_outputs, own.num_inputs)
     if quantization and (loader.is_dummy or quantization.method == "fp8 on load"):
         return _rounded(loader, name, quantization, own)
@@ -65,7 +65,7 @@ def read_cache_scales(loader: Loader, attention: str) -> tuple[float, float]:
     return (read("k", both), read("v", both)) if loader.scales_cache else (1.0, 1.0)
 
 
-def _rounded(loader: Loader, name: str, quantization: Quantization, own: Cut) -> Weight:
+def _rounded(loader: Loader, name: str, quantization: Quantization, own: WeightSlice) -> Weight:
     """Quantize a 16-bit or made-up weight. Scales follow from whole rows, so that they are the same on any ranks."""
     weight = loader.load(f"{name}.weight", own.num_outputs, own.num_inputs, part=own.of_rows)
     own, bits = cut(len(weight), own.num_inputs, columns=own.columns), quantization.integer_bits
@@ -80,14 +80,14 @@ def _rounded(loader: Loader, name: str, quantization: Quantization, own: Cut) ->
     return _integers(loader, name, own, lambda part: part.of(codes), scales, torch.full_like(scales, zero), bits)
 
 
-def _gptq(loader: Loader, name: str, quantization: Quantization, own: Cut) -> QuantizedWeight:
+def _gptq(loader: Loader, name: str, quantization: Quantization, own: WeightSlice) -> QuantizedWeight:
     num_outputs, bits = own.num_outputs, _bits(name, loader.shape(f"{name}.qweight")[:1], own.num_inputs)
     scales = loader.read(f"{name}.scales", None, None, num_outputs)
     zeros = _fields(loader.read(f"{name}.qzeros", torch.int32, len(scales), num_outputs * bits // 32), bits)
     # A zero of 0 is stored as all ones, so the sum wraps within its field.
     zeros = (zeros + quantization.zero_offset) & (2**bits - 1)
 
-    def read_codes(part: Cut) -> Tensor:
+    def read_codes(part: WeightSlice) -> Tensor:
         words = loader.read(
             f"{name}.qweight", torch.int32, None, num_outputs, part=lambda t: part.of(t.T, 1, 32 // bits).T
         )
@@ -96,8 +96,8 @@ def _gptq(loader: Loader, name: str, quantization: Quantization, own: Cut) -> Qu
     return _integers(loader, name, own, read_codes, scales.T, zeros.T, bits, f"{name}.g_idx")
 
 
-def _awq(loader: Loader, name: str, quantization: Quantization, own: Cut) -> QuantizedWeight:
-    def read(tensor: str, height: int, part: Cut) -> Tensor:
+def _awq(loader: Loader, name: str, quantization: Quantization, own: WeightSlice) -> QuantizedWeight:
+    def read(tensor: str, height: int, part: WeightSlice) -> Tensor:
         shape = height, own.num_outputs // 8
         words = loader.read(f"{name}.{tensor}", torch.int32, *shape, part=lambda t: part.of(t.T, 8).T)
         return _fields(words, 4).view(len(words), -1, 8)[..., _AWQ_FIELD_OF_COLUMN].flatten(1).T
@@ -107,7 +107,7 @@ def _awq(loader: Loader, name: str, quantization: Quantization, own: Cut) -> Qua
     return _integers(loader, name, own, lambda part: read("qweight", own.num_inputs, part), scales, zeros, 4)
 
 
-def _compressed(loader: Loader, name: str, own: Cut) -> QuantizedWeight:
+def _compressed(loader: Loader, name: str, own: WeightSlice) -> QuantizedWeight:
     num_outputs, bits = own.num_outputs, _bits(name, loader.shape(f"{name}.weight_packed")[1:], own.num_inputs)
     scales = loader.read(f"{name}.weight_scale", None, num_outputs, None)
     zeros = torch.full_like(scales, 2 ** (bits - 1))  # signed values are stored with this added
@@ -116,7 +116,7 @@ def _compressed(loader: Loader, name: str, own: Cut) -> QuantizedWeight:
         zeros = _fields(packed.T, bits).T[:num_outputs]
     loader.skip(f"{name}.weight_shape")
 
-    def read_codes(part: Cut) -> Tensor:
+    def read_codes(part: WeightSlice) -> Tensor:
         words = loader.read(
             f"{name}.weight_packed", torch.int32, num_outputs, None, part=lambda t: part.of(t, 1, 32 // bits)
         )
@@ -126,9 +126,15 @@ def _compressed(loader: Loader, name: str, own: Cut) -> QuantizedWeight:
 
 
 def _integers(
-    loader: Loader, name: str, own: Cut, read_codes: Callable[[Cut], Tensor], scales: Tensor, zeros: Tensor, bits: int,
+    loader: Loader,
+    name: str,
+    own: WeightSlice,
+    read_codes: Callable[[WeightSlice], Tensor],
+    scales: Tensor,
+    zeros: Tensor,
+    bits: int,
     groups_name: str = "",
-) -> QuantizedWeight:  # fmt: skip
+) -> QuantizedWeight:
     """Repack codes. With act-order, columns are sorted so that each group is one run, and are cut in that order."""
     num_inputs, num_groups = own.num_inputs, scales.shape[1]
     if not num_groups or num_inputs % (num_groups * MIN_GROUP_SIZE):
@@ -148,7 +154,7 @@ def _integers(
     return QuantizedWeight(pack_codes(codes.contiguous(), bits), scales, zeros, bits, order)
 
 
-def _fp8(loader: Loader, name: str, quantization: Quantization, own: Cut) -> QuantizedWeight:
+def _fp8(loader: Loader, name: str, quantization: Quantization, own: WeightSlice) -> QuantizedWeight:
     num_outputs, num_inputs = own.num_outputs, own.num_inputs
     codes = loader.read(f"{name}.weight", _FP8, num_outputs, num_inputs, part=own.of)
     scale_name = f"{name}.weight_scale" + "_inv" * loader.has(f"{name}.weight_scale_inv")  # both multiply

@@ -21,7 +21,7 @@ from tokenmill.models.base import Model
 from tokenmill.models.blueprint import Blueprint
 from tokenmill.models.checkpoint import close_files, open_checkpoint
 from tokenmill.models.hf_config import read_eos_token_ids
-from tokenmill.models.lora import Site
+from tokenmill.models.lora import LoraLayer
 from tokenmill.models.sharding import cut
 from tokenmill.models.transformers_attention import IMPLEMENTATION, Pass, rehearsal_batch
 from tokenmill.models.transformers_config import context_length, read_config
@@ -53,7 +53,7 @@ class TransformersDecoder:
                 f"with paged attention its logits differ from its own by {error:.2%}, where rounding explains "
                 f"{tolerance:.2%}. It needs more than embeddings, positions and cached keys and values."
             )
-        self.sites = [
+        self.lora_layers = [
             _hooked_site(kernels, name, module)
             for name, module in model.named_modules()
             if type(module) is nn.Linear and ".experts." not in name  # an expert sees only some of the tokens
@@ -112,8 +112,8 @@ class TransformersDecoder:
         return logits
 
 
-def _hooked_site(kernels: Kernels, name: str, module: nn.Linear) -> Site:
-    site = Site(kernels, {name: cut(module.out_features, module.in_features)})
+def _hooked_site(kernels: Kernels, name: str, module: nn.Linear) -> LoraLayer:
+    site = LoraLayer(kernels, {name: cut(module.out_features, module.in_features)})
 
     def add_adapters(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         if site.assignment:

@@ -13,8 +13,8 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.weights import QuantizedWeight, Weight, join
 from tokenmill.models.formats import load_weight, skip_zero_bias
 from tokenmill.models.loader import Loader
-from tokenmill.models.lora import Site
-from tokenmill.models.sharding import Cut, cut, side_by_side
+from tokenmill.models.lora import LoraLayer
+from tokenmill.models.sharding import WeightSlice, cut, side_by_side
 from tokenmill.models.spec import DecoderSpec
 
 
@@ -22,9 +22,13 @@ class Linear:
     """Projections of one input. They are a single product, unless they are quantized in different ways."""
 
     def __init__(
-        self, kernels: Kernels, weights: list[Weight], biases: list[Tensor] | None = None, site: Site | None = None,
+        self,
+        kernels: Kernels,
+        weights: list[Weight],
+        biases: list[Tensor] | None = None,
+        site: LoraLayer | None = None,
         widen: Callable[[Tensor], Tensor] | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._kernels, self._site, self._widen = kernels, site, widen
         if (joined := join(weights)) is not None:
             weights, biases = [joined], biases and [torch.cat(biases)]
@@ -37,7 +41,7 @@ class Linear:
         kernels: Kernels,
         loader: Loader,
         spec: DecoderSpec,
-        cuts: dict[str, Cut],  # by projection. If inputs are cut, the result is this rank's term of a sum
+        cuts: dict[str, WeightSlice],  # by projection. If inputs are cut, the result is this rank's term of a sum
         has_bias: bool = False,
         order: Tensor | None = None,  # of a single projection's outputs, if they are stored in another
     ) -> "Linear":
@@ -52,7 +56,7 @@ class Linear:
             skip_zero_bias(loader, name, own.num_outputs)
         if order is not None:
             weights, biases = [weights[0][order]], [bias[order] for bias in biases]
-        loader.sites.append(site := Site(kernels, cuts, order))
+        loader.lora_layers.append(site := LoraLayer(kernels, cuts, order))
         return cls(kernels, weights, biases, site, widener(loader, weights, own))
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -112,12 +116,12 @@ def load_gain(loader: Loader, name: str, size: int, spec: DecoderSpec) -> Tensor
     return gain.float() + 1 if spec.norm == "rms plus one" else gain  # 16 bits would lose small offsets
 
 
-def named(layer: str, names: tuple[str, ...], cuts: list[Cut]) -> dict[str, Cut]:
+def named(layer: str, names: tuple[str, ...], cuts: list[WeightSlice]) -> dict[str, WeightSlice]:
     """Pair projections with their cuts. A single name stores them all."""
     return {f"{layer}.{n}": own for n, own in zip(names, cuts if names[1:] else [side_by_side(cuts)], strict=True)}
 
 
-def widener(loader: Loader, weights: list[Weight], own: Cut) -> Callable[[Tensor], Tensor] | None:
+def widener(loader: Loader, weights: list[Weight], own: WeightSlice) -> Callable[[Tensor], Tensor] | None:
     """With act-order, a rank's columns multiply inputs of all ranks. Return the function that fetches those."""
     is_shuffled = any(not isinstance(weight, Tensor) and weight.input_order is not None for weight in weights)
     if not is_shuffled or own == own.with_all_columns:
@@ -125,5 +129,5 @@ def widener(loader: Loader, weights: list[Weight], own: Cut) -> Callable[[Tensor
     return functools.partial(loader.shard.tensor.widen, columns=own.columns, width=own.num_inputs)
 
 
-def _load_transposed(loader: Loader, name: str, own: Cut) -> Weight:
+def _load_transposed(loader: Loader, name: str, own: WeightSlice) -> Weight:
     return loader.load(f"{name}.weight", own.num_inputs, own.num_outputs, part=lambda stored: own.of(stored.T))

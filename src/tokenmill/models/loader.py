@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.checkpoint import StoredTensor, close_files
-from tokenmill.models.lora import Site
+from tokenmill.models.lora import LoraLayer
 from tokenmill.models.quantization import Quantization
 from tokenmill.models.sharding import Shard
 from tokenmill.models.spec import Names
@@ -57,7 +57,7 @@ class Loader:
     ) -> None:
         self.device, self.dtype, self.quantization, self.is_dummy = device, dtype, quantization, stored is None
         self.scales_cache, self.shard = scales_cache, shard or Shard()
-        self.sites: list[Site] = []  # the layers list here what LoRA can adapt
+        self.lora_layers: list[LoraLayer] = []  # the layers list here what LoRA can adapt
         self.lacks_prefix = f"{names.embeddings}.weight" in (stored or ())
         self._unread = None
         if stored is not None:

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.routing import Assignment
-from tokenmill.models.sharding import Cut
+from tokenmill.models.sharding import WeightSlice
 
 
-class Site:
+class LoraLayer:
     """Projections of one input, with a slot for each adapter on the device. It is idle while `assignment` is None."""
 
-    def __init__(self, kernels: Kernels, cuts: dict[str, Cut], order: Tensor | None = None) -> None:
-        self.cuts, self._kernels, self._order = cuts, kernels, order  # as in Linear.load
+    def __init__(self, kernels: Kernels, cuts: dict[str, WeightSlice], order: Tensor | None = None) -> None:
+        self.slices, self._kernels, self._order = cuts, kernels, order  # as in Linear.load
         self._widths, self.num_inputs = [own.shape[0] for own in cuts.values()], next(iter(cuts.values())).shape[1]
         self._downs = self._ups = torch.empty(0)
         self.assignment: Assignment | None = None
@@ -24,7 +24,7 @@ class Site:
     def fill(self, slot: int, weights: dict[str, tuple[Tensor, Tensor]]) -> None:
         """Put an adapter in a slot. Smaller ranks, and projections that it leaves alone, are padded with zeros."""
         downs, ups = self._downs[slot].zero_().chunk(len(self._widths)), self._ups[slot].zero_().split(self._widths)
-        for (name, own), own_down, own_up in zip(self.cuts.items(), downs, ups, strict=True):
+        for (name, own), own_down, own_up in zip(self.slices.items(), downs, ups, strict=True):
             if name in weights:
                 down, up = weights[name][0][:, own.columns.start : own.columns.stop], own.of_rows(weights[name][1])
                 own_down[: len(down)], own_up[:, : len(down)] = down, up if self._order is None else up[self._order]

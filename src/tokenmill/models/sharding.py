@@ -14,7 +14,7 @@ from tokenmill.models.spec import DecoderSpec
 
 
 @dataclass(frozen=True)
-class Cut:
+class WeightSlice:
     """One rank's part of a [num_outputs, num_inputs] matrix."""
 
     num_outputs: int
@@ -27,7 +27,7 @@ class Cut:
         return sum(map(len, self.rows)), len(self.columns)
 
     @property
-    def with_all_columns(self) -> "Cut":
+    def with_all_columns(self) -> "WeightSlice":
         return replace(self, columns=range(self.num_inputs))
 
     def of_rows(self, tensor: Tensor, packed: int = 1) -> Tensor:
@@ -46,11 +46,11 @@ class Cut:
         return self.of_rows(matrix)[:, [column // size for column in range(start, stop, step)]].contiguous()
 
 
-def cut(num_outputs: int, num_inputs: int, rows: range | None = None, columns: range | None = None) -> Cut:
-    return Cut(num_outputs, num_inputs, (rows or range(num_outputs),), columns or range(num_inputs))
+def cut(num_outputs: int, num_inputs: int, rows: range | None = None, columns: range | None = None) -> WeightSlice:
+    return WeightSlice(num_outputs, num_inputs, (rows or range(num_outputs),), columns or range(num_inputs))
 
 
-def side_by_side(cuts: list[Cut]) -> Cut:
+def side_by_side(cuts: list[WeightSlice]) -> WeightSlice:
     """Return the cut of one tensor that stores these matrices under each other."""
     rows, offset = list[range](), 0
     for each in cuts:

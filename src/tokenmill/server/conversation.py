@@ -73,7 +73,7 @@ class ChatRequest(ConversationFields, SamplingFields):
 
 
 @dataclass(frozen=True)
-class Said:
+class ChoiceDelta:
     """What is new in one choice, as parts."""
 
     piece: Piece
@@ -105,11 +105,11 @@ class Conversation:
         generation = await service.generate("chatcmpl-", body, lambda: [body.render(service)], changes, markers=markers)
         return cls(service, body, generation, tools)
 
-    async def said(self) -> AsyncIterator[list[Said]]:
+    async def said(self) -> AsyncIterator[list[ChoiceDelta]]:
         async for pieces in self.generation.pieces():
             yield [self._parse(piece) for piece in pieces]
 
-    def _parse(self, piece: Piece) -> Said:
+    def _parse(self, piece: Piece) -> ChoiceDelta:
         body, parser, reason = self._body, self._parsers[piece.index], piece.new.finish_reason
         parts = parser.feed(piece.new.text) + (parser.finish() if reason else [])
         if not body.include_reasoning:
@@ -119,7 +119,7 @@ class Conversation:
         if any(isinstance(part, ToolCall) for part in parts):
             self._callers.add(piece.index)
         is_call = reason == "stop" and piece.index in self._callers and not isinstance(body.tool_choice, Tool)
-        return Said(piece, parts, "tool_calls" if is_call else reason)
+        return ChoiceDelta(piece, parts, "tool_calls" if is_call else reason)
 
 
 def new_call_id() -> str:

@@ -20,7 +20,7 @@ from tokenmill.worker.sampler import Sampler
 
 
 @dataclass(frozen=True)
-class Workbench:
+class DrafterContext:
     """What a drafter shares with its target."""
 
     kernels: Kernels
@@ -54,11 +54,11 @@ class Drafter:
         """Get ready for the stages to run on pure padding."""
 
 
-MakeDrafter = Callable[[Workbench, Equip], Drafter]
+MakeDrafter = Callable[[DrafterContext, Equip], Drafter]
 
 
 class NgramDrafter(Drafter):
-    def __init__(self, bench: Workbench, max_ngram: int) -> None:
+    def __init__(self, bench: DrafterContext, max_ngram: int) -> None:
         self._bench, self._max_ngram = bench, max_ngram
 
     def propose(self, step: Step, shape: Shape) -> None:
@@ -75,7 +75,7 @@ class NgramDrafter(Drafter):
 class _DrafterWithCache(Drafter):
     """Drafts by ordinary decoding steps, on the same rows and blocks but with lengths of its own."""
 
-    def __init__(self, bench: Workbench, equip: Equip, num_heads: int, slot_shapes: list[SlotShape]) -> None:
+    def __init__(self, bench: DrafterContext, equip: Equip, num_heads: int, slot_shapes: list[SlotShape]) -> None:
         self._bench, self._kernels = bench, bench.kernels
         self._lengths = bench.tables.length.clone()
         self._caches, self._inputs = equip(num_heads, slot_shapes, replace(bench.tables, length=self._lengths))
@@ -111,7 +111,7 @@ class _DrafterWithCache(Drafter):
 
 
 class ModelDrafter(_DrafterWithCache):
-    def __init__(self, bench: Workbench, equip: Equip, model: Model, max_length: int) -> None:
+    def __init__(self, bench: DrafterContext, equip: Equip, model: Model, max_length: int) -> None:
         super().__init__(bench, equip, model.num_heads, model.slot_shapes)
         self._max_length = max_length
         self._model, self._size, target_size = model, len(model.embeddings), bench.sampler.logits.shape[1]
@@ -142,7 +142,7 @@ class HeadDrafter(_DrafterWithCache):
 
     reads_states = True
 
-    def __init__(self, bench: Workbench, equip: Equip, head: DraftHead) -> None:
+    def __init__(self, bench: DrafterContext, equip: Equip, head: DraftHead) -> None:
         super().__init__(bench, equip, head.num_heads, [head.slot_shape])
         self._head, hidden = head, bench.embeds.supplied
         self._next_embeds = PromptEmbeds(len(hidden), hidden.shape[1], hidden.dtype, hidden.device, shift=1)

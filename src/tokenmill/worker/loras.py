@@ -18,12 +18,12 @@ from tokenmill.worker.transfer import staged, upload
 
 class Loras:
     def __init__(self, kernels: Kernels, model: Model, num_slots: int, max_rank: int, max_step_tokens: int) -> None:
-        self._kernels, self._sites, self.num_slots = kernels, model.sites if num_slots else [], num_slots
+        self._kernels, self._sites, self.num_slots = kernels, model.lora_layers if num_slots else [], num_slots
         self._device, self._dtype = model.embeddings.device, model.embeddings.dtype
         for site in self._sites:
             site.allocate(num_slots, max(16, 1 << (max_rank - 1).bit_length()), model.embeddings)  # what tiles need
         self.targets = {
-            name: (own.num_outputs, own.num_inputs) for site in self._sites for name, own in site.cuts.items()
+            name: (own.num_outputs, own.num_inputs) for site in self._sites for name, own in site.slices.items()
         }
         lengths = [rows.float().norm(dim=1) for rows in model.embeddings.split(4096) if num_slots]
         self.embedding_lengths = torch.cat(lengths).cpu().numpy().tobytes() if lengths else b""

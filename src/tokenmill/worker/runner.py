@@ -14,7 +14,7 @@ from tokenmill.models.decoder import Decoder
 from tokenmill.models.sharding import Shard
 from tokenmill.worker.block_moves import move_blocks
 from tokenmill.worker.caches import Caches
-from tokenmill.worker.drafters import Workbench
+from tokenmill.worker.drafters import DrafterContext
 from tokenmill.worker.embeds import PromptEmbeds
 from tokenmill.worker.graphs import MAX_MIXED_TOKENS, MIN_SHARING_ITEMS, Buckets, Graphs, Stage
 from tokenmill.worker.hardware import StepLimits
@@ -56,7 +56,7 @@ class Runner:
             streams.append(model.tap(list(drafter.taps), limits.max_tokens))
         self._shard, self._pipeline = shard, Pipeline(shard, self._rows, streams)
         shared = self._rows.tables, self._inputs, self._embeds, streams[-1]
-        self._drafter = drafter.make(Workbench(kernels, self._graphs, self._sampler, *shared), self._equip)
+        self._drafter = drafter.make(DrafterContext(kernels, self._graphs, self._sampler, *shared), self._equip)
         self._step, self._shape, self._sampled_shape = Step(), self._largest, self._largest
         self._read_blocks: Callable[[], list[bytes]] = list
         self.read_drafts: Callable[[], list[list[int]]] = list

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from tokenmill.server.conversation import ChatRequest, Conversation, Said, new_call_id
+from tokenmill.server.conversation import ChatRequest, ChoiceDelta, Conversation, new_call_id
 from tokenmill.server.replies import logprobs
 from tokenmill.server.replies.openai_stream import envelope, stream_chunks
 from tokenmill.server.service import RequestId, Service, TheService
@@ -42,7 +42,7 @@ class _Choices:
         is_echoed = body.echo and last["role"] == self.role and isinstance(last.get("content"), str)
         self._echo: list[Part] = [Content(last["content"])] if is_echoed else []
 
-    def write(self, said: Said, key: str) -> Json:
+    def write(self, said: ChoiceDelta, key: str) -> Json:
         new = said.piece.new
         return {
             "index": said.piece.index,
