@@ -23,10 +23,10 @@ def updated_page():
     paragraphs = [
         f"The {len(FEATURES)} features below make {len(pairs(FEATURES))} pairs. All but {len(EXCEPTED)} are tested:",
         _table(["Pair", "Why not"], [(name, reason) for name, _, reason in EXCEPTIONS]),
-        "Each row here is one engine under test:",
+        "The tests start one engine for each row of this table:",
         _table(headings, map(_cells, CASES)),
-        f"In each of them, these meet one another and the row's features:\n\n"
-        f"- **A request's options:** {', '.join(OPTIONS)}.\n- **What happens to it:** {', '.join(EVENTS)}.",
+        f"In every engine, the features below are combined with each other and with those of its row:\n\n"
+        f"- **A request's options:** {', '.join(OPTIONS)}.\n- **What happens to a request:** {', '.join(EVENTS)}.",
     ]
     text = PAGE.read_text()
     return text[: text.index(_BEGIN)] + _BEGIN + "\n\n".join(paragraphs) + "\n" + text[text.index(_END) :]
