@@ -9,12 +9,12 @@ from tokenmill.kernels.attention_settings import AttentionSettings
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.formats import load_dense, read_cache_scales
-from tokenmill.models.layers import Linear, Norm, load_gain, named
+from tokenmill.models.layers import Linear, Norm, load_norm_weight, name_slices
 from tokenmill.models.loader import Loader
-from tokenmill.models.sharding import cut
+from tokenmill.models.sharding import WeightSlice, slice_of
 from tokenmill.models.spec import DecoderSpec
 
-_LATENT_EPS = 1e-6  # the inner norms do not follow the config
+_LATENT_EPS = 1e-6  # of the norms inside latent attention, whatever config.json says
 
 
 class Attention:
@@ -23,31 +23,81 @@ class Attention:
     def __init__(
         self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec, window: int | None, cos_sin: Tensor | None
     ) -> None:
-        self._kernels, self._spec, self._cos_sin = kernels, spec, cos_sin
+        self._kernels = kernels
+        self._spec = spec
+        self._cos_sin = cos_sin
+        self._ranks = loader.shard.tensor
+        key_scale, value_scale = read_cache_scales(loader, name)
         self._settings = AttentionSettings(
-            spec.attention_scale or spec.head_dim**-0.5, window, spec.attention_cap, not spec.is_encoder, None,
-            *read_cache_scales(loader, name),
-        )  # fmt: skip
-        size, inputs = spec.head_dim, spec.attention_inputs or spec.hidden_size
-        heads, kv_heads = (loader.shard.share(count, size) for count in (spec.num_heads, spec.num_kv_heads))
-        self._ranks, self.slot_shape = loader.shard.tensor, (2, len(kv_heads) // size, size)
-        cuts = [cut(spec.num_heads * size, inputs, heads), *[cut(spec.num_kv_heads * size, inputs, kv_heads)] * 2]
-        qkv, order = named(name, spec.names.qkv, cuts), None
-        if spec.groups_qkv:
-            qkv = {key: replace(own, rows=_grouped_rows(spec, heads, kv_heads)) for key, own in qkv.items()}
-            order = _ungrouped_order(len(heads) + 2 * len(kv_heads), self.slot_shape[1], size).to(loader.device)
-        self.qkv = Linear.load(kernels, loader, spec, qkv, spec.qkv_bias, order)
-        output = {f"{name}.{spec.names.output}": cut(spec.hidden_size, spec.num_heads * size, columns=heads)}
-        self.output = Linear.load(kernels, loader, spec, output, spec.output_bias)
-        norms = [load_gain(loader, f"{name}.{part}_norm", spec.head_dim, spec) for part in "qk" if spec.head_norms]
-        self._head_norms = torch.stack(norms) if norms else None
+            scale=spec.attention_scale or spec.head_dim**-0.5,
+            window=window,
+            cap=spec.attention_cap,
+            is_causal=not spec.is_encoder,
+            key_scale=key_scale,
+            value_scale=value_scale,
+        )
+        num_kv_heads = len(loader.shard.share(spec.num_kv_heads))
+        self.slot_shape = (2, num_kv_heads, spec.head_dim)
+
+        self.qkv = _load_qkv(kernels, loader, name, spec)
+        columns = loader.shard.share(spec.num_heads, spec.head_dim)
+        output = slice_of(spec.hidden_size, spec.num_heads * spec.head_dim, columns=columns)
+        self.output = Linear.load(kernels, loader, spec, {f"{name}.{spec.names.output}": output}, spec.output_bias)
+        self._head_norms = None
+        if spec.head_norms:
+            query_norm = load_norm_weight(loader, f"{name}.q_norm", spec.head_dim, spec)
+            key_norm = load_norm_weight(loader, f"{name}.k_norm", spec.head_dim, spec)
+            self._head_norms = torch.stack([query_norm, key_norm])
 
     def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         qkv = self.qkv(x).view(len(x), -1, self._spec.head_dim)
         queries = self._kernels.rotate_and_cache(
             qkv, cache, self._cos_sin, batch, self._settings, self._head_norms, self._spec.norm_eps
         )
-        return self._ranks.sum(self.output(self._kernels.attend(queries, cache, batch, self._settings).flatten(1)))
+        attended = self._kernels.attend(queries, cache, batch, self._settings)  # [num_tokens, num_heads, head_dim]
+        return self._ranks.sum(self.output(attended.flatten(1)))
+
+
+def _load_qkv(kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec) -> Linear:
+    """Load the projection that gives this rank's queries, then its keys, then its values."""
+    num_inputs = spec.attention_inputs or spec.hidden_size
+    query_rows = loader.shard.share(spec.num_heads, spec.head_dim)
+    kv_rows = loader.shard.share(spec.num_kv_heads, spec.head_dim)
+    query_slice = slice_of(spec.num_heads * spec.head_dim, num_inputs, rows=query_rows)
+    kv_slice = slice_of(spec.num_kv_heads * spec.head_dim, num_inputs, rows=kv_rows)
+    slices = name_slices(name, spec.names.qkv, [query_slice, kv_slice, kv_slice])
+    output_order = None
+    if spec.groups_qkv:
+        rows = _grouped_rows(spec, query_rows, kv_rows)
+        slices = {projection: replace(weight_slice, rows=rows) for projection, weight_slice in slices.items()}
+        output_order = _ungrouped_order(query_rows, kv_rows, spec.head_dim).to(loader.device)
+    return Linear.load(kernels, loader, spec, slices, spec.qkv_bias, output_order)
+
+
+def _grouped_rows(spec: DecoderSpec, query_rows: range, kv_rows: range) -> tuple[range, ...]:
+    """Return a rank's rows of a projection that holds each KV head's queries, key and value together."""
+    query_width = spec.num_heads // spec.num_kv_heads * spec.head_dim  # of one group
+    kv_width = 2 * spec.head_dim
+    rows = []
+    for group in range(kv_rows.start // spec.head_dim, kv_rows.stop // spec.head_dim):
+        # Ranks that share a KV head each hold only some of its queries.
+        query_start = max(query_rows.start, group * query_width)
+        query_stop = min(query_rows.stop, (group + 1) * query_width)
+        offset = group * kv_width  # past the keys and values of the groups before
+        rows.append(range(offset + query_start, offset + query_stop))
+        group_stop = (group + 1) * (query_width + kv_width)
+        rows.append(range(group_stop - kv_width, group_stop))
+    return tuple(rows)
+
+
+def _ungrouped_order(query_rows: range, kv_rows: range, head_dim: int) -> Tensor:
+    """Return where all queries, then all keys, then all values are among outputs that are grouped by KV head."""
+    num_outputs = len(query_rows) + 2 * len(kv_rows)
+    groups = torch.arange(num_outputs).view(len(kv_rows) // head_dim, -1, head_dim)
+    queries = groups[:, :-2]
+    keys = groups[:, -2]
+    values = groups[:, -1]
+    return torch.cat([queries.flatten(), keys.flatten(), values.flatten()])
 
 
 class LatentAttention:
@@ -56,60 +106,77 @@ class LatentAttention:
     def __init__(self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec, cos_sin: Tensor) -> None:
         assert spec.latent
         assert spec.attention_scale
-        self._kernels, self._cos_sin, latent, num_heads = kernels, cos_sin, spec.latent, spec.num_heads
-        self.slot_shape = (1, 1, latent.rank + spec.head_dim)
-        scale, _ = read_cache_scales(loader, name)
+        latent = spec.latent
+        self._kernels = kernels
+        self._cos_sin = cos_sin
+        self._ranks = loader.shard.tensor
+        cache_scale, _ = read_cache_scales(loader, name)  # one latent is both key and value
         self._settings = AttentionSettings(
-            spec.attention_scale, latent_rank=latent.rank, key_scale=scale, value_scale=scale
+            scale=spec.attention_scale, latent_rank=latent.rank, key_scale=cache_scale, value_scale=cache_scale
         )
-        shard, query_dim, self._ranks = loader.shard, latent.plain_dim + spec.head_dim, loader.shard.tensor
-        queries = cut(num_heads * query_dim, latent.query_rank or spec.hidden_size, shard.share(num_heads, query_dim))
-        inputs, self._expand_queries = {f"{name}.q_proj": queries}, None
-        if rank := latent.query_rank:
-            inputs = {f"{name}.q_a_proj": cut(rank, spec.hidden_size)}
-            norm = Norm(kernels, loader, f"{name}.q_a_layernorm", replace(spec, norm_eps=_LATENT_EPS), rank)
-            expand = Linear.load(kernels, loader, spec, {f"{name}.q_b_proj": queries})
-            self._expand_queries = lambda x: expand(norm(x.contiguous()))
-        inputs[f"{name}.kv_a_proj_with_mqa"] = cut(self.slot_shape[2], spec.hidden_size)
-        self.compress, self._widths = (
-            Linear.load(kernels, loader, spec, inputs),
-            [own.shape[0] for own in inputs.values()],
-        )
-        self._gain = loader.load(f"{name}.kv_a_layernorm.weight", latent.rank)
-        size = sum(sizes := [latent.plain_dim, latent.value_dim])
-        expansion = load_dense(loader, f"{name}.kv_b_proj", num_heads * size, latent.rank, shard.share(num_heads, size))
-        self._to_keys, self._to_values = expansion.view(-1, size, latent.rank).split(sizes, dim=1)
-        output = cut(spec.hidden_size, num_heads * latent.value_dim, columns=shard.share(num_heads, latent.value_dim))
+        slot_width = latent.rank + spec.head_dim
+        self.slot_shape = (1, 1, slot_width)
+
+        query_dim = latent.plain_dim + spec.head_dim
+        query_rows = loader.shard.share(spec.num_heads, query_dim)
+        query_slice = slice_of(spec.num_heads * query_dim, latent.query_rank or spec.hidden_size, rows=query_rows)
+        self._expand_queries = None
+        if latent.query_rank:
+            slices = {f"{name}.q_a_proj": slice_of(latent.query_rank, spec.hidden_size)}
+            self._expand_queries = _QueryExpansion(kernels, loader, name, spec, query_slice)
+        else:
+            slices = {f"{name}.q_proj": query_slice}
+        slices[f"{name}.kv_a_proj_with_mqa"] = slice_of(slot_width, spec.hidden_size)
+        self.compress = Linear.load(kernels, loader, spec, slices)
+        self._compressed_widths = [weight_slice.num_rows for weight_slice in slices.values()]
+        self._latent_norm = loader.load(f"{name}.kv_a_layernorm.weight", latent.rank)
+        self._to_keys, self._to_values = _load_kv_expansion(loader, name, spec)
+
+        columns = loader.shard.share(spec.num_heads, latent.value_dim)
+        output = slice_of(spec.hidden_size, spec.num_heads * latent.value_dim, columns=columns)
         self.output = Linear.load(kernels, loader, spec, {f"{name}.o_proj": output})
 
     def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         num_heads, plain_dim, rank = self._to_keys.shape
-        heads, latents = self.compress(x).split(self._widths, dim=1)
-        heads = (self._expand_queries(heads) if self._expand_queries else heads).unflatten(1, (num_heads, -1))
-        queries = self._kernels.cache_latent(
-            heads[..., plain_dim:], latents, cache, self._cos_sin, batch, self._settings, self._gain, _LATENT_EPS
+        queries, latents = self.compress(x).split(self._compressed_widths, dim=1)
+        if self._expand_queries:
+            queries = self._expand_queries(queries)
+        queries = queries.unflatten(1, (num_heads, -1))  # [num_tokens, num_heads, plain_dim + head_dim]
+        plain = queries[..., :plain_dim]
+        rotary = queries[..., plain_dim:]
+
+        # The kernel fills in the rotary part of these queries, and the product the first `rank` numbers.
+        latent_queries = self._kernels.cache_latent(
+            rotary, latents, cache, self._cos_sin, batch, self._settings, self._latent_norm, _LATENT_EPS
         )
-        torch.bmm(heads[..., :plain_dim].transpose(0, 1), self._to_keys, out=queries[..., :rank].transpose(0, 1))
-        mixed = self._kernels.attend(queries, cache, batch, self._settings)
+        torch.bmm(plain.transpose(0, 1), self._to_keys, out=latent_queries[..., :rank].transpose(0, 1))
+
+        attended = self._kernels.attend(latent_queries, cache, batch, self._settings)  # [num_tokens, num_heads, rank]
         values = x.new_empty(len(x), num_heads, self._to_values.shape[1])
-        torch.bmm(mixed.transpose(0, 1), self._to_values.mT, out=values.transpose(0, 1))
+        torch.bmm(attended.transpose(0, 1), self._to_values.mT, out=values.transpose(0, 1))
         return self._ranks.sum(self.output(values.flatten(1)))
 
 
-def _grouped_rows(spec: DecoderSpec, heads: range, kv_heads: range) -> tuple[range, ...]:
-    """Return a rank's rows of a projection that holds each KV head's queries, key and value together."""
-    size, width = spec.head_dim, spec.num_heads // spec.num_kv_heads * spec.head_dim  # of a group's queries
-    rows = []
-    for group in range(kv_heads.start // size, kv_heads.stop // size):
-        begin, end, shift = max(heads.start, group * width), min(heads.stop, (group + 1) * width), group * 2 * size
-        rows += [
-            range(begin + shift, end + shift),
-            range((group + 1) * width + shift, (group + 1) * (width + 2 * size)),
-        ]
-    return tuple(rows)
+class _QueryExpansion:
+    """From compressed queries to those of this rank's heads."""
+
+    def __init__(
+        self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec, weight_slice: WeightSlice
+    ) -> None:
+        norm_spec = replace(spec, norm_eps=_LATENT_EPS)
+        self._norm = Norm(kernels, loader, f"{name}.q_a_layernorm", norm_spec, size=weight_slice.num_inputs)
+        self._expand = Linear.load(kernels, loader, spec, {f"{name}.q_b_proj": weight_slice})
+
+    def __call__(self, compressed: Tensor) -> Tensor:
+        return self._expand(self._norm(compressed.contiguous()))
 
 
-def _ungrouped_order(width: int, num_kv_heads: int, head_dim: int) -> Tensor:
-    """Return where all queries, then all keys, then all values are among outputs that are grouped by KV head."""
-    groups = torch.arange(width).view(num_kv_heads, -1, head_dim)
-    return torch.cat([groups[:, :-2].flatten(), groups[:, -2].flatten(), groups[:, -1].flatten()])
+def _load_kv_expansion(loader: Loader, name: str, spec: DecoderSpec) -> tuple[Tensor, Tensor]:
+    """Return the maps from a latent to keys, [num_heads, plain_dim, rank], and values, [num_heads, value_dim, rank]."""
+    assert spec.latent
+    latent = spec.latent
+    head_width = latent.plain_dim + latent.value_dim
+    rows = loader.shard.share(spec.num_heads, head_width)
+    weight = load_dense(loader, f"{name}.kv_b_proj", spec.num_heads * head_width, latent.rank, rows)
+    by_head = weight.view(-1, head_width, latent.rank)
+    return by_head[:, : latent.plain_dim], by_head[:, latent.plain_dim :]

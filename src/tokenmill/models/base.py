@@ -15,7 +15,7 @@ class Model(Protocol):
     num_heads: int
     kv_heads: range  # those of the whole model that this rank caches
     slot_shapes: list[SlotShape]  # one per layer
-    lora_layers: list[LoraLayer]  # where LoRA can adapt it
+    lora_layers: list[LoraLayer]
     can_generate: bool  # it has an output layer
     can_be_captured: bool  # in CUDA graphs
     is_causal: bool  # if not, a prompt runs in one piece and shares nothing
@@ -24,9 +24,9 @@ class Model(Protocol):
         ...
 
     def __call__(self, embeds: Tensor, caches: list[Tensor], batch: Batch) -> Tensor:
-        """Return the states that `head` turns into logits, for every token or, if `batch.trims`, maybe for each draw.
+        """Return the states that `head` turns into logits, one for each token. `embeds` may be overwritten.
 
-        `embeds` may be overwritten.
+        If `batch.trims`, a model may return only the states of `batch.draw_tokens`.
         """
 
     def head(self, states: Tensor, out: Tensor) -> Tensor:  # out: [num_states, vocab_size], float32

@@ -10,20 +10,22 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 
+CheckFit = Callable[[int], None]  # is told the weights' size in bytes before they load, and raises if they do not fit
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Blueprint:
     """What is known of a model before its weights are read."""
 
     max_model_len: int
     stored_dtype: str | None
     eos_token_ids: list[int]
-    # The last argument is told the weights' size in bytes before they load, and raises if they do not fit.
-    build: Callable[[Kernels, torch.device, torch.dtype, Callable[[int], None]], Model]
+    build: Callable[[Kernels, torch.device, torch.dtype, CheckFit], Model]
 
 
 def choose_length(config: EngineConfig, default: int, longest: int, has_learned_positions: bool) -> int:
-    may_exceed = config.allow_long_max_model_len and not has_learned_positions  # those simply end
+    """Return max_model_len, given the model's default and longest context."""
+    may_exceed = config.allow_long_max_model_len and not has_learned_positions  # their table has no further rows
     if config.max_model_len and config.max_model_len > longest and not may_exceed:
         raise ConfigError(
             f"max_model_len={config.max_model_len} is longer than the model's {longest} positions. Lower it. With "

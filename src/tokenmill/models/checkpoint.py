@@ -14,6 +14,7 @@ from tokenmill.core.config import LoadFormat, ModelSource
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import fetch_weights
 
+# Bytes per element, by safetensors' name, of the types that load as they are stored.
 _PACKED_SIZES = {"I32": 4, "I64": 8, "I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1}
 
 
@@ -30,22 +31,36 @@ class StoredTensor:
 
     def read(self) -> Tensor:
         content = _open(self.file)
-        return content[self.name] if isinstance(content, dict) else content.get_tensor(self.name)
+        if isinstance(content, dict):
+            return content[self.name]
+        return content.get_tensor(self.name)
 
 
 def open_checkpoint(source: ModelSource, load_format: LoadFormat) -> dict[str, StoredTensor]:
-    """Return every stored tensor by name, without reading any."""
-    return {tensor.name: tensor for file in fetch_weights(source, load_format) for tensor in list_tensors(file)}
+    """Download the weights if need be, and return every stored tensor by name, without reading any."""
+    files = fetch_weights(source, load_format)
+    return {tensor.name: tensor for file in files for tensor in _list_tensors(file)}
 
 
-def list_tensors(file: Path) -> list[StoredTensor]:
-    close_files()  # it may have changed since it was last open
+def is_wide_float(tensor: Tensor) -> bool:
+    """Whether it holds floats of 16 bits or more, which loading converts to the model's dtype."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _list_tensors(file: Path) -> list[StoredTensor]:
+    close_files()  # the file may have changed since it was last open
     content = _open(file)
+    stored = []
     if isinstance(content, dict):
-        sizes = {name: None if t.is_floating_point() and t.itemsize > 1 else t.itemsize for name, t in content.items()}
-        return [StoredTensor(file, name, tuple(content[name].shape), size) for name, size in sizes.items()]
-    slices = {name: content.get_slice(name) for name in content.offset_keys()}
-    return [StoredTensor(file, n, tuple(s.get_shape()), _PACKED_SIZES.get(s.get_dtype())) for n, s in slices.items()]
+        for name, tensor in content.items():
+            packed_size = None if is_wide_float(tensor) else tensor.itemsize
+            stored.append(StoredTensor(file=file, name=name, shape=tuple(tensor.shape), packed_size=packed_size))
+    else:
+        for name in content.offset_keys():
+            header = content.get_slice(name)
+            packed_size = _PACKED_SIZES.get(header.get_dtype())
+            stored.append(StoredTensor(file=file, name=name, shape=tuple(header.get_shape()), packed_size=packed_size))
+    return stored
 
 
 def close_files() -> None:

@@ -16,11 +16,14 @@ class Encoder(Decoder):
         super().__init__(kernels, loader, spec, rope=[])
         assert self._positions is not None
         name = f"{spec.names.prefix}.embeddings.token_type_embeddings.weight"
-        self._positions += loader.load(name, spec.num_token_types, spec.hidden_size)[0]  # a lone text is of type 0
+        token_types = loader.load(name, spec.num_token_types, spec.hidden_size)
+        self._positions += token_types[0]  # every token of a single text is of type 0
 
     def __call__(self, embeds: Tensor, caches: list[Tensor], batch: Batch) -> Tensor:
         assert self._positions is not None
-        x = self.norm(embeds, self._positions.index_select(0, batch.positions)) if self.shard.is_first else embeds
+        x = embeds
+        if self.shard.is_first:
+            x = self.norm(x, self._positions.index_select(0, batch.positions))
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.attention_norm(x, layer.attention(x, cache, batch))
             x = layer.mlp_norm(x, layer.mlp(x, batch))

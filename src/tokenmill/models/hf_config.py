@@ -13,9 +13,11 @@ HfConfig = dict[str, Any]
 
 def read_hf_config(folder: Path, overrides: dict[str, Any]) -> HfConfig:
     """Return the config with `overrides` applied, in transformers 5's spelling."""
-    config = modern(read_json(folder / "config.json"))
-    changes, rope = modern(overrides), config["rope_parameters"]
-    if "rope_scaling" in overrides or "rope_type" in changes["rope_parameters"]:  # it replaces the old scaling
+    config = modernize(read_json(folder / "config.json"))
+    changes = modernize(overrides)
+    rope = config["rope_parameters"]
+    replaces_scaling = "rope_scaling" in overrides or "rope_type" in changes["rope_parameters"]
+    if replaces_scaling:
         rope = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     rope |= changes["rope_parameters"]
     if "factor" in rope and "rope_type" not in rope:
@@ -25,6 +27,7 @@ def read_hf_config(folder: Path, overrides: dict[str, Any]) -> HfConfig:
 
 @contextlib.contextmanager
 def refusing_wrong_values() -> Iterator[None]:
+    """Blame the config for the errors that computing with its values raises."""
     try:
         yield
     except (TypeError, AttributeError, LookupError, ZeroDivisionError) as error:
@@ -32,33 +35,51 @@ def refusing_wrong_values() -> Iterator[None]:
 
 
 def read_eos_token_ids(folder: Path, config: HfConfig) -> list[int]:
+    """Return generation_config.json's end tokens or, if it names none, those of `config`."""
     path = folder / "generation_config.json"
-    eos = (read_json(path) if path.exists() else {}).get("eos_token_id")
-    eos = config.get("eos_token_id") if eos is None else eos
-    return [] if eos is None else list(eos) if isinstance(eos, list) else [eos]
+    generation_config = read_json(path) if path.exists() else {}
+    eos = generation_config.get("eos_token_id")
+    if eos is None:
+        eos = config.get("eos_token_id")
+    if eos is None:
+        return []
+    return list(eos) if isinstance(eos, list) else [eos]
 
 
-def modern(config: HfConfig) -> HfConfig:
+def modernize(config: HfConfig) -> HfConfig:
+    """Return a copy in transformers 5's spelling. The RoPE of sliding layers, if they have one, is `sliding_rope`."""
     config = dict(config)
-    if old_dtype := config.pop("torch_dtype", None):
+    old_dtype = config.pop("torch_dtype", None)
+    if old_dtype:
         config.setdefault("dtype", old_dtype)
-    scaling, parameters = config.pop("rope_scaling", None), config.get("rope_parameters") or {}
+
+    scaling = config.pop("rope_scaling", None)
+    parameters = config.get("rope_parameters") or {}
     if not isinstance(scaling, dict | None) or not isinstance(parameters, dict):
         raise ConfigError("rope_scaling and rope_parameters must be JSON objects.")
-    if any(isinstance(value, dict) for value in parameters.values()):  # by layer type
+    is_by_layer_type = any(isinstance(value, dict) for value in parameters.values())
+    if is_by_layer_type:
         config["sliding_rope"] = parameters.get("sliding_attention")
         parameters = parameters.get("full_attention") or parameters["sliding_attention"]
+
+    rope = _merge_scaling(parameters, scaling)
+    for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings"):
+        value = config.pop(key, None)
+        if value is not None:
+            rope.setdefault(key, value)
+    return config | {"rope_parameters": rope}
+
+
+def _merge_scaling(parameters: dict[str, Any], scaling: dict[str, Any] | None) -> dict[str, Any]:
+    """The old rope_scaling wins over rope_parameters: model cards tell people to add it, even to new files."""
     rope = dict(parameters)
-    # People add the old keys to new files, as model cards tell them to.
     if scaling:
         rope.pop("rope_type", None)
         rope |= scaling
-    if old_type := rope.pop("type", None):
+    old_type = rope.pop("type", None)
+    if old_type:
         rope.setdefault("rope_type", old_type)
     if "rope_type" in rope:
         kind = str(rope["rope_type"]).lower()
         rope["rope_type"] = "longrope" if kind == "su" else kind
-    for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings"):
-        if (value := config.pop(key, None)) is not None:
-            rope.setdefault(key, value)
-    return config | {"rope_parameters": rope}
+    return rope

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +12,16 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.weights import QuantizedWeight, Weight, join
-from tokenmill.models.formats import load_weight, skip_zero_bias
+from tokenmill.models.formats import load_transposed, load_weight, skip_zero_bias
 from tokenmill.models.loader import Loader
 from tokenmill.models.lora import LoraLayer
-from tokenmill.models.sharding import WeightSlice, cut, side_by_side
+from tokenmill.models.sharding import WeightSlice, slice_of, stack_slices
 from tokenmill.models.spec import DecoderSpec
+
+
+class _Projection(NamedTuple):
+    weight: Weight
+    bias: Tensor | None
 
 
 class Linear:
@@ -26,14 +32,19 @@ class Linear:
         kernels: Kernels,
         weights: list[Weight],
         biases: list[Tensor] | None = None,
-        site: LoraLayer | None = None,
-        widen: Callable[[Tensor], Tensor] | None = None,
+        lora_layer: LoraLayer | None = None,
+        gather_inputs: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self._kernels, self._site, self._widen = kernels, site, widen
-        if (joined := join(weights)) is not None:
-            weights, biases = [joined], biases and [torch.cat(biases)]
+        self._kernels = kernels
+        self._lora_layer = lora_layer
+        self._gather_inputs = gather_inputs
+        joined = join(weights)
+        if joined is not None:
+            weights = [joined]
+            if biases:
+                biases = [torch.cat(biases)]
         packed = [kernels.pack_weight(weight) if isinstance(weight, Tensor) else weight for weight in weights]
-        self._parts = list(itertools.zip_longest(packed, biases or ()))
+        self._projections = [_Projection(weight, bias) for weight, bias in itertools.zip_longest(packed, biases or ())]
 
     @classmethod
     def load(
@@ -41,40 +52,49 @@ class Linear:
         kernels: Kernels,
         loader: Loader,
         spec: DecoderSpec,
-        cuts: dict[str, WeightSlice],  # by projection. If inputs are cut, the result is this rank's term of a sum
+        slices: dict[str, WeightSlice],  # by projection
         has_bias: bool = False,
-        order: Tensor | None = None,  # of a single projection's outputs, if they are stored in another
+        output_order: Tensor | None = None,  # puts the outputs of a single projection in another order
     ) -> "Linear":
+        """Load projections that LoRA can adapt. If the slices leave inputs out, the ranks must sum their results."""
         if spec.stores_transposed and loader.quantization:
             raise ConfigError("This family cannot be quantized. Use its 16 or 32-bit checkpoint as it is.")
-        weights, biases = list[Weight](), []
-        for name, own in cuts.items():
-            weights.append((_load_transposed if spec.stores_transposed else load_weight)(loader, name, own))
+        load = load_transposed if spec.stores_transposed else load_weight
+        weights = []
+        biases = []
+        for name, weight_slice in slices.items():
+            weights.append(load(loader, name, weight_slice))
             if has_bias:
-                bias = loader.load(f"{name}.bias", own.num_outputs, part=own.of_rows)
-                biases.append(bias if own.columns.start == 0 else bias.zero_())  # the sum must hold it once
-            skip_zero_bias(loader, name, own.num_outputs)
-        if order is not None:
-            weights, biases = [weights[0][order]], [bias[order] for bias in biases]
-        loader.lora_layers.append(site := LoraLayer(kernels, cuts, order))
-        return cls(kernels, weights, biases, site, widener(loader, weights, own))
+                biases.append(_load_bias(loader, name, weight_slice))
+            skip_zero_bias(loader, name, weight_slice.num_outputs)
+        if output_order is not None:
+            weights = [weights[0][output_order]]
+            biases = [bias[output_order] for bias in biases]
+        lora_layer = LoraLayer(kernels, slices, output_order)
+        loader.lora_layers.append(lora_layer)
+        gather_inputs = input_gatherer(loader, weights, weight_slice)  # all slices have the same columns
+        return cls(kernels, weights, biases, lora_layer, gather_inputs)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        inputs = self._widen(x) if self._widen else x
-        if len(self._parts) == 1:
-            out = self._multiply(inputs, *self._parts[0], out)
+        inputs = self._gather_inputs(x) if self._gather_inputs else x
+        if len(self._projections) == 1:
+            out = self._multiply(inputs, self._projections[0], out)
         else:
-            out = torch.cat([self._multiply(inputs, *part, None) for part in self._parts], dim=1)
-        return self._site.add(x, out) if self._site else out
+            products = [self._multiply(inputs, projection, out=None) for projection in self._projections]
+            out = torch.cat(products, dim=1)
+        return self._lora_layer.add(x, out) if self._lora_layer else out
 
     @property
-    def bare_codes(self) -> QuantizedWeight | None:
-        """Its quantized weight, if it now does nothing but multiply by that."""
-        (weight, bias), *others = self._parts
-        does_more = others or bias is not None or self._widen or (self._site and self._site.assignment)
-        return None if does_more or isinstance(weight, Tensor) else weight
+    def fusable_weight(self) -> QuantizedWeight | None:
+        """Its quantized weight, if a call in this step would do nothing but multiply by that."""
+        weight, bias = self._projections[0]
+        if isinstance(weight, Tensor) or bias is not None or len(self._projections) > 1 or self._gather_inputs:
+            return None
+        is_adapted = self._lora_layer and self._lora_layer.assignment
+        return None if is_adapted else weight
 
-    def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    def _multiply(self, x: Tensor, projection: _Projection, out: Tensor | None) -> Tensor:
+        weight, bias = projection
         if isinstance(weight, Tensor):
             return self._kernels.linear(x, weight, bias, out)
         product = self._kernels.quantized_linear(x, weight, bias)
@@ -83,8 +103,9 @@ class Linear:
 
 class Norm:
     def __init__(self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec, size: int | None = None) -> None:
-        self._kernels, self._eps = kernels, spec.norm_eps
-        self.weight = load_gain(loader, name, size or spec.hidden_size, spec)
+        self._kernels = kernels
+        self._eps = spec.norm_eps
+        self.weight = load_norm_weight(loader, name, size or spec.hidden_size, spec)
         self.bias = loader.load(f"{name}.bias", spec.hidden_size) if spec.norm == "layer" else None
 
     def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
@@ -94,40 +115,54 @@ class Norm:
 
 class Mlp:
     def __init__(self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec) -> None:
-        self._kernels, self._spec, self._ranks = kernels, spec, loader.shard.tensor
-        hidden, width = spec.hidden_size, spec.intermediate_size
-        own = loader.shard.share_of_width(width, loader.quantization is not None)
-        gate_and_up = named(name, spec.names.gate_and_up, [cut(width, hidden, own)] * (1 + spec.is_gated))
+        self._kernels = kernels
+        self._spec = spec
+        self._ranks = loader.shard.tensor
+        share = loader.shard.share_of_width(spec.intermediate_size, loader.quantization is not None)
+        up = slice_of(spec.intermediate_size, spec.hidden_size, rows=share)
+        down = slice_of(spec.hidden_size, spec.intermediate_size, columns=share)
+        gate_and_up = name_slices(name, spec.names.gate_and_up, [up, up] if spec.is_gated else [up])
         self.gate_and_up = Linear.load(kernels, loader, spec, gate_and_up, spec.mlp_bias)
-        down = {f"{name}.{spec.names.down}": cut(hidden, width, columns=own)}
-        self.down = Linear.load(kernels, loader, spec, down, spec.mlp_bias)
+        self.down = Linear.load(kernels, loader, spec, {f"{name}.{spec.names.down}": down}, spec.mlp_bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._ranks.sum(self.own_term(x))
+        return self._ranks.sum(self.partial_output(x))
 
-    def own_term(self, x: Tensor) -> Tensor:
-        if self._spec.is_gated and (up := self.gate_and_up.bare_codes) and (down := self.down.bare_codes):
-            return self._kernels.quantized_mlp(x, up, down, self._spec.activation)
-        return self.down(self._kernels.activate(self.gate_and_up(x), self._spec.activation, self._spec.is_gated))
-
-
-def load_gain(loader: Loader, name: str, size: int, spec: DecoderSpec) -> Tensor:
-    gain = loader.load(f"{name}.weight", size)
-    return gain.float() + 1 if spec.norm == "rms plus one" else gain  # 16 bits would lose small offsets
+    def partial_output(self, x: Tensor) -> Tensor:
+        """Return this rank's term of the output, which is the sum over all ranks."""
+        spec = self._spec
+        if spec.is_gated and (up := self.gate_and_up.fusable_weight) and (down := self.down.fusable_weight):
+            return self._kernels.quantized_mlp(x, up, down, spec.activation)
+        inner = self._kernels.activate(self.gate_and_up(x), spec.activation, spec.is_gated)
+        return self.down(inner)
 
 
-def named(layer: str, names: tuple[str, ...], cuts: list[WeightSlice]) -> dict[str, WeightSlice]:
-    """Pair projections with their cuts. A single name stores them all."""
-    return {f"{layer}.{n}": own for n, own in zip(names, cuts if names[1:] else [side_by_side(cuts)], strict=True)}
+def load_norm_weight(loader: Loader, name: str, size: int, spec: DecoderSpec) -> Tensor:
+    weight = loader.load(f"{name}.weight", size)
+    if spec.norm == "rms plus one":
+        return weight.float() + 1  # in 16 bits, the sum would lose small weights
+    return weight
 
 
-def widener(loader: Loader, weights: list[Weight], own: WeightSlice) -> Callable[[Tensor], Tensor] | None:
-    """With act-order, a rank's columns multiply inputs of all ranks. Return the function that fetches those."""
-    is_shuffled = any(not isinstance(weight, Tensor) and weight.input_order is not None for weight in weights)
-    if not is_shuffled or own == own.with_all_columns:
+def name_slices(module: str, names: tuple[str, ...], slices: list[WeightSlice]) -> dict[str, WeightSlice]:
+    """Return the slices by their projections' full names. A single name means that one tensor stores them all."""
+    if len(names) == 1:
+        slices = [stack_slices(slices)]
+    return {f"{module}.{name}": weight_slice for name, weight_slice in zip(names, slices, strict=True)}
+
+
+def input_gatherer(
+    loader: Loader, weights: list[Weight], weight_slice: WeightSlice
+) -> Callable[[Tensor], Tensor] | None:
+    """With act-order, a rank's columns multiply inputs of all ranks. Return the function that gathers those."""
+    is_shuffled = any(isinstance(weight, QuantizedWeight) and weight.input_order is not None for weight in weights)
+    if not is_shuffled or weight_slice == weight_slice.with_all_columns:
         return None
-    return functools.partial(loader.shard.tensor.widen, columns=own.columns, width=own.num_inputs)
+    return functools.partial(loader.shard.tensor.widen, columns=weight_slice.columns, width=weight_slice.num_inputs)
 
 
-def _load_transposed(loader: Loader, name: str, own: WeightSlice) -> Weight:
-    return loader.load(f"{name}.weight", own.num_inputs, own.num_outputs, part=lambda stored: own.of(stored.T))
+def _load_bias(loader: Loader, name: str, weight_slice: WeightSlice) -> Tensor:
+    bias = loader.load(f"{name}.bias", weight_slice.num_outputs, part=weight_slice.take_rows)
+    if weight_slice.columns.start > 0:  # the sum over the ranks must hold the bias only once
+        bias.zero_()
+    return bias

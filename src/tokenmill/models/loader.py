@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.models.checkpoint import StoredTensor, close_files
+from tokenmill.models.checkpoint import StoredTensor, close_files, is_wide_float
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.quantization import Quantization
 from tokenmill.models.sharding import Shard
@@ -22,6 +22,7 @@ _HARMLESS = re.compile(
 )
 
 _PIECE_BYTES = 32 << 20
+_MIN_PINNED_BYTES = 512 << 10  # a smaller tensor is copied directly
 
 Part = Callable[[Tensor], Tensor]  # picks from a tensor while it is only mapped, so that the rest is never read
 
@@ -31,14 +32,32 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 def _copy_to(device: torch.device, mapped: Tensor) -> Tensor:
-    """On the way to a GPU, all cores fill pinned memory with one piece while the last one travels."""
-    if device.type == "cpu" or mapped.nbytes < _PIECE_BYTES // 64:
+    """Copy to a GPU in pieces, so that all cores fill pinned memory with one while the one before it travels."""
+    if device.type == "cpu" or mapped.nbytes < _MIN_PINNED_BYTES:
         return mapped.to(device, memory_format=torch.contiguous_format, copy=True)
     out = torch.empty(mapped.shape, dtype=mapped.dtype, device=device)
-    num_rows = max(_PIECE_BYTES * len(mapped) // mapped.nbytes, 1)
-    for target, source in zip(out.split(num_rows), mapped.split(num_rows), strict=True):
-        target.copy_(torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source), non_blocking=True)
+    rows_per_piece = max(_PIECE_BYTES * len(mapped) // mapped.nbytes, 1)
+    for target, source in zip(out.split(rows_per_piece), mapped.split(rows_per_piece), strict=True):
+        pinned = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+        pinned.copy_(source)
+        target.copy_(pinned, non_blocking=True)
     return out
+
+
+def _check_tensor(name: str, tensor: Tensor, dtype: torch.dtype | None, shape: tuple[int | None, ...]) -> None:
+    has_dtype = tensor.dtype == dtype if dtype else is_wide_float(tensor)
+    if not has_dtype or (shape and not _has_shape(tensor, shape)):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ConfigError(
+            f"The tensor {name} is {tensor.dtype} {list(tensor.shape)}, "
+            f"but config.json calls for {dtype or 'floats'} of shape [{wanted}]."
+        )
+
+
+def _has_shape(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:
+    if tensor.ndim != len(shape):
+        return False
+    return all(wanted in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True))
 
 
 class Loader:
@@ -55,69 +74,86 @@ class Loader:
         scales_cache: bool = False,  # the KV cache is FP8
         shard: Shard | None = None,
     ) -> None:
-        self.device, self.dtype, self.quantization, self.is_dummy = device, dtype, quantization, stored is None
-        self.scales_cache, self.shard = scales_cache, shard or Shard()
+        self.device = device
+        self.dtype = dtype
+        self.quantization = quantization
+        self.scales_cache = scales_cache
+        self.shard = shard or Shard()
         self.lora_layers: list[LoraLayer] = []  # the layers list here what LoRA can adapt
-        self.lacks_prefix = f"{names.embeddings}.weight" in (stored or ())
-        self._unread = None
-        if stored is not None:
-            renamed = {self._usual_name(name, names): tensor for name, tensor in stored.items()}
-            self._unread = {name: tensor for name, tensor in renamed.items() if not name.startswith(names.unused)}
-        total = sum(tensor.num_elements for tensor in (self._unread or {}).values())
+        self.is_dummy = stored is None
+        stored = stored or {}
+        self.lacks_prefix = f"{names.embeddings}.weight" in stored
+        renamed = {self._usual_name(name, names): tensor for name, tensor in stored.items()}
+        self._unread = {name: tensor for name, tensor in renamed.items() if not name.startswith(names.unused)}
         self._progress: tqdm[Any] = tqdm(
-            desc="Loading weights", total=total, unit="", unit_scale=True, delay=1, leave=False,
+            desc="Loading weights",
+            total=sum(tensor.num_elements for tensor in self._unread.values()),
+            unit="",
+            unit_scale=True,
+            delay=1,
+            leave=False,
             disable=not (show_progress and stored),
-        )  # fmt: skip
+        )
 
     def _usual_name(self, name: str, names: Names) -> str:
         name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-        return f"{names.prefix}.{name}" if self.lacks_prefix and not name.startswith(names.head) else name
+        if self.lacks_prefix and not name.startswith(names.head):
+            return f"{names.prefix}.{name}"
+        return name
 
     def bytes_needed(self) -> int:
         """Return about how much the unread weights will take on this rank."""
-        rounds = self.quantization is not None and self.quantization.method == "fp8 on load"
-        float_size = 1 if rounds else self.dtype.itemsize
-        total = sum(each.num_elements * (each.packed_size or float_size) for each in (self._unread or {}).values())
+        rounds_to_fp8 = self.quantization is not None and self.quantization.method == "fp8 on load"
+        float_size = 1 if rounds_to_fp8 else self.dtype.itemsize
+        total = sum(tensor.num_elements * (tensor.packed_size or float_size) for tensor in self._unread.values())
         return total // self.shard.tensor.size // self.shard.stages.size
 
     def has(self, name: str) -> bool:
         """Whether the checkpoint stores this tensor, and it is still unread."""
-        return self._unread is not None and name in self._unread
+        return name in self._unread
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._unread[name].shape if self._unread and name in self._unread else ()
+        return self._unread[name].shape if self.has(name) else ()
 
     def skip(self, *names: str) -> None:
         """Let these tensors be stored without being used."""
-        for name in filter(self.has, names):
-            self._progress.update((self._unread or {}).pop(name).num_elements)
+        for name in names:
+            skipped = self._unread.pop(name, None)
+            if skipped is not None:
+                self._progress.update(skipped.num_elements)
 
     def skip_modules(self, modules: Iterable[str]) -> None:
         """Leave everything in these modules to other ranks."""
-        if prefixes := tuple(f"{module}." for module in modules):
-            self.skip(*(name for name in self._unread or () if name.startswith(prefixes)))
+        prefixes = tuple(f"{module}." for module in modules)
+        if prefixes:
+            names = [name for name in self._unread if name.startswith(prefixes)]
+            self.skip(*names)
 
     def load(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = _whole) -> Tensor:
         """Return a float tensor, by default in the model's dtype."""
+        dtype = dtype or self.dtype
         if self.is_dummy:
-            made_up = torch.ones(shape, device=self.device, dtype=dtype or self.dtype)
-            seeded = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-            return part(made_up.normal_(0, shape[1] ** -0.5, generator=seeded) if shape[1:] else made_up).contiguous()
-        return self.read(name, None, *shape, part=part).to(dtype or self.dtype)
+            return part(self._make_up(name, shape, dtype)).contiguous()
+        return self.read(name, None, *shape, part=part).to(dtype)
+
+    def _make_up(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A vector is all ones. A matrix is random, seeded by its name so that all ranks make up the same."""
+        tensor = torch.ones(shape, device=self.device, dtype=dtype)
+        if len(shape) > 1:
+            generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+            tensor.normal_(0, shape[1] ** -0.5, generator=generator)
+        return tensor
 
     def read(self, name: str, dtype: torch.dtype | None, *shape: int | None, part: Part = _whole) -> Tensor:
-        """Return a copy of a tensor as it is stored. None stands for any size, or for any float of 16 bits or more."""
-        if self._unread is None or name not in self._unread:
+        """Return a copy of a tensor as it is stored, which must be of this dtype and shape.
+
+        A dtype of None allows any float of 16 bits or more, a size of None any size, and no shape any shape.
+        """
+        stored = self._unread.pop(name, None)
+        if stored is None:
             raise ConfigError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
-        tensor = self._unread.pop(name).read()
-        has_dtype = tensor.dtype == dtype if dtype else tensor.is_floating_point() and tensor.itemsize > 1
-        has_shape = tensor.ndim == len(shape) and all(a in (b, None) for a, b in zip(shape, tensor.shape, strict=True))
-        if not has_dtype or (shape and not has_shape):
-            wanted = ", ".join("any" if size is None else str(size) for size in shape)
-            raise ConfigError(
-                f"The tensor {name} is {tensor.dtype} {list(tensor.shape)}, "
-                f"but config.json calls for {dtype or 'floats'} of shape [{wanted}]."
-            )
+        tensor = stored.read()
+        _check_tensor(name, tensor, dtype, shape)
         self._progress.update(tensor.numel())
         return _copy_to(self.device, part(tensor))
 
@@ -125,7 +161,7 @@ class Loader:
         """Refuse a checkpoint with tensors that no layer asked for: it is not the model that was built."""
         self._progress.close()
         close_files()
-        if extra := [name for name in self._unread or () if not _HARMLESS.search(name)]:
+        if extra := [name for name in self._unread if not _HARMLESS.search(name)]:
             raise ConfigError(
                 f"The checkpoint holds {len(extra)} tensors that its config.json has no place for, such as {extra[0]}."
             )

@@ -11,11 +11,21 @@ from tokenmill.models.sharding import WeightSlice
 class LoraLayer:
     """Projections of one input, with a slot for each adapter on the device. It is idle while `assignment` is None."""
 
-    def __init__(self, kernels: Kernels, cuts: dict[str, WeightSlice], order: Tensor | None = None) -> None:
-        self.slices, self._kernels, self._order = cuts, kernels, order  # as in Linear.load
-        self._widths, self.num_inputs = [own.shape[0] for own in cuts.values()], next(iter(cuts.values())).shape[1]
-        self._downs = self._ups = torch.empty(0)
+    def __init__(
+        self,
+        kernels: Kernels,
+        slices: dict[str, WeightSlice],  # by projection
+        output_order: Tensor | None = None,  # as in Linear.load
+    ) -> None:
+        self._kernels = kernels
+        self._output_order = output_order
+        self.slices = slices
         self.assignment: Assignment | None = None
+        first_slice = next(iter(slices.values()))
+        self.num_inputs = len(first_slice.columns)
+        self._widths = [weight_slice.num_rows for weight_slice in slices.values()]
+        self._downs = torch.empty(0)  # [num_slots, num_projections * rank, num_inputs]
+        self._ups = torch.empty(0)  # [num_slots, sum(widths), rank]
 
     def allocate(self, num_slots: int, rank: int, like: Tensor) -> None:
         self._downs = like.new_zeros(num_slots, len(self._widths) * rank, self.num_inputs)
@@ -23,11 +33,20 @@ class LoraLayer:
 
     def fill(self, slot: int, weights: dict[str, tuple[Tensor, Tensor]]) -> None:
         """Put an adapter in a slot. Smaller ranks, and projections that it leaves alone, are padded with zeros."""
-        downs, ups = self._downs[slot].zero_().chunk(len(self._widths)), self._ups[slot].zero_().split(self._widths)
-        for (name, own), own_down, own_up in zip(self.slices.items(), downs, ups, strict=True):
-            if name in weights:
-                down, up = weights[name][0][:, own.columns.start : own.columns.stop], own.of_rows(weights[name][1])
-                own_down[: len(down)], own_up[:, : len(down)] = down, up if self._order is None else up[self._order]
+        self._downs[slot].zero_()
+        self._ups[slot].zero_()
+        slot_downs = self._downs[slot].chunk(len(self._widths))
+        slot_ups = self._ups[slot].split(self._widths)
+        for (name, weight_slice), slot_down, slot_up in zip(self.slices.items(), slot_downs, slot_ups, strict=True):
+            if name not in weights:
+                continue
+            down, up = weights[name]
+            up = weight_slice.take_rows(up)
+            if self._output_order is not None:
+                up = up[self._output_order]
+            rank = len(down)
+            slot_down[:rank] = down[:, weight_slice.columns.start : weight_slice.columns.stop]
+            slot_up[:, :rank] = up
 
     def add(self, x: Tensor, out: Tensor) -> Tensor:
         if self.assignment:
@@ -36,7 +55,9 @@ class LoraLayer:
         return out
 
     def add_to_embeddings(self, token_ids: Tensor, out: Tensor) -> Tensor:
+        """Like `add` for one-hot inputs, whose product with the down matrix is a lookup."""
         if self.assignment:
-            terms = self._downs[self.assignment.experts[:, 0], :, token_ids].float().contiguous()[None]
-            self._kernels.lora_up(terms, self._ups, self._widths, out, self.assignment)
+            slots = self.assignment.experts[:, 0]
+            terms = self._downs[slots, :, token_ids].float().contiguous()  # [num_tokens, rank]
+            self._kernels.lora_up(terms[None], self._ups, self._widths, out, self.assignment)
         return out

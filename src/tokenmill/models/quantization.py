@@ -11,8 +11,10 @@ from tokenmill.models.hf_config import HfConfig
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # where older tools put the settings
 _SUPPORTED = "GPTQ (4 or 8 bits), AWQ (4 bits, gemm), FP8, and compressed-tensors W4A16, W8A16 and FP8"
 
+_Settings = dict[str, Any]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Quantization:
     """Only what the tensors cannot say. Bits, groups and skipped layers are read from each layer's own tensors."""
 
@@ -20,64 +22,122 @@ class Quantization:
     zero_offset: int = 0  # GPTQ's first version stores each zero less one
     block_shape: tuple[int, int] | None = None  # of FP8 scales
     rounds_inputs: bool = False
-    integer_bits: int | None = None  # these two only serve to make up weights
-    group_size: int = -1
+    # These two only shape dummy weights.
+    integer_bits: int | None = None
+    group_size: int = -1  # one group of all inputs
 
 
-def read_quantization(folder: Path, config: HfConfig, asked: str | None) -> Quantization | None:
-    settings = config.get("quantization_config") or config.get("compression_config")
-    for name, method in SIDE_FILES.items():
-        if not settings and (folder / name).exists():
-            settings = {"quant_method": method} | read_json(folder / name)
+def read_quantization(folder: Path, config: HfConfig, requested: str | None) -> Quantization | None:
+    """Return the checkpoint's format. `requested` is the quantization argument, which must agree with it."""
+    settings = _find_settings(folder, config)
     if not settings:
-        if asked not in (None, "fp8"):
-            raise ConfigError(f"quantization={asked!r} needs a checkpoint in that format. Only fp8 is done on load.")
-        return Quantization("fp8 on load", rounds_inputs=True) if asked else None
+        if requested is None:
+            return None
+        if requested != "fp8":
+            raise ConfigError(
+                f"quantization={requested!r} needs a checkpoint in that format. Only fp8 is done on load."
+            )
+        return Quantization(method="fp8 on load", rounds_inputs=True)
 
-    found = _read(str(settings.get("quant_method")).lower().replace("_", "-"), settings)
-    names = {found.method, "moe_wna16" if found.method != "fp8" else "fbgemm_fp8"}
-    if asked and asked not in names and not (asked == "fp8" and found.rounds_inputs):
-        raise ConfigError(f"quantization={asked!r} was asked for, but the checkpoint is {found.method}. Leave it out.")
+    found = _parse(settings)
+    if requested and not _is_name_for(requested, found):
+        raise ConfigError(
+            f"quantization={requested!r} was asked for, but the checkpoint is {found.method}. Leave it out."
+        )
     return found
 
 
-def _read(method: str, settings: dict[str, Any]) -> Quantization:
-    bits = settings.get("bits", settings.get("w_bit"))
-    group_size = settings.get("group_size", settings.get("q_group_size")) or -1
-    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
-    version = str(settings.get("version", "gemm")).lower()
-    if method == "gptq" and bits in (4, 8) and layout in ("gptq", "gptq_v2") and not settings.get("is_marlin_format"):
-        return Quantization("gptq", zero_offset=int(layout == "gptq"), integer_bits=bits, group_size=group_size)
-    if method == "awq" and bits == 4 and version == "gemm":
-        return Quantization("awq", integer_bits=bits, group_size=group_size)
+def _find_settings(folder: Path, config: HfConfig) -> _Settings | None:
+    if settings := config.get("quantization_config") or config.get("compression_config"):
+        return settings
+    for name, method in SIDE_FILES.items():
+        if (folder / name).exists():
+            return {"quant_method": method} | read_json(folder / name)
+    return None
+
+
+def _is_name_for(name: str, quantization: Quantization) -> bool:
+    if name == "fp8" and quantization.rounds_inputs:  # compressed-tensors can hold FP8 too
+        return True
+    alias = "fbgemm_fp8" if quantization.method == "fp8" else "moe_wna16"
+    return name in (quantization.method, alias)
+
+
+def _parse(settings: _Settings) -> Quantization:
+    method = str(settings.get("quant_method")).lower().replace("_", "-")
+    if method == "gptq":
+        return _parse_gptq(settings)
+    if method == "awq":
+        return _parse_awq(settings)
     if method in ("fp8", "fbgemm-fp8"):
-        return Quantization("fp8", block_shape=_pair(settings.get("weight_block_size")), rounds_inputs=True)
+        block_shape = _block_shape(settings.get("weight_block_size"))
+        return Quantization(method="fp8", block_shape=block_shape, rounds_inputs=True)
     if method == "compressed-tensors":
-        return _read_compressed_tensors(settings)
-    detail = {"gptq": f" ({bits} bits, {layout})", "awq": f" ({bits} bits, {version})"}.get(method, "")
-    raise _refuse(f"{method}{detail}")
+        return _parse_compressed_tensors(settings)
+    raise _unsupported(method)
 
 
-def _read_compressed_tensors(settings: dict[str, Any]) -> Quantization:
-    if settings.get("transform_config") or (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise _refuse("compressed-tensors with transforms or sparsity")
-    block_shape, rounding, bits, group_size = None, [], None, -1
-    for group in (settings.get("config_groups") or {}).values():
-        weights, inputs = group.get("weights") or {}, group.get("input_activations")
-        kind = weights.get("type"), weights.get("num_bits")
-        if kind != ("float", 8) and (kind not in (("int", 4), ("int", 8)) or inputs):
-            raise _refuse(f"compressed-tensors {kind[0]} W{kind[1]}A{inputs.get('num_bits') if inputs else 16}")
-        if kind == ("float", 8):
-            block_shape = block_shape or _pair(weights.get("block_structure"))
-            rounding.append(bool(inputs))
+def _parse_gptq(settings: _Settings) -> Quantization:
+    bits = _bits(settings)
+    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    if bits not in (4, 8) or layout not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
+        raise _unsupported(f"gptq ({bits} bits, {layout})")
+    zero_offset = 1 if layout == "gptq" else 0
+    return Quantization(method="gptq", zero_offset=zero_offset, integer_bits=bits, group_size=_group_size(settings))
+
+
+def _parse_awq(settings: _Settings) -> Quantization:
+    bits = _bits(settings)
+    version = str(settings.get("version", "gemm")).lower()
+    if bits != 4 or version != "gemm":
+        raise _unsupported(f"awq ({bits} bits, {version})")
+    return Quantization(method="awq", integer_bits=bits, group_size=_group_size(settings))
+
+
+def _parse_compressed_tensors(settings: _Settings) -> Quantization:
+    sparsity = settings.get("sparsity_config") or {}
+    if settings.get("transform_config") or sparsity.get("format", "dense") != "dense":
+        raise _unsupported("compressed-tensors with transforms or sparsity")
+
+    block_shape = None
+    integer_bits = None
+    group_size = -1
+    rounds_inputs = []  # of each FP8 scheme
+    schemes = settings.get("config_groups") or {}
+    for scheme in schemes.values():
+        weights = scheme.get("weights") or {}
+        inputs = scheme.get("input_activations")
+        kind = weights.get("type")
+        bits = weights.get("num_bits")
+        if kind == "float" and bits == 8:
+            block_shape = block_shape or _block_shape(weights.get("block_structure"))
+            rounds_inputs.append(bool(inputs))
+        elif kind == "int" and bits in (4, 8) and not inputs:
+            integer_bits = bits
+            group_size = _group_size(weights)
         else:
-            bits, group_size = kind[1], weights.get("group_size") or -1
-    return Quantization("compressed-tensors", 0, block_shape, bool(rounding) and all(rounding), bits, group_size)
+            input_bits = inputs.get("num_bits") if inputs else 16
+            raise _unsupported(f"compressed-tensors {kind} W{bits}A{input_bits}")
+    return Quantization(
+        method="compressed-tensors",
+        block_shape=block_shape,
+        rounds_inputs=bool(rounds_inputs) and all(rounds_inputs),
+        integer_bits=integer_bits,
+        group_size=group_size,
+    )
 
 
-def _pair(value: Any) -> tuple[int, int] | None:
+def _bits(settings: _Settings) -> int | None:
+    return settings.get("bits", settings.get("w_bit"))
+
+
+def _group_size(settings: _Settings) -> int:
+    return settings.get("group_size", settings.get("q_group_size")) or -1
+
+
+def _block_shape(value: Any) -> tuple[int, int] | None:
     return (int(value[0]), int(value[1])) if value else None
 
 
-def _refuse(name: str) -> ConfigError:
+def _unsupported(name: str) -> ConfigError:
     return ConfigError(f"This checkpoint is quantized with {name}, which is not supported. These are: {_SUPPORTED}.")

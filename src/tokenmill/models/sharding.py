@@ -12,6 +12,11 @@ from tokenmill.kernels.collectives import Group
 from tokenmill.kernels.weights import MIN_GROUP_SIZE
 from tokenmill.models.spec import DecoderSpec
 
+# An MLP is split at multiples of one of these widths, the first that suits.
+_QUANTIZED_UNITS = (128, MIN_GROUP_SIZE)
+_DENSE_UNITS = (*_QUANTIZED_UNITS, 8, 1)
+_MIN_UNITS_IF_UNEVEN = 8  # for each rank, so that one unit more is a small imbalance
+
 
 @dataclass(frozen=True)
 class WeightSlice:
@@ -23,46 +28,63 @@ class WeightSlice:
     columns: range
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return sum(map(len, self.rows)), len(self.columns)
+    def num_rows(self) -> int:
+        return sum(len(rows) for rows in self.rows)
 
     @property
     def with_all_columns(self) -> "WeightSlice":
         return replace(self, columns=range(self.num_inputs))
 
-    def of_rows(self, tensor: Tensor, packed: int = 1) -> Tensor:
+    def take(self, matrix: Tensor, packed_rows: int = 1, packed_columns: int = 1) -> Tensor:
+        """Return this slice of a matrix whose elements may each pack several rows or columns."""
+        start = self.columns.start // packed_columns
+        stop = self.columns.stop // packed_columns
+        return self.take_rows(matrix[:, start:stop], packed_rows)
+
+    def take_rows(self, tensor: Tensor, packed: int = 1) -> Tensor:
         parts = [tensor[rows.start // packed : rows.stop // packed] for rows in self.rows]
-        return torch.cat(parts) if parts[1:] else parts[0]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def of(self, matrix: Tensor, packed_rows: int = 1, packed_columns: int = 1) -> Tensor:
-        """Cut a matrix whose elements may each pack several rows or columns."""
-        columns = slice(self.columns.start // packed_columns, self.columns.stop // packed_columns)
-        return self.of_rows(matrix[:, columns], packed_rows)
+    def take_groups(self, matrix: Tensor) -> Tensor:
+        """Return this slice of a matrix with a column for each group of inputs, such as its scales.
 
-    def of_groups(self, matrix: Tensor) -> Tensor:
-        """Cut a matrix with a column for each group of inputs. If the cut splits a group, all become smaller."""
-        size, start, stop = self.num_inputs // matrix.shape[1], self.columns.start, self.columns.stop
-        step = stop - start if start // size == (stop - 1) // size else math.gcd(size, start, stop)
-        return self.of_rows(matrix)[:, [column // size for column in range(start, stop, step)]].contiguous()
-
-
-def cut(num_outputs: int, num_inputs: int, rows: range | None = None, columns: range | None = None) -> WeightSlice:
-    return WeightSlice(num_outputs, num_inputs, (rows or range(num_outputs),), columns or range(num_inputs))
+        If the slice starts or ends inside a group, every group is split into smaller ones that repeat its value.
+        """
+        group_size = self.num_inputs // matrix.shape[1]
+        start = self.columns.start
+        stop = self.columns.stop
+        is_within_one_group = start // group_size == (stop - 1) // group_size
+        new_group_size = stop - start if is_within_one_group else math.gcd(group_size, start, stop)
+        groups = [column // group_size for column in range(start, stop, new_group_size)]
+        return self.take_rows(matrix)[:, groups].contiguous()
 
 
-def side_by_side(cuts: list[WeightSlice]) -> WeightSlice:
-    """Return the cut of one tensor that stores these matrices under each other."""
-    rows, offset = list[range](), 0
-    for each in cuts:
-        rows += [range(offset + own.start, offset + own.stop) for own in each.rows]
-        offset += each.num_outputs
-    return replace(cuts[0], num_outputs=offset, rows=tuple(rows))
+def slice_of(num_outputs: int, num_inputs: int, rows: range | None = None, columns: range | None = None) -> WeightSlice:
+    """Return a slice of a [num_outputs, num_inputs] matrix. By default, it is the whole."""
+    return WeightSlice(
+        num_outputs=num_outputs,
+        num_inputs=num_inputs,
+        rows=(rows or range(num_outputs),),
+        columns=columns or range(num_inputs),
+    )
+
+
+def stack_slices(slices: list[WeightSlice]) -> WeightSlice:
+    """Return the slice of one tensor that stores these matrices under each other."""
+    all_rows: list[range] = []
+    offset = 0
+    for weight_slice in slices:
+        all_rows += [range(offset + rows.start, offset + rows.stop) for rows in weight_slice.rows]
+        offset += weight_slice.num_outputs
+    return replace(slices[0], num_outputs=offset, rows=tuple(all_rows))
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's place among all ranks."""
+
     tensor: Group = field(default_factory=Group)  # the ranks that split each layer
-    stages: Group = field(default_factory=Group)  # and those that hold the same part of the other layers
+    stages: Group = field(default_factory=Group)  # the ranks that hold the same part of the other layers
     splits_experts: bool = False
 
     @property
@@ -74,48 +96,69 @@ class Shard:
         return self.stages.rank == self.stages.size - 1
 
     def least(self, numbers: list[int], device: torch.device) -> list[int]:
-        """Return the smallest that any rank has of each number. Their devices may differ."""
+        """Return the minimum of each number over all ranks, whose devices may differ."""
         for group in (self.tensor, self.stages):
-            numbers = list(map(min, zip(*group.exchange(numbers, device), strict=True)))
+            by_rank = group.exchange(numbers, device)
+            numbers = [min(values) for values in zip(*by_rank, strict=True)]
         return numbers
 
     def layers(self, count: int) -> range:
-        """The last stage has the output layer too, so it gets none of the spare layers."""
-        return range(*(-(-count * stage // self.stages.size) for stage in (self.stages.rank, self.stages.rank + 1)))
+        """Return this stage's layers. Rounding up gives the last stage, which also has the head, the fewest."""
+        start = math.ceil(count * self.stages.rank / self.stages.size)
+        stop = math.ceil(count * (self.stages.rank + 1) / self.stages.size)
+        return range(start, stop)
 
     def share(self, count: int, size: int = 1) -> range:
-        """Return this rank's numbers, of `count` units of `size` each. Ranks that outnumber them hold copies."""
-        first = count * self.tensor.rank // self.tensor.size
-        return range(first * size, max(count * (self.tensor.rank + 1) // self.tensor.size, first + 1) * size)
+        """Return this rank's indices into `count` units of `size` each. Ranks that outnumber the units hold copies."""
+        start = count * self.tensor.rank // self.tensor.size
+        stop = max(count * (self.tensor.rank + 1) // self.tensor.size, start + 1)
+        return range(start * size, stop * size)
 
     def share_of_width(self, width: int, is_quantized: bool) -> range:
         """Split an MLP, unevenly if that keeps quantized groups whole."""
-        units = [unit for unit in (128, MIN_GROUP_SIZE, *(() if is_quantized else (8, 1))) if width % unit == 0] or [
-            width
-        ]
-        ranks = self.tensor.size
-        unit = next((unit for unit in units if width // unit % ranks == 0 or width // unit >= 8 * ranks), units[-1])
-        return self.share(width // unit, unit)
+        candidates = _QUANTIZED_UNITS if is_quantized else _DENSE_UNITS
+        units = [unit for unit in candidates if width % unit == 0]
+        for unit in units:
+            count = width // unit
+            if count % self.tensor.size == 0 or count >= _MIN_UNITS_IF_UNEVEN * self.tensor.size:
+                return self.share(count, unit)
+        smallest = min(units, default=width)
+        return self.share(width // smallest, smallest)
 
 
 def check_split(spec: DecoderSpec, is_quantized: bool, parallelism: Parallelism) -> None:
+    """Refuse parallel sizes that cannot split this model."""
     if parallelism.pipeline > spec.num_layers:
         raise ConfigError(f"pipeline_parallel_size must be at most the model's {spec.num_layers} layers.")
-    unit, experts = MIN_GROUP_SIZE if is_quantized else 1, spec.experts
-    has_dense = not experts or not experts.layers.issuperset(range(spec.num_layers))
-    parts = [spec.intermediate_size // unit] * has_dense
-    if experts:
-        parts += [experts.routing.num_experts if parallelism.splits_experts else experts.width // unit]
-        parts += [experts.shared_width // unit] * bool(experts.shared_width)
+    unit = MIN_GROUP_SIZE if is_quantized else 1
+    max_size = _max_mlp_ranks(spec, unit, parallelism.splits_experts)
+    value_dim = spec.latent.value_dim if spec.latent else spec.head_dim
 
-    def works(size: int) -> bool:
-        has_heads = spec.num_heads % size == 0 and not (spec.num_kv_heads % size and size % spec.num_kv_heads)
-        output_width = spec.num_heads // size * (spec.latent.value_dim if spec.latent else spec.head_dim)
-        return size == 1 or (has_heads and output_width % unit == 0 and size <= min(parts))
+    def can_split(size: int) -> bool:
+        if size == 1:
+            return True
+        splits_heads = spec.num_heads % size == 0
+        splits_or_copies_kv_heads = spec.num_kv_heads % size == 0 or size % spec.num_kv_heads == 0
+        keeps_groups_whole = spec.num_heads // size * value_dim % unit == 0  # in the output projection
+        return splits_heads and splits_or_copies_kv_heads and keeps_groups_whole and size <= max_size
 
-    if not works(parallelism.tensor):
-        sizes = ", ".join(str(size) for size in range(1, spec.num_heads + 1) if works(size))
+    if not can_split(parallelism.tensor):
+        sizes = ", ".join(str(size) for size in range(1, spec.num_heads + 1) if can_split(size))
         raise ConfigError(
             f"tensor_parallel_size={parallelism.tensor} cannot split this model, with its {spec.num_heads} heads and "
             f"{spec.num_kv_heads} KV heads. These sizes can: {sizes}. pipeline_parallel_size takes any other factor."
         )
+
+
+def _max_mlp_ranks(spec: DecoderSpec, unit: int, splits_experts: bool) -> int:
+    """Return how many ranks can each get at least `unit` of every MLP's width, or a whole expert."""
+    experts = spec.experts
+    if experts is None:
+        return spec.intermediate_size // unit
+    limits = [experts.routing.num_experts if splits_experts else experts.width // unit]
+    if experts.shared_width:
+        limits.append(experts.shared_width // unit)
+    has_dense_layers = not experts.layers.issuperset(range(spec.num_layers))
+    if has_dense_layers:
+        limits.append(spec.intermediate_size // unit)
+    return min(limits)

@@ -30,17 +30,22 @@ class Names:
     gate_and_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
     update_norms: tuple[str, str] | None = None  # after attention and after the MLP, before the residual sum
-    unused: tuple[str, ...] = ()  # how the names of tensors start that may be stored, but play no part
+    unused: tuple[str, ...] = ()  # prefixes of tensors that a checkpoint may store, but that play no part
+
+    def layer(self, index: int) -> str:
+        return f"{self.prefix}.{self.layers}.{index}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
+    """A mixture of experts. The strings are what a checkpoint calls its parts."""
+
     routing: Routing
     layers: frozenset[int]  # the others have a plain MLP
     width: int
     block: str = "mlp"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    has_choice_bias: bool = False
+    has_choice_bias: bool = False  # added to the router's scores when it picks experts, but not when it weighs them
     shared: str = "shared_experts"  # an MLP that every token passes through
     shared_width: int = 0
     shared_gate: str | None = None
@@ -52,7 +57,7 @@ class LatentSpec:
 
     rank: int
     query_rank: int | None
-    plain_dim: int  # the rest of a query or key
+    plain_dim: int  # the part of a query or key that RoPE leaves alone
     value_dim: int
 
 
@@ -77,7 +82,7 @@ class DecoderSpec:
     activation: Activation = "silu"
     is_gated: bool = True
     sliding_rope: dict[str, Any] | None = None  # if sliding layers differ
-    position_offset: int = 0
+    position_offset: int = 0  # the row of position 0 among learned position embeddings
     embedding_scale: float | None = None
     attention_scale: float | None = None  # by default, one over the root of head_dim
     attention_cap: float | None = None

@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,30 +16,37 @@ from tokenmill.kernels.interface import Kernels
 
 IMPLEMENTATION = "tokenmill"
 _HARMLESS_TENSORS = ("position_ids", "cache_position")
-_FEATURES = {"s_aux": "attention sinks", "position_bias": "a position bias"}
+_FEATURE_OF_INPUT = {"s_aux": "attention sinks", "position_bias": "a position bias"}
+
+
+class HeadShape(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
 
 
 @dataclass
-class Pass:
-    """One forward pass. Each call of the attention function takes the next cache."""
+class ForwardPass:
+    """Each call of the attention function takes the next cache."""
 
     kernels: Kernels
-    caches: list[Tensor]  # a rehearsal leaves them out, and they are made in the shapes that the layers ask for
+    caches: list[Tensor]  # a rehearsal starts without any, and they are made in the shapes that the layers ask for
     batch: Batch
-    heads: list[tuple[int, int, int]] = field(default_factory=list)  # of each call: num_heads, num_kv_heads, head_dim
+    head_shapes: list[HeadShape] = field(default_factory=list)  # of each call so far
 
     def run(self, body: nn.Module, embeds: Tensor) -> Any:  # embeds: [num_tokens, hidden_size]
         positions = self.batch.positions[None].long()
-        token = _current.set(self)
+        # Without a mask, transformers would wait for the device, to find where the sequences meet.
+        mask = torch.ones_like(positions, dtype=torch.bool)
+        token = _current_pass.set(self)
         try:
-            # Without a mask, transformers would wait for the device, to find where the sequences meet.
-            mask = torch.ones_like(positions, dtype=torch.bool)
             return body(inputs_embeds=embeds[None], position_ids=positions, attention_mask=mask, use_cache=False)
         finally:
-            _current.reset(token)
+            _current_pass.reset(token)
 
 
-_current: ContextVar[Pass] = ContextVar("pass")  # not all models hand keyword arguments down to their attention
+# Not all models hand keyword arguments down to their attention.
+_current_pass: ContextVar[ForwardPass] = ContextVar("forward_pass")
 
 
 def _attend(
@@ -52,22 +59,31 @@ def _attend(
     softcap: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:  # [1, num_tokens, num_heads, value_dim]
-    step, (_, num_heads, _, head_dim), value_dim = _current.get(), query.shape, value.shape[3]
-    index, batch = len(step.heads), step.batch
-    step.heads.append((num_heads, key.shape[1], head_dim))
-    if index == len(step.caches):
+    forward = _current_pass.get()
+    batch = forward.batch
+    _, num_heads, _, head_dim = query.shape
+    _, num_kv_heads, _, value_dim = value.shape
+    index = len(forward.head_shapes)
+    forward.head_shapes.append(HeadShape(num_heads=num_heads, num_kv_heads=num_kv_heads, head_dim=head_dim))
+    if index == len(forward.caches):  # a rehearsal reaches this layer for the first time
         _refuse_other_attention(module, attention_mask, options)
         if value_dim > head_dim or head_dim % 2:
             raise ConfigError(f"its keys are {head_dim} wide, which is odd or narrower than its values.")
-        step.caches.append(value.new_empty(batch.tables.blocks.numel(), 2, key.shape[1], head_dim))
-    settings, cache = AttentionSettings(scaling or head_dim**-0.5, attention_mask, softcap), step.caches[index]
+        num_slots = batch.tables.blocks.numel()
+        forward.caches.append(value.new_empty(num_slots, 2, num_kv_heads, head_dim))
+    cache = forward.caches[index]
+    settings = AttentionSettings(scale=scaling or head_dim**-0.5, window=attention_mask, cap=softcap)
 
-    parts = query, key, value if value_dim == head_dim else functional.pad(value, (0, head_dim - value_dim))
-    qkv = torch.cat([part[0].transpose(0, 1) for part in parts], dim=1).to(value.dtype).contiguous()
-    queries = step.kernels.rotate_and_cache(qkv, cache, None, batch, settings)
-    out = step.kernels.attend(queries, cache, batch, settings)[..., :value_dim]
-    # Padding is left undefined, and a router must not pick experts from NaN.
-    return out.masked_fill((batch.slots == NO_SLOT)[:, None, None], 0)[None], None
+    if value_dim < head_dim:  # the cache holds keys and values of one width
+        value = functional.pad(value, (0, head_dim - value_dim))
+    by_token = [part[0].transpose(0, 1) for part in (query, key, value)]
+    qkv = torch.cat(by_token, dim=1).to(value.dtype).contiguous()
+    queries = forward.kernels.rotate_and_cache(qkv, cache, None, batch, settings)
+    out = forward.kernels.attend(queries, cache, batch, settings)[..., :value_dim]
+    # The kernels leave padding undefined, and a router must not pick experts from NaN.
+    is_padding = batch.slots == NO_SLOT
+    out = out.masked_fill(is_padding[:, None, None], 0)
+    return out[None], None
 
 
 def _window(mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Any:
@@ -76,27 +92,41 @@ def _window(mask_function: Any, local_size: int | None = None, use_vmap: bool = 
 
 
 def _refuse_other_attention(module: nn.Module, mask: Any, options: dict[str, Any]) -> None:
-    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    is_causal = options.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
     if not is_causal:
         raise ConfigError("it attends both ways, like an encoder.")
     if not isinstance(mask, int | None):
         raise ConfigError("it makes attention masks of its own.")
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in _HARMLESS_TENSORS:
-            raise ConfigError(f"its attention takes {_FEATURES.get(name, f'the extra input {name}')}.")
+            feature = _FEATURE_OF_INPUT.get(name, f"the extra input {name}")
+            raise ConfigError(f"its attention takes {feature}.")
 
 
 def rehearsal_batch(starts: list[int], counts: list[int], max_length: int, device: torch.device) -> Batch:
     """Return a step of one item per row, in blocks of one slot. Only what the twins read is meaningful."""
-    rows, ends = torch.arange(len(counts), device=device), torch.tensor(counts, device=device).cumsum(0)
+    rows = torch.arange(len(counts), device=device)
     blocks = torch.arange(len(counts) * max_length, device=device).view(-1, max_length)
-    spans = [slice(start, start + count) for start, count in zip(starts, counts, strict=True)]
-    slots, unused = torch.cat([row[span] for row, span in zip(blocks, spans, strict=True)]), rows[:0]
-    tables = {each.name: unused for each in fields(RowTables)} | {"blocks": blocks, "length": rows.new_tensor(starts)}
-    values: dict[str, Any] = {each.name: unused for each in fields(Batch)}
-    values.update(tables=RowTables(**tables), block_size=1, rows=rows, ends=ends, trims=False, memo={})
-    values.update(slots=slots, positions=slots % max_length)
-    return Batch(**values)
+    row_slots = [row[start : start + count] for row, start, count in zip(blocks, starts, counts, strict=True)]
+    slots = torch.cat(row_slots)
+
+    unused = rows.new_empty(0)
+    table_fields = {each.name: unused for each in fields(RowTables)}
+    table_fields.update(blocks=blocks, length=rows.new_tensor(starts))
+    batch_fields: dict[str, Any] = {each.name: unused for each in fields(Batch)}
+    batch_fields.update(
+        tables=RowTables(**table_fields),
+        block_size=1,
+        rows=rows,
+        ends=rows.new_tensor(counts).cumsum(0),
+        slots=slots,
+        positions=slots % max_length,
+        trims=False,
+        memo={},
+    )
+    return Batch(**batch_fields)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

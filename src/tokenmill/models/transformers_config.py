@@ -28,22 +28,24 @@ _REFUSED_SETTINGS = {
 
 def read_config(folder: Path, config: EngineConfig) -> Any:
     """Return transformers' config object, or say what rules the model out."""
-    stored = AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-    whole = type(stored).from_dict(_overridden(folder, config.hf_overrides)) if config.hf_overrides else stored
-    whole.name_or_path = str(folder)  # where its remote code is
-    text = whole.get_text_config()
+    model_config = AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
+    if config.hf_overrides:
+        model_config = type(model_config).from_dict(_overridden(folder, config.hf_overrides))
+    model_config.name_or_path = str(folder)  # where its remote code is
+    text_config = model_config.get_text_config()
     for key, reason in _REFUSED_SETTINGS.items():
-        if getattr(whole, key, None) or getattr(text, key, None):
+        if getattr(model_config, key, None) or getattr(text_config, key, None):
             raise ConfigError(f"{reason} ({key}).")
-    if getattr(text, "recurrent_kv_cache_mode", None) == "last_loop":
+    if getattr(text_config, "recurrent_kv_cache_mode", None) == "last_loop":
         raise ConfigError("its looped layers share one cache (recurrent_kv_cache_mode).")
     if any((folder / name).exists() for name in SIDE_FILES):
         raise ConfigError("its checkpoint is quantized.")
     if config.quantization:
         raise ConfigError(f"quantization={config.quantization!r} is only for built-in families. Leave it out.")
-    if kinds := set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS:
-        raise ConfigError(f"it has {min(kinds)} layers, and only full and sliding attention can be paged.")
-    return whole
+    layer_types = set(getattr(text_config, "layer_types", None) or ())
+    if other_types := layer_types - _PLAIN_LAYERS:
+        raise ConfigError(f"it has {min(other_types)} layers, and only full and sliding attention can be paged.")
+    return model_config
 
 
 def _overridden(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -52,33 +54,47 @@ def _overridden(folder: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     values = stored | overrides
     if "text_config" in stored and "text_config" in overrides:
         values["text_config"] = stored["text_config"] | overrides["text_config"]
-    if _ROPE_KEYS & overrides.keys() and "text_config" in stored:
+    if _ROPE_KEYS.isdisjoint(overrides):
+        return values
+    if "text_config" in stored:
         raise ConfigError("its RoPE settings are in text_config, so hf_overrides must put them there too.")
-    if _ROPE_KEYS & overrides.keys() and "rope_parameters" in values:  # the two spellings may be mixed
+    if "rope_parameters" in values:  # the file and the overrides may mix the old spelling and the new
         merged = read_hf_config(folder, overrides)
-        rope, sliding = merged["rope_parameters"], merged.get("sliding_rope")
+        rope = merged["rope_parameters"]
+        if sliding_rope := merged.get("sliding_rope"):
+            rope = {"full_attention": rope, "sliding_attention": sliding_rope}
         values.pop("rope_scaling", None)
-        values["rope_parameters"] = {"full_attention": rope, "sliding_attention": sliding} if sliding else rope
+        values["rope_parameters"] = rope
     return values
 
 
-def context_length(text: Any, config: EngineConfig) -> int:
+def context_length(text_config: Any, config: EngineConfig) -> int:
     """Return max_model_len, given the config of the text model."""
-    parameters = getattr(text, "rope_parameters", None) or {}
-    default = longest = getattr(text, "max_position_embeddings", None) or 2048
-    for rope in [each for each in parameters.values() if isinstance(each, dict)] or [parameters]:
-        kind, trained = rope.get("rope_type"), rope.get("original_max_position_embeddings") or default
+    parameters = getattr(text_config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    default = getattr(text_config, "max_position_embeddings", None) or 2048
+    longest = default
+    for rope in by_layer_type or [parameters]:
+        kind = rope.get("rope_type")
+        trained_length = rope.get("original_max_position_embeddings") or default
         if kind == "yarn":
-            default = longest = max(longest, int(trained * (rope.get("factor") or 1)))
-        elif kind == "linear":  # some families count the factor in max_position_embeddings already
+            factor = rope.get("factor") or 1
+            longest = max(longest, int(trained_length * factor))
+            default = longest
+        elif kind == "linear":  # the default stays: some families count the factor in max_position_embeddings
             longest = int(default * rope["factor"])
-        elif kind in ("dynamic", "longrope"):
-            # Past this, transformers picks the frequencies by the longest sequence of the step.
-            limit = default if kind == "dynamic" else trained
-            if (config.max_model_len or 0) > limit:
-                raise ConfigError(
-                    f"its RoPE scaling {kind!r} changes past {limit} tokens, which would spoil the cached keys. "
-                    f"Set max_model_len to at most {limit}."
-                )
-            return config.max_model_len or limit
+        elif kind == "dynamic":
+            return _length_within(config, kind, limit=default)
+        elif kind == "longrope":
+            return _length_within(config, kind, limit=trained_length)
     return choose_length(config, default, longest, has_learned_positions=not parameters)
+
+
+def _length_within(config: EngineConfig, scaling: str, limit: int) -> int:
+    """Past `limit`, transformers picks this scaling's frequencies by the longest sequence of the step."""
+    if config.max_model_len and config.max_model_len > limit:
+        raise ConfigError(
+            f"its RoPE scaling {scaling!r} changes past {limit} tokens, which would spoil the cached keys. "
+            f"Set max_model_len to at most {limit}."
+        )
+    return config.max_model_len or limit

@@ -1,0 +1,73 @@
+"""The two steps of loading anything that is made of our own layers: its small files first, and then its weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tokenmill.core.config import EngineConfig
+from tokenmill.core.model_files import fetch
+from tokenmill.models.blueprint import CheckFit
+from tokenmill.models.checkpoint import StoredTensor, open_checkpoint
+from tokenmill.models.hf_config import HfConfig, read_hf_config, refusing_wrong_values
+from tokenmill.models.loader import Loader
+from tokenmill.models.quantization import SIDE_FILES, Quantization, read_quantization
+from tokenmill.models.sharding import Shard
+from tokenmill.models.spec import DecoderSpec
+
+SelectTensors = Callable[[dict[str, StoredTensor]], dict[str, StoredTensor]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What a checkpoint's small files say about it."""
+
+    folder: Path
+    hf_config: HfConfig
+    spec: DecoderSpec
+    quantization: Quantization | None
+
+
+def read_description(config: EngineConfig, describe: Callable[[HfConfig], DecoderSpec]) -> Description:
+    """Read or refuse a checkpoint's settings, without fetching any weights."""
+    folder = fetch(config.source, ("config.json", "generation_config.json", *SIDE_FILES))
+    with refusing_wrong_values():
+        hf_config = read_hf_config(folder, config.hf_overrides)
+        spec = describe(hf_config)
+        quantization = read_quantization(folder, hf_config, config.quantization)
+    return Description(folder=folder, hf_config=hf_config, spec=spec, quantization=quantization)
+
+
+@contextlib.contextmanager
+def loading_weights(
+    config: EngineConfig,
+    description: Description,
+    *,
+    device: torch.device,
+    dtype: torch.dtype,
+    shard: Shard,
+    check_fit: CheckFit,
+    scales_cache: bool = False,
+    select: SelectTensors | None = None,  # picks and renames the stored tensors
+) -> Iterator[Loader]:
+    """Fetch the weights, and yield the loader to build layers from. Afterwards, refuse tensors that none has read."""
+    stored = None
+    if config.load_format != "dummy":
+        stored = open_checkpoint(config.source, config.load_format)
+        if select:
+            stored = select(stored)
+    loader = Loader(
+        stored,
+        names=description.spec.names,
+        device=device,
+        dtype=dtype,
+        quantization=description.quantization,
+        show_progress=config.show_progress,
+        scales_cache=scales_cache,
+        shard=shard,
+    )
+    check_fit(loader.bytes_needed())
+    yield loader
+    loader.finish()
