@@ -44,7 +44,8 @@ def test_prompts_are_neither_chunked_nor_cached(tmp_path, model_type, maker):
 def test_real_encoders_give_sentence_transformers_vectors(name):
     from sentence_transformers import SentenceTransformer
 
-    reference, llm = SentenceTransformer(name, device="cpu"), start(name, skip_tokenizer_init=False)
+    reference = SentenceTransformer(name, device="cpu")
+    llm = start(name, skip_tokenizer_init=False)
     torch.testing.assert_close(vectors_of(llm.embed(TEXTS)), torch.tensor(reference.encode(TEXTS)), atol=1e-5, rtol=0)
     reference.max_seq_length = 7
     got = vectors_of(llm.embed(TEXTS, pooling_params=PoolingParams(truncate_prompt_tokens=7)))

@@ -164,7 +164,8 @@ def test_gemma3_as_transformers_4_saved_it(tmp_path):
     del config["rope_parameters"], config["layer_types"]
     config |= {"rope_theta": 900, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 4}}
     (tmp_path / "config.json").write_text(json.dumps(config | {"sliding_window_pattern": 3}))
-    assert_matches(llm := start_for_logits(tmp_path), tiny.model)
+    llm = start_for_logits(tmp_path)
+    assert_matches(llm, tiny.model)
     assert llm.llm_engine.model_config.max_model_len == config["max_position_embeddings"]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 
 import pytest
 import torch
@@ -23,8 +24,10 @@ def pack(values, bits, order=None):
 
 def integers(shape, bits, group=GROUP, is_symmetric=False, is_shuffled=False):
     group = shape[1] if group == -1 else group
-    codes, groups = torch.randint(2**bits, shape), torch.arange(shape[1]) // group
-    groups = groups[torch.randperm(shape[1])] if is_shuffled else groups
+    codes = torch.randint(2**bits, shape)
+    groups = torch.arange(shape[1]) // group
+    if is_shuffled:
+        groups = groups[torch.randperm(shape[1])]
     scales = (torch.rand(shape[0], shape[1] // group) + 0.5).div(2**bits * 3).half()
     zeros = torch.full(scales.shape, 2 ** (bits - 1)) if is_symmetric else torch.randint(2**bits, scales.shape)
     return codes, scales, zeros, groups.int(), (codes - zeros[:, groups]) * scales[:, groups].float()
@@ -50,15 +53,16 @@ def awq(shape):
 def compressed(shape, bits=4, is_symmetric=True, **options):
     codes, scales, zeros, groups, weight = integers(shape, bits, is_symmetric=is_symmetric, **options)
     tensors = {"weight_packed": pack(codes, bits), "weight_scale": scales, "weight_shape": torch.tensor(shape)}
-    return weight, tensors | (
-        {} if is_symmetric else {"weight_zero_point": pack(zeros.T, bits).T, "weight_g_idx": groups}
-    )
+    if not is_symmetric:
+        tensors |= {"weight_zero_point": pack(zeros.T, bits).T, "weight_g_idx": groups}
+    return weight, tensors
 
 
 def fp8(shape, block, name="weight_scale", **extra):
     codes = (torch.randn(shape) * 60).to(torch.float8_e4m3fn)
-    height, width = block[0] or shape[0], block[1] or shape[1]
-    scales = (torch.rand(-(-shape[0] // height), shape[1] // width) + 0.5) / 400
+    height = block[0] or shape[0]
+    width = block[1] or shape[1]
+    scales = (torch.rand(math.ceil(shape[0] / height), shape[1] // width) + 0.5) / 400
     weight = codes.float() * torch.kron(scales, torch.ones(height, width))[: shape[0]]
     return weight, {
         "weight": codes,
@@ -93,7 +97,8 @@ FORMATS = {
 
 def save_quantized(folder, name, model_type="qwen2", changes=()):
     """Return a transformers model with the weights that the checkpoint in `folder` stands for."""
-    model, (settings, quantize) = save_tiny(folder, model_type).model, FORMATS[name]
+    model = save_tiny(folder, model_type).model
+    settings, quantize = FORMATS[name]
     tensors = dict(model.state_dict())
     for layer_name, layer in model.named_modules():
         # One projection of a fused group is skipped, and the head is quantized, as some tools do it.
@@ -116,8 +121,10 @@ def save_quantized_experts(folder, name, **changes):
 
 def quantize_saved(folder, name):
     """Likewise, in place. transformers stores experts apart, but fuses them in memory, so it reads a file too."""
-    (settings, quantize), path = FORMATS[name], folder / "model.safetensors"
-    dense, tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}, {}
+    settings, quantize = FORMATS[name]
+    path = folder / "model.safetensors"
+    dense = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    tensors = {}
     for key, tensor in dense.items():
         if "_proj" in key:
             dense[key], stored = quantize(tensor.shape)
@@ -136,11 +143,11 @@ def quantize_saved(folder, name):
 def distance(llm, model):
     """Return the largest error in the log-probabilities of a prefill, and of the decoding after it."""
     [result] = llm.generate(PROMPT, greedy(5, logprobs=0, prompt_logprobs=0), use_tqdm=False)
-    tokens, positions = PROMPT + result.outputs[0].token_ids, result.prompt_logprobs[1:] + result.outputs[0].logprobs
+    tokens = PROMPT + result.outputs[0].token_ids
+    positions = result.prompt_logprobs[1:] + result.outputs[0].logprobs
     expected = reference_logits(model, tokens[:-1]).log_softmax(-1)[range(len(positions)), tokens[1:]]
-    return (
-        torch.tensor([each[token].logprob for each, token in zip(positions, tokens[1:], strict=True)]) - expected
-    ).abs()
+    logprobs = torch.tensor([each[token].logprob for each, token in zip(positions, tokens[1:], strict=True)])
+    return (logprobs - expected).abs()
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -40,14 +40,18 @@ def reference(model, dtype=None, scales=None):
     ],
 )
 def test_keys_and_values_are_rounded_by_the_checkpoints_scales(tmp_path, name, dtype, place):
-    model, scales = save_tiny(tmp_path, "llama").model, [(1, 1)] * 2 if place is None else SCALES
-    tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
-    for layer, pair in enumerate([] if place is None else scales):
-        for kind, scale in zip("kv", pair, strict=True):
-            tensors[f"model.layers.{layer}.self_attn.{place.format(kind)}{kind}_scale"] = torch.tensor(scale)
-    save_file(tensors, tmp_path / "model.safetensors")
+    model = save_tiny(tmp_path, "llama").model
+    scales = [(1, 1)] * 2
+    if place is not None:
+        scales = SCALES
+        tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
+        for layer, pair in enumerate(scales):
+            for kind, scale in zip("kv", pair, strict=True):
+                tensors[f"model.layers.{layer}.self_attn.{place.format(kind)}{kind}_scale"] = torch.tensor(scale)
+        save_file(tensors, tmp_path / "model.safetensors")
 
-    llm, plain = start(tmp_path, kv_cache_dtype=name, max_num_batched_tokens=25), start(tmp_path)
+    llm = start(tmp_path, kv_cache_dtype=name, max_num_batched_tokens=25)
+    plain = start(tmp_path)
     assert (logprobs(llm) - reference(model, dtype, scales)).abs().median() < 2e-3
     assert (logprobs(llm) - reference(model)).abs().median() > 0.02
     torch.testing.assert_close(logprobs(plain), reference(model), atol=2e-4, rtol=0)

@@ -64,7 +64,8 @@ def test_a_batch_shares_its_prefix(olmo):
 @pytest.mark.parametrize("has_head", [True, False])
 def test_embeddings(olmo, tmp_path, has_head):
     (olmo.model if has_head else olmo.model.model).save_pretrained(tmp_path)
-    llm, prompts = start(tmp_path, max_num_batched_tokens=25), [PROMPT, PROMPT[5:12]]
+    llm = start(tmp_path, max_num_batched_tokens=25)
+    prompts = [PROMPT, PROMPT[5:12]]
     for prompt, result in zip(prompts, llm.embed(prompts), strict=True):
         state = olmo.model.model(torch.tensor([prompt])).last_hidden_state[0, -1]
         torch.testing.assert_close(torch.tensor(result.outputs.embedding), state / state.norm(), atol=1e-4, rtol=0)
@@ -100,7 +101,8 @@ def test_narrow_dtypes_only_round(olmo, options, most):
 def test_overrides_in_the_old_spelling(folder, tmp_path):
     tiny = save_tiny(tmp_path / "yarn", "olmo2", rms_norm_eps=0.1, **scaled("yarn", factor=16.0, **TRAINED))
     changes = {"rope_theta": 500.0, "rope_scaling": {"type": "yarn", "factor": 16.0, **TRAINED}, "rms_norm_eps": 0.1}
-    assert_matches(llm := start_for_logits(folder, hf_overrides=changes), tiny.model)
+    llm = start_for_logits(folder, hf_overrides=changes)
+    assert_matches(llm, tiny.model)
     assert llm.llm_engine.model_config.max_model_len == 512
 
 
@@ -113,7 +115,8 @@ def test_overrides_in_the_old_spelling(folder, tmp_path):
 )
 def test_the_context_ends_where_a_scaling_would_change(tmp_path, rope, limit):
     tiny = save_tiny(tmp_path, "olmo2", **rope)
-    assert_matches(llm := start_for_logits(tmp_path), tiny.model)
+    llm = start_for_logits(tmp_path)
+    assert_matches(llm, tiny.model)
     assert llm.llm_engine.model_config.max_model_len == limit
     with pytest.raises(ConfigError, match=f"changes past {limit} tokens"):
         start(tmp_path, max_model_len=limit + 1)

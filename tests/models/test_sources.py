@@ -35,7 +35,8 @@ def test_harmless_extras_and_a_copy_of_a_tied_head(tmp_path, model_type):
 
 
 def test_a_revision_is_found_offline_in_download_dir(tiny, tmp_path):
-    other, repository = save_tiny(tmp_path / "other", "qwen2"), tmp_path / "models--someone--tiny"
+    other = save_tiny(tmp_path / "other", "qwen2")
+    repository = tmp_path / "models--someone--tiny"
     (repository / "refs").mkdir(parents=True)
     for revision, commit, saved in [("main", "a" * 40, tiny), ("v2", "b" * 40, other)]:
         (repository / "refs" / revision).write_text(commit)
