@@ -12,7 +12,10 @@ from models.test_families import BY_TYPE, GEMMA, PROMPT, TRAINED, all_logits, as
 from models.test_loading import change_config, change_weights
 from support import EOS, TINY, embed, greedy, metric, random_ids, reference_greedy, save_tiny, start, tokens_of
 
-from tokenmill import ConfigError
+from tokenmill import ConfigError, EngineArgs
+from tokenmill.models.load import read_blueprint
+from tokenmill.models.sharding import Shard
+from tokenmill.settings.translate import translate
 
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16}
@@ -96,6 +99,18 @@ def test_narrow_dtypes_only_round(olmo, options, most):
     _, logits = all_logits(start_for_logits(olmo.folder, **options), PROMPT, num_new=1)
     exact = olmo.model(torch.tensor([PROMPT])).logits[0]
     assert most / 50 < (logits - exact).norm() / exact.norm() < most
+
+
+@pytest.mark.parametrize("model_impl", ["auto", "transformers"])
+@pytest.mark.parametrize(
+    ("model_type", "overflows"),
+    [("gemma2", True), ("gemma3_text", True), ("gemma3", True), ("gemma", False), ("llama", False)],
+)
+def test_a_family_overflows_float16_whichever_modules_run_it(tmp_path, model_type, overflows, model_impl):
+    changes = CASES["gemma3"] if model_type == "gemma3" else {}
+    save_tiny(tmp_path, model_type, **changes)
+    config = translate(EngineArgs(tmp_path, model_impl=model_impl)).engine
+    assert read_blueprint(config, Shard()).overflows_float16 is overflows
 
 
 def test_overrides_in_the_old_spelling(folder, tmp_path):

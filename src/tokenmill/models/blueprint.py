@@ -19,6 +19,7 @@ class Blueprint:
 
     max_model_len: int
     stored_dtype: str | None
+    overflows_float16: bool  # its activations pass float16's largest number
     eos_token_ids: list[int]
     build: Callable[[Kernels, torch.device, torch.dtype, CheckFit], Model]
 

@@ -366,6 +366,7 @@ FAMILIES: dict[str, Family] = {
     "RobertaModel": roberta,
     "XLMRobertaModel": roberta,
 }
+_OVERFLOWING_FAMILIES = (gemma2, gemma3)
 
 
 def describe(config: HfConfig) -> DecoderSpec:
@@ -380,6 +381,11 @@ def describe(config: HfConfig) -> DecoderSpec:
     if spec.experts:
         _check_routing(spec.experts.routing)
     return spec
+
+
+def overflows_float16(config: HfConfig) -> bool:
+    """Whether the model's family has activations that float16 cannot hold, whichever modules run it."""
+    return _find_family(config) in _OVERFLOWING_FAMILIES
 
 
 def _architectures(config: HfConfig) -> list[str]:

@@ -19,6 +19,7 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 from tokenmill.models.blueprint import Blueprint, CheckFit
 from tokenmill.models.checkpoint import close_files, open_checkpoint
+from tokenmill.models.families import overflows_float16
 from tokenmill.models.hf_config import read_eos_token_ids
 from tokenmill.models.transformers_attention import IMPLEMENTATION
 from tokenmill.models.transformers_config import context_length, read_config
@@ -63,6 +64,7 @@ def read_transformers_blueprint(config: EngineConfig) -> Blueprint:
     return Blueprint(
         max_model_len=length,
         stored_dtype=stored.get("dtype") or stored.get("torch_dtype"),
+        overflows_float16=overflows_float16({"model_type": text_config.model_type}),
         eos_token_ids=read_eos_token_ids(folder, {"eos_token_id": eos_token_id}),
         build=build,
     )

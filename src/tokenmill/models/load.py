@@ -10,7 +10,7 @@ from tokenmill.models.blueprint import Blueprint, CheckFit, choose_length
 from tokenmill.models.built_in import loading_weights, read_description
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.encoder import Encoder
-from tokenmill.models.families import describe
+from tokenmill.models.families import describe, overflows_float16
 from tokenmill.models.hf_config import read_eos_token_ids, refusing_wrong_values
 from tokenmill.models.rope import context_lengths, rope_tables
 from tokenmill.models.sharding import Shard, check_split
@@ -64,6 +64,7 @@ def _built_in(config: EngineConfig, shard: Shard) -> Blueprint:
     return Blueprint(
         max_model_len=length,
         stored_dtype=description.hf_config.get("dtype"),
+        overflows_float16=overflows_float16(description.hf_config),
         eos_token_ids=read_eos_token_ids(description.folder, description.hf_config),
         build=build,
     )
