@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError, is_out_of_memory
 from tokenmill.core.log import logger
 from tokenmill.core.model_files import fetch, read_json
+from tokenmill.core.progress import progress_bar
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 from tokenmill.models.blueprint import Blueprint, CheckFit
@@ -151,9 +153,12 @@ def _check_report(report: dict[str, Any], required_prefix: str) -> None:
 
 @contextlib.contextmanager
 def _transformers_progress(show_progress: bool) -> Iterator[None]:
+    """Let transformers draw its bar only where one of ours would be drawn."""
+    with progress_bar(disable=not show_progress, delay=math.inf) as our_bar:  # with that delay, it never appears
+        is_hidden = our_bar.disable
     logging = transformers.utils.logging
     with contextlib.ExitStack() as restore:
-        if logging.is_progress_bar_enabled() and not show_progress:
+        if logging.is_progress_bar_enabled() and is_hidden:
             logging.disable_progress_bar()
             restore.callback(logging.enable_progress_bar)
         yield

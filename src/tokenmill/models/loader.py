@@ -3,13 +3,12 @@
 import re
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.progress import progress_bar
 from tokenmill.models.checkpoint import StoredTensor, close_files, is_wide_float
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.quantization import Quantization
@@ -85,7 +84,7 @@ class Loader:
         self.lacks_prefix = f"{names.embeddings}.weight" in stored
         renamed = {self._usual_name(name, names): tensor for name, tensor in stored.items()}
         self._unread = {name: tensor for name, tensor in renamed.items() if not name.startswith(names.unused)}
-        self._progress: tqdm[Any] = tqdm(
+        self._progress = progress_bar(
             desc="Loading weights",
             total=sum(tensor.num_elements for tensor in self._unread.values()),
             unit="",
