@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from tokenmill.core.config import EngineConfig
+from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import fetch
 from tokenmill.models.blueprint import CheckFit
 from tokenmill.models.checkpoint import StoredTensor, open_checkpoint
@@ -37,6 +38,8 @@ def read_description(config: EngineConfig, describe: Callable[[HfConfig], Decode
         hf_config = read_hf_config(folder, config.hf_overrides)
         spec = describe(hf_config)
         quantization = read_quantization(folder, hf_config, config.quantization)
+    if quantization and spec.stores_transposed:
+        raise ConfigError("This family cannot be quantized. Use its 16 or 32-bit checkpoint as it is.")
     return Description(folder=folder, hf_config=hf_config, spec=spec, quantization=quantization)
 
 

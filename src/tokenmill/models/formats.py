@@ -251,7 +251,7 @@ def _read_fp8_scales(loader: Loader, name: str, quantization: Quantization, weig
 
     if quantization.block_shape and not is_per_tensor and not is_per_output:
         height, width = quantization.block_shape
-        if width % MIN_GROUP_SIZE or num_inputs % width:
+        if num_inputs % width:
             raise ConfigError(f"{name} has {num_inputs} inputs, which FP8 blocks {width} wide do not divide.")
         scales = loader.read(scale_name, None, math.ceil(num_outputs / height), num_inputs // width)
         return scales.repeat_interleave(height, 0)[:num_outputs]

@@ -25,7 +25,7 @@ from tokenmill.models.families import overflows_float16
 from tokenmill.models.hf_config import read_eos_token_ids
 from tokenmill.models.transformers_attention import IMPLEMENTATION
 from tokenmill.models.transformers_config import context_length, read_config
-from tokenmill.models.transformers_decoder import TransformersDecoder, body_of
+from tokenmill.models.transformers_decoder import TransformersDecoder, body_of, dry_run
 
 _RECURRENT_CLASS = re.compile("Mamba|Recurrent|Rwkv|LSTM")
 
@@ -45,6 +45,7 @@ def read_transformers_blueprint(config: EngineConfig) -> Blueprint:
         has_head = not architectures or _names_a_head(skeleton, name)
         _check_modules(skeleton)
         length = context_length(text_config, config)
+        dry_run(skeleton.eval())
 
     def build(kernels: Kernels, device: torch.device, dtype: torch.dtype, check_fit: CheckFit) -> Model:
         num_parameters = sum(weight.numel() for weight in skeleton.parameters())

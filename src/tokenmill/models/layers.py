@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.weights import QuantizedWeight, Weight, join
@@ -57,8 +56,6 @@ class Linear:
         output_order: Tensor | None = None,  # puts the outputs of a single projection in another order
     ) -> "Linear":
         """Load projections that LoRA can adapt. If the slices leave inputs out, the ranks must sum their results."""
-        if spec.stores_transposed and loader.quantization:
-            raise ConfigError("This family cannot be quantized. Use its 16 or 32-bit checkpoint as it is.")
         load = load_transposed if spec.stores_transposed else load_weight
         weights = []
         biases = []

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import read_json
+from tokenmill.kernels.weights import MIN_GROUP_SIZE
 from tokenmill.models.hf_config import HfConfig
 
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # where older tools put the settings
@@ -110,6 +111,8 @@ def _parse_compressed_tensors(settings: _Settings) -> Quantization:
         kind = weights.get("type")
         bits = weights.get("num_bits")
         if kind == "float" and bits == 8:
+            if weights.get("strategy") in ("group", "tensor_group"):
+                raise _unsupported("compressed-tensors FP8 in groups")
             block_shape = block_shape or _block_shape(weights.get("block_structure"))
             rounds_inputs.append(bool(inputs))
         elif kind == "int" and bits in (4, 8) and not inputs:
@@ -132,11 +135,27 @@ def _bits(settings: _Settings) -> int | None:
 
 
 def _group_size(settings: _Settings) -> int:
-    return settings.get("group_size", settings.get("q_group_size")) or -1
+    size = settings.get("group_size", settings.get("q_group_size")) or -1
+    if size > 0:
+        _check_group_size(size)
+    return size
 
 
 def _block_shape(value: Any) -> tuple[int, int] | None:
-    return (int(value[0]), int(value[1])) if value else None
+    if not value:
+        return None
+    height = int(value[0])
+    width = int(value[1])
+    _check_group_size(width)
+    return height, width
+
+
+def _check_group_size(size: int) -> None:
+    if size % MIN_GROUP_SIZE:
+        raise ConfigError(
+            f"This checkpoint is quantized in groups of {size} inputs. "
+            f"Only multiples of {MIN_GROUP_SIZE} are supported."
+        )
 
 
 def _unsupported(name: str) -> ConfigError:

@@ -71,6 +71,8 @@ def _attend(
             raise ConfigError(f"its keys are {head_dim} wide, which is odd or narrower than its values.")
         num_slots = batch.tables.blocks.numel()
         forward.caches.append(value.new_empty(num_slots, 2, num_kv_heads, head_dim))
+    if query.is_meta:  # a dry run has only shapes
+        return query.new_empty(1, query.shape[2], num_heads, value_dim), None
     cache = forward.caches[index]
     settings = AttentionSettings(scale=scaling or head_dim**-0.5, window=attention_mask, cap=softcap)
 

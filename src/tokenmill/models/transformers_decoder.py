@@ -7,6 +7,7 @@ import transformers
 from torch import Tensor, nn
 
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.log import logger
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.lora import LoraLayer
@@ -107,6 +108,24 @@ class TransformersDecoder:
         self.kv_heads = range(shape.num_kv_heads)
         self.slot_shapes = [(2, shape.num_kv_heads, shape.head_dim)] * len(caches)
         return logits
+
+
+@torch.inference_mode()
+def dry_run(skeleton: Any) -> None:
+    """Run a model on the meta device, to refuse before its weights are fetched what the real check would refuse."""
+    body = body_of(skeleton)
+    batch = rehearsal_batch(starts=[0], counts=[2], max_length=2, device=torch.device("meta"))
+    forward = ForwardPass(kernels=Kernels(), caches=[], batch=batch)
+    try:
+        embeds = skeleton.get_input_embeddings()(batch.slots)
+        output = forward.run(body, embeds)
+        states = output.last_hidden_state[0]
+        _check_shapes(body, forward, embeds, states)
+        _check_vocabulary(skeleton, _run_head(skeleton, body, type(output), states))
+    except ConfigError:
+        raise
+    except Exception:  # some modules need their inputs' values; the check with real weights will judge those
+        logger.debug("The dry run of %s stopped early.", type(skeleton).__name__, exc_info=True)
 
 
 def body_of(model: Any) -> Any:
