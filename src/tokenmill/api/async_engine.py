@@ -18,7 +18,7 @@ from tokenmill.frontend.request import Request
 from tokenmill.frontend.streams import Stream, Streams
 from tokenmill.settings.args import EngineArgs
 
-_MAX_INLINE_CHARACTERS = 4096  # other prompts are prepared on a thread, so that they do not stall the event loop
+_MAX_INLINE_CHARACTERS = 4096
 
 
 class AsyncLLMEngine:
@@ -58,10 +58,11 @@ class AsyncLLMEngine:
             lora_request,
             prompt_adapter_request,
         )
-        is_quick = isinstance(prompt, str) and len(prompt) <= _MAX_INLINE_CHARACTERS
-        is_quick &= lora_request is None and prompt_adapter_request is None
-        is_quick &= not any(getattr(sampling_params, name, None) for name in ("structured_outputs", "guided_decoding"))
-        request = prepare() if is_quick else await self._prepare_on_thread(request_id, prepare)
+        has_adapter = lora_request is not None or prompt_adapter_request is not None
+        if has_adapter or _is_slow_to_prepare(prompt, sampling_params):
+            request = await self._prepare_on_thread(request_id, prepare)
+        else:
+            request = prepare()
         with contextlib.closing(self._open(request)) as stream:
             async for [(_, output)] in stream:
                 yield output
@@ -94,7 +95,8 @@ class AsyncLLMEngine:
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests. Their streams close with the finish reason "abort"."""
         request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
-        self._is_aborted.update(dict.fromkeys(self._is_aborted.keys() & request_ids, True))
+        for preparing_id in self._is_aborted.keys() & request_ids:
+            self._is_aborted[preparing_id] = True
         self.streams.abort(request_ids)
 
     @property
@@ -152,3 +154,10 @@ class AsyncLLMEngine:
         if was_aborted:
             self.streams.abort([request.id])
         return stream
+
+
+def _is_slow_to_prepare(prompt: object, params: object) -> bool:
+    """Whether it could stall the event loop. Neither argument has been checked yet."""
+    is_short_text = isinstance(prompt, str) and len(prompt) <= _MAX_INLINE_CHARACTERS
+    has_grammar = getattr(params, "structured_outputs", None) or getattr(params, "guided_decoding", None)
+    return not is_short_text or bool(has_grammar)

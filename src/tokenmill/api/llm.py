@@ -33,7 +33,8 @@ class LLM:
         chat_template: str | os.PathLike[str] | None = None,
         **engine_args: Any,
     ) -> None:
-        self._model_name, self._chat_template = str(model), read_chat_template(chat_template)
+        self._model_name = str(model)
+        self._chat_template = read_chat_template(chat_template)
         self.llm_engine = LLMEngine(EngineArgs(model, tokenizer=tokenizer, **engine_args))
         self.frontend = self.llm_engine.frontend
         self._calls = OfflineCalls(self.llm_engine)
@@ -51,7 +52,10 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Return one output per prompt, in order. A request that fails has `error` set; the others finish."""
-        all_prompts = _list_prompts(prompts, prompt_token_ids)
+        if prompt_token_ids is None:
+            all_prompts = _list_prompts(prompts)
+        else:
+            all_prompts = _list_token_prompts(prompt_token_ids, texts=prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", sampling_params, len(all_prompts))
@@ -63,12 +67,20 @@ class LLM:
             params = copy.copy(all_params[index])
             if isinstance(params, SamplingParams):
                 params.output_kind = RequestOutputKind.FINAL_ONLY
-            prompt = all_prompts[index]
             return self.frontend.prepare(
-                request_id, prompt, params, priorities[index], tokenization_kwargs, loras[index], soft_prompts[index]
+                request_id,
+                all_prompts[index],
+                params,
+                priority=priorities[index],
+                tokenization=tokenization_kwargs,
+                lora_request=loras[index],
+                prompt_adapter_request=soft_prompts[index],
             )
 
-        return self._calls.run(prepare, lambda request, _: request.output(), len(all_prompts), use_tqdm)
+        def finish(request: Request, _: int) -> RequestOutput:
+            return request.output()
+
+        return self._calls.run(prepare, finish, len(all_prompts), use_tqdm)
 
     def beam_search(
         self,
@@ -79,7 +91,8 @@ class LLM:
         concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:
         """Return each prompt's best sequences, in order."""
-        all_prompts, sampling = _list_prompts(prompts, None), to_sampling_params(params)
+        all_prompts = _list_prompts(prompts)
+        sampling = to_sampling_params(params)
         loras = _one_each("lora_request", lora_request, len(all_prompts))
         if concurrency_limit is None:  # enough to fill the engine; more would evict each other's blocks between rounds
             concurrency_limit = max(2 * self.frontend.info.capacity.num_rows // sampling.n, 1)
@@ -104,9 +117,10 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Return one embedding per prompt, in order."""
-        all_prompts = _list_prompts(prompts, None)
+        all_prompts = _list_prompts(prompts)
         all_params = _one_each("pooling_params", pooling_params or PoolingParams(), len(all_prompts))
-        loras, tokenization = _one_each("lora_request", lora_request, len(all_prompts)), dict(tokenization_kwargs or {})
+        loras = _one_each("lora_request", lora_request, len(all_prompts))
+        tokenization = dict(tokenization_kwargs or {})
         if truncate_prompt_tokens is not None:
             tokenization["truncate_prompt_tokens"] = truncate_prompt_tokens
 
@@ -144,14 +158,14 @@ class LLM:
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        given = checks.items("messages", messages, "messages")
-        conversations = given if given and isinstance(given[0], list | tuple) else [given]
         prompts: list[Any] = [
-            chat_prompt(tokenizer, self.frontend.info, each, template, options, chat_template_content_format)
-            for each in conversations
+            chat_prompt(tokenizer, self.frontend.info, conversation, template, options, chat_template_content_format)
+            for conversation in _list_conversations(messages)
         ]
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}  # the template has written them
-        return self.generate(prompts, sampling_params, None, use_tqdm, lora_request, tokenization_kwargs=tokenization)
+        return self.generate(
+            prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request, tokenization_kwargs=tokenization
+        )
 
     def get_partial_results(self) -> list[Any]:
         """Return what the last call that failed or was interrupted had finished: for each prompt, a result or None."""
@@ -170,20 +184,35 @@ class LLM:
         return self.llm_engine.reset_prefix_cache()
 
 
-def _list_prompts(prompts: Any, prompt_token_ids: Any) -> list[Any]:
-    if prompt_token_ids is not None:  # the old spelling, where `prompts` only labels the ids
-        all_ids = _list_prompts(getattr(prompt_token_ids, "tolist", lambda: prompt_token_ids)(), None)
-        texts = _one_each("prompts", prompts, len(all_ids))
-        return [{"prompt_token_ids": ids, "prompt": text} for ids, text in zip(all_ids, texts, strict=True)]
+def _list_prompts(prompts: Any) -> list[Any]:
+    """Return a list of prompts, given one or several."""
     if isinstance(prompts, str | Mapping):
         return [prompts]
     if hasattr(prompts, "is_floating_point"):
         raise InvalidRequestError("Put a tensor in a dict, as prompt_embeds or prompt_token_ids.", "prompts")
     listed = checks.items("prompts", prompts, "prompts")
-    return [listed] if listed and isinstance(listed[0], numbers.Integral) else listed
+    is_one_prompt = bool(listed) and isinstance(listed[0], numbers.Integral)
+    return [listed] if is_one_prompt else listed
+
+
+def _list_token_prompts(token_ids: Any, texts: Any) -> list[Any]:
+    """Read vLLM's old spelling, where the ids are an argument of their own and the texts only label them."""
+    if hasattr(token_ids, "tolist"):
+        token_ids = token_ids.tolist()
+    all_ids = _list_prompts(token_ids)
+    all_texts = _one_each("prompts", texts, len(all_ids))
+    return [{"prompt_token_ids": ids, "prompt": text} for ids, text in zip(all_ids, all_texts, strict=True)]
+
+
+def _list_conversations(messages: Any) -> list[Any]:
+    """Return a list of conversations, given one or several."""
+    listed = checks.items("messages", messages, "messages")
+    is_nested = bool(listed) and isinstance(listed[0], list | tuple)
+    return listed if is_nested else [listed]
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    """Return a value for each prompt, given one for all of them or one for each."""
     if isinstance(value, str) or not isinstance(value, Sequence):
         return [value] * count
     if len(value) != count:

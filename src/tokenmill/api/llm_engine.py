@@ -21,7 +21,8 @@ class LLMEngine:
         self.frontend = Frontend(engine_args, offline=True)
         self._finalizer = weakref.finalize(self, self.frontend.shut_down)
         self.model_config = describe_model(self.frontend)
-        self.unshown: dict[str, Request] = {}  # requests with news; an LLM's call leaves other callers' here
+        # Requests of `add_request` that advanced during a call of LLM. The next `step` returns their outputs.
+        self.undelivered: dict[str, Request] = {}
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> Self:
@@ -42,13 +43,15 @@ class LLMEngine:
         request = self.frontend.prepare(
             request_id, prompt, params, priority, tokenization_kwargs, lora_request, prompt_adapter_request
         )
-        request.metrics.arrival_time = arrival_time or request.metrics.arrival_time
+        if arrival_time:
+            request.metrics.arrival_time = arrival_time
         self.frontend.submit([request])
         return request_id
 
     def step(self) -> list[RequestOutput]:
         """Wait for the engine's next step, and return the outputs that it changed."""
-        changed, self.unshown = list(self.unshown.values()), {}
+        changed = list(self.undelivered.values())
+        self.undelivered.clear()
         if not changed and self.frontend.requests:
             changed = self.frontend.absorb(self.frontend.receive())
         return [request.output() for request in changed]
@@ -57,13 +60,13 @@ class LLMEngine:
         request_ids = [request_ids] if isinstance(request_ids, str) else list(request_ids)
         self.frontend.abort(request_ids)
         for request_id in request_ids:
-            self.unshown.pop(request_id, None)
+            self.undelivered.pop(request_id, None)
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self.frontend.requests or self.unshown)
+        return bool(self.frontend.requests or self.undelivered)
 
     def get_num_unfinished_requests(self) -> int:
-        return len(self.frontend.requests.keys() | self.unshown.keys())
+        return len(self.frontend.requests.keys() | self.undelivered.keys())
 
     def get_model_config(self) -> ModelConfig:
         return self.model_config

@@ -1,7 +1,7 @@
 """The engine's figures under vLLM's metric names."""
 
 from dataclasses import dataclass
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from tokenmill.core.errors import Cause
 from tokenmill.core.messages import Stats
@@ -31,18 +31,25 @@ class Vector:
     values: list[int]
 
 
-def draft_totals(stats: Stats) -> dict[str, tuple[int, str]]:
+class Total(NamedTuple):
+    value: int
+    description: str
+
+
+def draft_totals(stats: Stats) -> dict[str, Total]:
     return {
-        "spec_decode_num_drafts": (stats.num_draft_runs, "Runs of drafts that were verified."),
-        "spec_decode_num_draft_tokens": (stats.num_draft_tokens, "Tokens drafted."),
-        "spec_decode_num_accepted_tokens": (sum(stats.num_accepted_at), "Drafted tokens that were accepted."),
+        "spec_decode_num_drafts": Total(stats.num_draft_runs, "Runs of drafts that were verified."),
+        "spec_decode_num_draft_tokens": Total(stats.num_draft_tokens, "Tokens drafted."),
+        "spec_decode_num_accepted_tokens": Total(sum(stats.num_accepted_at), "Drafted tokens that were accepted."),
     }
 
 
-def peer_totals(stats: Stats, block_size: int) -> dict[str, tuple[int, str]]:
+def peer_totals(stats: Stats, block_size: int) -> dict[str, Total]:
+    num_queried = stats.num_blocks_asked * block_size
+    num_received = stats.num_blocks_received * block_size
     return {
-        "external_prefix_cache_queries": (stats.num_blocks_asked * block_size, "Tokens asked of KV producers."),
-        "external_prefix_cache_hits": (stats.num_blocks_received * block_size, "Tokens received from KV producers."),
+        "external_prefix_cache_queries": Total(num_queried, "Tokens asked of KV producers."),
+        "external_prefix_cache_hits": Total(num_received, "Tokens received from KV producers."),
     }
 
 
@@ -62,10 +69,12 @@ def to_metrics(stats: Stats, block_size: int, model_name: str) -> list[Metric | 
         Counter("vllm:prefix_cache_queries", labels, stats.num_prompt_tokens),
         Counter("vllm:prefix_cache_hits", labels, stats.num_cached_tokens),
     ]
-    metrics += [Counter(f"vllm:{name}", labels, value) for name, (value, _) in peer_totals(stats, block_size).items()]
-    restarts = restarts_by_cause(stats).items()
-    metrics += [Counter("tokenmill:engine_restarts", labels | {"cause": cause}, count) for cause, count in restarts]
+    for name, total in peer_totals(stats, block_size).items():
+        metrics.append(Counter(f"vllm:{name}", labels, total.value))
+    for cause, count in restarts_by_cause(stats).items():
+        metrics.append(Counter("tokenmill:engine_restarts", labels | {"cause": cause}, count))
     if stats.num_accepted_at:
-        metrics += [Counter(f"vllm:{name}", labels, value) for name, (value, _) in draft_totals(stats).items()]
+        for name, total in draft_totals(stats).items():
+            metrics.append(Counter(f"vllm:{name}", labels, total.value))
         metrics.append(Vector("vllm:spec_decode_num_accepted_tokens_per_pos", labels, list(stats.num_accepted_at)))
     return metrics

@@ -21,4 +21,9 @@ class ModelConfig:
 
 def describe_model(frontend: Frontend) -> ModelConfig:
     info = frontend.info
-    return ModelConfig(frontend.config.engine.source.name, info.max_model_len, info.vocab_size, info.hidden_size)
+    return ModelConfig(
+        model=frontend.config.engine.source.name,
+        max_model_len=info.max_model_len,
+        vocab_size=info.vocab_size,
+        hidden_size=info.hidden_size,
+    )

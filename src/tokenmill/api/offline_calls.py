@@ -19,9 +19,9 @@ Result = TypeVar("Result")
 
 class OfflineCalls:
     def __init__(self, engine: LLMEngine) -> None:
-        self._engine, self._frontend = engine, engine.frontend
-        open_requests = engine.frontend.requests  # a caller may add some of its own, through the engine
-        self._request_ids = (n for n in map(str, itertools.count()) if n not in open_requests)
+        self._engine = engine
+        self._frontend = engine.frontend
+        self._counter = itertools.count()
         self._lock = threading.Lock()  # calls from several threads take turns
         self.partial_results: list[Any] = []
 
@@ -34,8 +34,12 @@ class OfflineCalls:
         max_open: int | None = None,
     ) -> list[Result]:
         """Prepare `count` requests, each from its id and index, and return the result that `finish` makes of each."""
-        frontend, accepted, unfinished = self._frontend, list[Request](), set[Request]()
-        batches = _in_batches(self._prepare(prepare, count), 1 if max_open else frontend.info.capacity.max_step_tokens)
+        frontend = self._frontend
+        accepted: list[Request] = []
+        unfinished: set[Request] = set()
+        # With a limit on open requests, they go one at a time.
+        batch_tokens = 1 if max_open else frontend.info.capacity.max_step_tokens
+        batches = _in_batches(self._prepare(prepare, count), batch_tokens)
         with self._lock, contextlib.closing(Progress(use_tqdm, count, frontend.stats)) as progress:
             try:
                 for batch in batches:  # the engine starts while later prompts are still being prepared
@@ -46,50 +50,67 @@ class OfflineCalls:
                 self._wait(unfinished, 0, progress)
                 return [finish(request, index) for index, request in enumerate(accepted)]
             except BaseException as error:
-                done = [(n, each) for n, each in enumerate(accepted) if each.metrics.finished_time and not each.error]
+                succeeded = {index: request for index, request in enumerate(accepted) if _has_succeeded(request)}
                 frontend.abort(request.id for request in accepted)
-                self._keep(done, finish, count, error)
+                self._keep_partial_results(succeeded, finish, count, error)
                 raise
+
+    def _new_request_id(self) -> str:
+        while True:
+            request_id = str(next(self._counter))
+            if request_id not in self._frontend.requests:  # the caller may have passed it to add_request
+                return request_id
 
     def _prepare(self, prepare: Callable[[str, int], Request], count: int) -> Iterator[Request]:
         for index in range(count):
             try:
-                yield prepare(next(self._request_ids), index)
+                yield prepare(self._new_request_id(), index)
             except InvalidRequestError as error:
                 where = f"Prompt {index}: " if count > 1 else ""
                 raise InvalidRequestError(f"{where}{error}", error.param) from error.__cause__
 
-    def _wait(self, unfinished: set[Request], num_left: int, progress: Progress) -> None:
-        """Take in the reports that have come, and more until at most `num_left` requests are unfinished."""
+    def _wait(self, unfinished: set[Request], max_unfinished: int, progress: Progress) -> None:
+        """Take in the reports that have come, and then wait for more until few enough requests are unfinished."""
         frontend = self._frontend
-        while len(unfinished) > num_left or (unfinished and frontend.has_report):
+        while len(unfinished) > max_unfinished or (unfinished and frontend.has_report):
             changed = frontend.absorb(frontend.receive())
-            self._engine.unshown.update({each.id: each for each in changed if each not in unfinished})
+            for request in changed:
+                if request not in unfinished:
+                    self._engine.undelivered[request.id] = request
             finished = unfinished.intersection(changed)
             unfinished.difference_update(finished)
             progress.update(len(finished), frontend.stats)
 
-    def _keep(
-        self, done: list[tuple[int, Request]], finish: Callable[[Request, int], Any], count: int, error: BaseException
+    def _keep_partial_results(
+        self, succeeded: dict[int, Request], finish: Callable[[Request, int], Any], count: int, error: BaseException
     ) -> None:
         self.partial_results = [None] * count
-        for index, request in done:
+        for index, request in succeeded.items():
             with contextlib.suppress(RequestFailedError):
                 self.partial_results[index] = finish(request, index)
-        if num_kept := count - self.partial_results.count(None):
+        num_kept = count - self.partial_results.count(None)
+        if num_kept:
             note = f"{num_kept} of {count} prompts had finished. llm.get_partial_results() returns them."
             error.add_note(note)
             logger.warning("%s", note)  # the caller may catch the error without showing it
 
 
-def _in_batches(requests: Iterator[Request], num_tokens: int) -> Iterator[list[Request]]:
-    """Group requests by full steps. Those that are slow to prepare go sooner, or the device would wait."""
-    batch, size, due = [], 0, time.monotonic() + _MAX_HOLD_S
+def _has_succeeded(request: Request) -> bool:
+    return bool(request.metrics.finished_time) and not request.error
+
+
+def _in_batches(requests: Iterator[Request], batch_tokens: int) -> Iterator[list[Request]]:
+    """Group requests by full steps. If they are slow to prepare, a batch goes sooner, or the device would wait."""
+    batch = []
+    num_tokens = 0
+    deadline = time.monotonic() + _MAX_HOLD_S
     for request in requests:
         batch.append(request)
-        size += len(request.prompt_token_ids)
-        if size >= num_tokens or time.monotonic() > due:
+        num_tokens += len(request.prompt_token_ids)
+        if num_tokens >= batch_tokens or time.monotonic() > deadline:
             yield batch
-            batch, size, due = [], 0, time.monotonic() + _MAX_HOLD_S
+            batch = []
+            num_tokens = 0
+            deadline = time.monotonic() + _MAX_HOLD_S
     if batch:
         yield batch

@@ -61,7 +61,8 @@ MODULES = {
 
 def install(package: str) -> None:
     for path, members in MODULES.items():
-        vars(_module(f"{package}.{path}")).update(members)
+        module = _module(f"{package}.{path}")
+        vars(module).update(members)
 
 
 def _module(name: str) -> types.ModuleType:
@@ -73,7 +74,8 @@ def _module(name: str) -> types.ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:
-        module = sys.modules[name] = types.ModuleType(name)
+        module = types.ModuleType(name)
         module.__path__ = []
+        sys.modules[name] = module
         setattr(parent, leaf, module)
         return module

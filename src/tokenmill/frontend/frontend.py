@@ -41,6 +41,8 @@ from tokenmill.settings.translate import translate
 from tokenmill.text.reasoning import ReasoningState, reasoning_state
 from tokenmill.text.tokenizer import Tokenizer
 
+_NUM_TAIL_TOKENS = 16  # enough of a prompt's end to hold a reasoning marker
+
 
 class Observer(Protocol):
     """Sees what happens to requests, for metrics."""
@@ -57,7 +59,8 @@ class Frontend:
 
     def __init__(self, args: EngineArgs, offline: bool) -> None:
         configure_logging()
-        config = self.config = translate(args)
+        config = translate(args)
+        self.config = config
         self._client, self.info, self.tokenizer, self.sampling_defaults = start_engine(config, offline)
         self._death: Died | None = None
         self.stats = Stats.at_start(self.info.capacity)
@@ -68,7 +71,7 @@ class Frontend:
         self._processors = LogitsProcessors(self._client)
         eos_ids = self._admission.eos_ids
         self._structured = StructuredOutputs(config, self._client, self.tokenizer, self.info.vocab_size, eos_ids)
-        if not offline:  # later, it would stall the streams that are open
+        if not offline:  # at the first grammar, this would stall the open streams
             self._structured.share_vocabulary()
         self.observer: Observer | None = None
 
@@ -100,20 +103,29 @@ class Frontend:
         params = copy.copy(params)
         params.__post_init__()  # fields may have been set since; this also copies its lists
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **(tokenization or {})}
-        adapter, soft_prompt = self.adapters.lora(lora_request), self.adapters.soft_prompt(prompt_adapter_request)
-        parsed = read_prompt(prompt, self.info, self.tokenizer, tokenization, not pooling, soft_prompt)
-        structure = params.structured_outputs or params.guided_decoding
-        grammar = self._structured.grammar(structure, self.reasoning_after(parsed.token_ids)) if structure else None
-        sequences = self._admission.sequences(
-            parsed, params, priority, grammar, pooling, adapter.lora if adapter else None
+        adapter = self.adapters.lora(lora_request)
+        soft_prompt = self.adapters.soft_prompt(prompt_adapter_request)
+        parsed = read_prompt(
+            prompt, self.info, self.tokenizer, tokenization, needs_room=not pooling, soft_prompt=soft_prompt
         )
+        grammar = None
+        if structure := params.structured_outputs or params.guided_decoding:
+            grammar = self._structured.grammar(structure, self.reasoning_after(parsed.token_ids))
+        lora = adapter.lora if adapter else None
+        sequences = self._admission.sequences(parsed, params, priority, grammar, pooling, lora)
+
         kind = BeamSearch if params.use_beam_search else Request
         request = kind(request_id, parsed, params, sequences, self.tokenizer, self._admission.primary_eos, markers)
         request.hand_off = hand_off(params.extra_args, self.config.engine.kv_transfer)
-        request.lora_request, request.adapter = lora_request, adapter
+        request.lora_request = lora_request
+        request.adapter = adapter
         if isinstance(request, BeamSearch):
-            ids, mode = self._admission.sequence_ids, self.config.engine.logprobs_mode
-            request.start(ids, self.info.vocab_size, mode, self._structured.mask_after)
+            request.start(
+                sequence_ids=self._admission.sequence_ids,
+                vocab_size=self.info.vocab_size,
+                logprobs_mode=self.config.engine.logprobs_mode,
+                mask_after=self._structured.mask_after,
+            )
         return request
 
     def prepare_pooling(
@@ -149,14 +161,19 @@ class Frontend:
         vector = self._recipe.finish(request.pooled, params.dimensions, normalises)
         if not np.isfinite(vector).all():
             raise RequestFailedError("The embedding is not finite. In float16, try bfloat16 or float32.")
-        output = EmbeddingOutput(vector.tolist())
-        return EmbeddingRequestOutput(request.id, output, request.prompt_token_ids, request.num_cached_tokens)
+        return EmbeddingRequestOutput(
+            request_id=request.id,
+            outputs=EmbeddingOutput(vector.tolist()),
+            prompt_token_ids=request.prompt_token_ids,
+            num_cached_tokens=request.num_cached_tokens,
+        )
 
     def reasoning_after(self, token_ids: list[int]) -> ReasoningState:
         """Return whether the reply to this prompt starts with reasoning."""
         if not self.config.parses_reasoning or self.tokenizer is None:
             return ReasoningState.OFF
-        return reasoning_state(self.tokenizer.decode([token for token in token_ids[-16:] if token >= 0]))
+        tail = [token for token in token_ids[-_NUM_TAIL_TOKENS:] if token >= 0]
+        return reasoning_state(self.tokenizer.decode(tail))
 
     def submit(self, requests: list[Request]) -> None:
         self.check_alive()
@@ -167,13 +184,18 @@ class Frontend:
             self.requests[request.id] = request
             self._by_sequence.update(dict.fromkeys(request.samples, request))
         sequences = [sequence for request in requests for sequence in request.sequences]
-        self._client.send([*self.adapters.introduce(request.adapter for request in requests), *sequences])
+        lora_commands = self.adapters.introduce(request.adapter for request in requests)
+        self._client.send([*lora_commands, *sequences])
 
     def abort(self, request_ids: Iterable[str]) -> list[Request]:
         """End these requests, and return those that were open."""
         requests = [self.requests[request_id] for request_id in set(request_ids) if request_id in self.requests]
-        if requests:
-            self._client.send([self._close(request, "abort") for request in requests])
+        commands: list[Command] = []
+        for request in requests:
+            self._close(request, "abort")
+            commands.append(Abort(list(request.samples)))
+        if commands:
+            self._client.send(commands)
         return requests
 
     def reset_prefix_cache(self) -> None:
@@ -191,30 +213,30 @@ class Frontend:
 
     def absorb(self, report: Report) -> list[Request]:
         """Apply a report, and return the requests that have an output to show."""
-        self.stats, now = report.stats, time.time()
+        self.stats = report.stats
+        now = time.time()
         changed: dict[str, Request] = {}
         commands: list[Command] = []
         token_gaps_s = []
         for update in report.updates:
-            if (request := self._by_sequence.get(update.id)) is None:
+            request = self._by_sequence.get(update.id)
+            if request is None:
                 continue  # it ended here while the engine ran ahead
             if update.logits is not None:
                 self._processors.submit(request, update.id, update.logits)
                 continue
-            if update.token_ids and (last_token_time := request.samples[update.id].last_token_time):
-                token_gaps_s.append(now - last_token_time)
+            if update.token_ids:
+                last_token_time = request.samples[update.id].last_token_time
+                if last_token_time:
+                    token_gaps_s.append(now - last_token_time)
             if update.error is not None:
-                request.error = request.error or RequestFailedError(update.error, update.is_callers_fault)
-                logger.error("Request %r failed: %r", request.id, str(request.error))
-                commands.append(self._close(request, "error"))
+                commands += self._fail(request, RequestFailedError(update.error, update.is_callers_fault))
             elif isinstance(request, BeamSearch):
                 commands += self._advance_search(request, update, now)
-            elif request.extend(update, now).finish_reason:
-                self._forget(update.id)
-                if not update.finish_reason:
-                    commands.append(Abort([update.id]))
-                if request.finished:
-                    self._close(request, "stop")
+            else:
+                sample = request.extend(update, now)
+                if sample.finish_reason:
+                    commands += self._end_sample(request, update)
             if self.observer and update.prefilled and update.id == request.first_id:
                 self.observer.on_first_token(request)
             if request.finished or request.streams:
@@ -256,6 +278,20 @@ class Frontend:
         self._client.close()
         self._structured.close()
 
+    def _fail(self, request: Request, error: RequestFailedError) -> list[Abort]:
+        request.error = request.error or error  # a logits processor's own error says more than the engine's
+        logger.error("Request %r failed: %r", request.id, str(request.error))
+        self._close(request, "error")
+        return [Abort(list(request.samples))]
+
+    def _end_sample(self, request: Request, update: Update) -> list[Abort]:
+        self._forget(update.id)
+        if request.finished:
+            self._close(request, "stop")
+        if update.finish_reason:
+            return []
+        return [Abort([update.id])]  # a stop string ended it, which the engine cannot see
+
     def _advance_search(self, search: BeamSearch, update: Update, now: float) -> list[NewRequest]:
         self._forget(update.id)
         next_round = search.advance(update, now)
@@ -264,16 +300,14 @@ class Frontend:
             self._close(search, "error" if search.error else "stop")
         return next_round
 
-    def _close(self, request: Request, reason: FinishReason) -> Abort:
-        """Let go of a request, and return the command that makes the engine do the same."""
+    def _close(self, request: Request, reason: FinishReason) -> None:
+        """Let go of a request on this side. The engine is not told."""
         request.close(reason)
-        request.sequences, request.adapter = [], None  # both may be large
         for sequence_id in request.samples:
             self._forget(sequence_id)
         del self.requests[request.id]
         if self.observer:
             self.observer.on_close(request)
-        return Abort(list(request.samples))
 
     def _forget(self, sequence_id: int) -> None:
         self._by_sequence.pop(sequence_id, None)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from tokenmill.core.errors import RequestFailedError
 from tokenmill.core.messages import Abort, EditedLogits
@@ -11,7 +12,10 @@ from tokenmill.engine.grammar import GrammarError
 from tokenmill.frontend.request import Request
 from tokenmill.link.client import EngineClient
 
-_Processors = list[tuple[LogitsProcessor, bool]]  # each with whether it takes the prompt
+
+class _Processor(NamedTuple):
+    call: LogitsProcessor
+    takes_prompt: bool
 
 
 class LogitsProcessors:
@@ -19,7 +23,7 @@ class LogitsProcessors:
         self._client = client
         # One thread: a processor that several requests share need not be thread-safe.
         self._thread = ThreadPoolExecutor(1, "tokenmill-logits")
-        self._by_sequence: dict[int, _Processors] = {}
+        self._by_sequence: dict[int, list[_Processor]] = {}  # the thread fills each list at its first use
 
     def submit(self, request: Request, sequence_id: int, logits: bytes) -> None:
         processors = self._by_sequence.setdefault(sequence_id, [])
@@ -30,35 +34,43 @@ class LogitsProcessors:
         self._by_sequence.pop(sequence_id, None)
 
     def _edit(
-        self, request: Request, sequence_id: int, processors: _Processors, output_ids: list[int], data: bytes
+        self, request: Request, sequence_id: int, processors: list[_Processor], output_ids: list[int], raw: bytes
     ) -> None:
-        import torch
-
         if sequence_id not in self._by_sequence:  # it ended while it waited for this thread
             return
         try:
-            if not processors:  # a processor with state offers clone(), so that each sample gets its own
-                given = request.params.logits_processors or ()
-                own = [each.clone() if hasattr(each, "clone") else each for each in given]
-                processors += [(each, _takes_prompt(each)) for each in own]
-            logits = torch.frombuffer(bytearray(data), dtype=torch.float32)
-            shape = logits.shape
-            for processor, takes_prompt in processors:
-                leading = (list(request.prompt_token_ids),) if takes_prompt else ()
-                logits = processor(*leading, output_ids, logits)
-                if not isinstance(logits, torch.Tensor) or logits.shape != shape:
-                    got = list(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
-                    raise TypeError(f"it must return a tensor of shape {list(shape)}, not {got}")
-            processed = logits.detach().float().cpu().numpy().tobytes()
-            request.see_logits(sequence_id, data, processed)
+            if not processors:
+                processors.extend(map(_for_one_sample, request.params.logits_processors or ()))
+            processed = _apply(processors, request.prompt_token_ids, output_ids, raw)
+            request.see_logits(sequence_id, raw, processed)
             self._client.send([EditedLogits(sequence_id, processed)])
-        except GrammarError as error:  # a beam's
+        except GrammarError as error:  # beam search applies its grammar in see_logits
             request.error = RequestFailedError(str(error), is_callers_fault=True)
             self._client.send([Abort([sequence_id], error=str(error))])
         except BaseException as error:  # nothing else would see it on this thread, and the request would hang
             request.error = RequestFailedError(f"A logits processor failed: {type(error).__name__}: {error}")
             request.error.__cause__ = error
             self._client.send([Abort([sequence_id], error="A logits processor failed.")])
+
+
+def _apply(processors: list[_Processor], prompt_ids: list[int], output_ids: list[int], raw: bytes) -> bytes:
+    import torch
+
+    logits = torch.frombuffer(bytearray(raw), dtype=torch.float32)  # [vocab_size]
+    shape = logits.shape
+    for processor in processors:
+        token_lists = (list(prompt_ids), output_ids) if processor.takes_prompt else (output_ids,)
+        logits = processor.call(*token_lists, logits)
+        if not isinstance(logits, torch.Tensor) or logits.shape != shape:
+            got = list(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
+            raise TypeError(f"it must return a tensor of shape {list(shape)}, not {got}")
+    return logits.detach().float().cpu().numpy().tobytes()
+
+
+def _for_one_sample(processor: LogitsProcessor) -> _Processor:
+    if hasattr(processor, "clone"):  # it has state, which samples must not share
+        processor = processor.clone()
+    return _Processor(processor, takes_prompt=_takes_prompt(processor))
 
 
 def _takes_prompt(processor: Callable[..., object]) -> bool:

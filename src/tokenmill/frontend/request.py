@@ -24,24 +24,32 @@ class Request:
         primary_eos: int | None,
         markers: tuple[str, ...] = (),  # special tokens that stay in the text, for a parser
     ) -> None:
-        self.id, self.params, self.sequences = request_id, params, sequences
-        self.prompt_text = prompt.text
-        self._tokenizer = tokenizer if params.detokenize else None
-        self.prompt_token_ids = [max(token, 0) for token in prompt.token_ids] if prompt.embeds else prompt.token_ids
-        self.samples = {sequence.id: Sample(params, self._tokenizer, primary_eos, markers) for sequence in sequences}
-        self.error: Exception | None = None
+        self.id = request_id
+        self.params = params
+        self.sequences = sequences
+        self.first_id = sequences[0].id
         self.lora_request: object = None
-        self.hand_off: dict[str, Any] | None = None
         self.adapter: Adapter | None = None  # the engine keeps it while it is held here
-        self.pooled: bytes | None = None
-        self.first_id, self._num_unfinished = sequences[0].id, len(sequences)
-        self.metrics = RequestMetrics(time.time())
-        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        self._has_shown_prompt, self._has_embeds = False, EMBEDDED in prompt.token_ids[prompt.num_virtual :]
+        self.hand_off: dict[str, Any] | None = None
+        self._tokenizer = tokenizer if params.detokenize else None
+
+        self.prompt_text = prompt.text
+        self.prompt_token_ids = prompt.token_ids
+        if prompt.embeds:  # callers see a zero for each embedding
+            self.prompt_token_ids = [max(token, 0) for token in prompt.token_ids]
         self.num_virtual = prompt.num_virtual
+        self._has_embeds = EMBEDDED in prompt.token_ids[prompt.num_virtual :]
+
+        self.samples = {sequence.id: Sample(params, self._tokenizer, primary_eos, markers) for sequence in sequences}
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self.pooled: bytes | None = None
+        self.error: Exception | None = None
+        self.metrics = RequestMetrics(arrival_time=time.time())
         self.num_cached_tokens = 0
-        # The best samples are known only at the end.
-        self._kind = RequestOutputKind.FINAL_ONLY if len(sequences) > params.n else params.output_kind
+        self._num_unfinished = len(sequences)
+        self._has_shown_prompt = False
+        # With best_of, the best samples are known only at the end.
+        self._output_kind = RequestOutputKind.FINAL_ONLY if len(sequences) > params.n else params.output_kind
 
     @property
     def finished(self) -> bool:
@@ -51,13 +59,14 @@ class Request:
     def streams(self) -> bool:
         """Whether it has an output to show before its end. Prompt logprobs come with the first."""
         is_scoring = self.params.prompt_logprobs is not None and self.prompt_logprobs is None
-        return self._kind is not RequestOutputKind.FINAL_ONLY and not is_scoring
+        return self._output_kind is not RequestOutputKind.FINAL_ONLY and not is_scoring
 
     def echo_text(self) -> str:
         if self._has_embeds or self._tokenizer is None:
             return self.prompt_text or ""
-        is_whole = self.prompt_text is not None and self.params.truncate_prompt_tokens is None
-        return self.prompt_text or "" if is_whole else self._tokenizer.decode(self.prompt_token_ids[self.num_virtual :])
+        if self.prompt_text is not None and self.params.truncate_prompt_tokens is None:
+            return self.prompt_text
+        return self._tokenizer.decode(self.prompt_token_ids[self.num_virtual :])
 
     def extend(self, update: Update, now: float) -> Sample:
         if update.prefilled and update.id == self.first_id:
@@ -66,7 +75,8 @@ class Request:
         sample.extend(update, now)
         self.pooled = update.pooled
         self.metrics.last_token_time = now
-        self._num_unfinished -= sample.finish_reason is not None
+        if sample.finish_reason is not None:
+            self._num_unfinished -= 1
         return sample
 
     def see_logits(self, sequence_id: int, raw: bytes, processed: bytes) -> None:
@@ -76,14 +86,18 @@ class Request:
         for sample in self.samples.values():
             if sample.finish_reason is None:
                 sample.finish(reason)
-        self._num_unfinished, self.metrics.finished_time = 0, time.time()
+        self._num_unfinished = 0
+        self.metrics.finished_time = time.time()
+        # Both may be large.
+        self.sequences = []
+        self.adapter = None
 
     def output(self) -> RequestOutput:
         """Return the request as it stands, or what is new in it if that is the output kind."""
         samples = list(self.samples.values())
         if len(samples) > self.params.n:
-            samples.sort(key=lambda s: math.inf if s.cumulative_logprob is None else -s.cumulative_logprob)
-        only_new = self._kind is RequestOutputKind.DELTA
+            samples.sort(key=_likelihood, reverse=True)
+        only_new = self._output_kind is RequestOutputKind.DELTA
         outputs = [
             sample.output(index, only_new)
             for index, sample in enumerate(samples[: self.params.n])
@@ -92,10 +106,18 @@ class Request:
         prompt_logprobs = None if only_new and self._has_shown_prompt else self.prompt_logprobs
         self._has_shown_prompt = self.prompt_logprobs is not None
         return RequestOutput(
-            self.id, self.prompt_text, self.prompt_token_ids, prompt_logprobs, outputs, self.finished, self.metrics,
-            lora_request=self.lora_request, num_cached_tokens=self.num_cached_tokens,
-            kv_transfer_params=self.hand_off, error=self.error,
-        )  # fmt: skip
+            request_id=self.id,
+            prompt=self.prompt_text,
+            prompt_token_ids=self.prompt_token_ids,
+            prompt_logprobs=prompt_logprobs,
+            outputs=outputs,
+            finished=self.finished,
+            metrics=self.metrics,
+            lora_request=self.lora_request,
+            num_cached_tokens=self.num_cached_tokens,
+            kv_transfer_params=self.hand_off,
+            error=self.error,
+        )
 
     def _note_prefill(self, prefilled: Prefilled, now: float) -> None:
         self.num_cached_tokens = prefilled.num_cached_tokens
@@ -103,4 +125,9 @@ class Request:
         self.metrics.first_scheduled_time = self.metrics.arrival_time + prefilled.queued_s
         self.metrics.first_token_time = now
         if self.params.prompt_logprobs is not None:
-            self.prompt_logprobs = [None, *(to_logprobs(scores, self._tokenizer) for scores in prefilled.scores)]
+            logprobs = [to_logprobs(scores, self._tokenizer) for scores in prefilled.scores]
+            self.prompt_logprobs = [None, *logprobs]  # nothing predicts the first token
+
+
+def _likelihood(sample: Sample) -> float:
+    return -math.inf if sample.cumulative_logprob is None else sample.cumulative_logprob

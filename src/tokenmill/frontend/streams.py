@@ -32,31 +32,33 @@ class Streams:
 
     def abort(self, request_ids: Iterable[str]) -> None:
         with self.lock:
-            self._wake(self.frontend.abort(request_ids))
+            aborted = self.frontend.abort(request_ids)
+            self._wake(aborted)
 
     def _wake(self, requests: Iterable[Request]) -> None:
-        events: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}
+        events_by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}
         for request in requests:
             if stream := self.readers.get(request):
                 stream.changed[request] = None
-                events.setdefault(stream.loop, []).append(stream.has_news)
-        for loop, its_events in events.items():
+                events_by_loop.setdefault(stream.loop, []).append(stream.has_news)
+        for loop, events in events_by_loop.items():
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(_set_all, its_events)
+                loop.call_soon_threadsafe(_set_all, events)
 
     def _listen(self) -> None:
         try:
             while True:
                 report = self.frontend.receive()
                 with self.lock:
-                    self._wake(self.frontend.absorb(report))
+                    changed = self.frontend.absorb(report)
+                    self._wake(changed)
         except EngineDeadError:
             pass
         except Exception:
             logger.exception("The engine's reports can no longer be read.")
             self.frontend.shut_down()
         with self.lock:
-            self._wake(self.readers)
+            self._wake(self.readers)  # each then finds that the engine is dead
 
 
 class Stream:
@@ -65,8 +67,9 @@ class Stream:
     def __init__(self, streams: Streams, requests: list[Request]) -> None:
         self._streams = streams
         self._open = {request: index for index, request in enumerate(requests)}
-        self.loop, self.has_news = asyncio.get_running_loop(), asyncio.Event()
-        self.changed: dict[Request, None] = {}
+        self.loop = asyncio.get_running_loop()
+        self.has_news = asyncio.Event()
+        self.changed: dict[Request, None] = {}  # an ordered set
 
     def __aiter__(self) -> Self:
         return self
@@ -77,15 +80,7 @@ class Stream:
             await self.has_news.wait()
             with self._streams.lock:
                 self.has_news.clear()
-                changed, self.changed = self.changed, {}
-                for request in changed:
-                    if not request.finished:
-                        self._streams.frontend.check_alive()
-                    elif request.error:
-                        raise request.error
-                    outputs.append((self._open[request], request.output()))
-                    if request.finished:
-                        del self._open[request], self._streams.readers[request]
+                outputs = self._take_outputs()
         if not outputs:
             raise StopAsyncIteration
         return outputs
@@ -96,7 +91,23 @@ class Stream:
             for request in self._open:
                 del self._streams.readers[request]
             self._streams.frontend.abort(request.id for request in self._open if not request.finished)
-            self._open, self.changed = {}, {}
+            self._open = {}
+            self.changed = {}
+
+    def _take_outputs(self) -> list[tuple[int, RequestOutput]]:
+        changed = self.changed
+        self.changed = {}
+        outputs = []
+        for request in changed:
+            if not request.finished:
+                self._streams.frontend.check_alive()
+            elif request.error:
+                raise request.error
+            outputs.append((self._open[request], request.output()))
+            if request.finished:
+                del self._open[request]
+                del self._streams.readers[request]
+        return outputs
 
 
 def _set_all(events: list[asyncio.Event]) -> None:
