@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenmill.admission import peft_files
 from tokenmill.admission.prompts import SoftPrompt
@@ -27,32 +28,42 @@ class Adapter:
     soft_prompt: SoftPrompt | None = None
 
 
+class NamedAdapter(NamedTuple):
+    request: AdapterRequest
+    adapter: Adapter
+
+
 class Adapters:
-    """Only `introduce` must not overlap with itself."""
+    """Any thread may call any method, but calls of `introduce` must not overlap."""
 
     def __init__(self, config: FrontendConfig, info: EngineInfo) -> None:
-        self._config, self._info = config, info
-        self._lock, self._reading = threading.Lock(), threading.Lock()
-        # They stay as they were read, whatever their files do.
-        self.named: dict[str, tuple[AdapterRequest, Adapter]] = {}
-        self._folders: dict[str, Path] = {}  # of those on the Hub
+        self._config = config
+        self._info = info
+        self._recent_lock = threading.Lock()
+        self._load_lock = threading.Lock()
+        self._hub_folders: dict[str, Path] = {}
+        # These two keep adapters alive, as open requests do. Named ones stay as they were read, even if files change.
+        self.named: dict[str, NamedAdapter] = {}
         self._recent: OrderedDict[Adapter, None] = OrderedDict()
-        self._by_files: weakref.WeakValueDictionary[object, Adapter] = weakref.WeakValueDictionary()
+        # These two only find those that are alive.
+        self._by_fingerprint: weakref.WeakValueDictionary[object, Adapter] = weakref.WeakValueDictionary()
         self._by_key: weakref.WeakValueDictionary[bytes, Adapter] = weakref.WeakValueDictionary()
-        self._introduced: set[bytes] = set()
+        self._introduced: set[bytes] = set()  # the keys that the engine knows
 
     def add(self, request: AdapterRequest) -> None:
         if not isinstance(request, AdapterRequest):
             raise checks.refuse("lora_request", "a LoRARequest", request)
-        self.named[request.name] = request, self._read(request)
+        self.named[request.name] = NamedAdapter(request, self._read(request))
 
     def lora_ids(self) -> dict[str, int]:
-        return {
-            name: each.lora_int_id for name, (each, _) in self.named.copy().items() if isinstance(each, LoRARequest)
-        }
+        named = self.named.copy()  # another thread may add one
+        return {name: request.lora_int_id for name, (request, _) in named.items() if isinstance(request, LoRARequest)}
 
     def remove_lora(self, lora_id: int) -> bool:
-        return bool([self.named.pop(name) for name, each in self.lora_ids().items() if each == lora_id])
+        names = [name for name, named_id in self.lora_ids().items() if named_id == lora_id]
+        for name in names:
+            del self.named[name]
+        return bool(names)
 
     def lora(self, request: object) -> Adapter | None:
         if not isinstance(request, LoRARequest | None):
@@ -62,69 +73,80 @@ class Adapters:
     def soft_prompt(self, request: object) -> SoftPrompt | None:
         if not isinstance(request, PromptAdapterRequest | None):
             raise checks.refuse("prompt_adapter_request", "a PromptAdapterRequest", request)
-        if request is None or (soft_prompt := self._find(request).soft_prompt) is None:
+        if request is None:
             return None
-        count = soft_prompt.num_tokens
-        if (stated := request.prompt_adapter_num_virtual_tokens) not in (None, count):
-            raise checks.refuse("prompt_adapter_num_virtual_tokens", f"the adapter's {count}, or left out", stated)
+        soft_prompt = self._find(request).soft_prompt
+        stated = request.prompt_adapter_num_virtual_tokens
+        if soft_prompt and stated not in (None, soft_prompt.num_tokens):
+            rule = f"the adapter's {soft_prompt.num_tokens}, or left out"
+            raise checks.refuse("prompt_adapter_num_virtual_tokens", rule, stated)
         return soft_prompt
 
     def introduce(self, adapters: Iterable[Adapter | None]) -> list[Command]:
         """Return what the engine must be told before requests with these adapters."""
-        new = {
-            each.lora.key: each.lora
-            for each in adapters
-            if each and each.lora and each.lora.key not in self._introduced
-        }
-        gone = {key for key in self._introduced if key not in self._by_key} if new else set()
-        self._introduced = self._introduced - gone | new.keys()
+        loras = [adapter.lora for adapter in adapters if adapter and adapter.lora]
+        new = {lora.key: lora for lora in loras if lora.key not in self._introduced}
+        if not new:
+            return []
+        gone = {key for key in self._introduced if key not in self._by_key}
+        self._introduced = (self._introduced - gone) | new.keys()
         return [*map(ForgetLora, gone), *new.values()]
 
     def _find(self, request: AdapterRequest) -> Adapter:
-        named, adapter = self.named.get(request.name, (None, None))
-        return adapter if adapter and named == request else self._read(request)
+        named = self.named.get(request.name)
+        if named and named.request == request:
+            return named.adapter
+        return self._read(request)
 
     def _read(self, request: AdapterRequest) -> Adapter:
-        is_lora, engine = isinstance(request, LoRARequest), self._config.engine
+        is_lora = isinstance(request, LoRARequest)
         param = "lora_request" if is_lora else "prompt_adapter_request"
-        if is_lora and not engine.max_loras:
+        if is_lora and not self._config.engine.max_loras:
             raise InvalidRequestError("To use LoRA, start the engine with enable_lora.", param)
         if not isinstance(request.path, str | os.PathLike) or not str(request.path):
             raise checks.refuse(param, "given the adapter's folder, or its id on the Hub", request.path)
         try:
             folder = self._folder(os.fspath(request.path))
-            stats = [(folder / name).stat() for name in _FILES if (folder / name).exists()]
-            files = (
-                is_lora,
-                folder,
-                *((each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in stats),
-            )
-            adapter = self._by_files.get(files) or self._load(folder, is_lora, files)
+            fingerprint = (is_lora, folder, _file_versions(folder))
+            adapter = self._by_fingerprint.get(fingerprint)
+            if adapter is None:
+                adapter = self._load(folder, is_lora, fingerprint)
         except (ValueError, OSError) as error:
             raise InvalidRequestError(f"The adapter {request.name!r} cannot be used. {error}", param) from error
-        with self._lock:
+        self._keep_recent(adapter)
+        return adapter
+
+    def _keep_recent(self, adapter: Adapter) -> None:
+        with self._recent_lock:
             self._recent[adapter] = None
             self._recent.move_to_end(adapter)
             if len(self._recent) > self._config.max_kept_adapters:
                 self._recent.popitem(last=False)
-        return adapter
 
-    def _load(self, folder: Path, is_lora: bool, files: object) -> Adapter:
-        with self._reading:  # a burst of requests reads their adapter once
-            if adapter := self._by_files.get(files):
+    def _load(self, folder: Path, is_lora: bool, fingerprint: object) -> Adapter:
+        with self._load_lock:  # a burst of requests reads their adapter once
+            if adapter := self._by_fingerprint.get(fingerprint):
                 return adapter
             if is_lora:
                 lora = peft_files.read_lora(folder, self._info, self._config.engine.max_lora_rank)
                 adapter = self._by_key.setdefault(lora.key, Adapter(lora))
             else:
                 adapter = Adapter(soft_prompt=peft_files.read_soft_prompt(folder, self._info))
-            self._by_files[files] = adapter
+            self._by_fingerprint[fingerprint] = adapter
             return adapter
 
     def _folder(self, name: str) -> Path:
-        if (folder := expand_home(name)).is_dir():
+        folder = expand_home(name)
+        if folder.is_dir():
             return folder
-        if name not in self._folders:
+        if name not in self._hub_folders:
             model = self._config.engine.source
-            self._folders[name] = fetch(ModelSource(name, None, model.download_dir, model.token), _FILES)
-        return self._folders[name]
+            source = ModelSource(name, download_dir=model.download_dir, token=model.token)
+            self._hub_folders[name] = fetch(source, _FILES)
+        return self._hub_folders[name]
+
+
+def _file_versions(folder: Path) -> tuple[object, ...]:
+    """Return a value that changes whenever one of an adapter's files does."""
+    stats = [(folder / name).stat() for name in _FILES if (folder / name).exists()]
+    return tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)

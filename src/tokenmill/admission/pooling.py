@@ -38,9 +38,14 @@ class PoolingRecipe:
     lowers_case: bool = False
 
     def adapt(self, prompt: Any) -> Any:
-        if self.lowers_case and isinstance(prompt, dict) and isinstance(prompt.get("prompt"), str):
+        """Return the prompt in lower case, if the checkpoint wants that."""
+        if not self.lowers_case:
+            return prompt
+        if isinstance(prompt, str):
+            return prompt.lower()
+        if isinstance(prompt, dict) and isinstance(prompt.get("prompt"), str):
             return prompt | {"prompt": prompt["prompt"].lower()}
-        return prompt.lower() if self.lowers_case and isinstance(prompt, str) else prompt
+        return prompt
 
     def width(self, hidden_size: int) -> int:
         return len(self.layers[-1].weight) if self.layers else hidden_size
@@ -50,7 +55,9 @@ class PoolingRecipe:
         for layer in self.layers:
             vector = _ACTIVATIONS[layer.activation](layer.weight @ vector + layer.bias)
         vector = vector[:dimensions]
-        if self.normalises if normalises is None else normalises:
+        if normalises is None:
+            normalises = self.normalises
+        if normalises:
             return vector / max(float(np.linalg.norm(vector)), 1e-12)
         return vector
 
@@ -60,31 +67,41 @@ def read_pooling_recipe(source: ModelSource, is_encoder: bool) -> PoolingRecipe:
     pooling: Pooling = "first" if is_encoder else "last"
     if not path.exists():
         return PoolingRecipe(pooling)
-    text_settings = read_json(file) if (file := path.with_name(_TEXT_SETTINGS)).exists() else {}
-    layers, normalises = [], False
+    text_settings_path = path.with_name(_TEXT_SETTINGS)
+    text_settings = read_json(text_settings_path) if text_settings_path.exists() else {}
+    layers = []
+    normalises = False
     try:
         for module in read_json_value(path):
-            kind, name = module["type"].rpartition(".")[2], module["path"]
-            if kind in ("Pooling", "Dense"):
-                folder = fetch(source, (f"{name}/config.json", f"{name}/model.safetensors")) / name
-                if kind == "Pooling":
-                    pooling = _read_pooling(folder)
-                else:
-                    layers.append(_read_dense(folder))
+            kind = module["type"].rpartition(".")[2]
+            subfolder = module["path"]
+            if kind == "Pooling":
+                pooling = _read_pooling(_fetch_module(source, subfolder))
+            elif kind == "Dense":
+                layers.append(_read_dense(_fetch_module(source, subfolder)))
             elif kind == "Normalize":
                 normalises = True
             elif kind != "Transformer":
                 raise ConfigError(f"{path} names the module {kind}, which is not supported.")
     except (KeyError, TypeError, AttributeError, OSError) as error:
         raise ConfigError(f"{path} or a module that it names is incomplete ({error!r}).") from error
-    return PoolingRecipe(pooling, tuple(layers), normalises, bool(text_settings.get("do_lower_case")))
+    lowers_case = bool(text_settings.get("do_lower_case"))
+    return PoolingRecipe(pooling, layers=tuple(layers), normalises=normalises, lowers_case=lowers_case)
+
+
+def _fetch_module(source: ModelSource, subfolder: str) -> Path:
+    return fetch(source, (f"{subfolder}/config.json", f"{subfolder}/model.safetensors")) / subfolder
 
 
 def _read_pooling(folder: Path) -> Pooling:
     config = read_json(folder / "config.json")
-    chosen = [key.removeprefix("pooling_mode_") for key, value in config.items() if "_mode_" in key and value]
-    modes: Any = config.get("pooling_mode") or [_OLD_MODE_KEYS.get(key, key) for key in chosen]
-    mode = (modes if isinstance(modes, str) else "+".join(modes)).lower()
+    modes = config.get("pooling_mode")
+    if not modes:  # older files have a flag for each mode
+        flags = [key.removeprefix("pooling_mode_") for key, value in config.items() if "_mode_" in key and value]
+        modes = [_OLD_MODE_KEYS.get(flag, flag) for flag in flags]
+    if isinstance(modes, str):
+        modes = [modes]
+    mode = "+".join(modes).lower()
     if mode not in _MODES:
         raise ConfigError(f"{folder} asks for the pooling {mode!r}. These are supported: {', '.join(_MODES)}.")
     return _MODES[mode]
@@ -93,8 +110,9 @@ def _read_pooling(folder: Path) -> Pooling:
 def _read_dense(folder: Path) -> _Dense:
     from safetensors.torch import load_file
 
-    activation = read_json(folder / "config.json")["activation_function"].rpartition(".")[2]
+    config = read_json(folder / "config.json")
+    activation = config["activation_function"].rpartition(".")[2]
     if activation not in _ACTIVATIONS:
         raise ConfigError(f"{folder} asks for the activation {activation}, which is not supported.")
     tensors = {name: tensor.float().numpy() for name, tensor in load_file(folder / "model.safetensors").items()}
-    return _Dense(tensors["linear.weight"], tensors.get("linear.bias", 0.0), activation)
+    return _Dense(weight=tensors["linear.weight"], bias=tensors.get("linear.bias", 0.0), activation=activation)

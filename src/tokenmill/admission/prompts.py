@@ -34,6 +34,7 @@ class EmbedsPrompt(TypedDict):
 PromptType = str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt
 
 _MAX_CHARACTERS_PER_TOKEN = 64  # on average; prose has about four
+_EVERYTHING = slice(None)
 _KEYS = EmbedsPrompt.__annotations__.keys()
 _TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side", "truncation", "max_length")
 
@@ -63,13 +64,16 @@ def read_prompt(
 ) -> Prompt:
     """With `needs_room`, the prompt must leave at least one position of the context for output."""
     fields = _fields(given)
-    for key in tokenization.keys() - _TOKENIZATION_KEYS:
-        raise checks.refuse("tokenization_kwargs", f"any of {', '.join(_TOKENIZATION_KEYS)}", key)
-    text, rows = fields.get("prompt"), None
+    for key in tokenization:
+        if key not in _TOKENIZATION_KEYS:
+            raise checks.refuse("tokenization_kwargs", f"any of {', '.join(_TOKENIZATION_KEYS)}", key)
     num_virtual = soft_prompt.num_tokens if soft_prompt else 0
-    kept = _kept_range(
-        tokenization, max(info.max_model_len - needs_room - num_virtual, 1), "right" if info.is_encoder else "left"
-    )
+    num_reserved = 1 if needs_room else 0
+    max_length = max(info.max_model_len - num_reserved - num_virtual, 1)
+    kept = _kept_range(tokenization, max_length, default_side="right" if info.is_encoder else "left")
+
+    text = fields.get("prompt")
+    rows = None
     if "prompt_embeds" in fields:
         rows = embeds.check_shape(fields["prompt_embeds"], info)
         token_ids = _interleaved_ids(fields, len(rows), info)
@@ -80,29 +84,27 @@ def read_prompt(
     elif tokenizer is None:
         raise InvalidRequestError("With skip_tokenizer_init, give prompt_token_ids instead of text.", "prompt")
     else:
-        if kept == slice(None):
-            check_length(0, text, info)
-        token_ids = tokenizer.encode(text, tokenization.get("add_special_tokens", True))
-        token_ids = checks.token_ids("prompt", token_ids, info.vocab_size)
-        if info.is_encoder and tokenization.get("add_special_tokens", True) and len(token_ids[kept]) > 1:
-            token_ids = [token_ids[0], *token_ids[kept][1:-1], token_ids[-1]]  # it was trained with both markers
+        token_ids = _tokenize(text, tokenizer, tokenization.get("add_special_tokens", True), kept, info)
 
     token_ids = token_ids[kept]
     if not token_ids:
         raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
-    check_length(num_virtual + len(token_ids), "", info, needs_room)
-    data = None
-    if rows is not None and EMBEDDED in token_ids:
-        is_mixed = max(token_ids) != EMBEDDED
-        data = embeds.to_bytes(rows[kept][[token == EMBEDDED for token in token_ids]] if is_mixed else rows[kept], info)
+    check_length(info, num_tokens=num_virtual + len(token_ids), num_reserved=num_reserved)
+    data = None if rows is None else _used_embeds(rows[kept], token_ids, info)
     if soft_prompt:
         data = memoryview(b"".join([soft_prompt.embeds, data])) if data else soft_prompt.embeds
-    return Prompt(text, [EMBEDDED] * num_virtual + token_ids, data, fields.get("cache_salt", ""), num_virtual)
+    return Prompt(
+        text=text,
+        token_ids=[EMBEDDED] * num_virtual + token_ids,
+        embeds=data,
+        cache_salt=fields.get("cache_salt", ""),
+        num_virtual=num_virtual,
+    )
 
 
-def check_length(num_tokens: int, text: str, info: EngineInfo, needs_room: bool = False) -> None:
+def check_length(info: EngineInfo, *, num_tokens: int = 0, text: str = "", num_reserved: int = 0) -> None:
     """Refuse a prompt past the context. Overlong text is refused before it takes seconds to tokenize."""
-    fits = num_tokens + needs_room <= info.max_model_len
+    fits = num_tokens + num_reserved <= info.max_model_len
     if fits and len(text) <= info.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
         return
     size = f"{len(text)} characters" if fits else f"{num_tokens} tokens"
@@ -121,17 +123,40 @@ def _fields(given: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise checks.refuse("prompt", "a string, or a dict with prompt, prompt_token_ids or prompt_embeds", given)
     fields = {key: value for key, value in given.items() if value is not None}
-    if fields.pop("multi_modal_data", None):
+    multi_modal_data = fields.pop("multi_modal_data", None)
+    if multi_modal_data:
         raise InvalidRequestError("multi_modal_data is not supported. Give text, ids or prompt_embeds.", "prompt")
-    for key in fields.keys() - _KEYS:
-        raise InvalidRequestError(f"A prompt has no key {key!r}.{suggestion(str(key), _KEYS)}", "prompt")
+    for key in fields:
+        if key not in _KEYS:
+            raise InvalidRequestError(f"A prompt has no key {key!r}.{suggestion(str(key), _KEYS)}", "prompt")
     for key in ("prompt", "cache_salt"):
         if not isinstance(fields.get(key, ""), str):
             raise checks.refuse(key, "a string", fields[key])
     return fields
 
 
+def _tokenize(text: str, tokenizer: Tokenizer, add_special_tokens: bool, kept: slice, info: EngineInfo) -> list[int]:
+    if kept == _EVERYTHING:
+        check_length(info, text=text)
+    token_ids = checks.token_ids("prompt", tokenizer.encode(text, add_special_tokens), info.vocab_size)
+    # An encoder was trained with a marker at each end, so both survive truncation.
+    if info.is_encoder and add_special_tokens and len(token_ids[kept]) > 1:
+        return [token_ids[0], *token_ids[kept][1:-1], token_ids[-1]]
+    return token_ids
+
+
+def _used_embeds(rows: Any, token_ids: list[int], info: EngineInfo) -> memoryview | None:
+    """Return the rows at the positions that have no token id."""
+    if EMBEDDED not in token_ids:
+        return None
+    is_mixed = max(token_ids) != EMBEDDED
+    if is_mixed:
+        rows = rows[[token == EMBEDDED for token in token_ids]]
+    return embeds.to_bytes(rows, info)
+
+
 def _interleaved_ids(fields: dict[str, Any], length: int, info: EngineInfo) -> list[int]:
+    """Return the ids of a prompt with `length` rows of embeddings: EMBEDDED, except where the caller wants an id."""
     if "prompt_is_token_ids" not in fields:
         return [EMBEDDED] * length
     uses_id = checks.items("prompt_is_token_ids", fields["prompt_is_token_ids"], "booleans")
@@ -144,14 +169,16 @@ def _interleaved_ids(fields: dict[str, Any], length: int, info: EngineInfo) -> l
     return [token if use else EMBEDDED for token, use in zip(used, uses_id, strict=True)]
 
 
-def _kept_range(tokenization: Mapping[str, Any], longest: int, side: str) -> slice:
+def _kept_range(tokenization: Mapping[str, Any], max_length: int, default_side: str) -> slice:
+    """Return the tokens that truncation keeps. The side is the one that is cut."""
     limit = tokenization.get("truncate_prompt_tokens")
     if limit is None and tokenization.get("truncation"):  # transformers' spelling, which keeps the start
-        limit, side = tokenization.get("max_length") or -1, "right"
+        limit = tokenization.get("max_length") or -1
+        default_side = "right"
     if limit is None:
-        return slice(None)
-    limit = longest if limit == -1 else checks.integer("truncate_prompt_tokens", limit, 1)
-    side = tokenization.get("truncation_side") or side
+        return _EVERYTHING
+    limit = max_length if limit == -1 else checks.integer("truncate_prompt_tokens", limit, 1)
+    side = tokenization.get("truncation_side") or default_side
     if side not in ("left", "right"):
         raise checks.refuse("truncation_side", "left or right", side)
     return slice(-limit, None) if side == "left" else slice(limit)

@@ -16,33 +16,50 @@ from tokenmill.text.tokenizer import Tokenizer
 
 class StructuredOutputs:
     def __init__(
-        self, config: FrontendConfig, client: EngineClient, tokenizer: Tokenizer | None, size: int, eos_ids: list[int]
+        self,
+        config: FrontendConfig,
+        client: EngineClient,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        eos_ids: list[int],
     ) -> None:
-        self._config, self._client, self._tokenizer = config, client, tokenizer
-        self._size, self._eos_ids = size, eos_ids
+        self._config = config
+        self._client = client
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids
         self._grammars = Grammars()
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
 
-    def share_vocabulary(self) -> bool:
+    def share_vocabulary(self) -> None:
         """Send the engine the vocabulary, once, if there is one that grammars can use. Reading it takes a second."""
         with self._lock:
-            if not self._vocabulary and self._tokenizer and self._eos_ids and (text := self._tokenizer.to_json()):
-                self._vocabulary = Vocabulary(text, len(self._tokenizer.hf), self._size, self._eos_ids)
+            if self._vocabulary or not self._tokenizer or not self._eos_ids:
+                return
+            if tokenizer_json := self._tokenizer.to_json():
+                self._vocabulary = Vocabulary(
+                    tokenizer_json=tokenizer_json,
+                    num_tokens=len(self._tokenizer.hf),
+                    size=self._vocab_size,
+                    eos_token_ids=self._eos_ids,
+                )
                 self._client.send([self._vocabulary])
-        return self._vocabulary is not None
 
     def grammar(self, params: StructuredOutputsParams, reasoning: ReasoningState) -> Grammar:
-        if self._tokenizer is None or not self.share_vocabulary():
+        self.share_vocabulary()
+        if self._tokenizer is None or self._vocabulary is None:
             message = "Structured output needs a tokenizer.json, and a model with an end-of-sequence token."
             raise InvalidRequestError(message, "structured_outputs")
         text = self._grammars.compile(params, self._config.compact_json)
         if reasoning is ReasoningState.OFF:
             return Grammar(text)
-        start, end = (self._tokenizer.encode(marker, add_special_tokens=False) for marker in (THINK_START, THINK_END))
+        start = self._tokenizer.encode(THINK_START, add_special_tokens=False)
+        end = self._tokenizer.encode(THINK_END, add_special_tokens=False)
         is_open = reasoning is ReasoningState.OPEN
         # The first piece of a marker that is spelt in several tokens would let any text through.
-        return Grammar(text, is_open, start if len(start) == 1 and not is_open else [], end)
+        may_open = not is_open and len(start) == 1
+        return Grammar(text, starts_in_reasoning=is_open, reasoning_start=start if may_open else [], reasoning_end=end)
 
     def mask_after(self, grammar: Grammar, token_ids: list[int]) -> bytes:
         """Return one bit per token that may follow. For beams, which outlive the engine's sequences."""
