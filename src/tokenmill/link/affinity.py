@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable, Mapping
 
 _MAX_CHUNKS_PER_PROMPT = 2048  # bounds the time of a choice, and what one prompt can evict
 # A destination is clearly busier once its load passes the least load times the factor, plus the margin.
-_LOAD_FACTOR, _LOAD_MARGIN = 1.25, 2
+_LOAD_FACTOR = 1.25
+_LOAD_MARGIN = 2
 
 
 class Affinity:
@@ -20,21 +21,34 @@ class Affinity:
 
     def choose(self, namespace: Hashable, chunks: Iterable[Hashable], loads: Mapping[int, int]) -> int:
         """Return a key of `loads`, and remember the prompt there. Prompts match only within a namespace."""
-        parent = hash(namespace)  # a collision costs no more than a cache miss
-        hashes = [parent := hash((parent, chunk)) for chunk in itertools.islice(chunks, _MAX_CHUNKS_PER_PROMPT)]
-        limit = min(loads.values()) * _LOAD_FACTOR + _LOAD_MARGIN
-        best = sum(1 << index for index, load in loads.items() if load <= limit)
+        hashes = _prefix_hashes(namespace, chunks)
+        max_load = min(loads.values()) * _LOAD_FACTOR + _LOAD_MARGIN
+        candidates = sum(1 << index for index, load in loads.items() if load <= max_load)  # one bit each
         for prefix in hashes:
-            if not (holders := best & self._seen_by.get(prefix, 0)):
+            holders = candidates & self._seen_by.get(prefix, 0)
+            if not holders:
                 break
-            best = holders
+            candidates = holders
         # Equals take turns, so that light traffic fills every cache.
-        finalists = (index for index in loads if best >> index & 1)
+        finalists = (index for index in loads if candidates & (1 << index))
         chosen = min(finalists, key=lambda index: (loads[index], self._last_turn.get(index, -1)))
         self._last_turn[chosen] = next(self._turns)
+        self._remember(hashes, chosen)
+        return chosen
 
-        for prefix in reversed(hashes):  # a prompt is forgotten from its end
-            self._seen_by[prefix] = self._seen_by.pop(prefix, 0) | 1 << chosen
+    def _remember(self, hashes: list[int], destination: int) -> None:
+        for prefix in reversed(hashes):  # so that a prompt is forgotten from its end
+            holders = self._seen_by.pop(prefix, 0)
+            self._seen_by[prefix] = holders | (1 << destination)
         while len(self._seen_by) > self._max_chunks:
             self._seen_by.popitem(last=False)
-        return chosen
+
+
+def _prefix_hashes(namespace: Hashable, chunks: Iterable[Hashable]) -> list[int]:
+    """Python's hash will do, since a collision costs no more than a cache miss."""
+    hashes = []
+    prefix = hash(namespace)
+    for chunk in itertools.islice(chunks, _MAX_CHUNKS_PER_PROMPT):
+        prefix = hash((prefix, chunk))
+        hashes.append(prefix)
+    return hashes

@@ -75,11 +75,12 @@ class ThreadClient:
         if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _next_commands(self, patience_s: float | None) -> list[Command]:
+    def _next_commands(self, timeout_s: float | None) -> list[Command]:
+        """Wait for the first commands, and add any others that have come."""
         commands: list[Command] = []
         with contextlib.suppress(queue.Empty):
             while True:
-                commands += self._commands.get(timeout=0 if commands else patience_s)
+                commands += self._commands.get(timeout=0 if commands else timeout_s)
         return commands
 
 
@@ -87,17 +88,23 @@ class ProcessClient:
     """One child, for as long as it lives. A first start may have to download the model, so it has no limit."""
 
     def __init__(self, origin: Origin, limits_start: bool = False) -> None:
-        self._silence_s, self._step_s = timeouts.seconds(SILENCE), timeouts.seconds(STEP)
-        self._start_s: float | None = timeouts.seconds(START) if limits_start else math.inf  # None once it is ready
+        self._silence_limit_s = timeouts.seconds(SILENCE)
+        self._step_limit_s = timeouts.seconds(STEP)
+        self._start_limit_s = timeouts.seconds(START) if limits_start else math.inf
+        self._is_ready = False
         self._folder = make_socket_folder()
         self._context = zmq.Context()
-        self._commands, self._events = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
-        self._commands.hwm = self._events.hwm = 0
+        self._commands = self._context.socket(zmq.PUSH)
+        self._events = self._context.socket(zmq.PULL)
+        self._commands.hwm = 0  # no limit on queued messages
+        self._events.hwm = 0
         self._events.bind(f"ipc://{self._folder}/events")
         self._commands.connect(f"ipc://{self._folder}/commands")  # so that it queues until the child is there
         self._decoder = msgspec.msgpack.Decoder(Event | Pulse)
-        self._send_lock, self._receive_lock = threading.RLock(), threading.RLock()
-        self._is_closed, self._owner_pid = False, os.getpid()
+        self._send_lock = threading.RLock()
+        self._receive_lock = threading.RLock()
+        self._is_closed = False
+        self._owner_pid = os.getpid()
         self._process = start_child("tokenmill.engine.process", self._folder, origin=origin)
 
     def send(self, commands: list[Command]) -> None:
@@ -111,21 +118,22 @@ class ProcessClient:
         silent_s = 0.0  # counted in polls, so that a pause of this process does not count
         with self._receive_lock:
             while not self._is_closed:
-                status, is_ready = self._process.poll(), self._start_s is None
+                status = self._process.poll()  # before the socket, so that the child's last message is not missed
                 if self._events.poll(_POLL_MS):
-                    event, silent_s = self._decoder.decode(self._events.recv()), 0
+                    silent_s = 0.0
+                    event = self._decoder.decode(self._events.recv())
                     if not isinstance(event, Pulse):
-                        self._start_s = None
+                        self._is_ready = True
                         return event
-                    if event.busy_s > (limit_s := self._start_s or self._step_s) + _GRACE_S:
-                        return Died(
-                            f"It did not finish in {limit_s:g} s ({STEP if is_ready else START}).", cause="hung"
-                        )
+                    if death := self._death_if_hung(event.busy_s):
+                        return death
                 elif status is not None and not self._is_closed:
-                    words, cause = describe_exit(status)
-                    return Died(f"The engine's process {words}.", cause=cause)
-                elif (silent_s := silent_s + _POLL_MS / 1000) > max(self._silence_s, 0 if is_ready else FIRST_WORD_S):
-                    return Died(f"The engine's process has stopped answering ({SILENCE}).", cause="frozen")
+                    description, cause = describe_exit(status)
+                    return Died(f"The engine's process {description}.", cause=cause)
+                else:
+                    silent_s += _POLL_MS / 1000
+                    if self._is_frozen(silent_s):
+                        return Died(f"The engine's process has stopped answering ({SILENCE}).", cause="frozen")
         return STOPPED
 
     def close(self) -> None:
@@ -137,3 +145,15 @@ class ProcessClient:
         with self._send_lock, self._receive_lock:
             self._context.destroy(linger=0)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _death_if_hung(self, busy_s: float) -> Died | None:
+        limit_s = self._step_limit_s if self._is_ready else self._start_limit_s
+        if busy_s <= limit_s + _GRACE_S:
+            return None
+        variable = STEP if self._is_ready else START
+        return Died(f"It did not finish in {limit_s:g} s ({variable}).", cause="hung")
+
+    def _is_frozen(self, silent_s: float) -> bool:
+        if self._is_ready:
+            return silent_s > self._silence_limit_s
+        return silent_s > max(self._silence_limit_s, FIRST_WORD_S)

@@ -1,6 +1,6 @@
 """Everything that a new engine must be told, to go on where a lost one stopped."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -16,32 +16,35 @@ class Entry:
     output_ids: list[int] = field(default_factory=list)
     awaits_logits: bool = False
     unanswered: list[Command] = field(default_factory=list)  # sent since its last token
-    num_strikes: int = 0  # for the engines that were lost since then
+    num_strikes: int = 0  # how suspect it is, for the engines that were lost since then
     num_trial_tokens: int = 2  # the first comes from a prefill, and the fault may lie in decoding
 
-    def commands(self, is_trial: bool = False) -> list[Command]:
-        max_tokens = self.spec.max_tokens
-        if is_trial:
-            max_tokens = min(len(self.output_ids) + self.num_trial_tokens, max_tokens)
-        spec = replace(self.spec, max_tokens=max_tokens, output_ids=self.output_ids, awaits_logits=self.awaits_logits)
-        return [spec, *self.unanswered]
+    def resumed(self) -> NewRequest:
+        """Return the request that goes on from where this sequence has got to."""
+        return replace(self.spec, output_ids=self.output_ids, awaits_logits=self.awaits_logits)
+
+    def trial_commands(self) -> list[Command]:
+        """Return the commands that let it go on for a few tokens only."""
+        max_tokens = min(len(self.output_ids) + self.num_trial_tokens, self.spec.max_tokens)
+        return [replace(self.resumed(), max_tokens=max_tokens), *self.unanswered]
 
 
 class Journal:
     def __init__(self) -> None:
         self.open: dict[int, Entry] = {}
-        self.standing: dict[bytes | None, Command] = {}  # adapters by key, and the vocabulary
+        self.setup: dict[bytes | None, Command] = {}  # each adapter under its key, and the vocabulary under None
 
     def note_command(self, command: Command) -> None:
         match command:
             case NewRequest(embeds_of=None):
                 self.open[command.id] = Entry(command)
-            case NewRequest(embeds_of=int(leader)):  # which may end first
-                self.open[command.id] = Entry(replace(command, embeds=self.open[leader].spec.embeds, embeds_of=None))
+            case NewRequest(embeds_of=int(leader)):
+                embeds = self.open[leader].spec.embeds  # held here too, because the leader may end first
+                self.open[command.id] = Entry(replace(command, embeds=embeds, embeds_of=None))
             case Abort(error=None):
-                for entry in self._find(command.ids):
-                    del self.open[entry.spec.id]
-            case Abort():
+                for sequence_id in command.ids:
+                    self.open.pop(sequence_id, None)
+            case Abort():  # the sequences stay open until the engine reports the error
                 for entry in self._find(command.ids):
                     entry.unanswered.append(replace(command, ids=[entry.spec.id]))
             case EditedLogits():
@@ -49,11 +52,11 @@ class Journal:
                     entry.awaits_logits = False
                     entry.unanswered.append(command)
             case Lora():
-                self.standing[command.key] = command
+                self.setup[command.key] = command
             case ForgetLora():
-                self.standing.pop(command.key, None)
+                self.setup.pop(command.key, None)
             case Vocabulary():
-                self.standing[None] = command
+                self.setup[None] = command
 
     def note_update(self, update: Update) -> None:
         if update.finish_reason:
@@ -64,19 +67,22 @@ class Journal:
             if update.token_ids:
                 entry.num_strikes = 0
                 if entry.unanswered:
-                    entry.unanswered = [each for each in entry.unanswered if isinstance(each, Abort)]
+                    entry.unanswered = [command for command in entry.unanswered if isinstance(command, Abort)]
 
     def replay(self) -> list[Command]:
         """Return the commands for every open sequence. Embeddings that several share travel once."""
-        commands: list[Command] = []
-        leaders: dict[int, int] = {}
+        requests: list[Command] = []
+        unanswered: list[Command] = []
+        leaders: dict[int, int] = {}  # from the identity of some embeddings to the sequence that carries them
         for entry in self.open.values():
-            spec, *rest = entry.commands()
-            assert isinstance(spec, NewRequest)
-            if spec.embeds and (leader := leaders.setdefault(id(spec.embeds), spec.id)) != spec.id:
-                spec = replace(spec, embeds=None, embeds_of=leader)
-            commands += [spec, *rest]
-        return sorted(commands, key=lambda each: not isinstance(each, NewRequest))  # no leader is aborted too soon
+            request = entry.resumed()
+            if request.embeds:
+                leader = leaders.setdefault(id(request.embeds), request.id)
+                if leader != request.id:
+                    request = replace(request, embeds=None, embeds_of=leader)
+            requests.append(request)
+            unanswered += entry.unanswered
+        return requests + unanswered  # in this order, no leader is aborted before the others have its embeddings
 
-    def _find(self, ids: Iterable[int]) -> Iterator[Entry]:
-        return filter(None, map(self.open.get, ids))
+    def _find(self, ids: Iterable[int]) -> list[Entry]:
+        return [self.open[sequence_id] for sequence_id in ids if sequence_id in self.open]

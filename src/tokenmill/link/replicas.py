@@ -15,7 +15,7 @@ from tokenmill.link.affinity import Affinity
 from tokenmill.link.client import STOPPED
 from tokenmill.link.supervisor import Supervisor
 
-_MAX_PLACES = 1 << 16
+_MAX_PLACEMENTS = 1 << 16
 
 
 class Replicas:
@@ -30,33 +30,36 @@ class Replicas:
         self._affinity = Affinity()
         self._open: list[set[int]] = [set() for _ in self._clients]
         # Where recent sequences went, ended or not: a beam search names its first one in every later round.
-        self._places: OrderedDict[int, int] = OrderedDict()
+        self._placements: OrderedDict[int, int] = OrderedDict()
         for replica in range(num_replicas):
             threading.Thread(target=self._listen, args=(replica,), name="tokenmill-replica", daemon=True).start()
 
     def send(self, commands: list[Command]) -> None:
-        shares: defaultdict[int, list[Command]] = defaultdict(list)
+        by_replica: defaultdict[int, list[Command]] = defaultdict(list)
         with self._lock:
             for command in commands:
-                for replica, share in self._deal(command):
-                    shares[replica].append(share)
-            for replica, together in shares.items():
-                self._clients[replica].send(together)
+                for replica, routed in self._route(command):
+                    by_replica[replica].append(routed)
+            for replica, batch in by_replica.items():
+                self._clients[replica].send(batch)
 
     def close(self) -> None:
         for client in self._clients:
             client.close()
 
-    def _deal(self, command: Command) -> Iterator[tuple[int, Command]]:
+    def _route(self, command: Command) -> Iterator[tuple[int, Command]]:
+        """Yield each replica that a command concerns, with its part of the command."""
         if isinstance(command, NewRequest):
             yield self._place(command), command
             return
         for replica, open_ids in enumerate(self._open):
             match command:
                 case Start(config):
-                    yield replica, Start(replace(config, parallelism=replace(config.parallelism, replica=replica)))
+                    parallelism = replace(config.parallelism, replica=replica)
+                    yield replica, Start(replace(config, parallelism=parallelism))
                 case Abort():
-                    if ids := [each for each in command.ids if each in open_ids]:
+                    ids = [sequence_id for sequence_id in command.ids if sequence_id in open_ids]
+                    if ids:
                         open_ids.difference_update(ids)
                         yield replica, replace(command, ids=ids)
                 case EditedLogits():
@@ -67,34 +70,52 @@ class Replicas:
 
     def _place(self, sequence: NewRequest) -> int:
         leader = sequence.queues_as if sequence.embeds_of is None else sequence.embeds_of
-        if leader is not None and leader in self._places:
-            replica = self._places[leader]
-            self._places.move_to_end(leader)
+        if leader is not None and leader in self._placements:
+            replica = self._placements[leader]
+            self._placements.move_to_end(leader)
         else:
-            size, ids = self._infos[0].capacity.block_size, sequence.token_ids
-            blocks = (tuple(ids[end - size : end]) for end in range(size, len(ids) + 1, size))
-            chunks = zip(blocks, sequence.embed_digests or itertools.repeat(b""), strict=False)
-            loads = dict(enumerate(map(len, self._open)))
-            loads = {each: load for each, load in loads.items() if not self._stats[each].num_restarting} or loads
-            replica = self._affinity.choose((sequence.cache_salt, sequence.lora_key), chunks, loads)
+            replica = self._choose(sequence)
         self._open[replica].add(sequence.id)
-        self._places[sequence.id] = replica
-        if len(self._places) > _MAX_PLACES:
-            self._places.popitem(last=False)
+        self._placements[sequence.id] = replica
+        if len(self._placements) > _MAX_PLACEMENTS:
+            self._placements.popitem(last=False)
         return replica
 
+    def _choose(self, sequence: NewRequest) -> int:
+        block_size = self._infos[0].capacity.block_size
+        token_ids = sequence.token_ids
+        ends = range(block_size, len(token_ids) + 1, block_size)
+        blocks = (tuple(token_ids[end - block_size : end]) for end in ends)
+        chunks = zip(blocks, sequence.embed_digests or itertools.repeat(b""), strict=False)
+        namespace = (sequence.cache_salt, sequence.lora_key)
+        loads = {replica: len(open_ids) for replica, open_ids in enumerate(self._open)}
+        ready_loads = {replica: load for replica, load in loads.items() if not self._stats[replica].num_restarting}
+        return self._affinity.choose(namespace, chunks, ready_loads or loads)
+
     def _listen(self, replica: int) -> None:
-        while not isinstance(event := self._clients[replica].events.get(), Died):
-            with self._lock:  # also over the queue, so that the totals in it never fall
+        while True:
+            event = self._clients[replica].events.get()
+            if isinstance(event, Died):
+                break
+            with self._lock:  # held while queueing too, so that the totals in the queue never fall
                 if isinstance(event, Report):
-                    self._open[replica].difference_update(each.id for each in event.updates if each.finish_reason)
-                    self._stats[replica] = event.stats
-                    self.events.put(Report(event.updates, self._total_stats()))
+                    self._on_report(replica, event)
                 else:
-                    self._infos[replica], self._stats[replica] = event.info, Stats.at_start(event.info.capacity)
-                    if len(self._infos) == len(self._clients):
-                        self.events.put(Ready(self._total_info()))
-        self.events.put(event if event is STOPPED else replace(event, message=f"Replica {replica}: {event.message}"))
+                    self._on_ready(replica, event.info)
+        if event is not STOPPED:
+            event = replace(event, message=f"Replica {replica}: {event.message}")
+        self.events.put(event)
+
+    def _on_ready(self, replica: int, info: EngineInfo) -> None:
+        self._infos[replica] = info
+        self._stats[replica] = Stats.at_start(info.capacity)
+        if len(self._infos) == len(self._clients):
+            self.events.put(Ready(self._total_info()))
+
+    def _on_report(self, replica: int, report: Report) -> None:
+        self._open[replica].difference_update(update.id for update in report.updates if update.finish_reason)
+        self._stats[replica] = report.stats
+        self.events.put(Report(report.updates, self._total_stats()))
 
     def _total_info(self) -> EngineInfo:
         infos = self._infos.values()
@@ -106,11 +127,16 @@ class Replicas:
         return replace(self._infos[0], max_model_len=min(info.max_model_len for info in infos), capacity=capacity)
 
     def _total_stats(self) -> Stats:
-        total = Stats(*map(_add_up, zip(*map(astuple, self._stats.values()), strict=True)))
-        sizes = {replica: info.capacity.num_blocks for replica, info in self._infos.items()}
-        total.cache_usage = sum(self._stats[each].cache_usage * sizes[each] for each in sizes) / sum(sizes.values())
+        rows = [astuple(stats) for stats in self._stats.values()]
+        total = Stats(*(_add_up(column) for column in zip(*rows, strict=True)))
+        num_blocks = {replica: info.capacity.num_blocks for replica, info in self._infos.items()}
+        num_used = sum(self._stats[replica].cache_usage * count for replica, count in num_blocks.items())
+        total.cache_usage = num_used / sum(num_blocks.values())
         return total
 
 
 def _add_up(values: tuple[Any, ...]) -> Any:
-    return tuple(map(sum, zip(*values, strict=True))) if isinstance(values[0], tuple) else sum(values)
+    """Add numbers, or tuples element by element."""
+    if isinstance(values[0], tuple):
+        return tuple(sum(column) for column in zip(*values, strict=True))
+    return sum(values)

@@ -22,31 +22,26 @@ class Started(NamedTuple):
 
 
 def start_engine(config: FrontendConfig, offline: bool) -> Started:
-    engine, in_process = config.engine, runs_in_process(config, offline)
-    num_replicas = engine.parallelism.data
-    client: EngineClient = (
-        ThreadClient() if in_process else Replicas(num_replicas) if num_replicas > 1 else Supervisor()
-    )
+    engine = config.engine
+    in_process = runs_in_process(config, offline)
+    client = _new_client(in_process, num_replicas=engine.parallelism.data)
     try:
         folder = fetch(engine.source, ("config.json", GENERATION_CONFIG))
-        read_json(folder / "config.json")  # the likeliest mistake, first
+        read_json(folder / "config.json")  # only to report the likeliest mistake first
         sampling_defaults = read_sampling_defaults(config, folder)
-        # A child starts while the tokenizer loads. A thread would gain nothing, and cannot be interrupted,
-        # so its weights are downloaded here.
-        if not in_process:
-            client.send([Start(engine)])
-        tokenizer = Tokenizer.load(fetch(config.tokenizer), config.trust_remote_code) if config.tokenizer else None
-        if in_process:
+        if in_process:  # a thread cannot be interrupted, so its weights are downloaded here
+            tokenizer = _load_tokenizer(config)
             if engine.load_format != "dummy":
                 fetch_weights(engine.source, engine.load_format)
             client.send([Start(engine)])
-        if isinstance(event := client.events.get(), Died):
-            raise (ConfigError if event.bad_config else EngineDeadError)(event.message)
+        else:  # a child starts while the tokenizer loads
+            client.send([Start(engine)])
+            tokenizer = _load_tokenizer(config)
+        info = _wait_until_ready(client)
     except BaseException:
         client.close()
         raise
-    assert isinstance(event, Ready)
-    return Started(client, event.info, tokenizer, sampling_defaults)
+    return Started(client, info, tokenizer, sampling_defaults)
 
 
 def runs_in_process(config: FrontendConfig, offline: bool) -> bool:
@@ -57,3 +52,24 @@ def runs_in_process(config: FrontendConfig, offline: bool) -> bool:
     if config.engine_in_process is None:
         return offline and (engine.device == "cpu" or not has_gpu())
     return config.engine_in_process
+
+
+def _new_client(in_process: bool, num_replicas: int) -> EngineClient:
+    if in_process:
+        return ThreadClient()
+    return Replicas(num_replicas) if num_replicas > 1 else Supervisor()
+
+
+def _load_tokenizer(config: FrontendConfig) -> Tokenizer | None:
+    if config.tokenizer is None:
+        return None
+    return Tokenizer.load(fetch(config.tokenizer), config.trust_remote_code)
+
+
+def _wait_until_ready(client: EngineClient) -> EngineInfo:
+    event = client.events.get()
+    if isinstance(event, Died):
+        error_type = ConfigError if event.bad_config else EngineDeadError
+        raise error_type(event.message)
+    assert isinstance(event, Ready)
+    return event.info

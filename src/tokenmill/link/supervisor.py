@@ -1,8 +1,8 @@
 """Keeps an engine running in a child process. When it is lost, a new one takes over its open sequences.
 
-A sequence may have caused the loss. So those that could have been running first take a few tokens each, alone, and the
-one that loses another engine there fails. A process that was killed or frozen was likelier hit from outside: then
-nobody is tried, unless it happens again before their next token.
+A sequence may have caused the loss. So those that could have been running are suspects, and each first has a trial:
+it takes a few tokens, alone. One that loses another engine in its trial fails. A process that was killed or frozen was
+likelier hit from outside: then nobody is tried, unless it happens again before their next token.
 """
 
 import queue
@@ -32,9 +32,12 @@ class Supervisor:
     def __init__(self) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._origin = Origin.now()
-        self._client, self._journal = ProcessClient(self._origin), Journal()
-        self._lock, self._closed = threading.RLock(), threading.Event()
-        self._stats, self._num_fruitless = Stats(), 0
+        self._client = ProcessClient(self._origin)
+        self._journal = Journal()
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._stats = Stats()
+        self._num_fruitless_starts = 0  # since an engine last did any work
         self._is_up = True  # the engine takes commands
         self._suspects: list[Entry] = []  # the last is on trial, and every other sequence is held back
         self._is_trial_fair = True  # no step of an aborted suspect can still be running
@@ -46,10 +49,13 @@ class Supervisor:
             for command in commands:
                 self._journal.note_command(command)
                 if isinstance(command, Start):
-                    self._config = self._first_config = command.config
+                    self._first_config = command.config
+                    self._config = command.config
             if self._is_up:
-                self._client.send([each for each in commands if not (self._suspects and isinstance(each, NewRequest))])
-                if self._suspects and self._suspects[-1].spec.id not in self._journal.open:
+                if self._suspects:  # new sequences wait in the journal
+                    commands = [command for command in commands if not isinstance(command, NewRequest)]
+                self._client.send(commands)
+                if self._is_suspect_closed():
                     self._is_trial_fair = False
                     self._next_trial()
             if not self._is_up or self._suspects:
@@ -80,82 +86,98 @@ class Supervisor:
                 self._pass_on(event)
             elif isinstance(event, Died) and not self._closed.is_set():
                 has_culprit = self._note_loss(event, info)
-                if last_death := self._restart(event, info, checks_steps=has_culprit):
+                last_death = self._restart(event, info, checks_steps=has_culprit)
+                if last_death:
                     return last_death
         return STOPPED
 
     def _pass_on(self, report: Report) -> None:
         with self._lock:
-            self._stats, is_acquitted = report.stats, False
+            self._stats = report.stats
+            is_acquitted = False
             for update in report.updates:
-                if self._suspects and update.finish_reason and update.id == (tried := self._suspects[-1]).spec.id:
+                if self._suspects and update.finish_reason and update.id == self._suspects[-1].spec.id:
+                    self._end_trial(self._suspects[-1], update)
                     is_acquitted = True
-                    self._is_trial_fair |= update.error is None  # steps run in order
-                    tried.num_trial_tokens = min(2 * tried.num_trial_tokens, _MAX_TRIAL_TOKENS)
-                    num_tokens = len(tried.output_ids) + len(update.token_ids)
-                    if update.finish_reason == "length" and num_tokens < tried.spec.max_tokens:
-                        update.finish_reason = None
                 self._journal.note_update(update)
             if report.updates:
-                self._num_fruitless = 0
+                self._num_fruitless_starts = 0
             self._report(report.updates)
             if is_acquitted:
                 self._suspects.pop()
                 self._next_trial()
 
+    def _end_trial(self, suspect: Entry, update: Update) -> None:
+        if update.error is None:  # steps run in order, so those of earlier suspects are over too
+            self._is_trial_fair = True
+        suspect.num_trial_tokens = min(2 * suspect.num_trial_tokens, _MAX_TRIAL_TOKENS)
+        num_tokens = len(suspect.output_ids) + len(update.token_ids)
+        if update.finish_reason == "length" and num_tokens < suspect.spec.max_tokens:
+            update.finish_reason = None  # it has reached only the trial's limit
+
     def _note_loss(self, death: Died, info: EngineInfo) -> bool:
         """Return whether a sequence has failed for it."""
         with self._lock:
-            self._is_up, updates = False, []
+            self._is_up = False
             logger.error("The engine was lost (%s), and restarts. %s", death.cause, death.message)
-            num_tokens = self._config.max_num_batched_tokens or info.capacity.max_step_tokens
-            # Several ranks cannot take a step back, to retry a smaller one.
-            shrinks = death.cause == "out_of_memory" and num_tokens > MIN_STEP_TOKENS
-            if shrinks:
-                self._config = replace(self._config, max_num_batched_tokens=max(num_tokens // 2, MIN_STEP_TOKENS))
+            updates = []
+            max_step_tokens = self._config.max_num_batched_tokens or info.capacity.max_step_tokens
+            if death.cause == "out_of_memory" and max_step_tokens > MIN_STEP_TOKENS:
+                # A single rank retries with smaller steps by itself. Several can do so only by a restart.
+                halved = max(max_step_tokens // 2, MIN_STEP_TOKENS)
+                self._config = replace(self._config, max_num_batched_tokens=halved)
             elif self._suspects and self._is_trial_fair:
-                if death.cause == "out_of_memory":  # it was the request, not the size of the steps
-                    self._config = self._first_config
-                reason = death.message.strip().rpartition("\n")[2]
-                message = f"The request brought the engine down again when it ran alone. {reason}"
-                updates.append(Update(self._suspects[-1].spec.id, [], finish_reason="error", error=message))
-                self._journal.note_update(updates[0])
+                updates.append(self._fail_suspect(death))
+
             if self._suspects or not self._journal.open:
-                self._num_fruitless = 0
+                self._num_fruitless_starts = 0
             else:
-                self._strike(1 if death.cause in ("killed", "frozen") else _STRIKES_FOR_TRIAL, info.capacity.num_rows)
-            counts = zip(self._stats.num_restarts, get_args(Cause), strict=True)
-            self._stats = replace(
-                self._stats, num_running=0, num_waiting=0, cache_usage=0.0,
-                num_restarts=tuple(count + (cause == death.cause) for count, cause in counts),
-            )  # fmt: skip
-            self._suspects, self._is_trial_fair = [], True
+                self._strike(death.cause, info.capacity.num_rows)
+            self._stats = _after_loss(self._stats, death.cause)
+            self._suspects = []
+            self._is_trial_fair = True
             self._report(updates)
         return bool(updates)
 
-    def _strike(self, num_strikes: int, num_rows: int) -> None:
-        def place(entry: Entry) -> tuple[bool, int, int]:
+    def _fail_suspect(self, death: Died) -> Update:
+        if death.cause == "out_of_memory":  # it was the request, not the size of the steps
+            self._config = self._first_config
+        last_line = death.message.strip().rpartition("\n")[2]
+        message = f"The request brought the engine down again when it ran alone. {last_line}"
+        update = Update(self._suspects[-1].spec.id, [], finish_reason="error", error=message)
+        self._journal.note_update(update)
+        return update
+
+    def _strike(self, cause: Cause, num_rows: int) -> None:
+        """Mark the sequences that could have been running: those with output, and the head of the queue."""
+
+        def queue_order(entry: Entry) -> tuple[bool, int, int]:
             return not entry.output_ids, entry.spec.priority, entry.spec.queues_as or entry.spec.id
 
-        started = sum(bool(entry.output_ids) for entry in self._journal.open.values())
-        for entry in sorted(self._journal.open.values(), key=place)[: started + num_rows]:
+        num_strikes = 1 if cause in ("killed", "frozen") else _STRIKES_FOR_TRIAL
+        entries = sorted(self._journal.open.values(), key=queue_order)
+        num_started = sum(1 for entry in entries if entry.output_ids)
+        for entry in entries[: num_started + num_rows]:
             entry.num_strikes += num_strikes
 
-    def _restart(self, death: Died, first: EngineInfo, checks_steps: bool) -> Died | None:
+    def _restart(self, death: Died, first_info: EngineInfo, checks_steps: bool) -> Died | None:
         """Start a new engine, or return why that is given up."""
-        while self._num_fruitless < _MAX_FRUITLESS_STARTS:
+        while self._num_fruitless_starts < _MAX_FRUITLESS_STARTS:
             self._client.close()
-            if self._closed.wait(self._num_fruitless):  # the pause lets a card or a port come free
+            pause_s = self._num_fruitless_starts  # it lets a card or a port come free
+            if self._closed.wait(pause_s):
                 return STOPPED
-            self._num_fruitless += 1
+            self._num_fruitless_starts += 1
             self._client = ProcessClient(self._origin, limits_start=True)
             if self._closed.is_set():
                 return STOPPED
             self._client.send([Start(self._config, self._stats)])
             event = self._client.receive()
             if isinstance(event, Ready) and checks_steps:
-                event = self._run_harmless_sequence(event.info) or event
-            if isinstance(event, Ready) and _can_replace(event.info, first):
+                failure = self._run_harmless_sequence(event.info)
+                if failure:
+                    event = failure
+            if isinstance(event, Ready) and _can_replace(event.info, first_info):
                 self._resume()
                 return None
             death = event if isinstance(event, Died) else Died("The model has changed, or its context no longer fits.")
@@ -166,32 +188,50 @@ class Supervisor:
     def _run_harmless_sequence(self, info: EngineInfo) -> Died | None:
         """If even this loses the engine, it is broken, and would have every request take the blame in turn."""
         harmless = NewRequest(id=-1, token_ids=[0], max_tokens=1, sampling=Sampling())
-        self._client.send([harmless if info.can_generate else replace(harmless, pooling="first")])
-        while isinstance(event := self._client.receive(), Report) and not event.updates:
-            pass
+        if not info.can_generate:
+            harmless = replace(harmless, pooling="first")
+        self._client.send([harmless])
+        event = self._client.receive()
+        while isinstance(event, Report) and not event.updates:
+            event = self._client.receive()
         return event if isinstance(event, Died) else None
 
     def _resume(self) -> None:
         with self._lock:
-            self._is_up, entries = True, self._journal.open.values()
-            self._client.send(list(self._journal.standing.values()))
-            # The newest first: the others have run before, without harm.
+            self._is_up = True
+            self._client.send(list(self._journal.setup.values()))
+            entries = self._journal.open.values()
+            # The newest is tried first: the others have run before, without harm.
             self._suspects = [entry for entry in entries if entry.num_strikes >= _STRIKES_FOR_TRIAL]
             logger.info("The engine is back, and goes on with %d sequences.", len(entries))
             self._next_trial()
 
     def _next_trial(self) -> None:
         """Try the last suspect that is still open or, if there is none, let everyone go on."""
-        while self._suspects and self._suspects[-1].spec.id not in self._journal.open:
+        while self._is_suspect_closed():
             self._suspects.pop()
-        self._client.send(self._suspects[-1].commands(is_trial=True) if self._suspects else self._journal.replay())
+        if self._suspects:
+            self._client.send(self._suspects[-1].trial_commands())
+        else:
+            self._client.send(self._journal.replay())
         self._report([])
 
+    def _is_suspect_closed(self) -> bool:
+        """Whether the sequence whose turn it is has ended or been aborted."""
+        return bool(self._suspects) and self._suspects[-1].spec.id not in self._journal.open
+
     def _report(self, updates: list[Update]) -> None:
-        stats = replace(self._stats, num_restarting=int(not self._is_up or bool(self._suspects)))
-        if stats.num_restarting:  # the engine does not know of those that are held back
+        is_restarting = not self._is_up or bool(self._suspects)
+        stats = replace(self._stats, num_restarting=int(is_restarting))
+        if is_restarting:  # the engine does not know of those that are held back
             stats.num_waiting = max(len(self._journal.open) - stats.num_running, 0)
         self.events.put(Report(updates, stats))
+
+
+def _after_loss(stats: Stats, cause: Cause) -> Stats:
+    num_restarts = list(stats.num_restarts)
+    num_restarts[get_args(Cause).index(cause)] += 1
+    return replace(stats, num_running=0, num_waiting=0, cache_usage=0.0, num_restarts=tuple(num_restarts))
 
 
 def _can_replace(new: EngineInfo, old: EngineInfo) -> bool:
