@@ -81,6 +81,7 @@ class EngineArgs:
     disable_log_requests: bool | None = used(None, "the opposite, under its old name")
     max_log_len: int | None = used(None, "log at most this much of a prompt")
 
+    # Not supported, so refused at any other value than these.
     quantization_param_path: str | None = only()
     cpu_offload_gb: float = only(0)
     runner: str = only("auto", "generate", "pooling")
@@ -109,7 +110,7 @@ class EngineArgs:
     enable_auto_tool_choice: bool = inert(False)
     enable_reasoning: bool = inert(False)
     enable_prompt_adapter: bool = inert(False)
-    # They prepare for requests that need no preparing, or that are refused on their own.
+    # In vLLM they set up features. Here those need no setting up, or a request for them is refused.
     max_prompt_adapters: int = inert(1)
     max_prompt_adapter_token: int = inert(0)
     lora_extra_vocab_size: int = inert(256)
@@ -119,7 +120,7 @@ class EngineArgs:
     mm_processor_kwargs: dict[str, Any] | None = inert()
     allowed_local_media_path: str | None = inert()
     enable_sleep_mode: bool = inert(False)
-    # Other ways to the same tokens.
+    # They tune how vLLM computes, not what.
     ngram_prompt_lookup_min: int | None = inert()
     speculative_draft_tensor_parallel_size: int | None = inert()
     speculative_disable_by_batch_size: int | None = inert()
@@ -157,14 +158,16 @@ class EngineArgs:
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         known = {field.name for field in dataclasses.fields(cls)}
-        for name in keywords.keys() - known:
-            raise TypeError(f"{name} is not an engine argument.{suggestion(name, known)}")
+        for name in keywords:
+            if name not in known:
+                raise TypeError(f"{name} is not an engine argument.{suggestion(name, known)}")
         return super().__new__(cls)
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Add a flag for every argument, with dashes and with underscores."""
-        add_flags(parser.add_argument_group("engine", "vLLM's other engine flags are accepted too."), cls)
+        group = parser.add_argument_group("engine", "vLLM's other engine flags are accepted too.")
+        add_flags(group, cls)
         return parser
 
     @classmethod

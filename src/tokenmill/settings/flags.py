@@ -19,6 +19,7 @@ _SHORT_FLAGS = {
 
 
 def used(default: Any, description: str) -> Any:
+    """An argument that has an effect, and so a line in the help."""
     return dataclasses.field(default=default, metadata={"help": description})
 
 
@@ -45,20 +46,9 @@ def read_flags(arguments: Callable[..., Arguments], parsed: argparse.Namespace) 
 
 def add_flag(group: Any, name: str, annotation: Any, default: Any, description: str | None) -> None:
     """Add --some-name, and --some_name out of sight. Without a description, both stay out of the help."""
-    kinds = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
-    kind = typing.get_origin(kinds[0]) or kinds[0]
-    options: dict[str, Any] = {"dest": name, "default": default}
-    if kind is list:
-        options |= {"nargs": "+", "type": typing.get_args(kinds[0])[0]}
-    elif kind in (dict, Any):
-        options |= {"type": _json, "metavar": "JSON"}
-    elif kind is bool:
-        options["action"] = argparse.BooleanOptionalAction
-    elif dict[str, Any] in kinds:  # JSON, or an older form of text
-        options |= {"type": str, "metavar": "JSON"}
-    else:
-        options |= {"type": str if str in kinds else kind, "metavar": "TEXT" if kind is str else "N"}
-
+    alternatives = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
+    kind = typing.get_origin(alternatives[0]) or alternatives[0]
+    options = {"dest": name, "default": default, **_parsing_options(kind, alternatives)}
     if description and default is not None and kind not in (bool, Any):
         description += f" (default: {default})"
     shown = [f"--{name.replace('_', '-')}", *_SHORT_FLAGS.get(name, [])]
@@ -67,6 +57,20 @@ def add_flag(group: Any, name: str, annotation: Any, default: Any, description: 
         group.add_argument(f"--{name}", help=argparse.SUPPRESS, **options)
         if kind is bool:
             group.add_argument(f"--no_{name}", dest=name, action="store_false", default=default, help=argparse.SUPPRESS)
+
+
+def _parsing_options(kind: Any, alternatives: tuple[Any, ...]) -> dict[str, Any]:
+    """Return argparse's options for a union of types. `kind` is the first of them, without its parameters."""
+    if kind is list:
+        [item_type] = typing.get_args(alternatives[0])
+        return {"nargs": "+", "type": item_type}
+    if kind in (dict, Any):
+        return {"type": _json, "metavar": "JSON"}
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if dict[str, Any] in alternatives:  # JSON, or an older form of text
+        return {"type": str, "metavar": "JSON"}
+    return {"type": str if str in alternatives else kind, "metavar": "TEXT" if kind is str else "N"}
 
 
 def _json(text: str) -> Any:

@@ -19,6 +19,9 @@ from tokenmill.core.model_files import read_json
 _PLAIN_CONNECTORS = ("TcpConnector", "PyNcclConnector", "P2pNcclConnector", "NixlConnector")  # all get the built-in TCP
 _ROLES = ("kv_producer", "kv_consumer", "kv_both")
 _MOONCAKE_KEYS = ("prefill_url", "decode_url", "metadata_server", "metadata_backend", "protocol", "device_name")
+_NO_METADATA_SERVER = "P2PHANDSHAKE"
+
+Address = tuple[str, int]  # as sockets take it: a host and a port
 
 
 @dataclass
@@ -42,59 +45,102 @@ class KVTransferConfig:
 
 
 def read_kv_transfer(given: dict[str, Any]) -> KvTransfer | None:
-    given = {key: value for key, value in given.items() if value is not None}
-    for key in given.keys() - {field.name for field in dataclasses.fields(KVTransferConfig)}:
-        raise ConfigError(f"{key!r} in kv_transfer_config is not supported.")
-    try:
-        config = msgspec.convert(given, KVTransferConfig, strict=False)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"kv_transfer_config is not valid: {error}") from None
+    config = _to_config(given)
     if config.kv_connector is None and config.kv_role is None:
         return None
-    if config.kv_role not in _ROLES:
-        raise checks.refuse("kv_role", f"one of {', '.join(_ROLES)}", config.kv_role)
-    if config.kv_connector not in (None, "MooncakeConnector", *_PLAIN_CONNECTORS):
-        raise checks.refuse(
-            "kv_connector", f"one of MooncakeConnector, {', '.join(_PLAIN_CONNECTORS)}", config.kv_connector
-        )
-    if config.kv_ip and not is_host(config.kv_ip):
-        raise checks.refuse("kv_ip", "a host's name or address", config.kv_ip)
+    _check(config)
 
-    extra, produces = config.kv_connector_extra_config or {}, config.kv_role != "kv_consumer"
-    address, mooncake = (config.kv_ip.strip("[]"), checks.integer("kv_port", config.kv_port, 1, 65535)), None
+    extra = config.kv_connector_extra_config or {}
+    produces = config.kv_role != "kv_consumer"
+    port = checks.integer("kv_port", config.kv_port, 1, 65535)
+    producer = (config.kv_ip.strip("[]"), port)
+    mooncake = None
     if config.kv_connector == "MooncakeConnector":
-        address, mooncake = _read_mooncake(address, extra, produces)
-    peers = [_address("peers", each) for each in checks.items("peers", extra.get("peers") or [], "host:port texts")]
-    if config.kv_role == "kv_both" and not peers:
-        logger.warning(
-            "This engine serves blocks but fetches none. To fetch, list `peers` in kv_connector_extra_config."
-        )
-    size = config.kv_buffer_size
+        producer, mooncake = _read_mooncake(producer, extra, produces)
+    peers = _peers(config.kv_role, extra, producer)
+    timeout_s = checks.number("timeout", extra.get("timeout", 10), 0, 3600, above=True)
+    buffer_bytes = None
+    if config.kv_buffer_size is not None:
+        buffer_bytes = int(checks.number("kv_buffer_size", config.kv_buffer_size, 1, 1 << 40))
     return KvTransfer(
-        listens_at=address if produces else None,
-        peers=() if config.kv_role == "kv_producer" else tuple(peers or ([] if produces else [address])),
-        timeout_s=checks.number("timeout", extra.get("timeout", 10), 0, 3600, above=True),
-        buffer_bytes=None if size is None else int(checks.number("kv_buffer_size", size, 1, 1 << 40)),
+        listens_at=producer if produces else None,
+        peers=peers,
+        timeout_s=timeout_s,
+        buffer_bytes=buffer_bytes,
         mooncake=mooncake,
     )
 
 
-def _read_mooncake(address: tuple[str, int], extra: dict[str, Any], produces: bool) -> tuple[tuple[str, int], Mooncake]:
-    """Return the producer's address, and Mooncake's settings."""
-    file, metadata, host = {}, "P2PHANDSHAKE", reachable_host(address[0] if produces else "0.0.0.0")
-    if path := os.environ.get("MOONCAKE_CONFIG_PATH", "").strip():
+def _to_config(given: dict[str, Any]) -> KVTransferConfig:
+    given = {key: value for key, value in given.items() if value is not None}
+    known = {field.name for field in dataclasses.fields(KVTransferConfig)}
+    for key in given:
+        if key not in known:
+            raise ConfigError(f"{key!r} in kv_transfer_config is not supported.")
+    try:
+        return msgspec.convert(given, KVTransferConfig, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"kv_transfer_config is not valid: {error}") from None
+
+
+def _check(config: KVTransferConfig) -> None:
+    if config.kv_role not in _ROLES:
+        raise checks.refuse("kv_role", f"one of {', '.join(_ROLES)}", config.kv_role)
+    connectors = ("MooncakeConnector", *_PLAIN_CONNECTORS)
+    if config.kv_connector not in (None, *connectors):
+        raise checks.refuse("kv_connector", f"one of {', '.join(connectors)}", config.kv_connector)
+    if config.kv_ip and not is_host(config.kv_ip):
+        raise checks.refuse("kv_ip", "a host's name or address", config.kv_ip)
+
+
+def _peers(role: str | None, extra: dict[str, Any], producer: Address) -> tuple[Address, ...]:
+    """Return the producers that this engine may ask for blocks."""
+    texts = checks.items("peers", extra.get("peers") or [], "host:port texts")
+    listed = tuple(_address("peers", text) for text in texts)
+    if role == "kv_producer":
+        return ()
+    if role == "kv_consumer":
+        return listed or (producer,)
+    if not listed:
+        logger.warning(
+            "This engine serves blocks but fetches none. To fetch, list `peers` in kv_connector_extra_config."
+        )
+    return listed
+
+
+def _read_mooncake(producer: Address, extra: dict[str, Any], produces: bool) -> tuple[Address, Mooncake]:
+    """Return the producer's address, which Mooncake's file may override, and Mooncake's settings."""
+    path = os.environ.get("MOONCAKE_CONFIG_PATH", "").strip()
+    file = {}
+    if path:
         file = _read_mooncake_file(path)
-        address = _address(f"prefill_url in {path}", file.get("prefill_url"))
-        host = reachable_host(address[0] if produces else _address(f"decode_url in {path}", file.get("decode_url"))[0])
-        if (server := file.get("metadata_server", metadata)).upper() != metadata:
-            metadata = server if "://" in server else f"{file.get('metadata_backend', 'etcd').lower()}://{server}"
-            if not re.fullmatch(r"(etcd|redis|https?)://\S+", metadata):
-                raise checks.refuse(f"The metadata server in {path}", "of the backend etcd, redis or http", metadata)
-    protocol = str(extra.get("mooncake_protocol") or file.get("protocol") or ("tcp" if path else "rdma")).lower()
+        producer = _address(f"prefill_url in {path}", file.get("prefill_url"))
+    if produces:
+        local_host, _ = producer
+    elif path:
+        local_host, _ = _address(f"decode_url in {path}", file.get("decode_url"))
+    else:
+        local_host = "0.0.0.0"
+    metadata = _metadata_server(file, path)
+    default_protocol = "tcp" if path else "rdma"
+    protocol = str(extra.get("mooncake_protocol") or file.get("protocol") or default_protocol).lower()
     if protocol not in ("tcp", "rdma"):
         raise checks.refuse("Mooncake's protocol", "tcp or rdma", protocol)
     device_name = str(extra.get("device_name") or file.get("device_name") or "")
-    return address, Mooncake(host=host, metadata=metadata, protocol=protocol, device_name=device_name)
+    mooncake = Mooncake(host=reachable_host(local_host), metadata=metadata, protocol=protocol, device_name=device_name)
+    return producer, mooncake
+
+
+def _metadata_server(file: dict[str, str], path: str) -> str:
+    server = file.get("metadata_server", _NO_METADATA_SERVER)
+    if server.upper() == _NO_METADATA_SERVER:
+        return _NO_METADATA_SERVER
+    if "://" not in server:
+        backend = file.get("metadata_backend", "etcd").lower()
+        server = f"{backend}://{server}"
+    if not re.fullmatch(r"(etcd|redis|https?)://\S+", server):
+        raise checks.refuse(f"The metadata server in {path}", "of the backend etcd, redis or http", server)
+    return server
 
 
 def _read_mooncake_file(path: str) -> dict[str, str]:
@@ -117,7 +163,7 @@ def is_host(text: str) -> bool:
         return False
 
 
-def _address(name: str, text: Any) -> tuple[str, int]:
+def _address(name: str, text: Any) -> Address:
     match = re.fullmatch(r"(.+):(\d{1,5})", str(text).strip())
     if not match or not is_host(match[1]) or not 0 < int(match[2]) < 65536:
         raise checks.refuse(name, "host:port", text)
@@ -125,4 +171,7 @@ def _address(name: str, text: Any) -> tuple[str, int]:
 
 
 def reachable_host(host: str) -> str:
-    return os.environ.get("VLLM_HOST_IP") or socket.gethostname() if host in ("0.0.0.0", "::") else host
+    """Return the name by which peers reach a socket that is bound to `host`."""
+    if host in ("0.0.0.0", "::"):
+        return os.environ.get("VLLM_HOST_IP") or socket.gethostname()
+    return host

@@ -9,8 +9,14 @@ from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.settings.translate import FrontendConfig
 
 GENERATION_CONFIG = "generation_config.json"
-_FIELDS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
-_FIELDS["max_new_tokens"] = "max_tokens"
+_FIELD_OF_KEY = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
 
 
 def read_sampling_defaults(config: FrontendConfig, model_folder: Path) -> dict[str, Any]:
@@ -20,9 +26,10 @@ def read_sampling_defaults(config: FrontendConfig, model_folder: Path) -> dict[s
         if (model_folder / GENERATION_CONFIG).exists():
             settings = read_json(model_folder / GENERATION_CONFIG)
     elif config.generation_config:
-        settings = read_json(fetch(config.generation_config, ("config.json", GENERATION_CONFIG)) / GENERATION_CONFIG)
+        folder = fetch(config.generation_config, ("config.json", GENERATION_CONFIG))
+        settings = read_json(folder / GENERATION_CONFIG)
     settings |= config.override_generation_config
-    defaults = {field: settings[key] for key, field in _FIELDS.items() if settings.get(key) is not None}
+    defaults = {field: settings[key] for key, field in _FIELD_OF_KEY.items() if settings.get(key) is not None}
     try:
         SamplingParams(**defaults)
     except InvalidRequestError as error:

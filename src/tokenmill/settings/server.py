@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import operator
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +12,30 @@ from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.settings.flags import inert, only, used
 from tokenmill.settings.kv_transfer import is_host
-from tokenmill.settings.translate import check_unused, read_size
+from tokenmill.settings.values import check_unused, read_size
 from tokenmill.text.chat import check_content_format
 
-_READ_VARIABLES = {"API_KEY", "LOGGING_LEVEL", "ALLOW_LONG_MAX_MODEL_LEN", "SERVER_DEV_MODE", "USE_MODELSCOPE"}
-_READ_VARIABLES |= {"ALLOW_RUNTIME_LORA_UPDATING", "HOST_IP", "EXECUTE_MODEL_TIMEOUT_SECONDS"}
-_IDLE_VARIABLES = {
-    "USE_V1", "ATTENTION_BACKEND", "CUDA_MEM_ALIGN_KV_CACHE", "USE_TRITON_AWQ", "WORKER_MULTIPROC_METHOD",
-    "NO_USAGE_STATS", "USAGE_SOURCE", "PORT",
-}  # fmt: skip
+_USED_VARIABLES = {
+    "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+    "VLLM_API_KEY",
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS",
+    "VLLM_HOST_IP",
+    "VLLM_LOGGING_LEVEL",
+    "VLLM_SERVER_DEV_MODE",
+    "VLLM_USE_MODELSCOPE",
+}
+# These have no effect either, but are not worth a warning.
+_INERT_VARIABLES = {
+    "VLLM_ATTENTION_BACKEND",
+    "VLLM_CUDA_MEM_ALIGN_KV_CACHE",
+    "VLLM_NO_USAGE_STATS",
+    "VLLM_PORT",
+    "VLLM_USAGE_SOURCE",
+    "VLLM_USE_TRITON_AWQ",
+    "VLLM_USE_V1",
+    "VLLM_WORKER_MULTIPROC_METHOD",
+}
 
 
 @dataclass(kw_only=True)
@@ -79,36 +93,25 @@ class ServerArgs:
 def settle(args: ServerArgs) -> ServerArgs:
     """Return the arguments checked, and with the environment applied."""
     check_unused(args)
-    _name_unknown_variables()
+    _warn_of_unknown_variables()
     args = check_values(args)
-    # A secret read from a file often ends in a newline, which no header can carry.
-    keys = [key.strip() for key in args.api_key or () if key.strip()] or [os.environ.get("VLLM_API_KEY", "").strip()]
-    if not any(keys) and (args.api_key or "VLLM_API_KEY" in os.environ):
+    keys = _clean_keys(args.api_key or []) or _clean_keys([os.environ.get("VLLM_API_KEY", "")])
+    if not keys and (args.api_key or "VLLM_API_KEY" in os.environ):
         logger.warning("The API key is blank, so the server is open to anyone who can reach it.")
-    return dataclasses.replace(args, api_key=[key for key in keys if key])
+    return dataclasses.replace(args, api_key=keys)
+
+
+def _clean_keys(keys: list[str]) -> list[str]:
+    """A secret read from a file often ends in a newline, which no header can carry."""
+    return [key.strip() for key in keys if key.strip()]
 
 
 def check_values(args: ServerArgs) -> ServerArgs:
     """Return the arguments checked, with sizes as numbers."""
     try:
-        checks.integer("port", args.port, 0, 65535)
-        checks.integer("ssl_cert_reqs", args.ssl_cert_reqs, 0, 2)
-        checks.integer("max_json_depth", args.max_json_depth, 1, 200)
-        checks.number("shutdown_timeout", args.shutdown_timeout, 0)
-        for name in ("max_n", "max_prompts_per_request", "max_queued_requests"):
-            checks.integer(name, getattr(args, name), 1)
-        for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
-            if not all(isinstance(each, str) for each in checks.items(name, getattr(args, name), "strings, in JSON")):
-                raise checks.refuse(name, "a list of strings, in JSON", getattr(args, name))
-        if not isinstance(args.default_chat_template_kwargs, dict | None):
-            raise checks.refuse("default_chat_template_kwargs", "a JSON object", args.default_chat_template_kwargs)
-        if args.host and not is_host(args.host):
-            raise checks.refuse("host", "a host's name or address", args.host)
-        check_content_format(args.chat_template_content_format)
-        if args.generate_delimiter not in ("nul", "newline"):
-            raise checks.refuse("generate_delimiter", "nul or newline", args.generate_delimiter)
-        if args.uvicorn_log_level.lower() not in ("trace", "debug", "info", "warning", "error", "critical"):
-            raise checks.refuse("uvicorn_log_level", "debug, info, warning, error or critical", args.uvicorn_log_level)
+        _check_numbers(args)
+        _check_json_values(args)
+        _check_texts(args)
         max_body_bytes = read_size("max_body_bytes", args.max_body_bytes)
     except InvalidRequestError as error:
         raise ConfigError(str(error)) from None
@@ -117,25 +120,65 @@ def check_values(args: ServerArgs) -> ServerArgs:
     return dataclasses.replace(args, max_body_bytes=max_body_bytes or 1)
 
 
+def _check_numbers(args: ServerArgs) -> None:
+    checks.integer("port", args.port, 0, 65535)
+    checks.integer("ssl_cert_reqs", args.ssl_cert_reqs, 0, 2)
+    checks.integer("max_json_depth", args.max_json_depth, 1, 200)
+    checks.number("shutdown_timeout", args.shutdown_timeout, 0)
+    for name in ("max_n", "max_prompts_per_request", "max_queued_requests"):
+        checks.integer(name, getattr(args, name), 1)
+
+
+def _check_json_values(args: ServerArgs) -> None:
+    for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
+        value = getattr(args, name)
+        items = checks.items(name, value, "strings, in JSON")
+        if not all(isinstance(item, str) for item in items):
+            raise checks.refuse(name, "a list of strings, in JSON", value)
+    if not isinstance(args.default_chat_template_kwargs, dict | None):
+        raise checks.refuse("default_chat_template_kwargs", "a JSON object", args.default_chat_template_kwargs)
+
+
+def _check_texts(args: ServerArgs) -> None:
+    if args.host and not is_host(args.host):
+        raise checks.refuse("host", "a host's name or address", args.host)
+    check_content_format(args.chat_template_content_format)
+    if args.generate_delimiter not in ("nul", "newline"):
+        raise checks.refuse("generate_delimiter", "nul or newline", args.generate_delimiter)
+    if args.uvicorn_log_level.lower() not in ("trace", "debug", "info", "warning", "error", "critical"):
+        raise checks.refuse("uvicorn_log_level", "debug, info, warning, error or critical", args.uvicorn_log_level)
+
+
 def named_adapters(lora_modules: list[str] | None, prompt_adapters: list[str] | None) -> list[AdapterRequest]:
+    """Return the adapters that the flags name, with ids from 1."""
     adapters: list[AdapterRequest] = []
     for kind, texts in ((LoRARequest, lora_modules), (PromptAdapterRequest, prompt_adapters)):
-        for text in filter(None, texts or ()):
-            name, _, path = text.partition("=")
-            if text.lstrip().startswith("{"):
-                try:
-                    name, path = operator.itemgetter("name", "path")(json.loads(text))
-                except (ValueError, KeyError, RecursionError):
-                    path = ""
-            if not (name and path and isinstance(name, str)):
-                raise ConfigError(f'Give an adapter as name=path or as {{"name": ..., "path": ...}}, not as {text!r}.')
-            adapters.append(kind(name, len(adapters) + 1, path))
+        for text in texts or ():
+            if text:
+                name, path = _name_and_path(text)
+                adapters.append(kind(name, len(adapters) + 1, path))
     return adapters
 
 
-def _name_unknown_variables() -> None:
+def _name_and_path(text: str) -> tuple[str, str]:
+    if text.lstrip().startswith("{"):
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError):
+            fields = {}
+        name = fields.get("name")
+        path = fields.get("path")
+    else:
+        name, _, path = text.partition("=")
+    if not (name and path and isinstance(name, str)):
+        raise ConfigError(f'Give an adapter as name=path or as {{"name": ..., "path": ...}}, not as {text!r}.')
+    return name, path
+
+
+def _warn_of_unknown_variables() -> None:
+    names = {name for name in os.environ if name.startswith("VLLM_")}
     # Kubernetes adds VLLM_PORT_8000_TCP, VLLM_SERVICE_HOST and the like for a Service named vllm.
-    names = {name.removeprefix("VLLM_") for name in os.environ if name.startswith("VLLM_")}
     injected = {name for name in names if {"PORT", "SERVICE"} & set(name.split("_"))}
-    if unknown := sorted(names - injected - _READ_VARIABLES - _IDLE_VARIABLES):
-        logger.warning("These variables have no effect here: %s.", ", ".join(f"VLLM_{name}" for name in unknown))
+    unknown = sorted(names - injected - _USED_VARIABLES - _INERT_VARIABLES)
+    if unknown:
+        logger.warning("These variables have no effect here: %s.", ", ".join(unknown))

@@ -1,11 +1,7 @@
 """Checks EngineArgs and translates them into one spelling. Old names and aliases go no further."""
 
-import dataclasses
-import json
 import os
-import re
 import typing
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,24 +13,38 @@ from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.kv_transfer import read_kv_transfer
+from tokenmill.settings.values import check_unused, read_choice, read_json_object, read_size
 from tokenmill.text.reasoning import REASONING_PARSERS
 
-_DTYPES = {"auto": None, "half": "float16", "float": "float32"} | {n: n for n in ("float16", "bfloat16", "float32")}
-_ALWAYS_ON = (
-    "enable_prompt_tokens_details",
-    "enable_server_load_tracking",
-    "enable_chunked_prefill",
-    "enable_prompt_embeds",
-    "enable_auto_tool_choice",
-    "enable_reasoning",
-    "enable_prompt_adapter",
-)
+
+def _unchanged(*names: str) -> dict[str, Any]:
+    return {name: name for name in names}
+
+
+# Each of these maps what a caller may write to what it means. None leaves the choice to the engine.
+_DTYPES = {"auto": None, "half": "float16", "float": "float32", **_unchanged("float16", "bfloat16", "float32")}
 _DEVICES = {"auto": None, "cuda": "cuda", "cuda:0": "cuda", "cpu": "cpu"}
-_QUANTIZATIONS = {"auto": None, "none": None, "gptq_marlin": "gptq", "awq_marlin": "awq"}
-_QUANTIZATIONS |= {name: name for name in ("gptq", "awq", "moe_wna16", "fp8", "fbgemm_fp8", "compressed-tensors")}
+_QUANTIZATIONS = {
+    "auto": None,
+    "none": None,
+    "gptq_marlin": "gptq",
+    "awq_marlin": "awq",
+    **_unchanged("gptq", "awq", "moe_wna16", "fp8", "fbgemm_fp8", "compressed-tensors"),
+}
 _CACHE_DTYPES = {"auto": None, "fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
-_DRAFTERS: dict[str, Any] = {"auto": None, "deepseek_mtp": "mtp", "ngram_gpu": "ngram"}
-_DRAFTERS |= {name: name for name in ("ngram", "draft_model", "eagle3", "mtp")}
+_DRAFTERS: dict[str, Any] = {
+    "auto": None,
+    "deepseek_mtp": "mtp",
+    "ngram_gpu": "ngram",
+    **_unchanged("ngram", "draft_model", "eagle3", "mtp"),
+}
+_LOAD_FORMATS = _unchanged(*typing.get_args(LoadFormat))
+_LOGPROBS_MODES = _unchanged(*typing.get_args(LogprobsMode))
+_USES_TRANSFORMERS = {"auto": None, "vllm": False, "transformers": True}
+_USES_RAY = {"auto": False, "mp": False, "uni": False, "ray": True}
+_USES_PRIORITIES = {"fcfs": False, "priority": True}
+
+_STRUCTURED_OUTPUTS_KEYS = ("backend", "disable_fallback", "disable_any_whitespace", "reasoning_parser")
 _OLD_SPECULATIVE_FLAGS = {
     "model": "speculative_model",
     "num_speculative_tokens": "num_speculative_tokens",
@@ -42,11 +52,10 @@ _OLD_SPECULATIVE_FLAGS = {
     "max_model_len": "speculative_max_model_len",
     "quantization": "speculative_model_quantization",
 }
-_USES_RAY = {"auto": False, "mp": False, "uni": False, "ray": True}
 _MAX_RANKS = 128
 _MAX_DRAFTS = 128
 _MAX_NGRAM = 32  # a longer match would hardly ever choose differently
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+_GIB = 1 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,52 +85,21 @@ def translate(args: EngineArgs) -> FrontendConfig:
         raise ConfigError(str(error)) from None
 
 
-def check_unused(args: Any) -> None:
-    """Refuse the fields of a dataclass that ask for what tokenmill cannot do, and name those without effect."""
-    inert = []
-    for field in dataclasses.fields(args):
-        value = getattr(args, field.name)
-        if value not in field.metadata.get("only", [value]):
-            raise ConfigError(f"{field.name}={value!r} is not supported. Leave it at its default, {field.default!r}.")
-        is_always_on = field.name in _ALWAYS_ON and value
-        if field.metadata.get("inert") and value not in (None, field.default) and not is_always_on:
-            inert.append(field.name)
-    if inert:
-        logger.info("These arguments have no effect here: %s.", ", ".join(inert))
-
-
 def _engine_config(args: EngineArgs) -> EngineConfig:
-    overrides = _json_object("hf_overrides", args.hf_overrides)
-    if args.rope_scaling:
-        overrides["rope_scaling"] = _json_object("rope_scaling", args.rope_scaling)
-    if args.rope_theta is not None:
-        overrides["rope_theta"] = checks.number("rope_theta", args.rope_theta, 0, above=True)
+    overrides = _hf_overrides(args)
     fits_memory = str(args.max_model_len).lower() in ("-1", "auto")
-    kv_cache_dtype = _choice("kv_cache_dtype", args.kv_cache_dtype, _CACHE_DTYPES)
-    if kv_cache_dtype and args.calculate_kv_scales:
-        raise ConfigError(
-            "calculate_kv_scales is not supported. Leave it out: scales come from the checkpoint, or are 1."
-        )
-    dtype = _choice("dtype", args.dtype, _DTYPES)
-    if _choice("lora_dtype", args.lora_dtype, _DTYPES) not in (None, dtype):
-        raise ConfigError("Adapters run in the model's dtype. Leave lora_dtype out, or give dtype the same value.")
-    parallelism = Parallelism(
-        tensor=checks.integer("tensor_parallel_size", args.tensor_parallel_size or 1, 1, _MAX_RANKS),
-        pipeline=checks.integer("pipeline_parallel_size", args.pipeline_parallel_size or 1, 1, _MAX_RANKS),
-        data=checks.integer("data_parallel_size", args.data_parallel_size or 1, 1, _MAX_RANKS),
-        splits_experts=bool(args.enable_expert_parallel),
-        uses_ray=_choice("distributed_executor_backend", args.distributed_executor_backend, _USES_RAY)
-        or bool(args.worker_use_ray),
-    )
+    kv_cache_dtype = _kv_cache_dtype(args)
+    dtype = _dtype(args)
+    parallelism = _parallelism(args)
     return EngineConfig(
         source=_source("model", args.model, args.revision, args),
-        load_format=_choice("load_format", args.load_format, {name: name for name in typing.get_args(LoadFormat)}),
+        load_format=read_choice("load_format", args.load_format, _LOAD_FORMATS),
         hf_overrides=overrides,
-        device=_choice("device", args.device, _DEVICES),
+        device=read_choice("device", args.device, _DEVICES),
         dtype=dtype,
-        quantization=_choice("quantization", args.quantization, _QUANTIZATIONS),
+        quantization=read_choice("quantization", args.quantization, _QUANTIZATIONS),
         kv_cache_dtype=kv_cache_dtype,
-        uses_transformers=_choice("model_impl", args.model_impl, {"auto": None, "vllm": False, "transformers": True}),
+        uses_transformers=read_choice("model_impl", args.model_impl, _USES_TRANSFORMERS),
         trust_remote_code=bool(args.trust_remote_code),
         max_model_len=None if fits_memory else read_size("max_model_len", args.max_model_len, low=2),
         allow_long_max_model_len=is_set("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
@@ -133,98 +111,182 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         max_num_batched_tokens=read_size("max_num_batched_tokens", args.max_num_batched_tokens),
         plan_ahead=None if args.async_scheduling is None else bool(args.async_scheduling),
         enforce_eager=bool(args.enforce_eager),
-        logprobs_mode=_choice("logprobs_mode", args.logprobs_mode, {n: n for n in typing.get_args(LogprobsMode)}),
+        logprobs_mode=read_choice("logprobs_mode", args.logprobs_mode, _LOGPROBS_MODES),
         show_progress=bool(args.use_tqdm_on_load),
         speculation=_speculation(args),
         swap_bytes=_swap_bytes(args.swap_space, parallelism),
-        kv_transfer=read_kv_transfer(_json_object("kv_transfer_config", args.kv_transfer_config)),
+        kv_transfer=read_kv_transfer(read_json_object("kv_transfer_config", args.kv_transfer_config)),
         parallelism=parallelism,
-        max_loras=checks.integer("max_loras", args.max_loras or 1, 1, 4096)
-        if args.enable_lora or args.lora_modules
-        else 0,
+        max_loras=_max_loras(args),
         max_lora_rank=checks.integer("max_lora_rank", args.max_lora_rank or 16, 1, 1024),
     )
 
 
-def _swap_bytes(gibibytes: Any, layout: Parallelism) -> int:
-    """All devices' shares are kept on this machine."""
-    asked = int(checks.number("swap_space", gibibytes or 0, 0, 1 << 20) * (1 << 30))
-    most = psutil.virtual_memory().total // 2 // layout.num_workers if asked else 0
-    if asked > most:
-        logger.warning(
-            "swap_space is cut to %.1f GiB a device, which is half of this machine's memory in all.", most / 2**30
+def _hf_overrides(args: EngineArgs) -> dict[str, Any]:
+    overrides = read_json_object("hf_overrides", args.hf_overrides)
+    if args.rope_scaling:
+        overrides["rope_scaling"] = read_json_object("rope_scaling", args.rope_scaling)
+    if args.rope_theta is not None:
+        overrides["rope_theta"] = checks.number("rope_theta", args.rope_theta, 0, above=True)
+    return overrides
+
+
+def _kv_cache_dtype(args: EngineArgs) -> Any:
+    kv_cache_dtype = read_choice("kv_cache_dtype", args.kv_cache_dtype, _CACHE_DTYPES)
+    if kv_cache_dtype and args.calculate_kv_scales:
+        raise ConfigError(
+            "calculate_kv_scales is not supported. Leave it out: scales come from the checkpoint, or are 1."
         )
-    return min(asked, most)
+    return kv_cache_dtype
+
+
+def _dtype(args: EngineArgs) -> Any:
+    dtype = read_choice("dtype", args.dtype, _DTYPES)
+    lora_dtype = read_choice("lora_dtype", args.lora_dtype, _DTYPES)
+    if lora_dtype not in (None, dtype):
+        raise ConfigError("Adapters run in the model's dtype. Leave lora_dtype out, or give dtype the same value.")
+    return dtype
+
+
+def _parallelism(args: EngineArgs) -> Parallelism:
+    backend_is_ray = read_choice("distributed_executor_backend", args.distributed_executor_backend, _USES_RAY)
+    return Parallelism(
+        tensor=checks.integer("tensor_parallel_size", args.tensor_parallel_size or 1, 1, _MAX_RANKS),
+        pipeline=checks.integer("pipeline_parallel_size", args.pipeline_parallel_size or 1, 1, _MAX_RANKS),
+        data=checks.integer("data_parallel_size", args.data_parallel_size or 1, 1, _MAX_RANKS),
+        splits_experts=bool(args.enable_expert_parallel),
+        uses_ray=backend_is_ray or bool(args.worker_use_ray),
+    )
+
+
+def _max_loras(args: EngineArgs) -> int:
+    if args.enable_lora or args.lora_modules:
+        return checks.integer("max_loras", args.max_loras or 1, 1, 4096)
+    return 0
+
+
+def _swap_bytes(gibibytes: Any, parallelism: Parallelism) -> int:
+    """Return one device's share. All the shares are kept on this machine."""
+    requested = int(checks.number("swap_space", gibibytes or 0, 0, 1 << 20) * _GIB)
+    if not requested:
+        return 0
+    limit = psutil.virtual_memory().total // 2 // parallelism.num_workers
+    if requested > limit:
+        logger.warning(
+            "swap_space is cut to %.1f GiB a device, which is half of this machine's memory in all.", limit / _GIB
+        )
+    return min(requested, limit)
 
 
 def _speculation(args: EngineArgs) -> Speculation | None:
     """What is not supported only earns a warning, since the tokens are the same without it."""
-    given = {key: getattr(args, flag) for key, flag in _OLD_SPECULATIVE_FLAGS.items()}
-    given = {key: value for key, value in given.items() if value is not None}
-    given |= {
-        key: value
-        for key, value in _json_object("speculative_config", args.speculative_config).items()
-        if value is not None
-    }
-    model, method = given.pop("model", None), str(given.pop("method", "auto")).lower()
+    from_flags = {key: getattr(args, flag) for key, flag in _OLD_SPECULATIVE_FLAGS.items()}
+    from_config = read_json_object("speculative_config", args.speculative_config)
+    unread = _without_none(from_flags) | _without_none(from_config)  # each key is popped as it is read
+    model = unread.pop("model", None)
+    method = str(unread.pop("method", "auto")).lower()
     if model in ("[ngram]", "ngram"):
-        model, method = None, "ngram"
-    if method not in _DRAFTERS or (model is None and method in ("auto", "draft_model", "eagle3")):
-        if method != "auto" or given:
+        model = None
+        method = "ngram"
+    lacks_model = model is None and method in ("auto", "draft_model", "eagle3")
+    if method not in _DRAFTERS or lacks_model:
+        if method != "auto" or unread:
             logger.warning(
                 "Nothing is drafted. The methods are ngram and mtp and, given a model, draft_model and eagle3."
             )
         return None
+
     source = _source("model", args.model, args.revision, args)
     if model is not None and model != source.name:
-        source = _source("The model of speculative_config", model, given.pop("revision", None), args)
+        revision = unread.pop("revision", None)
+        source = _source("The model of speculative_config", model, revision, args)
+    quantization = unread.pop("quantization", None)
+    max_drafts = unread.pop("num_speculative_tokens", 4)
+    max_ngram = unread.pop("prompt_lookup_max", 0)
+    max_model_len = unread.pop("max_model_len", None)
+    adapts = unread.pop("adaptive", True)
     speculation = Speculation(
         method=_DRAFTERS[method],
         source=source,
-        quantization=_choice("quantization", given.pop("quantization", None), _QUANTIZATIONS),
-        max_drafts=checks.integer("num_speculative_tokens", given.pop("num_speculative_tokens", 4), 0, _MAX_DRAFTS),
-        max_ngram=min(checks.integer("prompt_lookup_max", given.pop("prompt_lookup_max", 0), 0) or 5, _MAX_NGRAM),
-        max_model_len=read_size("max_model_len", given.pop("max_model_len", None)),
-        adapts=bool(given.pop("adaptive", True)),
+        quantization=read_choice("quantization", quantization, _QUANTIZATIONS),
+        max_drafts=checks.integer("num_speculative_tokens", max_drafts, 0, _MAX_DRAFTS),
+        max_ngram=min(checks.integer("prompt_lookup_max", max_ngram, 0) or 5, _MAX_NGRAM),
+        max_model_len=read_size("max_model_len", max_model_len),
+        adapts=bool(adapts),
     )
-    if given:
-        logger.info("These keys of speculative_config have no effect here: %s.", ", ".join(map(repr, given)))
+    if unread:
+        logger.info("These keys of speculative_config have no effect here: %s.", ", ".join(map(repr, unread)))
     return speculation if speculation.max_drafts else None
 
 
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
 def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
-    name = args.tokenizer or args.model
-    revision = args.tokenizer_revision or (args.revision if name == args.model else None)
-    structured = _json_object("structured_outputs_config", args.structured_outputs_config)
-    for key in structured.keys() - {"backend", "disable_fallback", "disable_any_whitespace", "reasoning_parser"}:
-        if structured[key]:
-            raise ConfigError(f"{key} in structured_outputs_config is not supported.")
-    reasoning_parser = args.reasoning_parser or structured.get("reasoning_parser")
-    if reasoning_parser:
-        _choice("reasoning_parser", reasoning_parser, dict.fromkeys(REASONING_PARSERS))
-    elif args.enable_reasoning:
-        raise ConfigError(f"enable_reasoning needs a reasoning_parser: {' or '.join(REASONING_PARSERS)}.")
-    shares_prefixes = args.enable_prefix_caching is None or bool(args.enable_prefix_caching)
-    if engine.kv_transfer and not shares_prefixes:
-        logger.warning(
-            "Prefix caching stays on, since kv_transfer_config works through it. cache_salt keeps users apart."
-        )
-    defaults = {"auto": engine.source, "vllm": None}
+    structured = _structured_outputs_config(args)
+    parses_reasoning = _parses_reasoning(args, structured)
+    shares_prefixes = _shares_prefixes(args, engine)
     return FrontendConfig(
         engine=engine,
         engine_in_process=args.engine_in_process,
-        tokenizer=None if args.skip_tokenizer_init else _source("tokenizer", name, revision, args),
+        tokenizer=_tokenizer_source(args),
         trust_remote_code=bool(args.trust_remote_code),
-        generation_config=defaults.get(args.generation_config or "auto", ModelSource(str(args.generation_config))),
-        override_generation_config=_json_object("override_generation_config", args.override_generation_config),
-        shares_prefixes=shares_prefixes or engine.kv_transfer is not None,
-        uses_priorities=_choice("scheduling_policy", args.scheduling_policy, {"fcfs": False, "priority": True}),
+        generation_config=_generation_config_source(args, engine),
+        override_generation_config=read_json_object("override_generation_config", args.override_generation_config),
+        shares_prefixes=shares_prefixes,
+        uses_priorities=read_choice("scheduling_policy", args.scheduling_policy, _USES_PRIORITIES),
         seed=None if args.seed is None else checks.integer("seed", args.seed),
         max_logprobs=checks.integer("max_logprobs", args.max_logprobs, -1),
-        parses_reasoning=bool(reasoning_parser),
+        parses_reasoning=parses_reasoning,
         max_kept_adapters=max(read_size("max_cpu_loras", args.max_cpu_loras) or 8, engine.max_loras),
         compact_json=bool(structured.get("disable_any_whitespace")),
     )
+
+
+def _structured_outputs_config(args: EngineArgs) -> dict[str, Any]:
+    structured = read_json_object("structured_outputs_config", args.structured_outputs_config)
+    for key, value in structured.items():
+        if value and key not in _STRUCTURED_OUTPUTS_KEYS:
+            raise ConfigError(f"{key} in structured_outputs_config is not supported.")
+    return structured
+
+
+def _parses_reasoning(args: EngineArgs, structured: dict[str, Any]) -> bool:
+    parser = args.reasoning_parser or structured.get("reasoning_parser")
+    if parser:
+        return read_choice("reasoning_parser", parser, dict.fromkeys(REASONING_PARSERS, True))
+    if args.enable_reasoning:
+        raise ConfigError(f"enable_reasoning needs a reasoning_parser: {' or '.join(REASONING_PARSERS)}.")
+    return False
+
+
+def _shares_prefixes(args: EngineArgs, engine: EngineConfig) -> bool:
+    if args.enable_prefix_caching is None or args.enable_prefix_caching:
+        return True
+    if engine.kv_transfer:
+        logger.warning(
+            "Prefix caching stays on, since kv_transfer_config works through it. cache_salt keeps users apart."
+        )
+        return True
+    return False
+
+
+def _tokenizer_source(args: EngineArgs) -> ModelSource | None:
+    if args.skip_tokenizer_init:
+        return None
+    name = args.tokenizer or args.model
+    default_revision = args.revision if name == args.model else None
+    return _source("tokenizer", name, args.tokenizer_revision or default_revision, args)
+
+
+def _generation_config_source(args: EngineArgs, engine: EngineConfig) -> ModelSource | None:
+    name = args.generation_config or "auto"
+    if name == "auto":
+        return engine.source
+    if name == "vllm":
+        return None
+    return ModelSource(str(name))
 
 
 def _source(name: str, value: Any, revision: str | None, args: EngineArgs) -> ModelSource:
@@ -232,32 +294,5 @@ def _source(name: str, value: Any, revision: str | None, args: EngineArgs) -> Mo
         raise checks.refuse(name, "a folder, or an id on the Hugging Face Hub", value)
     if not isinstance(revision, str | None):
         raise checks.refuse("revision", "a branch, tag or commit, as text", revision)
-    return ModelSource(
-        str(os.fspath(value)), revision, os.fspath(args.download_dir) if args.download_dir else None, args.hf_token
-    )
-
-
-def _choice(name: str, value: Any, meanings: Mapping[str, Any]) -> Any:
-    key = str("auto" if value is None else value).lower().removeprefix("torch.")
-    if key not in meanings:
-        raise checks.refuse(name, f"one of {', '.join(meanings)}", value)
-    return meanings[key]
-
-
-def read_size(name: str, value: Any, low: int = 1) -> int | None:
-    """Read a count, where 1k is 1,000 and 1K is 1,024."""
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([kmgKMG]?)", value.strip())):
-        value = float(match[1]) * _UNITS[match[2]]
-        value = round(value) if match[2] else value
-    return None if value is None else checks.integer(name, value, low, 1 << 50)
-
-
-def _json_object(name: str, value: Any) -> dict[str, Any]:
-    try:
-        value = vars(value) if dataclasses.is_dataclass(value) else value
-        copy = json.loads(value if isinstance(value, str) else json.dumps(value or {}, default=os.fspath))
-    except (TypeError, ValueError, RecursionError):
-        copy = None
-    if not isinstance(copy, dict):
-        raise checks.refuse(name, "a dict of JSON values", value)
-    return copy
+    download_dir = os.fspath(args.download_dir) if args.download_dir else None
+    return ModelSource(name=str(os.fspath(value)), revision=revision, download_dir=download_dir, token=args.hf_token)
