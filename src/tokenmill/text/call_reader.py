@@ -19,11 +19,15 @@ class CallReader:
         self, cursor: Cursor, emit: Callable[[Part], None], markers: Sequence[str], tool_names: Collection[str]
     ) -> None:
         self.cursor = cursor
-        self._emit, self._markers, self._tool_names = emit, markers, tool_names
-        self._index, self._has_arguments = -1, False
+        self._emit = emit
+        self._markers = markers
+        self._tool_names = tool_names
+        self._index = -1  # of the latest call
+        self._has_arguments = False
 
     def open(self, name: str) -> None:
-        self._index, self._has_arguments = self._index + 1, False
+        self._index += 1
+        self._has_arguments = False
         self._emit(ToolCall(self._index, name))
 
     def add_arguments(self, text: str) -> None:
@@ -49,8 +53,11 @@ class CallReader:
 
     def arguments_of(self, name: str, *openers: str) -> Read[bool]:
         """Read the rest of a call whose name stands outside the JSON, and return whether it was one."""
+        if not name:
+            return False
         # Only what follows a name shows that it is whole, and that it is not prose.
-        if not name or not ((yield from self.cursor.take(*openers)) or (yield from self.cursor.sees("{"))):
+        has_opener = yield from self.cursor.take(*openers)
+        if not has_opener and not (yield from self.cursor.sees("{")):
             return False
         self.open(name)
         yield from self.cursor.spaces()
@@ -61,9 +68,14 @@ class CallReader:
 
     def json_call(self, known_only: bool = False) -> Read[bool]:
         """Read {"name": ..., "arguments": ...} in any order, and return whether it was a call."""
-        cursor, name, early_arguments = self.cursor, "", ""
+        cursor = self.cursor
+        name = ""
+        early_arguments = ""  # those that came before the name
         goes_on = yield from cursor.take("{")
-        while goes_on and (key := (yield from self._string())) and (yield from cursor.take(":")):
+        while goes_on:
+            key = yield from self._key()
+            if not key:
+                break
             yield from cursor.spaces()
             if key == "name" and not name:
                 name = yield from self._string()
@@ -84,6 +96,14 @@ class CallReader:
             yield from cursor.take("}")
             self.close()
         return bool(name)
+
+    def _key(self) -> Read[str]:
+        """Pass a key and its colon. Return the key, or "" if either is missing."""
+        key = yield from self._string()
+        if not key:
+            return ""
+        has_colon = yield from self.cursor.take(":")
+        return key if has_colon else ""
 
     def _string(self) -> Read[str]:
         """Return the key or name that comes next, or "" if it is not a whole, printable JSON string."""

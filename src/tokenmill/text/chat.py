@@ -1,11 +1,10 @@
 """Renders a conversation through a chat template."""
 
-import contextlib
 import json
 import os
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,31 +51,58 @@ def render_chat_pieces(
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise refuse("messages", "a list of at least one message", messages)
 
-    marker, embeds = secrets.token_hex(), []  # no message can hold the marker by chance or by design
-
-    def text_of(part: Any) -> str:
-        if isinstance(part, Mapping) and part.get("type") == "prompt_embeds":
-            embeds.append(part.get("data"))
-            return f"{marker}{len(embeds) - 1}{marker}"
-        text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
-        if not isinstance(text, str):
-            raise refuse("messages", "made of text and prompt_embeds parts only", part)
-        return text
-
     source = str(template or tokenizer.hf.chat_template)
-    if content_format == "auto":
-        content_format = "openai" if _LOOP_OVER_CONTENT.search(source) and "is string" not in source else "string"
-    conversation = [_for_template(message, text_of, content_format == "openai") for message in messages]
+    wants_parts = _loops_over_parts(source) if content_format == "auto" else content_format == "openai"
+    placeholders = _Placeholders()
+    conversation = [_for_template(message, placeholders, wants_parts) for message in messages]
     if "developer" not in source:  # OpenAI's newer name for the system role
-        conversation = [each | {"role": "system"} if each["role"] == "developer" else each for each in conversation]
+        for message in conversation:
+            if message["role"] == "developer":
+                message["role"] = "system"
+    options = options | {"tokenize": False}
     try:
-        text = tokenizer.hf.apply_chat_template(conversation, chat_template=template, **options | {"tokenize": False})
+        text = tokenizer.hf.apply_chat_template(conversation, chat_template=template, **options)
     except Exception as error:
         raise InvalidRequestError(f"The chat template refused the messages: {error}", "messages") from error
-    return [embeds[int(piece)] if index % 2 else piece for index, piece in enumerate(text.split(marker))]
+    return placeholders.split(text)
 
 
-def _for_template(message: Message, text_of: Callable[[Any], str], wants_parts: bool) -> dict[str, Any]:
+class _Placeholders:
+    """Text that stands in for embeddings while a template renders."""
+
+    def __init__(self) -> None:
+        self._marker = secrets.token_hex()  # no message can hold it, by chance or by design
+        self._embeds: list[Any] = []
+
+    def add(self, embeds: Any) -> str:
+        index = len(self._embeds)
+        self._embeds.append(embeds)
+        return f"{self._marker}{index}{self._marker}"
+
+    def split(self, text: str) -> list[Any]:
+        """Cut the text at each placeholder, and put its embeddings there."""
+        pieces: list[Any] = text.split(self._marker)
+        pieces[1::2] = [self._embeds[int(index)] for index in pieces[1::2]]
+        return pieces
+
+
+def _loops_over_parts(template: str) -> bool:
+    """Whether a template takes content only as a list of parts."""
+    return bool(_LOOP_OVER_CONTENT.search(template)) and "is string" not in template
+
+
+def _text_of(part: Any, placeholders: _Placeholders) -> str:
+    text = part
+    if isinstance(part, Mapping):
+        if part.get("type") == "prompt_embeds":
+            return placeholders.add(part.get("data"))
+        text = part.get("text", part.get("refusal"))
+    if not isinstance(text, str):
+        raise refuse("messages", "made of text and prompt_embeds parts only", part)
+    return text
+
+
+def _for_template(message: Message, placeholders: _Placeholders, wants_parts: bool) -> dict[str, Any]:
     """Turn a message as OpenAI's clients write it into one as chat templates expect it."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise refuse("messages", "dicts with a role and a content", message)
@@ -85,19 +111,27 @@ def _for_template(message: Message, text_of: Callable[[Any], str], wants_parts: 
     content = message.get("content") or ""
     if not isinstance(content, str | list):
         raise refuse("messages", "dicts whose content is a string or a list of parts", message)
-    texts = [content] if isinstance(content, str) else list(map(text_of, content))
-    content = [{"type": "text", "text": text} for text in texts] if wants_parts else "\n".join(texts)
-    plain = {key: value for key, value in message.items() if value is not None} | {"content": content}
-    if reasoning := plain.get("reasoning") or plain.get("reasoning_content"):
-        plain |= {"reasoning": reasoning, "reasoning_content": reasoning}
-    if calls := plain.pop("tool_calls", None):
-        plain["tool_calls"] = [_with_parsed_arguments(call) for call in items("tool_calls", calls, "tool calls")]
-    return plain
+    texts = [content] if isinstance(content, str) else [_text_of(part, placeholders) for part in content]
+
+    converted = {key: value for key, value in message.items() if value is not None}
+    if wants_parts:
+        converted["content"] = [{"type": "text", "text": text} for text in texts]
+    else:
+        converted["content"] = "\n".join(texts)
+    if reasoning := converted.get("reasoning") or converted.get("reasoning_content"):
+        converted |= {"reasoning": reasoning, "reasoning_content": reasoning}
+    calls = converted.pop("tool_calls", None)
+    if calls:
+        converted["tool_calls"] = [_with_parsed_arguments(call) for call in items("tool_calls", calls, "tool calls")]
+    return converted
 
 
 def _with_parsed_arguments(call: Any) -> Any:
     function = call.get("function") if isinstance(call, Mapping) else None
-    if isinstance(function, Mapping) and isinstance(arguments := function.get("arguments"), str):
-        with contextlib.suppress(ValueError, RecursionError):  # what a model wrote badly goes back to it as it was
-            return {**call, "function": {**function, "arguments": json.loads(arguments or "{}")}}
-    return call
+    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
+        return call
+    try:
+        arguments = json.loads(function["arguments"] or "{}")
+    except (ValueError, RecursionError):  # what a model wrote badly goes back to it as it was
+        return call
+    return {**call, "function": {**function, "arguments": arguments}}

@@ -19,15 +19,18 @@ class Cursor:
 
     def __init__(self) -> None:
         self.ended = False
-        self._text, self._position = "", 0
+        self._text = ""
+        self._position = 0
         self._held: list[str] = []
 
     def add(self, text: str) -> None:
-        self._text, self._position = self._text[self._position :] + text, 0
+        self._text = self._text[self._position :] + text
+        self._position = 0
 
     def release(self) -> str:
-        held, self._held = self._held, []
-        return "".join(held)
+        held = "".join(self._held)
+        self._held = []
+        return held
 
     def peek(self) -> Read[str]:
         """Return the next character, or "" at the end."""
@@ -38,8 +41,10 @@ class Cursor:
     def sees(self, *literals: str) -> Read[str]:
         """Return the first of the literals that comes next, or ""."""
         for literal in literals:
-            while (ahead := self._ahead(len(literal))) != literal and literal.startswith(ahead) and not self.ended:
+            ahead = self._ahead(len(literal))
+            while ahead != literal and literal.startswith(ahead) and not self.ended:
                 yield
+                ahead = self._ahead(len(literal))
             if ahead == literal:
                 return literal
         return ""
@@ -85,13 +90,19 @@ class Cursor:
         if (yield from self.peek()) not in ('"', "{", "["):
             yield from self.span(_JSON_SCALAR, sink)
             return
-        depth, literals = 0, (*stops, *'"{}[]')
-        while (found := (yield from self.until(literals, sink))) and found not in stops:
+        depth = 0
+        literals = (*stops, '"', "{", "}", "[", "]")
+        while True:
+            found = yield from self.until(literals, sink)
+            if not found or found in stops:
+                return
             self._advance(1, sink)
             if found == '"':
                 yield from self._rest_of_string(sink)
+            elif found in "{[":
+                depth += 1
             else:
-                depth += 1 if found in "{[" else -1
+                depth -= 1
             if not depth:
                 return
 
@@ -109,6 +120,11 @@ class Cursor:
         return self._text[self._position : self._position + length]
 
     def _advance(self, length: int, sink: Sink | None) -> None:
-        if text := self._ahead(length):
-            self._position += len(text)
-            (sink or self._held.append)(text)
+        text = self._ahead(length)
+        if not text:
+            return
+        self._position += len(text)
+        if sink:
+            sink(text)
+        else:
+            self._held.append(text)

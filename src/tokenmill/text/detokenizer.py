@@ -20,6 +20,7 @@ class Detokenizer:
         self._restart(tokenizer.lead_in)
 
     def add(self, token_id: int) -> str:
+        """Return the text that this token completes."""
         if token_id in self._skipped:
             return ""
         added = self._tokenizer.added_tokens
@@ -32,9 +33,9 @@ class Detokenizer:
         whole = text.rstrip(_INCOMPLETE)
         if len(whole) == len(text):
             new = text[self._num_released :]
-            # Bytes of a finished character would be spoilt by those of an unfinished one, if decoded together.
-            was_whole = len(self._window) == self._num_context + 1
-            self._restart([token_id] if was_whole else self._tokenizer.lead_in)
+            # A token that only ends a character is no context: its bytes would spoil those that follow.
+            stands_alone = len(self._window) == self._num_context + 1
+            self._restart([token_id] if stands_alone else self._tokenizer.lead_in)
         elif len(self._window) - self._num_context > _MAX_PENDING_TOKENS:
             # These bytes never become characters. Only the last few still can.
             new = text[self._num_released : -1]
@@ -46,9 +47,9 @@ class Detokenizer:
         return new
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin._window = list(self._window)
-        return twin
+        fork = copy.copy(self)
+        fork._window = list(self._window)
+        return fork
 
     def flush(self) -> str:
         """Return what was held back in the hope that it would become a character."""
@@ -57,6 +58,7 @@ class Detokenizer:
         return rest
 
     def _restart(self, context: list[int]) -> None:
+        """Start a new window with tokens whose text counts as released."""
         self._window = list(context)
         self._num_context = len(context)
-        self._num_released = len(self._tokenizer.decode(context))
+        self._num_released = len(self._tokenizer.decode(context))  # characters of the window's text

@@ -32,7 +32,9 @@ def _compile(kind: str, constraint: Any, json_options: Any) -> dict[str, str]:
 def _serve() -> None:
     for line in sys.stdin:
         signal.alarm(TIME_LIMIT_S)
-        print(json.dumps(_compile(*json.loads(line))), flush=True)
+        kind, constraint, json_options = json.loads(line)
+        answer = _compile(kind, constraint, json_options)
+        print(json.dumps(answer), flush=True)
         signal.alarm(0)
 
 

@@ -23,40 +23,24 @@ class Grammars:
 
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[str]] = []
-        self._compile = functools.lru_cache(maxsize=128)(self._ask_compiler)
+        self._compile_cached = functools.lru_cache(maxsize=128)(self._compile_line)
 
     def compile(self, params: StructuredOutputsParams, compact_json: bool = False) -> str:
-        kind, constraint = params.constraint()
-        options: dict[str, Any] = {}
-        if kind == "json_object":
-            kind, constraint = "json", {"type": "object"}
-        if kind == "json":
-            constraint = constraint.model_json_schema() if hasattr(constraint, "model_json_schema") else constraint
-            if not isinstance(constraint, dict | str):
-                raise checks.refuse("json", "a JSON schema, as a dict, as text or as a pydantic model", constraint)
-            if params.whitespace_pattern:
-                options = {"whitespace_pattern": params.whitespace_pattern}
-            elif compact_json or params.disable_any_whitespace or params.whitespace_pattern == "":
-                options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        elif kind == "choice":
-            constraint = checks.items("choice", constraint, "strings")
-            if not constraint or not all(isinstance(choice, str) for choice in constraint):
-                raise checks.refuse("choice", "a list of at least one string", constraint)
-        elif not isinstance(constraint, str) or not constraint:
-            raise checks.refuse(kind, "a string that is not empty", constraint)
+        kind, constraint = _checked_constraint(params)
+        options = _json_options(params, compact_json) if kind == "json" else {}
         try:
             line = json.dumps([kind, constraint, options])
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(f"The schema is not plain JSON: {error}", _PARAM) from None
         if len(line) > MAX_GRAMMAR_CHARACTERS:
             raise checks.refuse(_PARAM, f"at most {MAX_GRAMMAR_CHARACTERS} characters long", len(line))
-        return self._compile(line)
+        return self._compile_cached(line)
 
     def close(self) -> None:
         while self._idle:
             _stop(self._idle.pop())
 
-    def _ask_compiler(self, line: str) -> str:
+    def _compile_line(self, line: str) -> str:
         try:
             compiler = self._idle.pop()
         except IndexError:
@@ -80,6 +64,33 @@ class Grammars:
         if "error" in result:
             raise InvalidRequestError(f"The schema or grammar is not valid: {result['error'][:500]}", _PARAM)
         return result["grammar"]
+
+
+def _checked_constraint(params: StructuredOutputsParams) -> tuple[str, Any]:
+    """Return the kind of constraint and its value, as the compiler takes them."""
+    kind, constraint = params.constraint()
+    if kind == "json_object":
+        return "json", {"type": "object"}
+    if kind == "json":
+        if hasattr(constraint, "model_json_schema"):
+            constraint = constraint.model_json_schema()
+        if not isinstance(constraint, dict | str):
+            raise checks.refuse("json", "a JSON schema, as a dict, as text or as a pydantic model", constraint)
+    elif kind == "choice":
+        constraint = checks.items("choice", constraint, "strings")
+        if not constraint or not all(isinstance(choice, str) for choice in constraint):
+            raise checks.refuse("choice", "a list of at least one string", constraint)
+    elif not isinstance(constraint, str) or not constraint:
+        raise checks.refuse(kind, "a string that is not empty", constraint)
+    return kind, constraint
+
+
+def _json_options(params: StructuredOutputsParams, compact_json: bool) -> dict[str, Any]:
+    if params.whitespace_pattern:
+        return {"whitespace_pattern": params.whitespace_pattern}
+    if compact_json or params.disable_any_whitespace or params.whitespace_pattern == "":
+        return {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    return {}
 
 
 def _start() -> subprocess.Popen[str]:

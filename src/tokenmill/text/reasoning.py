@@ -19,4 +19,6 @@ def reasoning_state(prompt_tail: str) -> ReasoningState:
     tail = prompt_tail.rstrip()
     if tail.endswith(THINK_START):
         return ReasoningState.OPEN
-    return ReasoningState.OFF if tail.endswith(THINK_END) else ReasoningState.OPTIONAL
+    if tail.endswith(THINK_END):
+        return ReasoningState.OFF
+    return ReasoningState.OPTIONAL

@@ -34,30 +34,47 @@ class ReplyParser:
         return self.feed("")
 
     def _read(self, reasoning: ReasoningState, tools: ToolFormat | None, tool_names: Collection[str]) -> Read[None]:
-        cursor = self._cursor
-        if reasoning is not ReasoningState.OFF and (
-            (yield from cursor.take(THINK_START)) or reasoning is ReasoningState.OPEN
-        ):
-            yield from cursor.spaces()
-            if not (yield from cursor.until((THINK_END,), _Prose(Reasoning, self._parts.append).write)):
-                return
-            yield from cursor.take(THINK_END)
-            yield from cursor.spaces()
-            cursor.release()
-        if tools is not None:
+        if reasoning is not ReasoningState.OFF:
+            has_start_marker = yield from self._cursor.take(THINK_START)
+            if has_start_marker or reasoning is ReasoningState.OPEN:
+                has_end_marker = yield from self._read_reasoning()
+                if not has_end_marker:
+                    return
+        if tools is None:
+            yield from self._read_content()
+        else:
             yield from self._read_with_tools(tools, tool_names)
-            return
-        if indent := cursor.release():
+
+    def _read_reasoning(self) -> Read[bool]:
+        """Return whether the reasoning ended before the reply did."""
+        cursor = self._cursor
+        reasoning = _Prose(Reasoning, self._parts.append)
+        yield from cursor.spaces()
+        marker = yield from cursor.until((THINK_END,), reasoning.write)
+        if not marker:
+            return False
+        yield from cursor.take(THINK_END)
+        yield from cursor.spaces()
+        cursor.release()
+        return True
+
+    def _read_content(self) -> Read[None]:
+        indent = self._cursor.release()  # whitespace that was passed in the search for THINK_START
+        if indent:
             self._parts.append(Content(indent))
-        yield from cursor.until((), lambda text: self._parts.append(Content(text)))
+        yield from self._cursor.until((), lambda text: self._parts.append(Content(text)))
 
     def _read_with_tools(self, tools: ToolFormat, tool_names: Collection[str]) -> Read[None]:
-        cursor, content = self._cursor, self._content
+        cursor = self._cursor
+        content = self._content
         calls = CallReader(cursor, self._add_call_part, tools.markers, tool_names)
         if tools.may_start_bare:
             yield from tools.read(calls)
         content.write(cursor.release())
-        while marker := (yield from cursor.until(tools.start_markers, content.write)):
+        while True:
+            marker = yield from cursor.until(tools.start_markers, content.write)
+            if not marker:
+                break
             yield from cursor.take(marker)
             yield from tools.read(calls)
             content.write(cursor.release())
@@ -73,19 +90,26 @@ class _Prose:
     """Holds back trailing whitespace, which is dropped if only a marker or a call follows it."""
 
     def __init__(self, kind: type[Reasoning | Content], emit: Callable[[Part], None]) -> None:
-        self._kind, self._emit = kind, emit
-        self._gap: list[str] = []
-        self._has_text = self._follows_call = self._skips_spaces = False
+        self._kind = kind
+        self._emit = emit
+        self._gap: list[str] = []  # the whitespace that is held back
+        self._has_text = False
+        self._follows_call = False
+        self._skips_spaces = False
 
     def write(self, text: str) -> None:
         if self._skips_spaces:
             text = text.lstrip()
-        if words := text.rstrip():
-            self._emit(self._kind("".join(self._gap) + words))
+        body = text.rstrip()
+        trailing_spaces = text[len(body) :]
+        if body:
+            self._emit(self._kind("".join(self._gap) + body))
             self._gap.clear()
-            self._has_text, self._follows_call, self._skips_spaces = True, False, False
-        if spaces := text[len(words) :]:
-            self._gap.append(spaces)
+            self._has_text = True
+            self._follows_call = False
+            self._skips_spaces = False
+        if trailing_spaces:
+            self._gap.append(trailing_spaces)
 
     def interrupt(self) -> None:
         """Note a call. One gap survives between the texts on its two sides, or their words would run together."""

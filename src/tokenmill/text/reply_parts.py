@@ -36,5 +36,9 @@ def merge_parts(parts: Iterable[Part]) -> list[Part]:
     for _, group in groupby(parts, type):
         run = list(group)
         texts = [part for part in run if not isinstance(part, ToolCall)]
-        merged += [replace(texts[0], text="".join(part.text for part in texts))] if texts else run
+        if texts:
+            joined = "".join(part.text for part in texts)
+            merged.append(replace(texts[0], text=joined))
+        else:
+            merged += run
     return merged

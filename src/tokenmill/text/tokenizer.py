@@ -1,6 +1,5 @@
 """A model's tokenizer."""
 
-import codecs
 import copy
 import functools
 import re
@@ -8,23 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.core.errors import ConfigError, InvalidRequestError
-
-# Byte-level vocabularies write a printable byte as itself, and the others, in order, as the letters from 256 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF_LETTER |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+from tokenmill.text import tokenizer_files
 
 
-def _lost_sentencepiece_rules(hf: Any) -> bool:
-    """Tell whether a tokenizer has a SentencePiece file's pieces, but not its rules for spaces and bytes.
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies write a printable byte as itself, and the others, in order, as letters from 256 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
 
-    Classes written for transformers 4, like InternLM2's, leave those to a converter that transformers 5 never calls.
-    They load without complaint, and then drop every space.
-    """
-    backend = getattr(hf, "backend_tokenizer", None)
-    if backend is None or not str(getattr(hf, "vocab_file", "")).endswith(".model"):
-        return False
-    return backend.normalizer is None and backend.pre_tokenizer is None and backend.decoder is None
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class Tokenizer:
@@ -47,23 +40,12 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool) -> "Tokenizer":
-        fix = "Name another with tokenizer=, or pass skip_tokenizer_init=True and use token ids."
-        if not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "tekken.json", "*.model")):
-            raise ConfigError(f"{folder} has no tokenizer files. {fix}")
-        from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
+        tokenizer_files.check_present(folder)
         try:
-            hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            if _lost_sentencepiece_rules(hf):
-                hf = PreTrainedTokenizerFast.from_pretrained(folder)  # the plain class reads the whole file
-            if _lost_sentencepiece_rules(hf):
-                raise ValueError("this release of transformers misreads its SentencePiece file. Upgrade transformers.")
-            return cls(hf)
+            return cls(tokenizer_files.load(folder, trust_remote_code))
         except Exception as error:
-            for path in sorted(folder.glob("*.json")):
-                if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):
-                    fix = f"{path.name} starts with a byte order mark. Save it as plain UTF-8."
-            raise ConfigError(f"The tokenizer in {folder} could not be loaded: {error}\n{fix}") from error
+            advice = tokenizer_files.advice(folder)
+            raise ConfigError(f"The tokenizer in {folder} could not be loaded: {error}\n{advice}") from error
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -72,7 +54,8 @@ class Tokenizer:
             message = f"The text is not valid Unicode: it has a lone surrogate at index {error.start}."
             raise InvalidRequestError(message, "prompt") from None
         if self._backend is not None:  # it tracks no offsets, and lets other threads run
-            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return encoding.ids
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, token_ids: list[int]) -> str:
@@ -96,14 +79,14 @@ class Tokenizer:
             if re.fullmatch("<0x[0-9A-F]{2}>", piece):
                 return bytes.fromhex(piece[3:5])
             if all(letter in _BYTE_OF_LETTER for letter in piece):
-                return bytes(map(_BYTE_OF_LETTER.__getitem__, piece))
+                return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
         return text.encode()
 
     def special_ids_except(self, markers: tuple[str, ...]) -> frozenset[int]:
         """Return the tokens to leave out of a text in which a parser will look for `markers`."""
         if markers not in self._skipped:
-            texts = {token: self.added_tokens.get(token) for token in self.special_ids}
-            self._skipped[markers] = frozenset(token for token, text in texts.items() if text not in markers)
+            marker_ids = {token_id for token_id, text in self.added_tokens.items() if text in markers}
+            self._skipped[markers] = self.special_ids - marker_ids
         return self._skipped[markers]
 
     def to_json(self) -> str | None:

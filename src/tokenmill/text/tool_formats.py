@@ -51,20 +51,24 @@ def _array(calls: CallReader) -> Read[None]:
 
 
 def _mistral(calls: CallReader) -> Read[None]:
-    if name := (yield from calls.word()):
-        if (yield from calls.cursor.take("[CALL_ID]")):
-            yield from calls.word()
-        yield from calls.arguments_of(name, "[ARGS]")
-    else:
+    name = yield from calls.word()
+    if not name:  # older models write a JSON array
         yield from _array(calls)
+        return
+    if (yield from calls.cursor.take("[CALL_ID]")):
+        yield from calls.word()
+    yield from calls.arguments_of(name, "[ARGS]")
 
 
 def _deepseek(calls: CallReader, fenced: bool) -> Read[None]:
     cursor = calls.cursor
     openers = ("```json", "```", _DEEPSEEK_CALL_END) if fenced else (_DEEPSEEK_SEPARATOR, _DEEPSEEK_CALL_END)
     while (yield from cursor.take(_DEEPSEEK_CALL)):
-        if fenced and not ((yield from cursor.take("function")) and (yield from cursor.take(_DEEPSEEK_SEPARATOR))):
-            return
+        if fenced:
+            if not (yield from cursor.take("function")):
+                return
+            if not (yield from cursor.take(_DEEPSEEK_SEPARATOR)):
+                return
         name = yield from calls.word()
         if not (yield from calls.arguments_of(name, *openers)):
             return
@@ -75,16 +79,27 @@ def _deepseek(calls: CallReader, fenced: bool) -> Read[None]:
             return
 
 
-_LLAMA = ToolFormat(_llama, ("<|python_tag|>", "<|python_start|>"), ("<|python_end|>",), may_start_bare=True)
+def _deepseek_format(fenced: bool) -> ToolFormat:
+    """V3 puts the arguments in a Markdown fence, and V3.1 does not."""
+    read = partial(_deepseek, fenced=fenced)
+    return ToolFormat(read, start_markers=(_DEEPSEEK_CALLS,), other_markers=_DEEPSEEK_OTHERS)
+
+
+_LLAMA = ToolFormat(
+    _llama,
+    start_markers=("<|python_tag|>", "<|python_start|>"),
+    other_markers=("<|python_end|>",),
+    may_start_bare=True,
+)
 
 # The keys are vLLM's names for --tool-call-parser.
 TOOL_FORMATS: dict[str, ToolFormat] = {
-    "hermes": ToolFormat(_hermes, ("<tool_call>",), ("</tool_call>",)),
+    "hermes": ToolFormat(_hermes, start_markers=("<tool_call>",), other_markers=("</tool_call>",)),
     "llama3_json": _LLAMA,
     "llama4_json": _LLAMA,
-    "mistral": ToolFormat(_mistral, ("[TOOL_CALLS]",), ("[ARGS]", "[CALL_ID]")),
-    "deepseek_v3": ToolFormat(partial(_deepseek, fenced=True), (_DEEPSEEK_CALLS,), _DEEPSEEK_OTHERS),
-    "deepseek_v31": ToolFormat(partial(_deepseek, fenced=False), (_DEEPSEEK_CALLS,), _DEEPSEEK_OTHERS),
+    "mistral": ToolFormat(_mistral, start_markers=("[TOOL_CALLS]",), other_markers=("[ARGS]", "[CALL_ID]")),
+    "deepseek_v3": _deepseek_format(fenced=True),
+    "deepseek_v31": _deepseek_format(fenced=False),
 }
 
 # For tool_choice="required", where a grammar makes the reply an array of calls.

@@ -1,0 +1,47 @@
+"""Loads a folder's tokenizer through transformers, and catches the ways in which that misreads it."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+from tokenmill.core.errors import ConfigError
+
+_FILE_PATTERNS = ("tokenizer*", "vocab.*", "tekken.json", "*.model")
+_USUAL_ADVICE = "Name another with tokenizer=, or pass skip_tokenizer_init=True and use token ids."
+
+
+def check_present(folder: Path) -> None:
+    files = [file for pattern in _FILE_PATTERNS for file in folder.glob(pattern)]
+    if not files:
+        raise ConfigError(f"{folder} has no tokenizer files. {_USUAL_ADVICE}")
+
+
+def load(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if _lost_sentencepiece_rules(hf):
+        hf = PreTrainedTokenizerFast.from_pretrained(folder)  # the plain class reads the whole file
+    if _lost_sentencepiece_rules(hf):
+        raise ValueError("this release of transformers misreads its SentencePiece file. Upgrade transformers.")
+    return hf
+
+
+def advice(folder: Path) -> str:
+    """Return what to do about a tokenizer that did not load."""
+    for path in sorted(folder.glob("*.json"), reverse=True):
+        if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):
+            return f"{path.name} starts with a byte order mark. Save it as plain UTF-8."
+    return _USUAL_ADVICE
+
+
+def _lost_sentencepiece_rules(hf: Any) -> bool:
+    """Tell whether a tokenizer has a SentencePiece file's pieces, but not its rules for spaces and bytes.
+
+    Classes written for transformers 4, like InternLM2's, leave those to a converter that transformers 5 never calls.
+    They load without complaint, and then drop every space.
+    """
+    backend = getattr(hf, "backend_tokenizer", None)
+    if backend is None or not str(getattr(hf, "vocab_file", "")).endswith(".model"):
+        return False
+    return backend.normalizer is None and backend.pre_tokenizer is None and backend.decoder is None
