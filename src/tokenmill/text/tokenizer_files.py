@@ -8,6 +8,8 @@ from tokenmill.core.errors import ConfigError
 
 _FILE_PATTERNS = ("tokenizer*", "vocab.*", "tekken.json", "*.model")
 _USUAL_ADVICE = "Name another with tokenizer=, or pass skip_tokenizer_init=True and use token ids."
+# Even an uncased or normalising tokenizer gives this back, so a sound one is seldom read twice.
+_PROBE = "the mill is by the river"
 
 
 def check_present(folder: Path) -> None:
@@ -24,6 +26,11 @@ def load(folder: Path, trust_remote_code: bool) -> Any:
         hf = PreTrainedTokenizerFast.from_pretrained(folder)  # the plain class reads the whole file
     if _lost_sentencepiece_rules(hf):
         raise ValueError("this release of transformers misreads its SentencePiece file. Upgrade transformers.")
+    # A named class imposes its own rules on the vocabulary of tokenizer.json, and some checkpoints name the wrong one.
+    if _garbles_text(hf) and (folder / "tokenizer.json").exists():
+        plain = PreTrainedTokenizerFast.from_pretrained(folder)
+        if not _garbles_text(plain):  # otherwise, the loss is the file's design
+            return plain
     return hf
 
 
@@ -33,6 +40,18 @@ def advice(folder: Path) -> str:
         if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):
             return f"{path.name} starts with a byte order mark. Save it as plain UTF-8."
     return _USUAL_ADVICE
+
+
+def _garbles_text(hf: Any) -> bool:
+    """Tell whether a few plain words fail to survive encoding and decoding."""
+    backend = getattr(hf, "backend_tokenizer", None)
+    if backend is None:
+        return False
+    try:
+        encoding = backend.encode(_PROBE, add_special_tokens=False)
+    except Exception:  # what tokenizers raises for an unknown word, if there is no token for those
+        return True
+    return backend.decode(encoding.ids).strip() != _PROBE
 
 
 def _lost_sentencepiece_rules(hf: Any) -> bool:
