@@ -1,6 +1,7 @@
 """LLM at scale, LLMEngine and AsyncLLMEngine, and the process that they run in."""
 
 import asyncio
+import io
 import os
 import random
 import signal
@@ -69,7 +70,8 @@ def test_thousands_of_prompts_then_an_interrupt_then_more(tiny, in_process):
     assert tokens_of(llm.generate([prompts[index] for index in checked], params)) == alone
 
 
-def test_old_call_forms_and_the_progress_bar(tiny, tiny_llm, capsys):
+def test_old_call_forms_and_the_progress_bar(tiny, tiny_llm, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     expected = reference_greedy(tiny.model, PROMPT, 4)
     assert tokens_of(tiny_llm.generate(prompt_token_ids=[PROMPT] * 2, sampling_params=greedy(4))) == [expected] * 2
     bar = capsys.readouterr().err
@@ -236,6 +238,7 @@ def test_an_interrupt_while_the_bar_is_drawn_leaves_tqdm_usable_from_other_threa
         monkeypatch.undo()
         raise KeyboardInterrupt
 
+    monkeypatch.setattr(sys, "stderr", io.StringIO())  # like a notebook's; pytest's is a file, which gets no bar
     monkeypatch.setattr(tqdm, "display", interrupt)
     with pytest.raises(KeyboardInterrupt):
         tiny_llm.generate(PROMPT, greedy(2))

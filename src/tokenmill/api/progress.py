@@ -5,16 +5,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from tokenmill.core.messages import Stats
+from tokenmill.core.progress import ProgressBar
 
 _REFRESH_S = 0.25
 
 
 def _bar_with_private_lock() -> Callable[..., Any]:
     """Ctrl+C during a redraw leaves tqdm's lock held. Were it the shared one, other threads' bars would hang."""
-    return type("Bar", (tqdm,), {"_lock": threading.RLock(), "monitor_interval": 0})
+    return type("Bar", (ProgressBar,), {"_lock": threading.RLock(), "monitor_interval": 0})
 
 
 class Progress:
