@@ -86,6 +86,7 @@ assert not {"torch", "transformers"} & sys.modules.keys()
         ({"gpu_memory_utilization": 90}, r"gpu_memory_utilization must be a number in \(0, 1\]"),
         ({"max_num_seqs": 0}, "max_num_seqs must be an integer"),
         ({"hf_overrides": print}, "hf_overrides must be a dict"),
+        ({"generation_config": {"temperature": 0}}, "generation_config must be auto, vllm or a folder"),
         ({"disable_sliding_window": True}, "disable_sliding_window=True is not supported"),
         ({"max_model_len": 200, "num_gpu_blocks_override": 4}, "holds 64 tokens, fewer than max_model_len=200"),
         ({"kv_cache_memory_bytes": 10}, "No memory is left for the KV cache"),

@@ -282,6 +282,8 @@ def _tokenizer_source(args: EngineArgs) -> ModelSource | None:
 
 def _generation_config_source(args: EngineArgs, engine: EngineConfig) -> ModelSource | None:
     name = args.generation_config or "auto"
+    if not isinstance(name, str | os.PathLike):
+        raise checks.refuse("generation_config", "auto, vllm or a folder", name)
     if name == "auto":
         return engine.source
     if name == "vllm":
