@@ -330,6 +330,19 @@ def test_sigint_ends_the_streams_of_a_plain_balancer():
         assert proxy.process.wait() == 0 and len(mock.seen) == 1
 
 
+@pytest.mark.parametrize("flags", [[], ["--disable-uvicorn-access-log"]])
+def test_the_log_has_one_format(dead_url, flags):
+    with proxying("--decode", dead_url, *flags) as proxy:
+        assert proxy.request("/a%0AFORGED")[0] == 503
+        proxy.process.terminate()
+        assert proxy.process.wait() == 0
+        log = proxy.log.read_text()
+    for line in log.splitlines():
+        assert re.match(r"(INFO|WARNING) \d\d-\d\d \d\d:\d\d:\d\d tokenmill: ", line)
+    assert "tokenmill: Started server process" in log
+    assert log.count('"GET /a%0AFORGED HTTP/1.1" 503') == (0 if flags else 1)
+
+
 def test_bad_flags_are_named(dead_url, capsys):
     cases = {
         "--decode": [],

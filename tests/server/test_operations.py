@@ -172,6 +172,26 @@ def test_a_prompt_cannot_forge_a_log_line(quick_server):
     assert "a\\nFORGED" in log and "\nFORGED" not in log and "z" * 40 not in log
 
 
+@pytest.mark.parametrize(
+    ("flags", "logs_start", "logs_access"),
+    [
+        ([], True, True),
+        (["--disable-uvicorn-access-log"], True, False),
+        (["--uvicorn-log-level", "warning"], False, False),
+    ],
+)
+def test_the_log_has_one_format(tiny, flags, logs_start, logs_access):
+    with serving(tiny.folder, "--skip-tokenizer-init", *flags) as server:
+        assert server.request("/a%0AFORGED%1B", headers={"X-Forwarded-For": "b\x85FORGED\x9b"})[0] == 404
+        server.process.terminate()
+        assert server.process.wait() == 0
+        log = server.log.read_text()
+    for line in log.splitlines():
+        assert re.match(r"(INFO|WARNING) \d\d-\d\d \d\d:\d\d:\d\d tokenmill: ", line) and line.isprintable()
+    assert log.count("tokenmill: Started server process") == logs_start
+    assert log.count(r'tokenmill: b\x85FORGED\x9b:0 - "GET /a%0AFORGED%1B HTTP/1.1" 404') == logs_access
+
+
 def test_bench_serve_against_the_real_server(quick_server, tmp_path):
     workload = ["--num-prompts", "6", "--input-len", "20", "--output-len", "9", f"--output-json={tmp_path}/out"]
     assert main(["bench", "serve", "--base-url", quick_server.url, *workload]) == 0

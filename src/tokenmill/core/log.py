@@ -12,10 +12,15 @@ def configure_logging() -> None:
     if logger.level == logging.NOTSET:
         name = os.environ.get("VLLM_LOGGING_LEVEL", "INFO").strip().upper()
         logger.setLevel(logging.getLevelNamesMapping().get(name, logging.INFO))
-    if not logger.hasHandlers():
+    add_default_handler(logger)
+
+
+def add_default_handler(target: logging.Logger) -> None:
+    """Send a logger's lines to stderr in tokenmill's format, unless they already have somewhere to go."""
+    if not target.hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s tokenmill: %(message)s", "%m-%d %H:%M:%S"))
-        logger.addHandler(handler)
+        target.addHandler(handler)
 
 
 @functools.cache

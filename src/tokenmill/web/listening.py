@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import logging
 import signal
 import socket
 import ssl
@@ -14,10 +15,10 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.core.log import logger
+from tokenmill.core.log import add_default_handler, logger
 from tokenmill.settings.server import ServerArgs
 
-_LAST_WORDS_S = 1  # for open requests to be told why they end
+_ERROR_GRACE_S = 1  # time for the requests that are cut off to send their error
 _KEEP_ALIVE_S = 75  # longer than load balancers keep an idle connection, or they would reuse one as it closes
 
 
@@ -25,14 +26,25 @@ class HttpServer(uvicorn.Server):
     """After a signal it stops listening, gives open requests time to finish, and then calls `end_requests`."""
 
     def __init__(self, app: ASGIApp, args: ServerArgs, end_requests: Callable[[], None]) -> None:
+        add_default_handler(logging.getLogger("uvicorn"))
+        logging.getLogger("uvicorn.access").addFilter(_escape_access_line)
         config = uvicorn.Config(
-            app, lifespan="off", ws="none", timeout_keep_alive=_KEEP_ALIVE_S,
-            log_level=args.uvicorn_log_level.lower(), access_log=not args.disable_uvicorn_access_log,
-            ssl_certfile=args.ssl_certfile, ssl_keyfile=args.ssl_keyfile, ssl_ca_certs=args.ssl_ca_certs,
+            app,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            log_config=None,  # the default installs handlers with uvicorn's own format
+            log_level=args.uvicorn_log_level.lower(),
+            access_log=not args.disable_uvicorn_access_log,
+            ssl_certfile=args.ssl_certfile,
+            ssl_keyfile=args.ssl_keyfile,
+            ssl_ca_certs=args.ssl_ca_certs,
             ssl_cert_reqs=args.ssl_cert_reqs,
-        )  # fmt: skip
+        )
         super().__init__(config)
-        self._args, self._end_requests, self.was_signalled = args, end_requests, False
+        self.was_signalled = False
+        self._args = args
+        self._end_requests = end_requests
 
     def start(self, listener: socket.socket, name: str) -> asyncio.Task[None]:
         loop = asyncio.get_running_loop()
@@ -49,32 +61,46 @@ class HttpServer(uvicorn.Server):
     def stop(self) -> None:
         self.should_exit = True
         self._end_requests()
-        asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._serving.cancel)
+        asyncio.get_running_loop().call_later(_ERROR_GRACE_S, self._serving.cancel)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # `start` has taken them
+        yield  # `start` installs our handlers, which uvicorn's must not replace
 
     async def _serve_until_stopped(self, listener: socket.socket) -> None:
         with contextlib.suppress(asyncio.CancelledError):  # by `stop`
             await self.serve([listener])
 
     def _drain(self, timeout_s: float) -> None:
-        self.was_signalled = self.should_exit = True
+        self.was_signalled = True
+        self.should_exit = True
         asyncio.get_running_loop().call_later(timeout_s, self.stop)
+
+
+def _escape_access_line(record: logging.LogRecord) -> bool:
+    """The path and the forwarded address are the client's text, and must not break a line or steer a terminal."""
+    record.msg = record.getMessage().encode("unicode_escape").decode()
+    record.args = ()
+    return True
 
 
 @contextlib.contextmanager
 def bound_socket(args: ServerArgs) -> Iterator[socket.socket]:
     """Take the address now, so that a clash shows at once. Until the model is ready, connections are refused."""
     _check_tls(args)
-    family = socket.AF_UNIX if args.uds else socket.AF_INET6 if ":" in (args.host or "") else socket.AF_INET
+    host = (args.host or "").strip("[]")
+    if args.uds:
+        family = socket.AF_UNIX
+    elif ":" in host:
+        family = socket.AF_INET6
+    else:
+        family = socket.AF_INET
     with socket.socket(family, socket.SOCK_STREAM) as listener:
         try:
             if args.uds:
                 _remove_stale_socket(Path(args.uds))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(args.uds or ((args.host or "").strip("[]"), args.port))
+            listener.bind(args.uds or (host, args.port))
         except OSError as error:
             raise _cannot_listen(args, error) from None
         yield listener
@@ -97,7 +123,10 @@ def _url_of(listener: socket.socket, args: ServerArgs) -> str:
     if args.uds:
         return f"unix:{args.uds}"
     host, port = listener.getsockname()[:2]
-    return f"{'https' if args.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    if ":" in host:
+        host = f"[{host}]"
+    scheme = "https" if args.ssl_certfile else "http"
+    return f"{scheme}://{host}:{port}"
 
 
 def _check_tls(args: ServerArgs) -> None:
