@@ -39,8 +39,9 @@ def test_generate_answers_each_prompt(smol_llm, capsys):
     assert out == f"{answer(smol_llm, 'Name a fruit.')}\n{answer(smol_llm, 'Say hello.')}\n"
 
 
-def test_generate_continues_standard_input_as_windows_saves_it(smol_llm, capsys, monkeypatch):
-    feed(monkeypatch, "one\r\ntwo\r\nthree\r\n".encode("utf-16"))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_generate_continues_standard_input_as_windows_saves_it(smol_llm, capsys, monkeypatch, encoding):
+    feed(monkeypatch, "one\r\ntwo\r\nthree\r\n".encode(encoding))
     assert main(["generate", "--model", SMOL, "--raw", *ENGINE, *GREEDY]) == 0
     assert capsys.readouterr().out == smol_llm.generate("one\ntwo\nthree", greedy(12))[0].outputs[0].text + "\n"
 

@@ -216,6 +216,26 @@ def test_a_clients_transfer_parameters_never_arrive(proxy):
     assert [list(request.body) for request in seen(proxy.decode)] == [["prompt"]] * 10
 
 
+def test_a_rewritten_body_keeps_its_values(proxy):
+    script(proxy.prefill, extra={"kv_transfer_params": TRANSFER})
+    body = {"prompt": "é\\\ud800", "model": ["m"], "logit_bias": {"5": float("-inf")}, "seed": 10**30, "top_p": 0.1}
+    assert proxy.request("/v1/completions", body)[0] == 200
+    assert [request.body for request in seen(proxy.decode)] == [body | {"kv_transfer_params": TRANSFER}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_the_depth_limit_holds_in_every_encoding(proxy, encoding):
+    def body(depth):
+        # In UTF-16, one byte of the prompt is that of a quote.
+        text = '{"prompt": "∀", "ignored": ' + "[" * depth + "]" * depth + "}"
+        return text.encode(encoding)
+
+    assert "nested more than 64" in proxy.json("/v1/completions", body(200), status=400)["error"]["message"]
+    assert seen(proxy.prefill + proxy.decode) == []
+    proxy.json("/v1/completions", body(63))
+    assert [request.body["prompt"] for request in seen(proxy.prefill + proxy.decode)] == ["∀", "∀"]
+
+
 def test_limits_and_where_it_connects(proxy):
     assert proxy.request("/v1/completions", {"prompt": "x" * 66_000})[0] == 413
     assert proxy.request("/v1/completions", b"[" * 100)[0] == 400

@@ -8,6 +8,7 @@ from servers import wait_until
 from support import greedy, start
 
 from tokenmill.cli.main import main
+from tokenmill.server.batch.files import read_lines
 
 FLAGS = ["--dtype", "float32", "--kv-cache-memory-bytes", "64M", "--max-model-len", "512", "--engine-in-process"]
 
@@ -46,6 +47,24 @@ def test_good_lines_are_answered_and_bad_lines_get_errors(wordy, tmp_path, run, 
     assert len(results["vector"]["response"]["body"]["data"][0]["embedding"]) == 64
     errors = {name: result["error"]["message"][:14] for name, result in results.items() if result["error"]}
     assert errors == {None: "Line 3: Each l", "wrong url": "Line 5: url mu", "wrong field": "Line 6: top_p "}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+def test_the_depth_limit_holds_in_every_encoding(tmp_path, run, encoding):
+    nested = json.loads("[" * 200 + "]" * 200)
+    # In UTF-16, one byte of the prompt is that of a quote.
+    (tmp_path / "in").write_text(line("deep", prompt="∀", max_tokens=1, ignored=nested), encoding)
+    assert run() == 0
+    [result] = read(tmp_path / "out")
+    assert result["error"]["message"].startswith("Line 1: The JSON is nested more than 64 deep.")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_ids_do_not_depend_on_how_the_file_was_saved(tmp_path, encoding):
+    content = '{"custom_id": "Grüß\u2028dich"}'
+    (tmp_path / "in").write_text(f"{content}\n\n {content}\n", encoding, newline="\r\n")
+    digest = hashlib.sha256(f"m\n{content}".encode()).hexdigest()[:32]
+    assert [each.id for each in read_lines(tmp_path / "in", "m")] == [f"batch_req_{digest}_{n}" for n in (1, 2)]
 
 
 def test_a_rerun_after_a_kill_resumes(wordy, tmp_path, run):

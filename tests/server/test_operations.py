@@ -54,6 +54,7 @@ def test_the_key_guards_all_but_health_and_metrics(server):
     ("body", "param", "message"),
     [
         (b"{", None, "not valid JSON"),
+        (b'{"prompt": "\xe9"}', None, "Send it as UTF-8"),
         (b"[]", None, "must be a JSON object"),
         (b'{"prompt": ' + b"[" * 100_000, None, "nested more than 64"),
         ({}, "prompt", "no prompt"),
@@ -70,7 +71,7 @@ def test_the_key_guards_all_but_health_and_metrics(server):
         ({"prompt": "a", "guided_regex": "("}, "structured_outputs", "not valid"),
         ({"prompt": "a", "response_format": {"type": "yaml"}}, "response_format", "response_format.type"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_bad_input_names_its_field(quick_server, body, param, message):
     error = quick_server.json("/v1/completions", body, status=400)["error"]
@@ -94,9 +95,26 @@ def test_nesting_is_measured_without_parsing(value):
             else 1 + max(map(depth, node.values() if isinstance(node, dict) else node), default=0)
         )
 
-    check_nesting(json.dumps(value).encode(), depth(value))
+    check_nesting(json.dumps(value), depth(value))
     with pytest.raises(HttpError):
-        check_nesting(json.dumps(value).encode(), depth(value) - 1)
+        check_nesting(json.dumps(value), depth(value) - 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("padding", [0, 100_000])
+def test_the_depth_limit_holds_in_every_encoding(quick_server, encoding, padding):
+    def body(depth):
+        # In UTF-16, one byte of the prompt is that of a quote.
+        text = '{"prompt": "∀", "ignored": ' + "[" * depth + "]" * depth + " " * padding + "}"
+        return text.encode(encoding)
+
+    assert quick_server.json("/tokenize", body(63)) == quick_server.json("/tokenize", {"prompt": "∀"})
+    assert "nested more than 64" in quick_server.json("/tokenize", body(200), status=400)["error"]["message"]
+
+
+def test_a_body_is_decoded_only_once(quick_server):
+    twice_encoded = '{"prompt": "a"}'.encode("utf-16-le").decode().encode("utf-16")
+    assert "not valid JSON" in quick_server.json("/tokenize", twice_encoded, status=400)["error"]["message"]
 
 
 def test_others_are_served_while_a_10_mb_prompt_is_tokenized(quick_server):
@@ -294,6 +312,15 @@ def test_yaml_keeps_text_as_written_and_compiler_flags_are_swallowed(tmp_path):
     args = parsing.parse(parser, flags)
     assert (args.model_name, args.api_key, args.served_model_name, args.revision) == ("m", ["0123"], ["3.10"], None)
     assert args.hf_overrides == {"a": 1, "b": {"c": True}}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_is_read_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "c.yaml").write_text("served-model-name: Grüß\nport: 1\n", encoding, newline="\r\n")
+    parser = argparse.ArgumentParser()
+    serve.add_arguments(parser)
+    args = parsing.parse(parser, ["--config", str(tmp_path / "c.yaml")])
+    assert (args.served_model_name, args.port) == (["Grüß"], 1)
 
 
 def test_overlong_lists_are_refused(quick_server):

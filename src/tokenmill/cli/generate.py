@@ -1,7 +1,7 @@
 """Answer or continue prompts, and print the text."""
 
 import argparse
-import codecs
+import json
 import sys
 
 from tokenmill.cli import replies
@@ -17,21 +17,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.model and args.model_name:  # with --model, every other word is a prompt
-        args.prompts, args.model_name = [args.model_name, *args.prompts], None
+    if args.model and args.model_name:  # with --model, all positional arguments are prompts
+        args.prompts = [args.model_name, *args.prompts]
+        args.model_name = None
     prompts = args.prompts or [_read_standard_input()]
     model = replies.Replies(args)
     for prompt in prompts:
-        model.show([{"role": "user", "content": prompt}] if model.can_chat and not args.raw else prompt)
+        if model.can_chat and not args.raw:
+            model.show([{"role": "user", "content": prompt}])
+        else:
+            model.show(prompt)
 
 
 def _read_standard_input() -> str:
     data = b"" if sys.stdin.isatty() else sys.stdin.buffer.read()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").strip("\n")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"Standard input is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n").strip("\n")
     if not text:
         raise InvalidRequestError("Give a prompt, after the model or on standard input.")
     return text

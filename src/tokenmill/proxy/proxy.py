@@ -12,14 +12,17 @@ from starlette.types import Receive, Scope, Send
 from tokenmill.core.log import logger
 from tokenmill.proxy import bodies
 from tokenmill.proxy.upstreams import FAILURES, Pool, Upstream
-from tokenmill.web.wire import DONE, HttpError, encode, error_body, error_response, event
+from tokenmill.web.guard import BODY_TEXT
+from tokenmill.web.wire import DONE, HttpError, Json, encode, error_body, error_response, event
+
+Headers = list[tuple[bytes, bytes]]
 
 _MAX_PREFILL_ATTEMPTS = 2
-_PASSED_ON = (
+_FORWARDED_HEADER_PREFIXES = (
     b"authorization", b"x-api-key", b"x-request-id", b"content-type", b"user-agent", b"anthropic-", b"traceparent",
     b"tracestate", b"origin", b"access-control-request-",
 )  # fmt: skip
-_NOT_PASSED_BACK = {
+_DROPPED_REPLY_HEADERS = {
     b"connection", b"keep-alive", b"transfer-encoding", b"content-length", b"content-encoding", b"date", b"server",
 }  # fmt: skip
 
@@ -30,24 +33,19 @@ class Proxy:
     session: aiohttp.ClientSession  # made once there is an event loop
 
     def __init__(self, prefill: Pool, decode: Pool, prefill_timeout_s: float) -> None:
-        self.prefill, self.decode, self._prefill_timeout_s = prefill, decode, prefill_timeout_s
+        self.prefill = prefill
+        self.decode = decode
+        self._prefill_timeout_s = prefill_timeout_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         response: Response | None
-        if not scope["raw_path"].startswith(b"/"):  # anything else could run on into a server's host name
+        if not scope["raw_path"].startswith(b"/"):  # appended to a server's URL, it would extend the host name
             response = error_response(HttpError(400, "The path must start with a slash."))
         elif scope["path"] == "/health":
             response = Response() if any(server.is_healthy for server in self.decode.servers) else _unavailable()
         else:
-            body = (await receive())["body"]
-            fields = bodies.read(body)
-            if fields.pop(bodies.TRANSFER, None):  # it would tell a server where to connect
-                body = bodies.write(fields)
-            if not any(name == b"x-request-id" for name, _ in scope["headers"]):
-                scope["headers"].append((b"x-request-id", uuid.uuid4().hex.encode()))
-            if transfer := await self._prefill(scope, fields):
-                body = bodies.write(fields | {bodies.TRANSFER: transfer})
-            response = await self._decode(scope, fields, body, send)
+            message = await receive()
+            response = await self._forward(scope, message["body"], send)
         if response:
             await response(scope, receive, send)
 
@@ -55,87 +53,158 @@ class Proxy:
         self.prefill.close()
         self.decode.close()
 
-    async def _prefill(self, scope: Scope, fields: bodies.Fields) -> bytes | None:
+    async def _forward(self, scope: Scope, body: bytes, send: Send) -> Response | None:
+        """Return a whole reply, or pass a stream on and return None."""
+        if not any(name == b"x-request-id" for name, _ in scope["headers"]):
+            scope["headers"].append((b"x-request-id", uuid.uuid4().hex.encode()))
+        fields = bodies.read(scope.pop(BODY_TEXT))
+        if bodies.TRANSFER in fields:  # a client must not tell a server where to connect
+            del fields[bodies.TRANSFER]
+            body = bodies.write(fields)
+        key = bodies.cache_key(fields)
+        transfer = await self._prefill(scope, key, fields)
+        if transfer is not None:
+            body = bodies.write(fields | {bodies.TRANSFER: transfer})
+        del fields  # parsed lists take several times the memory of their JSON, and a reply can take minutes
+        return await self._decode(scope, key, body, send)
+
+    async def _prefill(self, scope: Scope, key: bodies.CacheKey, fields: Json) -> Json | None:
         """Return what the decode server needs to fetch the prompt's blocks, if anything."""
-        if not self.prefill.servers or (body := bodies.for_prefill(scope["path"], fields)) is None:
+        if not self.prefill.servers:
             return None
-        candidates = self.prefill.candidates(*bodies.prefix(fields), even_if_down=False)
+        body = bodies.for_prefill(scope["path"], fields)
+        if body is None:
+            return None
+        candidates = self.prefill.candidates(key.namespace, key.prompt, even_if_down=False)
         for server in itertools.islice(candidates, _MAX_PREFILL_ATTEMPTS):
             with contextlib.suppress(*FAILURES):
-                async with self._ask(server, scope, body, self._prefill_timeout_s) as reply:
-                    if not _another_may_do_better(server, reply):  # if it is refused, a decode server will say why
-                        transfer = bodies.read(await reply.read()).get(bodies.TRANSFER, b"")
-                        is_usable = reply.status == 200 and transfer.startswith(b"{")
-                        return transfer if is_usable and scope["path"] in bodies.HAND_OFF_PATHS else None
+                async with self._request(server, scope, body, self._prefill_timeout_s) as reply:
+                    _log_server_error(server, reply)
+                    if not _is_retriable(reply):
+                        return await _read_transfer(scope["path"], reply)
         return None
 
-    async def _decode(self, scope: Scope, fields: bodies.Fields, body: bytes, send: Send) -> Response | None:
-        """Return a whole reply, or pass a stream on and return None."""
-        response, last_sent, is_sse = _unavailable(), b"", False
+    async def _decode(self, scope: Scope, key: bodies.CacheKey, body: bytes, send: Send) -> Response | None:
+        response = _unavailable()
         # One that was down at its last check may be back, and there is nothing to lose by asking.
-        for server in self.decode.candidates(*bodies.prefix(fields), even_if_down=True):
+        for server in self.decode.candidates(key.namespace, key.prompt, even_if_down=True):
+            relay = _StreamRelay(send)
             try:
-                async with self._ask(server, scope, body) as reply:
-                    headers = [(k.lower(), v) for k, v in reply.raw_headers if k.lower() not in _NOT_PASSED_BACK]
-                    if reply.status != 200 or reply.content_length is not None or "/json" in reply.content_type:
+                async with self._request(server, scope, body) as reply:
+                    if not _is_stream(reply):
                         response = Response(await reply.read(), reply.status)
-                        response.raw_headers += headers
-                        if _another_may_do_better(server, reply):
+                        response.raw_headers += _reply_headers(reply)
+                        _log_server_error(server, reply)
+                        if _is_retriable(reply):
                             continue
                         return response
-                    is_sse = reply.content_type == "text/event-stream"
-                    async for events in _whole_events(reply, (b"\n\n", b"\r\n\r\n") if is_sse else (b"\0", b"\n")):
-                        if not last_sent:
-                            await send({"type": "http.response.start", "status": 200, "headers": headers})
-                        last_sent = events
-                        await send({"type": "http.response.body", "body": events, "more_body": True})
-                ending = b""
+                    await relay.pass_on(reply)
             except FAILURES:
-                if not last_sent:
+                if not relay.has_started:
                     continue
-                ending = _error_event(scope["path"], is_sse, last_sent)
-            await send({"type": "http.response.body", "body": ending})
+                await relay.end_with_error(scope["path"])
+            else:
+                await relay.end()
             return None
         return response
 
     @contextlib.asynccontextmanager
-    async def _ask(
+    async def _request(
         self, server: Upstream, scope: Scope, body: bytes, timeout_s: float | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
+        target = scope["raw_path"]
+        if scope["query_string"]:
+            target += b"?" + scope["query_string"]
         url = server.url + target.decode(errors="replace")
-        headers = [(k.decode(), v.decode(errors="replace")) for k, v in scope["headers"] if k.startswith(_PASSED_ON)]
+        headers = [
+            (name.decode(), value.decode(errors="replace"))
+            for name, value in scope["headers"]
+            if name.startswith(_FORWARDED_HEADER_PREFIXES)
+        ]
         request = self.session.request(scope["method"], url, data=body or None, headers=headers, allow_redirects=False)
         async with server.in_use(timeout_s), request as reply:
             yield reply
+
+
+class _StreamRelay:
+    """Passes a stream on in whole events. Nothing is sent before the first, so another server can still take over."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._is_sse = False
+        self._last_sent = b""
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self._last_sent)
+
+    async def pass_on(self, reply: aiohttp.ClientResponse) -> None:
+        self._is_sse = reply.content_type == "text/event-stream"
+        delimiters = (b"\n\n", b"\r\n\r\n") if self._is_sse else (b"\0", b"\n")
+        async for events in _whole_events(reply, delimiters):
+            if not self.has_started:
+                await self._send({"type": "http.response.start", "status": 200, "headers": _reply_headers(reply)})
+            self._last_sent = events
+            await self._send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def end(self, last_chunk: bytes = b"") -> None:
+        await self._send({"type": "http.response.body", "body": last_chunk})
+
+    async def end_with_error(self, path: str) -> None:
+        """Send an error in the form that the route's own streams give one."""
+        message = "The decode server was lost in the middle of its reply. Send the request again."
+        body = error_body(HttpError(502, message))
+        if not self._is_sse:
+            delimiter = self._last_sent[-1:]
+            await self.end(encode(body) + delimiter)
+        elif path in bodies.HAND_OFF_PATHS:
+            await self.end(event(body) + DONE)
+        else:
+            await self.end(event({"type": "error", "code": "server_error", "message": message} | body, "error"))
 
 
 def _unavailable() -> Response:
     return error_response(HttpError(503, "No decode server is answering. Try again, or see the proxy's log."))
 
 
-def _another_may_do_better(server: Upstream, reply: aiohttp.ClientResponse) -> bool:
-    """The server stays in the pool: the request may be the cause, and would take them all out."""
-    if reply.status >= 500:
-        logger.warning("%s answered a request with %d.", server.url, reply.status)
+def _is_stream(reply: aiohttp.ClientResponse) -> bool:
+    return reply.status == 200 and reply.content_length is None and "/json" not in reply.content_type
+
+
+def _is_retriable(reply: aiohttp.ClientResponse) -> bool:
     return reply.status >= 500 or reply.status == 429
 
 
-async def _whole_events(reply: aiohttp.ClientResponse, ends: tuple[bytes, ...]) -> AsyncIterator[bytes]:
+def _log_server_error(server: Upstream, reply: aiohttp.ClientResponse) -> None:
+    """The server stays in the pool: the request may be the cause, and would take them all out."""
+    if reply.status >= 500:
+        logger.warning("%s answered a request with %d.", server.url, reply.status)
+
+
+def _reply_headers(reply: aiohttp.ClientResponse) -> Headers:
+    return [(name.lower(), value) for name, value in reply.raw_headers if name.lower() not in _DROPPED_REPLY_HEADERS]
+
+
+async def _read_transfer(path: str, reply: aiohttp.ClientResponse) -> Json | None:
+    """A refusal gives None. The decode server then refuses the request too, and tells the client why."""
+    fields = bodies.read(await reply.read())
+    transfer = fields.get(bodies.TRANSFER)
+    if reply.status == 200 and path in bodies.HAND_OFF_PATHS and isinstance(transfer, dict):
+        return transfer
+    return None
+
+
+async def _whole_events(reply: aiohttp.ClientResponse, delimiters: tuple[bytes, ...]) -> AsyncIterator[bytes]:
     """Hold back an unfinished event, which would garble an error that follows it. The last item may be empty."""
     held = b""
     while data := await reply.content.readany():
         held += data
-        if size := max((place + len(end) for end in ends if (place := held.rfind(end)) >= 0), default=0):
-            yield held[:size]
-            held = held[size:]
+        end = 0
+        for delimiter in delimiters:
+            position = held.rfind(delimiter)
+            if position >= 0:
+                end = max(end, position + len(delimiter))
+        if end:
+            yield held[:end]
+            held = held[end:]
     yield held
-
-
-def _error_event(path: str, is_sse: bool, last_sent: bytes) -> bytes:
-    body = error_body(HttpError(502, "The decode server was lost in the middle of its reply. Send the request again."))
-    if not is_sse:
-        return encode(body) + last_sent[-1:]
-    if path in bodies.HAND_OFF_PATHS:
-        return event(body) + DONE
-    return event({"type": "error", "code": "server_error", "message": body["error"]["message"]} | body, "error")

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+import json
 import uuid
 
 import numpy as np
@@ -12,68 +13,104 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenmill.settings.server import ServerArgs
 from tokenmill.web.wire import HttpError, error_response, json_response
 
+BODY_TEXT = "tokenmill.body_text"  # the key in a request's scope under which the guard leaves the text that it checked
+
 _OPEN_PATHS = frozenset({"/health", "/ready", "/ping", "/metrics"})
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_INLINE_BYTES = 1 << 16
+_ALL_BUT_QUOTES_AND_BRACKETS = bytes(set(range(256)) - set(b'"[]{}'))
+_MAX_INLINE_BYTES = 1 << 16  # a larger body is checked on a thread
 
 
-def check_nesting(body: bytes, limit: int) -> None:
+def checked_text(data: bytes, max_depth: int) -> str:
+    """Decode JSON and check its depth. Parse the text that is returned, so that the parser sees what the check saw."""
+    text = data.decode(json.detect_encoding(data))
+    check_nesting(text, max_depth)
+    return text
+
+
+def check_nesting(text: str, limit: int) -> None:
     """Refuse JSON that is nested past the limit, without parsing it."""
-    structure = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    marks = np.frombuffer(structure, np.uint8)
-    brackets = marks[(np.cumsum(marks == ord('"'), dtype=np.uint8) % 2 == 0) & (marks != ord('"'))]
-    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
-    if np.cumsum(steps, dtype=np.int32).max(initial=0) > limit:
+    unescaped = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_QUOTES_AND_BRACKETS), np.uint8)
+    is_quote = marks == ord('"')
+    is_outside_strings = np.cumsum(is_quote, dtype=np.uint8) % 2 == 0
+    brackets = marks[is_outside_strings & ~is_quote]
+    is_opening = (brackets == ord("[")) | (brackets == ord("{"))
+    depths = np.cumsum(np.where(is_opening, np.int8(1), np.int8(-1)), dtype=np.int32)
+    if depths.max(initial=0) > limit:
         raise HttpError(400, f"The JSON is nested more than {limit} deep. Flatten it, or raise --max-json-depth.")
 
 
 class Guard:
     def __init__(self, app: ASGIApp, args: ServerArgs) -> None:
-        self._app, self._args = app, args
+        self._app = app
+        self._args = args
         # Digests are equally long, so comparing them does not give away a key's length either.
         self._key_digests = [hashlib.sha256(key.encode()).digest() for key in args.api_key or ()]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         headers = MutableHeaders(scope=scope)
         if self._args.enable_request_id_headers:
             send = _with_request_id(send, headers.get("x-request-id") or uuid.uuid4().hex)
-        if scope["path"].removeprefix(scope.get("root_path", "")) not in _OPEN_PATHS and not self._has_key(headers):
-            return await json_response({"error": "Unauthorized"}, 401)(scope, receive, send)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if path not in _OPEN_PATHS and not self._is_authorized(headers):
+            response = json_response({"error": "Unauthorized"}, 401)
+            await response(scope, receive, send)
+            return
         try:
             body = await self._read_body(headers, receive)
+            if body is None:
+                return
+            scope[BODY_TEXT] = await self._decode_body(body)
         except HttpError as error:
-            return await error_response(error)(scope, receive, send)
-        if body is not None:
-            headers["content-type"] = "application/json"  # `curl -d` calls its body a form
-            await self._run_until_hang_up(scope, body, receive, send)
-        return None
+            response = error_response(error)
+            await response(scope, receive, send)
+            return
+        headers["content-type"] = "application/json"  # `curl -d` labels its body as a form
+        await self._run_until_hang_up(scope, body, receive, send)
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _is_authorized(self, headers: Headers) -> bool:
+        if not self._key_digests:
+            return True
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in offered]
+        bearer_key = token.strip() if scheme.lower() == "bearer" else ""
+        offered_keys = [bearer_key, headers.get("x-api-key", "")]
+        digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in offered_keys]
         matches = [hmac.compare_digest(digest, known) for digest in digests for known in self._key_digests]
-        return not self._key_digests or any(matches)
+        return any(matches)
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
-        limit, chunks, size, has_more = int(self._args.max_body_bytes), [], 0, True
-        announced = int(headers.get("content-length", 0))
-        while has_more and max(size, announced) <= limit:
+        """Return the whole body, or None if the client hangs up first."""
+        self._check_size(int(headers.get("content-length", 0)))
+        chunks = []
+        size = 0
+        while True:
             message = await receive()
             if message["type"] == "http.disconnect":
                 return None
-            chunks.append(message.get("body", b""))
-            size, has_more = size + len(chunks[-1]), message.get("more_body", False)
-        if max(size, announced) > limit:
+            chunk = message.get("body", b"")
+            size += len(chunk)
+            self._check_size(size)
+            chunks.append(chunk)
+            if not message.get("more_body", False):
+                return b"".join(chunks)
+
+    def _check_size(self, size: int) -> None:
+        limit = int(self._args.max_body_bytes)
+        if size > limit:
             raise HttpError(413, f"The body is larger than {limit} bytes. Send less, or raise --max-body-bytes.")
-        body = b"".join(chunks)
-        if size > _INLINE_BYTES:
-            await asyncio.to_thread(check_nesting, body, self._args.max_json_depth)
-        elif size:
-            check_nesting(body, self._args.max_json_depth)
-        return body
+
+    async def _decode_body(self, body: bytes) -> str:
+        if not body:
+            return ""
+        try:
+            if len(body) > _MAX_INLINE_BYTES:
+                return await asyncio.to_thread(checked_text, body, self._args.max_json_depth)
+            return checked_text(body, self._args.max_json_depth)
+        except UnicodeDecodeError as error:
+            raise HttpError(400, f"The body is not valid JSON: {error}. Send it as UTF-8.") from None
 
     async def _run_until_hang_up(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """Run the route in a task of its own, and cancel it if the client leaves. That aborts what it started."""

@@ -13,6 +13,8 @@ from typing import Self
 from tokenmill.core.errors import ConfigError
 from tokenmill.web.wire import Json, encode
 
+_ID_PREFIX = "batch_req_"
+
 
 @dataclass(frozen=True)
 class Line:
@@ -22,21 +24,30 @@ class Line:
 
 
 def read_lines(path: Path, model: str) -> list[Line]:
+    data = _read_input(path)
+    first_byte = data.removeprefix(codecs.BOM_UTF8).lstrip()[:1]
+    if first_byte == b"[" and data.rstrip().endswith(b"]"):
+        raise ConfigError(f"{path} is a JSON array. Write one request per line, as `jq -c '.[]'` does.")
+    lines = []
+    occurrences = Counter[bytes]()
+    for number, raw in enumerate(data.splitlines(), start=1):
+        content = raw.removeprefix(codecs.BOM_UTF8).strip()  # in files that were joined, any line may have a BOM
+        if content:
+            digest = hashlib.sha256(model.encode() + b"\n" + content).digest()
+            occurrences[digest] += 1
+            line_id = f"{_ID_PREFIX}{digest[:16].hex()}_{occurrences[digest]}"
+            lines.append(Line(id=line_id, number=number, data=content))
+    return lines
+
+
+def _read_input(path: Path) -> bytes:
+    """Only UTF-16 is converted here. Other bytes stay as they are: ids hash them, and a bad line must fail alone."""
     try:
         data = path.read_bytes()
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            data = data.decode("utf-16").encode()
+        encoding = json.detect_encoding(data)
+        return data.decode(encoding).encode() if encoding == "utf-16" else data
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"The input file cannot be read: {error}. Name a local file of JSON lines.") from None
-    if data.removeprefix(codecs.BOM_UTF8).lstrip()[:1] == b"[" and data.rstrip().endswith(b"]"):
-        raise ConfigError(f"{path} is a JSON array. Write one request per line, as `jq -c '.[]'` does.")
-    lines, seen = [], Counter[bytes]()
-    for number, raw in enumerate(data.splitlines(), start=1):
-        if content := raw.removeprefix(codecs.BOM_UTF8).strip():
-            digest = hashlib.sha256(model.encode() + b"\n" + content).digest()
-            seen[digest] += 1
-            lines.append(Line(f"batch_req_{digest[:16].hex()}_{seen[digest]}", number, content))
-    return lines
 
 
 class Results:
@@ -48,7 +59,10 @@ class Results:
             self._file = path.open("ab")
             if path.is_file():  # not a pipe or a terminal
                 self._lock()
-                self._keep_finished(path, {line.id for line in lines}, overwrite)
+                old_content = path.read_bytes()
+                content = b"" if overwrite else self._keep_finished(path, old_content, {line.id for line in lines})
+                if content != old_content:
+                    self._replace(path, content)
         except BlockingIOError:
             raise ConfigError(f"Another run is writing {path}. Wait for it, or name another file.") from None
         except OSError as error:
@@ -67,34 +81,48 @@ class Results:
     def _lock(self) -> None:
         fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
-    def _keep_finished(self, path: Path, wanted: set[str], overwrite: bool) -> None:
-        old, kept = path.read_bytes(), []
-        rows = [] if overwrite else [row for row in old.removeprefix(codecs.BOM_UTF8).splitlines() if row.strip()]
-        for index, row in enumerate(rows):
+    def _keep_finished(self, path: Path, content: bytes, input_ids: set[str]) -> bytes:
+        """Return the rows that need not run again, and add their ids to `done`."""
+        rows = [row for row in content.removeprefix(codecs.BOM_UTF8).splitlines() if row.strip()]
+        kept = []
+        for number, row in enumerate(rows, start=1):
             try:
                 result = json.loads(row)
-                result_id, has_failed = str(result["id"]), result["error"] is not None
+                result_id = str(result["id"])
+                has_failed = result["error"] is not None
             except (ValueError, TypeError, KeyError, RecursionError):
-                if index == len(rows) - 1 and b'{"id":"batch_req_'.startswith(row[:17].replace(b" ", b"")[:16]):
+                if number == len(rows) and _starts_like_a_result(row):  # a kill cut it short
                     continue
-                result_id, has_failed = "", False
-            if has_failed and result_id.startswith("batch_req_"):
+                raise _foreign_row(path, number) from None
+            if has_failed and result_id.startswith(_ID_PREFIX):
                 continue
-            if result_id not in wanted:
-                raise ConfigError(
-                    f"{path} holds a line that is not a result of this input and model (line {index + 1}). "
-                    "Name another output file, or pass --overwrite."
-                )
+            if result_id not in input_ids:
+                raise _foreign_row(path, number)
             if result_id not in self.done:  # files that were joined may repeat one
                 self.done.add(result_id)
                 kept.append(row + b"\n")
-        if (content := b"".join(kept)) != old:
-            # Replaced in one move, so that a kill now loses nothing.
-            target = path.resolve()
-            fresh = target.with_name(f".{target.name}.{os.getpid()}")
-            fresh.write_bytes(content)
-            fresh.chmod(target.stat().st_mode)
-            fresh.replace(target)
-            self._file.close()
-            self._file = target.open("ab")
-            self._lock()
+        return b"".join(kept)
+
+    def _replace(self, path: Path, content: bytes) -> None:
+        """Replace the file in one move, so that a kill at this point loses nothing."""
+        target = path.resolve()
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        draft.write_bytes(content)
+        draft.chmod(target.stat().st_mode)
+        draft.replace(target)
+        self._file.close()
+        self._file = target.open("ab")
+        self._lock()
+
+
+def _starts_like_a_result(row: bytes) -> bool:
+    opening = f'{{"id":"{_ID_PREFIX}'.encode()
+    start = row[: len(opening)].replace(b" ", b"")  # a tool that rewrote the file may have put a space after the colon
+    return opening.startswith(start[: len(opening) - 1])
+
+
+def _foreign_row(path: Path, number: int) -> ConfigError:
+    return ConfigError(
+        f"{path} holds a line that is not a result of this input and model (line {number}). "
+        "Name another output file, or pass --overwrite."
+    )

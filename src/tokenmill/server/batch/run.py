@@ -20,7 +20,7 @@ from tokenmill.server.routes.embeddings import EmbeddingRequest, embed
 from tokenmill.server.service import Service
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.server import ServerArgs, settle
-from tokenmill.web.guard import check_nesting
+from tokenmill.web.guard import checked_text
 from tokenmill.web.wire import HttpError, Json, error_body
 
 _ROUTES: dict[str, tuple[type[Body], Callable[[Service, Any], Awaitable[Json]]]] = {
@@ -45,7 +45,8 @@ def run_batch(engine_args: EngineArgs, args: ServerArgs, source: Path, target: P
     if target.is_file() and source.samefile(target):
         raise ConfigError("The output file is the input file. Name another.")
     with Results(target, lines, overwrite) as results:
-        pending, num_failed = [line for line in lines if line.id not in results.done], 0
+        pending = [line for line in lines if line.id not in results.done]
+        num_failed = 0
         if pending:
             service = Service(engine_args, args)
             try:
@@ -59,46 +60,62 @@ def run_batch(engine_args: EngineArgs, args: ServerArgs, source: Path, target: P
 
 
 async def _run(service: Service, lines: list[Line], results: Results, on_done: Callable[[], object]) -> int:
-    remaining, num_failed = iter(lines), 0
+    """Answer the lines, and return how many failed."""
+    remaining = iter(lines)
+    num_failed = 0
 
     async def work() -> None:
         nonlocal num_failed
         for line in remaining:
-            result = await asyncio.create_task(_answer(service, line))  # a task each, whose end aborts what it left
+            # In a task of its own, because the service aborts a task's requests when the task ends.
+            result = await asyncio.create_task(_answer(service, line))
             results.add(result)
-            num_failed += result["error"] is not None
+            if result["error"] is not None:
+                num_failed += 1
             on_done()
 
-    await asyncio.gather(*(work() for _ in range(2 * service.frontend.info.capacity.num_rows)))
+    num_workers = 2 * service.frontend.info.capacity.num_rows
+    await asyncio.gather(*(work() for _ in range(num_workers)))
     return num_failed
 
 
 async def _answer(service: Service, line: Line) -> Json:
     fields: Any = None
+    failure = None
     try:
-        if len(line.data) > int(service.args.max_body_bytes):
-            raise HttpError(413, "The line is larger than --max-body-bytes.")
-        check_nesting(line.data, service.args.max_json_depth)
-        try:
-            fields = json.loads(line.data)
-        except json.JSONDecodeError as error:  # its own text would say "line 1" of every line
-            raise InvalidRequestError(f"Each line must be one JSON object: {error.msg}, column {error.colno}") from None
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"Each line must be one JSON object, in UTF-8: {error}") from None
-        request = BatchLine.model_validate(fields)
-        if (route := _ROUTES.get("/" + request.url.strip(" /").lower())) is None:
-            raise checks.refuse("url", f"one of {', '.join(_ROUTES)}", request.url)
-        kind, run = route
-        status, body, failure = 200, await run(service, kind.model_validate(request.body | {"stream": False})), None
+        fields = _parse(line, service.args)
+        body = await _call_route(service, BatchLine.model_validate(fields))
+        status = 200
     except EngineDeadError:
         raise  # not this line's fault, so a rerun must try it
     except Exception as error:
         failure = error_body(error)["error"]
         failure["message"] = f"Line {line.number}: {failure['message']}"
-        status, body = failure["code"], {"error": failure}
+        body = {"error": failure}
+        status = failure["code"]
     return {
         "id": line.id,
         "custom_id": fields.get("custom_id") if isinstance(fields, dict) else None,
         "response": {"status_code": status, "request_id": body.get("id", line.id), "body": body},
         "error": failure,
     }
+
+
+def _parse(line: Line, args: ServerArgs) -> Any:
+    if len(line.data) > int(args.max_body_bytes):
+        raise HttpError(413, "The line is larger than --max-body-bytes.")
+    try:
+        return json.loads(checked_text(line.data, args.max_json_depth))
+    except json.JSONDecodeError as error:  # its own text would say "line 1" of every line
+        raise InvalidRequestError(f"Each line must be one JSON object: {error.msg}, column {error.colno}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"Each line must be one JSON object, in UTF-8: {error}") from None
+
+
+async def _call_route(service: Service, request: BatchLine) -> Json:
+    path = "/" + request.url.strip(" /").lower()
+    if path not in _ROUTES:
+        raise checks.refuse("url", f"one of {', '.join(_ROUTES)}", request.url)
+    body_class, handle = _ROUTES[path]
+    body = body_class.model_validate(request.body | {"stream": False})
+    return await handle(service, body)

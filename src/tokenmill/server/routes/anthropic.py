@@ -5,7 +5,6 @@ import json
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 
@@ -13,10 +12,11 @@ from tokenmill.server.conversation import BOUNDED, ChatRequest, Conversation, Ob
 from tokenmill.server.fields import Body, Strings
 from tokenmill.server.replies.content_blocks import Block, Blocks
 from tokenmill.server.routes.tokens import tokenize_conversation
+from tokenmill.server.routing import make_router
 from tokenmill.server.service import TheService
 from tokenmill.web.wire import Json, event, json_response, stream_response
 
-router = APIRouter()
+router = make_router()
 
 
 class ContentBlock(Body):

@@ -2,17 +2,17 @@
 
 from collections.abc import AsyncIterator
 
-from fastapi import APIRouter
 from starlette.responses import Response
 
 from tokenmill.server.conversation import ChatRequest, ChoiceDelta, Conversation, new_call_id
 from tokenmill.server.replies import logprobs
 from tokenmill.server.replies.openai_stream import envelope, stream_chunks
+from tokenmill.server.routing import make_router
 from tokenmill.server.service import RequestId, Service, TheService
 from tokenmill.text.reply_parser import Content, Part, Reasoning, ToolCall
 from tokenmill.web.wire import Json, json_response
 
-router = APIRouter()
+router = make_router()
 
 
 def _message(parts: list[Part]) -> Json:

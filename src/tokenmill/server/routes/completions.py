@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 
@@ -12,11 +11,12 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.server.fields import SamplingFields, Strings, TokenIds
 from tokenmill.server.replies import logprobs
 from tokenmill.server.replies.openai_stream import envelope, stream_chunks
+from tokenmill.server.routing import make_router
 from tokenmill.server.service import Generation, Piece, RequestId, Service, TheService
 from tokenmill.server.tensors import read_embeds, split_embeds
 from tokenmill.web.wire import Json, json_response
 
-router = APIRouter()
+router = make_router()
 
 OneOrMorePrompts = str | Strings | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
 

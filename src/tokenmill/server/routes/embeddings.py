@@ -5,7 +5,6 @@ import base64
 from typing import Any, Literal
 
 import numpy as np
-from fastapi import APIRouter
 from starlette.responses import Response
 
 from tokenmill.core.errors import InvalidRequestError
@@ -14,10 +13,11 @@ from tokenmill.frontend.request import Request
 from tokenmill.server.conversation import ConversationFields
 from tokenmill.server.replies.openai_stream import envelope
 from tokenmill.server.routes.completions import OneOrMorePrompts, list_prompts
+from tokenmill.server.routing import make_router
 from tokenmill.server.service import RequestId, Service, TheService
 from tokenmill.web.wire import Json, json_response
 
-router = APIRouter()
+router = make_router()
 
 
 class EmbeddingRequest(ConversationFields):

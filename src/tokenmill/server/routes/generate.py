@@ -2,14 +2,14 @@
 
 from collections.abc import AsyncIterator
 
-from fastapi import APIRouter
 from starlette.responses import Response
 
 from tokenmill.server.routes.completions import CompletionRequest, start_completion
+from tokenmill.server.routing import make_router
 from tokenmill.server.service import TheService
 from tokenmill.web.wire import Json, encode, json_response, stream_response
 
-router = APIRouter()
+router = make_router()
 
 
 @router.post("/generate")

@@ -2,16 +2,16 @@
 
 import itertools
 
-from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from starlette.responses import PlainTextResponse, Response
 
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.errors import InvalidRequestError
+from tokenmill.server.routing import make_router
 from tokenmill.server.service import TheService
 from tokenmill.web.wire import HttpError
 
-router = APIRouter()
+router = make_router()
 _ids = itertools.count(1 << 20)  # past those of --lora-modules
 
 

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter
 from pydantic import Field
 from starlette.responses import Response
 
@@ -12,11 +11,12 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.server.conversation import BOUNDED, ChatRequest, Conversation, Objects
 from tokenmill.server.fields import Body
 from tokenmill.server.replies.content_blocks import Block, Blocks, Change
+from tokenmill.server.routing import make_router
 from tokenmill.server.service import TheService
 from tokenmill.server.tools import Function
 from tokenmill.web.wire import Json, event, json_response, stream_response
 
-router = APIRouter()
+router = make_router()
 
 _NEEDS_STORAGE = ("previous_response_id", "conversation", "background", "prompt")
 _TEXT_EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}

@@ -1,15 +1,16 @@
 """The routes that describe the server."""
 
-from fastapi import APIRouter, Request
+from fastapi import Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import Response
 
 from tokenmill.core.version import VERSION
+from tokenmill.server.routing import make_router
 from tokenmill.server.service import Service, TheService
 from tokenmill.web.wire import Json, json_response
 
-router = APIRouter()
-development_router = APIRouter()
+router = make_router()
+development_router = make_router()
 
 
 @router.get("/health")

@@ -1,16 +1,16 @@
 """POST /tokenize and /detokenize."""
 
-from fastapi import APIRouter
 from starlette.responses import Response
 
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.server.conversation import ConversationFields
 from tokenmill.server.fields import Body, TokenIds
+from tokenmill.server.routing import make_router
 from tokenmill.server.service import Service, TheService
 from tokenmill.web.wire import json_response
 
-router = APIRouter()
+router = make_router()
 
 
 class TokenizeRequest(ConversationFields):
