@@ -22,16 +22,21 @@ def serve_proxy(proxy: Proxy, args: ServerArgs) -> None:
 
 
 async def _run(proxy: Proxy, listener: socket.socket, args: ServerArgs) -> None:
-    pools = (proxy.prefill, proxy.decode)
     name = f"a proxy for {len(proxy.prefill.servers)} prefill and {len(proxy.decode.servers)} decode servers"
-    # A cookie jar would hand one client's cookies to the next.
     proxy.session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_UPSTREAM_KEEP_ALIVE_S),
-        timeout=aiohttp.ClientTimeout(), cookie_jar=aiohttp.DummyCookieJar(), trust_env=False,
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),  # a real one would hand one client's cookies to the next
+        trust_env=False,
         skip_auto_headers=["Accept-Encoding"],
-    )  # fmt: skip
+    )
     async with proxy.session, asyncio.TaskGroup() as tasks:
-        watches = [tasks.create_task(pool.watch(each, proxy.session)) for pool in pools for each in pool.servers]
-        await HttpServer(Guard(proxy, args), args, proxy.close).start(listener, name)
-        for watch in watches:
-            watch.cancel()
+        health_checks = [
+            tasks.create_task(pool.watch(upstream, proxy.session))
+            for pool in (proxy.prefill, proxy.decode)
+            for upstream in pool.servers
+        ]
+        server = HttpServer(Guard(proxy, args), args, end_requests=proxy.close)
+        await server.start(listener, name)
+        for task in health_checks:
+            task.cancel()

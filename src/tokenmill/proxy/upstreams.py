@@ -28,19 +28,23 @@ class Upstream:
                 self.deadlines.add(deadline)
                 yield
         except FAILURES as error:
-            self.note(type(error).__name__)
+            self.mark_down(type(error).__name__)
             raise
         finally:
             self.deadlines.discard(deadline)
 
-    def note(self, problem: str | None) -> None:
-        if problem and self.is_healthy is not False:
-            logger.warning("%s is down: %s.", self.url, problem)
-        elif not problem and not self.is_healthy:
+    def mark_up(self) -> None:
+        if not self.is_healthy:
             logger.info("%s is up.", self.url)
-        self.is_healthy = not problem
+        self.is_healthy = True
+
+    def mark_down(self, reason: str) -> None:
+        if self.is_healthy is not False:
+            logger.warning("%s is down: %s.", self.url, reason)
+        self.is_healthy = False
 
     def interrupt(self) -> None:
+        """Make its open requests time out at once."""
         for deadline in self.deadlines:
             if not deadline.expired():
                 deadline.reschedule(0)
@@ -49,19 +53,22 @@ class Upstream:
 class Pool:
     def __init__(self, urls: list[str], interval_s: float, timeout_s: float) -> None:
         self.servers = [Upstream(url) for url in urls]
-        self._interval_s, self._timeout_s = interval_s, timeout_s
+        self._interval_s = interval_s
+        self._timeout_s = timeout_s
         self._affinity = Affinity()
 
     def candidates(self, namespace: Hashable, prompt: bytes, *, even_if_down: bool) -> Iterator[Upstream]:
         """Yield each server at most once: the best of those that are left, at the time of asking."""
         tried: set[int] = set()
         while True:
-            left = {index: len(each.deadlines) for index, each in enumerate(self.servers) if index not in tried}
-            loads = {index: load for index, load in left.items() if self.servers[index].is_healthy is not False}
-            if not (loads or (even_if_down and left)):
+            untried = {index: len(server.deadlines) for index, server in enumerate(self.servers) if index not in tried}
+            loads = {index: load for index, load in untried.items() if self.servers[index].is_healthy is not False}
+            if not loads and even_if_down:
+                loads = untried
+            if not loads:
                 return
-            chunks = (prompt[end - _CHUNK_BYTES : end] for end in range(_CHUNK_BYTES, len(prompt) + 1, _CHUNK_BYTES))
-            tried.add(chosen := self._affinity.choose(namespace, chunks, loads or left))
+            chosen = self._affinity.choose(namespace, _whole_chunks(prompt), loads)
+            tried.add(chosen)
             yield self.servers[chosen]
 
     async def watch(self, server: Upstream, session: aiohttp.ClientSession) -> None:
@@ -69,14 +76,23 @@ class Pool:
         while True:
             try:
                 async with asyncio.timeout(self._timeout_s), session.get(url, allow_redirects=False) as reply:
-                    server.note(None if reply.status == 200 else f"/health gave {reply.status}")
+                    if reply.status == 200:
+                        server.mark_up()
+                    else:
+                        server.mark_down(f"/health gave {reply.status}")
             except FAILURES as error:
-                server.note(type(error).__name__)
+                server.mark_down(type(error).__name__)
                 # Only silence ends its requests: a server that refuses connections may be finishing them.
                 if isinstance(error, TimeoutError):
                     server.interrupt()
             await asyncio.sleep(self._interval_s)
 
     def close(self) -> None:
-        while self.servers:
-            self.servers.pop().interrupt()
+        for server in self.servers:
+            server.interrupt()
+        self.servers.clear()  # so that the interrupted requests find no other server to try
+
+
+def _whole_chunks(prompt: bytes) -> Iterator[bytes]:
+    for start in range(0, len(prompt) - _CHUNK_BYTES + 1, _CHUNK_BYTES):
+        yield prompt[start : start + _CHUNK_BYTES]

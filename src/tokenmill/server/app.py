@@ -16,8 +16,16 @@ from tokenmill.server.service import Service
 from tokenmill.web.guard import Guard
 from tokenmill.web.wire import HttpError, error_response
 
-_EXPECTED = (HttpError, HTTPException, RequestValidationError, pydantic.ValidationError)
-_OURS = (InvalidRequestError, RequestFailedError, EngineDeadError)
+# A handler for Exception alone would answer these too, but Starlette would then raise them again, into the log.
+_EXPECTED_ERRORS = (
+    HttpError,
+    HTTPException,
+    RequestValidationError,
+    pydantic.ValidationError,
+    InvalidRequestError,
+    RequestFailedError,
+    EngineDeadError,
+)
 
 
 def make_app(service: Service, metrics: Metrics) -> FastAPI:
@@ -28,15 +36,16 @@ def make_app(service: Service, metrics: Metrics) -> FastAPI:
         root_path=args.root_path or "",
         openapi_url=None if args.disable_fastapi_docs else "/openapi.json",
     )
-    app.state.service, app.state.metrics = service, metrics
+    app.state.service = service
+    app.state.metrics = metrics
     for module in (completions, chat, generate, embeddings, responses, anthropic, tokens, status):
         app.include_router(module.router)
     if is_set("VLLM_SERVER_DEV_MODE"):
         app.include_router(status.development_router)
     if is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
         app.include_router(lora.router)
-    for kind in (*_EXPECTED, *_OURS, Exception):
-        app.add_exception_handler(kind, _answer_error)
+    for error_class in (*_EXPECTED_ERRORS, Exception):
+        app.add_exception_handler(error_class, _answer_error)
     app.add_middleware(Guard, args=args)
     app.add_middleware(  # outermost, since a browser's preflight carries no key
         CORSMiddleware,

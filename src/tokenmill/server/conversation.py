@@ -83,11 +83,12 @@ class ChoiceDelta:
 
 class Conversation:
     def __init__(self, service: Service, body: ChatRequest, generation: Generation, tools: ToolPlan) -> None:
-        self.generation, self._body = generation, body
-        state = service.frontend.reasoning_after(generation.requests[0].prompt_token_ids)
-        names = [tool.function.name for tool in body.tools]
-        self._parsers = [ReplyParser(state, tools.format, names) for _ in range(body.n)]
-        self._callers: set[int] = set()
+        self.generation = generation
+        self._body = body
+        reasoning_state = service.frontend.reasoning_after(generation.requests[0].prompt_token_ids)
+        tool_names = [tool.function.name for tool in body.tools]
+        self._parsers = [ReplyParser(reasoning_state, tools.format, tool_names) for _ in range(body.n)]
+        self._choices_with_calls: set[int] = set()
 
     @classmethod
     async def start(cls, service: Service, body: ChatRequest) -> "Conversation":
@@ -95,36 +96,52 @@ class Conversation:
             raise checks.refuse("top_logprobs", "left out unless logprobs is true", body.top_logprobs)
         format_name = _tool_format_name(service, body) if body.tools else None
         tools = plan_tools(body.tools, body.tool_choice, format_name, body.parallel_tool_calls)
-        changes: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
+        overrides: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
         if body.max_completion_tokens is not None:
-            changes["max_tokens"] = body.max_completion_tokens
+            overrides["max_tokens"] = body.max_completion_tokens
         if tools.structure:  # a forced call leaves no content for a response_format to shape
-            changes["structured_outputs"] = tools.structure
-        markers: tuple[str, ...] = (THINK_START, THINK_END) if service.frontend.config.parses_reasoning else ()
-        markers += tools.format.markers if tools.format else ()
-        generation = await service.generate("chatcmpl-", body, lambda: [body.render(service)], changes, markers=markers)
+            overrides["structured_outputs"] = tools.structure
+        markers: tuple[str, ...] = ()
+        if service.frontend.config.parses_reasoning:
+            markers += (THINK_START, THINK_END)
+        if tools.format:
+            markers += tools.format.markers
+        generation = await service.generate(
+            "chatcmpl-", body, lambda: [body.render(service)], overrides, markers=markers
+        )
         return cls(service, body, generation, tools)
 
-    async def said(self) -> AsyncIterator[list[ChoiceDelta]]:
+    async def deltas(self) -> AsyncIterator[list[ChoiceDelta]]:
         async for pieces in self.generation.pieces():
             yield [self._parse(piece) for piece in pieces]
 
     def _parse(self, piece: Piece) -> ChoiceDelta:
-        body, parser, reason = self._body, self._parsers[piece.index], piece.new.finish_reason
-        parts = parser.feed(piece.new.text) + (parser.finish() if reason else [])
+        body = self._body
+        parser = self._parsers[piece.index]
+        finish_reason = piece.new.finish_reason
+        parts = parser.feed(piece.new.text)
+        if finish_reason:
+            parts = parts + parser.finish()
         if not body.include_reasoning:
             parts = [part for part in parts if not isinstance(part, Reasoning)]
         if not body.parallel_tool_calls:
-            parts = [part for part in parts if not (isinstance(part, ToolCall | ToolArguments) and part.index)]
+            parts = [part for part in parts if not _is_past_first_call(part)]
         if any(isinstance(part, ToolCall) for part in parts):
-            self._callers.add(piece.index)
-        is_call = reason == "stop" and piece.index in self._callers and not isinstance(body.tool_choice, Tool)
-        return ChoiceDelta(piece, parts, "tool_calls" if is_call else reason)
+            self._choices_with_calls.add(piece.index)
+        # As in OpenAI's protocol, a call to the function that tool_choice names ends with "stop".
+        is_named_call = isinstance(body.tool_choice, Tool)
+        if finish_reason == "stop" and piece.index in self._choices_with_calls and not is_named_call:
+            finish_reason = "tool_calls"
+        return ChoiceDelta(piece=piece, parts=parts, finish_reason=finish_reason)
 
 
 def new_call_id() -> str:
     """Nine letters and digits: Mistral's templates refuse any other id when it comes back in the next turn."""
     return "".join(secrets.choice("abcdefghijklmnopqrstuvwxyz0123456789") for _ in range(9))
+
+
+def _is_past_first_call(part: Part) -> bool:
+    return isinstance(part, ToolCall | ToolArguments) and part.index > 0
 
 
 def _tool_format_name(service: Service, body: ChatRequest) -> str | None:
@@ -135,9 +152,13 @@ def _tool_format_name(service: Service, body: ChatRequest) -> str | None:
 
 
 def _with_tensors(message: Json) -> Json:
-    def read(part: Any) -> Any:
-        is_embeds = isinstance(part, dict) and part.get("type") == "prompt_embeds"
-        return part | {"data": read_embeds(part.get("data"))} if is_embeds else part
-
     content = message.get("content")
-    return message | {"content": list(map(read, content))} if isinstance(content, list) else message
+    if not isinstance(content, list):
+        return message
+    return message | {"content": [_with_tensor(part) for part in content]}
+
+
+def _with_tensor(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") == "prompt_embeds":
+        return part | {"data": read_embeds(part.get("data"))}
+    return part

@@ -22,7 +22,9 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
 
 
 class JsonSchemaFormat(Body):
@@ -111,7 +113,7 @@ class SamplingFields(PromptFields):
 
     def sampling(self) -> dict[str, Any]:
         """Return the fields of SamplingParams that this request sets."""
-        given = {name: value for name in _SAME_NAMES if (value := getattr(self, name)) is not None}
+        given = {name: value for name in _SAMPLING_PARAMS_FIELDS if (value := getattr(self, name)) is not None}
         if self.kv_transfer_params:
             given["extra_args"] = {"kv_transfer_params": self.kv_transfer_params}
         if self.logit_bias:
@@ -119,8 +121,13 @@ class SamplingFields(PromptFields):
         return given | {"structured_outputs": self.structure()}
 
     def structure(self) -> StructuredOutputsParams | None:
-        given: dict[str, Any] = {"whitespace_pattern": self.guided_whitespace_pattern}
-        given |= {name: getattr(self, f"guided_{name}") for name in ("json", "regex", "choice", "grammar")}
+        given: dict[str, Any] = {
+            "whitespace_pattern": self.guided_whitespace_pattern,
+            "json": self.guided_json,
+            "regex": self.guided_regex,
+            "choice": self.guided_choice,
+            "grammar": self.guided_grammar,
+        }
         if self.structured_outputs:
             given |= self.structured_outputs.model_dump(by_alias=True, exclude_defaults=True)
         if self.response_format and self.response_format.type == "json_schema":
@@ -128,8 +135,11 @@ class SamplingFields(PromptFields):
                 raise InvalidRequestError("A response_format of type json_schema needs json_schema.", "response_format")
             given["json"] = self.response_format.json_schema.json_schema
         elif self.response_format and self.response_format.type == "json_object" and given["json"] is None:
-            given["json_object"] = True  # old clients send it beside a schema, which says more
+            given["json_object"] = True  # old clients send it beside a schema, and then the schema wins
         return StructuredOutputsParams.from_optional(**given)
 
 
-_SAME_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} & SamplingFields.model_fields.keys()
+# The request's fields that SamplingParams has under the same name.
+_SAMPLING_PARAMS_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & set(
+    SamplingFields.model_fields
+)

@@ -18,13 +18,14 @@ from tokenmill.settings.server import ServerArgs, settle
 from tokenmill.web.listening import HttpServer, bound_socket
 
 _LOG_INTERVAL_S = 10
+_POLL_INTERVAL_S = 0.5
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     """Serve until a signal. Raise EngineDeadError if the engine stops first."""
     configure_logging()
     args = settle(args)
-    # As a container's first process, we would otherwise ignore it while the model loads.
+    # Without a handler, a container's first process would ignore SIGTERM while the model loads.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with bound_socket(args) as listener:
         service = Service(engine_args, args)
@@ -32,18 +33,24 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             uvloop.run(_run(service, listener))
         finally:
             service.engine.shutdown()
-    if service.is_preparing:  # Python would wait for that thread, and nothing can interrupt it
+    if service.is_preparing:  # a normal exit would wait for the preparing thread, which nothing can interrupt
         logging.shutdown()
         os._exit(0)
 
 
 async def _run(service: Service, listener: socket.socket) -> None:
-    metrics, loop = Metrics(service.frontend, service.model_names[0]), asyncio.get_running_loop()
-    server = HttpServer(make_app(service, metrics), service.args, service.engine.shutdown)
-    serving, closed_at = server.start(listener, service.model_names[0]), loop.time()
-    while not (await asyncio.wait([serving], timeout=0.5))[0]:
-        if loop.time() - closed_at >= _LOG_INTERVAL_S:
-            closed_at = loop.time()
+    loop = asyncio.get_running_loop()
+    model_name = service.model_names[0]
+    metrics = Metrics(service.frontend, model_name)
+    server = HttpServer(make_app(service, metrics), service.args, end_requests=service.engine.shutdown)
+    serving = server.start(listener, model_name)
+    interval_start = loop.time()
+    while True:
+        await asyncio.wait([serving], timeout=_POLL_INTERVAL_S)
+        if serving.done():
+            break
+        if loop.time() - interval_start >= _LOG_INTERVAL_S:
+            interval_start = loop.time()
             metrics.close_interval(logs=not service.engine_args.disable_log_stats)
         if not service.frontend.is_alive and not server.should_exit:
             server.stop()

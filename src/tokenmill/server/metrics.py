@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -46,7 +45,8 @@ class Metrics:
     """Observes a frontend. Totals and levels are read from the engine's last report when they are scraped."""
 
     def __init__(self, frontend: Frontend, model_name: str) -> None:
-        self._frontend, self._labels = frontend, (model_name, "0")
+        self._frontend = frontend
+        self._labels = (model_name, "0")
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self._histograms = {
@@ -57,15 +57,18 @@ class Metrics:
             "vllm:request_success", "Ended sequences.", [*_LABELS, "finished_reason"], registry=self.registry
         )
         self._ends = {reason: ends.labels(*self._labels, reason) for reason in ("stop", "length", "abort", "error")}
-        self._last_reported = self._last_logged = Stats()
-        self._logged_at, self._rates = time.monotonic(), (0.0, 0.0)
+        self._last_reported = Stats()
+        self._last_logged = Stats()
+        self._logged_at = time.monotonic()
+        self._prompt_tokens_per_s = 0.0
+        self._generated_tokens_per_s = 0.0
         self.registry.register(self)
         frontend.observer = self
 
     def on_report(self, report: Report, token_gaps_s: list[float]) -> None:
-        now, before, self._last_reported = report.stats, self._last_reported, report.stats
-        num_prompt = now.num_prompt_tokens - now.num_cached_tokens - before.num_prompt_tokens + before.num_cached_tokens
-        if num_tokens := num_prompt + now.num_generated_tokens - before.num_generated_tokens:
+        num_tokens = _num_computed_tokens(report.stats) - _num_computed_tokens(self._last_reported)
+        self._last_reported = report.stats
+        if num_tokens:
             self._histograms["iteration_tokens_total"].observe(num_tokens)
         for name in ("inter_token_latency_seconds", "time_per_output_token_seconds"):
             for gap_s in token_gaps_s:
@@ -76,7 +79,8 @@ class Metrics:
         self._histograms["time_to_first_token_seconds"].observe((times.first_token_time or 0) - times.arrival_time)
 
     def on_close(self, request: Request) -> None:
-        times, params = request.metrics, request.params
+        times = request.metrics
+        params = request.params
         longest = max(len(sample.token_ids) for sample in request.samples.values())
         for sample in request.samples.values():
             self._ends[sample.finish_reason or "abort"].inc()
@@ -101,7 +105,42 @@ class Metrics:
                 self._histograms[name].observe(value)
 
     def collect(self) -> Iterator[Metric]:
-        stats, info = self._frontend.stats, self._frontend.info
+        stats = self._frontend.stats
+        if stats.num_accepted_at:
+            by_position = {str(position): count for position, count in enumerate(stats.num_accepted_at)}
+            name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+            yield self._counter_by("position", name, "Accepted drafts, by their place in a run.", by_position)
+        yield self._counter_by("cause", "tokenmill:engine_restarts", "Engines lost.", restarts_by_cause(stats))
+        yield from self._gauges(stats)
+        yield from self._counters(stats)
+        yield self._gauge("engine_sleep_state", "The engine is always awake.", 1, sleep_state="awake")
+        yield self._cache_info()
+        if self._frontend.info.capacity.num_lora_slots:
+            yield self._lora_info()
+
+    def close_interval(self, logs: bool) -> None:
+        """Work out the token rates since the last call, and log them unless the engine was idle."""
+        stats = self._frontend.stats
+        now = time.monotonic()
+        elapsed_s = now - self._logged_at
+        num_prompt = stats.num_prompt_tokens - self._last_logged.num_prompt_tokens
+        num_generated = stats.num_generated_tokens - self._last_logged.num_generated_tokens
+        self._prompt_tokens_per_s = num_prompt / elapsed_s
+        self._generated_tokens_per_s = num_generated / elapsed_s
+        self._last_logged = stats
+        self._logged_at = now
+        if logs and (num_prompt or num_generated or stats.num_running):
+            logger.info(
+                "%.0f prompt and %.0f generated tokens/s; %d running, %d waiting; cache %.0f%% used, %.0f%% hits",
+                self._prompt_tokens_per_s,
+                self._generated_tokens_per_s,
+                stats.num_running,
+                stats.num_waiting,
+                100 * stats.cache_usage,
+                100 * _hit_rate(stats),
+            )
+
+    def _gauges(self, stats: Stats) -> Iterator[Metric]:
         gauges = {
             "num_requests_running": (stats.num_running, "Sequences that are running."),
             "num_requests_waiting": (stats.num_waiting, "Sequences that are waiting."),
@@ -110,9 +149,13 @@ class Metrics:
             "cpu_cache_usage_perc": (0, "Always 0: preempted requests are recomputed, not swapped."),
             "num_requests_swapped": (0, "Always 0: preempted requests are recomputed, not swapped."),
             "gpu_prefix_cache_hit_rate": (_hit_rate(stats), "The share of prompt tokens found in the cache."),
-            "avg_prompt_throughput_toks_per_s": (self._rates[0], "Over the last logging interval."),
-            "avg_generation_throughput_toks_per_s": (self._rates[1], "Over the last logging interval."),
+            "avg_prompt_throughput_toks_per_s": (self._prompt_tokens_per_s, "Over the last logging interval."),
+            "avg_generation_throughput_toks_per_s": (self._generated_tokens_per_s, "Over the last logging interval."),
         }
+        for name, (value, text) in gauges.items():
+            yield self._gauge(name, text, value)
+
+    def _counters(self, stats: Stats) -> Iterator[Metric]:
         counters = {
             "prompt_tokens": (stats.num_prompt_tokens, "Prompt tokens admitted."),
             "prompt_tokens_cached": (stats.num_cached_tokens, "Prompt tokens found in the cache."),
@@ -121,62 +164,61 @@ class Metrics:
             "prefix_cache_queries": (stats.num_prompt_tokens, "Tokens looked up in the prefix cache."),
             "prefix_cache_hits": (stats.num_cached_tokens, "Tokens found in the prefix cache."),
         }
-        counters |= peer_totals(stats, info.capacity.block_size)
+        counters |= peer_totals(stats, self._frontend.info.capacity.block_size)
         if stats.num_accepted_at:
             counters |= draft_totals(stats)
-            name, text = "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted drafts, by their place in a run."
-            by_place = CounterMetricFamily(name, text, labels=[*_LABELS, "position"])
-            for place, count in enumerate(stats.num_accepted_at):
-                by_place.add_metric([*self._labels, str(place)], count)
-            yield by_place
-        restarts = CounterMetricFamily("tokenmill:engine_restarts", "Engines lost.", labels=[*_LABELS, "cause"])
-        for cause, count in restarts_by_cause(stats).items():
-            restarts.add_metric([*self._labels, cause], count)
-        yield restarts
-        for name, (value, text) in gauges.items():
-            yield self._family(GaugeMetricFamily, name, text, value)
         for name, (value, text) in counters.items():
-            yield self._family(CounterMetricFamily, name, text, value)
-        yield self._family(
-            GaugeMetricFamily, "engine_sleep_state", "The engine is always awake.", 1, sleep_state="awake"
+            family = CounterMetricFamily(f"vllm:{name}", text, labels=_LABELS)
+            family.add_metric(self._labels, value)
+            yield family
+
+    def _cache_info(self) -> Metric:
+        capacity = self._frontend.info.capacity
+        config = self._frontend.config
+        return self._gauge(
+            "cache_config_info",
+            "The KV cache's settings, as labels.",
+            1,
+            block_size=capacity.block_size,
+            num_gpu_blocks=capacity.num_blocks,
+            cache_dtype="fp8" if config.engine.kv_cache_dtype else "auto",
+            enable_prefix_caching=config.shares_prefixes,
+            gpu_memory_utilization=config.engine.gpu_memory_utilization,
         )
-        yield self._family(
-            GaugeMetricFamily, "cache_config_info", "The KV cache's settings, as labels.", 1,
-            block_size=info.capacity.block_size, num_gpu_blocks=info.capacity.num_blocks,
-            cache_dtype="fp8" if self._frontend.config.engine.kv_cache_dtype else "auto",
-            enable_prefix_caching=self._frontend.config.shares_prefixes,
-            gpu_memory_utilization=self._frontend.config.engine.gpu_memory_utilization,
-        )  # fmt: skip
-        if info.capacity.num_lora_slots:
-            yield self._lora_info()
 
     def _lora_info(self) -> Metric:
-        names: dict[bool, set[str]] = {True: set(), False: set()}
+        running = set()
+        waiting = set()
         for request in self._frontend.requests.values():
-            if isinstance(request.lora_request, LoRARequest):
-                names[request.metrics.first_token_time is not None].add(request.lora_request.name)
-        return self._family(
-            GaugeMetricFamily, "lora_requests_info", "The time; labels name the adapters in use.", time.time(),
-            max_lora=self._frontend.info.capacity.num_lora_slots, running_lora_adapters=",".join(sorted(names[True])),
-            waiting_lora_adapters=",".join(sorted(names[False])),
-        )  # fmt: skip
+            if not isinstance(request.lora_request, LoRARequest):
+                continue
+            if request.metrics.first_token_time is None:
+                waiting.add(request.lora_request.name)
+            else:
+                running.add(request.lora_request.name)
+        return self._gauge(
+            "lora_requests_info",
+            "The time; labels name the adapters in use.",
+            time.time(),
+            max_lora=self._frontend.info.capacity.num_lora_slots,
+            running_lora_adapters=",".join(sorted(running)),
+            waiting_lora_adapters=",".join(sorted(waiting)),
+        )
 
-    def close_interval(self, logs: bool) -> None:
-        """Work out the token rates since the last call, and log them unless the engine was idle."""
-        now, before, elapsed_s = self._frontend.stats, self._last_logged, time.monotonic() - self._logged_at
-        self._last_logged, self._logged_at = now, time.monotonic()
-        num_prompt = now.num_prompt_tokens - before.num_prompt_tokens
-        self._rates = num_prompt / elapsed_s, (now.num_generated_tokens - before.num_generated_tokens) / elapsed_s
-        if logs and (any(self._rates) or now.num_running):
-            logger.info(
-                "%.0f prompt and %.0f generated tokens/s; %d running, %d waiting; cache %.0f%% used, %.0f%% hits",
-                *self._rates, now.num_running, now.num_waiting, 100 * now.cache_usage, 100 * _hit_rate(now),
-            )  # fmt: skip
-
-    def _family(self, kind: Any, name: str, text: str, value: float, **labels: object) -> Metric:
-        family = kind(f"vllm:{name}", text, labels=[*_LABELS, *labels])
+    def _gauge(self, name: str, text: str, value: float, **labels: object) -> Metric:
+        family = GaugeMetricFamily(f"vllm:{name}", text, labels=[*_LABELS, *labels])
         family.add_metric([*self._labels, *map(str, labels.values())], value)
         return family
+
+    def _counter_by(self, label: str, full_name: str, text: str, counts: dict[str, int]) -> Metric:
+        family = CounterMetricFamily(full_name, text, labels=[*_LABELS, label])
+        for label_value, count in counts.items():
+            family.add_metric([*self._labels, label_value], count)
+        return family
+
+
+def _num_computed_tokens(stats: Stats) -> int:
+    return stats.num_prompt_tokens - stats.num_cached_tokens + stats.num_generated_tokens
 
 
 def _hit_rate(stats: Stats) -> float:

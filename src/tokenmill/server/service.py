@@ -13,7 +13,7 @@ import fastapi
 
 from tokenmill.api.async_engine import AsyncLLMEngine
 from tokenmill.core import checks
-from tokenmill.core.adapters import LoRARequest
+from tokenmill.core.adapters import AdapterRequest, LoRARequest
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.core.outputs import CompletionOutput, RequestOutput
@@ -57,7 +57,8 @@ class Generation:
             for prompt_index, output in outputs:
                 for new in output.outputs:
                     index = prompt_index * n + new.index
-                    pieces.append(Piece(index, index not in self.num_generated, new, output))
+                    is_first = index not in self.num_generated
+                    pieces.append(Piece(index=index, is_first=is_first, new=new, request=output))
                     self.num_generated[index] = self.num_generated.get(index, 0) + len(new.token_ids)
             yield pieces
 
@@ -76,15 +77,18 @@ class Service:
     """An engine with a name and limits. Whatever a task starts here is aborted when that task ends."""
 
     def __init__(self, engine_args: EngineArgs, args: ServerArgs) -> None:
-        self.args, self.engine_args = args, engine_args
+        self.args = args
+        self.engine_args = engine_args
         names = engine_args.served_model_name or str(engine_args.model)
         self.model_names = [names] if isinstance(names, str) else names
         self.chat_template = read_chat_template(args.chat_template)
-        if (parser := engine_args.tool_call_parser) and parser not in TOOL_FORMATS:
+        parser = engine_args.tool_call_parser
+        if parser and parser not in TOOL_FORMATS:
             raise ConfigError(f"tool_call_parser must be one of {', '.join(TOOL_FORMATS)}, got {parser!r}.")
         adapters = named_adapters(engine_args.lora_modules, args.prompt_adapters)
+        all_names = [*self.model_names, *(adapter.name for adapter in adapters)]
         for adapter in adapters:
-            if [*self.model_names, *(each.name for each in adapters)].count(adapter.name) > 1:
+            if all_names.count(adapter.name) > 1:
                 raise ConfigError(f"The name {adapter.name!r} is given twice. Each adapter needs its own.")
         self.engine = AsyncLLMEngine(engine_args)
         self.frontend = self.engine.frontend
@@ -106,33 +110,25 @@ class Service:
         id_prefix: str,
         body: SamplingFields,
         prompts: Prompts,
-        changes: Mapping[str, Any],
+        overrides: Mapping[str, Any],
         *,
         default_max_tokens: int | None = None,
         markers: tuple[str, ...] = (),
     ) -> Generation:
-        """Start generating. `changes` are the fields of SamplingParams that the protocol spells in its own way."""
-        kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
-        given: Json = body.sampling() | dict(changes) | {"output_kind": kind}
-        defaults = self.frontend.sampling_defaults
-        if body.use_beam_search:  # the model's advice on drawing tokens is not for a search
-            defaults = {name: defaults[name] for name in defaults.keys() & {"max_tokens", "repetition_penalty"}}
-        params = SamplingParams(**{"max_tokens": default_max_tokens, **defaults, **given})
-        for name in ("n", "best_of"):
-            if (count := getattr(params, name) or 1) > self.args.max_n:
-                raise checks.refuse(name, f"at most {self.args.max_n} (--max-n)", count)
-
-        tokenization, adapters = body.tokenization(), self.adapters_of(body.model)
+        """Start generating. `overrides` are the fields of SamplingParams that the protocol spells in its own way."""
+        output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+        given: Json = {**body.sampling(), **overrides, "output_kind": output_kind}
+        params = self._sampling_params(given, default_max_tokens, body.use_beam_search)
+        tokenization = body.tokenization()
+        lora, prompt_adapter = self.adapters_of(body.model)
         if body.truncate_prompt_tokens == -1:  # keep what fits beside the output
-            soft_prompt = self.frontend.adapters.soft_prompt(adapters[1])
-            room = self.frontend.info.max_model_len - (soft_prompt.num_tokens if soft_prompt else 0)
-            tokenization["truncate_prompt_tokens"] = max(room - given.get("max_tokens", 1), 1)
+            tokenization["truncate_prompt_tokens"] = self._prompt_room(prompt_adapter, given.get("max_tokens", 1))
 
         def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
             request = self.frontend.prepare(
-                request_id, prompt, params, body.priority, tokenization, *adapters, markers=markers
+                request_id, prompt, params, body.priority, tokenization, lora, prompt_adapter, markers=markers
             )
-            self._check_room(len(request.prompt_token_ids), given.get("max_tokens", 0))
+            self._check_context_length(len(request.prompt_token_ids), given.get("max_tokens", 0))
             return request
 
         return await self.submit(id_prefix, body, prompts, prepare, params)
@@ -149,16 +145,23 @@ class Service:
         model = self.check_model(body.model)
 
         def prepare_all() -> list[Request]:
-            listed = prompts()
-            self.check_count(len(listed) * (max(params.n, params.best_of or 1) if params else 1))
-            return [prepare(str(next(self._ids)), prompt | {"cache_salt": body.cache_salt}) for prompt in listed]
+            all_prompts = prompts()
+            sequences_per_prompt = max(params.n, params.best_of or 1) if params else 1
+            self.check_count(len(all_prompts) * sequences_per_prompt)
+            requests = []
+            for prompt in all_prompts:
+                request_id = str(next(self._ids))
+                requests.append(prepare(request_id, prompt | {"cache_salt": body.cache_salt}))
+            return requests
 
-        requests = await self.on_thread(prepare_all, has_grammar=bool(params and params.structured_outputs))
+        has_grammar = bool(params and params.structured_outputs)
+        requests = await self.on_thread(prepare_all, has_grammar)
         stream = self.engine.streams.open(requests)
         task = asyncio.current_task()
         assert task
         task.add_done_callback(lambda _: stream.close())
-        generation = Generation(f"{id_prefix}{body.request_id or uuid.uuid4().hex}", model, requests, stream)
+        generation_id = id_prefix + (body.request_id or uuid.uuid4().hex)
+        generation = Generation(id=generation_id, model=model, requests=requests, stream=stream)
         self._log(generation)
         return generation
 
@@ -174,12 +177,14 @@ class Service:
             raise HttpError(
                 429, f"The queue is full, at {num_waiting} requests. Try again, or raise --max-queued-requests."
             )
-        future = (self._grammar_threads if has_grammar else self._threads).submit(work)
-        self._preparing.add(future)  # it keeps its place even if its client hangs up, for it cannot be stopped
+        threads = self._grammar_threads if has_grammar else self._threads
+        future = threads.submit(work)
+        self._preparing.add(future)  # a thread cannot be stopped, so it counts as queued even after a hang-up
         future.add_done_callback(self._preparing.discard)
         return await asyncio.wrap_future(future)
 
     def check_model(self, name: str | None) -> str:
+        """Refuse an unknown `model`, and return the name that the reply carries."""
         if name and name in self.frontend.adapters.named:
             return name
         if name and name not in self.model_names:
@@ -188,22 +193,45 @@ class Service:
             )
         return self.model_names[0]
 
+    def adapter_named(self, name: str) -> AdapterRequest | None:
+        adapter_request, _ = self.frontend.adapters.named.get(name, (None, None))
+        return adapter_request
+
     def adapters_of(self, name: str | None) -> tuple[object, object]:
         """Return the LoRA and the prompt adapter that a request's `model` stands for."""
-        adapter = self.frontend.adapters.named.get(self.check_model(name), [None])[0]
+        adapter = self.adapter_named(self.check_model(name))
         return (adapter, None) if isinstance(adapter, LoRARequest) else (None, adapter)
 
     def check_count(self, num_sequences: int) -> None:
         if not num_sequences:
             raise InvalidRequestError("The request has no prompt. Give at least one.", "prompt")
-        if num_sequences > (limit := self.args.max_prompts_per_request):
-            message = (
-                f"The request has {num_sequences} prompts, times n. Send at most {limit} (--max-prompts-per-request)."
+        limit = self.args.max_prompts_per_request
+        if num_sequences > limit:
+            raise InvalidRequestError(
+                f"The request has {num_sequences} prompts, times n. Send at most {limit} (--max-prompts-per-request).",
+                "prompt",
             )
-            raise InvalidRequestError(message, "prompt")
 
-    def _check_room(self, num_prompt_tokens: int, max_tokens: int) -> None:
-        if num_prompt_tokens + max_tokens > (length := self.frontend.info.max_model_len):
+    def _sampling_params(self, given: Json, default_max_tokens: int | None, is_beam_search: bool) -> SamplingParams:
+        """The request's settings win over the model's defaults, and those over the protocol's."""
+        defaults = self.frontend.sampling_defaults
+        if is_beam_search:  # the model's other defaults are about drawing tokens, which a search does not do
+            defaults = {name: value for name, value in defaults.items() if name in ("max_tokens", "repetition_penalty")}
+        settings: Json = {"max_tokens": default_max_tokens, **defaults, **given}
+        params = SamplingParams(**settings)
+        for name, count in (("n", params.n), ("best_of", params.best_of or 1)):
+            if count > self.args.max_n:
+                raise checks.refuse(name, f"at most {self.args.max_n} (--max-n)", count)
+        return params
+
+    def _prompt_room(self, prompt_adapter: object, max_tokens: int) -> int:
+        soft_prompt = self.frontend.adapters.soft_prompt(prompt_adapter)
+        num_virtual_tokens = soft_prompt.num_tokens if soft_prompt else 0
+        return max(self.frontend.info.max_model_len - num_virtual_tokens - max_tokens, 1)
+
+    def _check_context_length(self, num_prompt_tokens: int, max_tokens: int) -> None:
+        length = self.frontend.info.max_model_len
+        if num_prompt_tokens + max_tokens > length:
             raise InvalidRequestError(
                 f"This model's maximum context length is {length} tokens, but the prompt has {num_prompt_tokens} and "
                 f"max_tokens is {max_tokens}. Shorten the prompt, or lower max_tokens to {length - num_prompt_tokens}.",

@@ -10,6 +10,7 @@ from tokenmill.core.errors import InvalidRequestError
 
 _MAX_PICKLE_BYTES = 4096  # one tensor's description takes about 200
 _MAX_RECORDS = 32
+_ZIP_MAGIC = b"PK\x03\x04"
 # All that a dense float tensor needs. torch's weights-only loader also allows calls that take any amount of memory.
 _ALLOWED_GLOBALS = {
     "torch._utils _rebuild_tensor_v2",
@@ -21,10 +22,18 @@ _ALLOWED_GLOBALS = {
 
 def split_embeds(value: Any) -> list[Any]:
     """Return a field that holds one prompt's embeddings, or a list of them, as a list."""
+    if value is None:
+        return []
+    if isinstance(value, list) and _list_depth(value) != 2:  # a depth of 2 is one matrix
+        return value
+    return [value]
+
+
+def _list_depth(value: Any) -> int:
+    """Return how deep lists are nested, judging by their first items."""
     if not isinstance(value, list):
-        return [] if value is None else [value]
-    is_matrix = bool(value) and isinstance(value[0], list) and not (value[0] and isinstance(value[0][0], list))
-    return [value] if is_matrix else value
+        return 0
+    return 1 + _list_depth(value[0]) if value else 1
 
 
 def read_embeds(value: Any) -> Any:
@@ -35,7 +44,7 @@ def read_embeds(value: Any) -> Any:
         if not isinstance(value, str):
             raise ValueError(f"it is a {type(value).__name__}")
         data = base64.b64decode("".join(value.split()), validate=True)
-        return _from_torch_save(data) if data.startswith(b"PK\x03\x04") else _from_safetensors(data)
+        return _from_torch_save(data) if data.startswith(_ZIP_MAGIC) else _from_safetensors(data)
     except Exception as error:  # each reader has errors of its own for damaged input
         reason = str(error).strip().partition("\n")[0][:200]
         raise InvalidRequestError(

@@ -41,16 +41,18 @@ def plan_tools(tools: list[Tool], choice: ToolChoice | None, format_name: str | 
             raise InvalidRequestError(
                 f"tool_choice names {choice.function.name!r}, which is not in tools.", "tool_choice"
             )
-        return ToolPlan(tool_formats.named(chosen.name), _structure(_arguments(chosen)))
+        schema = _arguments_schema(chosen)
+        return ToolPlan(format=tool_formats.named(chosen.name), structure=_structure(schema))
     if choice == "required":
-        return ToolPlan(tool_formats.REQUIRED, _structure(_list_of_calls(tools, allows_several)))
+        schema = _calls_schema(tools, allows_several)
+        return ToolPlan(format=tool_formats.REQUIRED, structure=_structure(schema))
     if format_name is None:
         raise InvalidRequestError(
             "The chat template shows no known format for tool calls. Start the server with --tool-call-parser and a "
             "template that lists tools, or set tool_choice to 'required' or a function.",
             "tool_choice",
         )
-    return ToolPlan(tool_formats.TOOL_FORMATS[format_name])
+    return ToolPlan(format=tool_formats.TOOL_FORMATS[format_name])
 
 
 def _structure(schema: Json) -> StructuredOutputsParams:
@@ -59,20 +61,25 @@ def _structure(schema: Json) -> StructuredOutputsParams:
     return StructuredOutputsParams(json=schema, disable_any_whitespace=True)
 
 
-def _arguments(function: Function) -> Json:
+def _arguments_schema(function: Function) -> Json:
     if not function.parameters:
         return {"type": "object", "properties": {}, "additionalProperties": False}
-    # An argument that the function does not name would only make its caller fail.
-    closed = {"additionalProperties": False} if "properties" in function.parameters else {}
-    return {"type": "object", **closed, **{key: value for key, value in function.parameters.items() if key != "$id"}}
+    schema: Json = {"type": "object"}
+    if "properties" in function.parameters:  # an argument that the function does not name would make its caller fail
+        schema["additionalProperties"] = False
+    schema |= function.parameters
+    schema.pop("$id", None)
+    return schema
 
 
-def _list_of_calls(tools: list[Tool], allows_several: bool) -> Json:
-    calls, definitions = [], {}
+def _calls_schema(tools: list[Tool], allows_several: bool) -> Json:
+    calls = []
+    definitions = {}
     for index, tool in enumerate(tools):
-        # Each schema's references point into itself, wherever it now stands.
-        definitions[f"tool{index}"] = _rebased(_arguments(tool.function), f"#/$defs/tool{index}")
-        properties = {"name": {"const": tool.function.name}, "parameters": {"$ref": f"#/$defs/tool{index}"}}
+        key = f"tool{index}"
+        reference = f"#/$defs/{key}"
+        definitions[key] = _rebased(_arguments_schema(tool.function), reference)
+        properties = {"name": {"const": tool.function.name}, "parameters": {"$ref": reference}}
         calls.append(
             {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
         )
@@ -81,11 +88,13 @@ def _list_of_calls(tools: list[Tool], allows_several: bool) -> Json:
 
 
 def _rebased(node: Any, base: str) -> Any:
+    """Return a schema that can stand at `base` inside another: its references to itself follow it there."""
     if isinstance(node, list):
         return [_rebased(item, base) for item in node]
     if not isinstance(node, dict):
         return node
     rebased = {key: _rebased(value, base) for key, value in node.items()}
-    if isinstance(target := node.get("$ref"), str) and target.startswith("#"):
+    target = node.get("$ref")
+    if isinstance(target, str) and target.startswith("#"):
         rebased["$ref"] = base + target[1:]
     return rebased

@@ -17,11 +17,14 @@ from tokenmill.core.log import logger
 Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
 
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
 
 class HttpError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param = status, param
+        self.status = status
+        self.param = param
 
 
 def encode(content: object) -> bytes:
@@ -32,7 +35,8 @@ def encode(content: object) -> bytes:
 
 
 def event(content: Json, name: str | None = None) -> bytes:
-    return (f"event: {name}\n".encode() if name else b"") + b"data: " + encode(content) + b"\n\n"
+    name_line = f"event: {name}\n".encode() if name else b""
+    return name_line + b"data: " + encode(content) + b"\n\n"
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -40,7 +44,10 @@ def json_response(content: object, status: int = 200, headers: dict[str, str] | 
 
 
 def stream_response(
-    chunks: AsyncIterator[bytes], on_error: Callable[[Json], bytes], end: bytes = b"", kind: str = "text/event-stream"
+    chunks: AsyncIterator[bytes],
+    on_error: Callable[[Json], bytes],
+    end: bytes = b"",
+    media_type: str = "text/event-stream",
 ) -> Response:
     """The status has been sent by the time a stream fails, so its error travels as one more chunk."""
 
@@ -53,47 +60,65 @@ def stream_response(
         if end:
             yield end
 
-    return StreamingResponse(
-        guarded(), headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type=kind
-    )
+    return StreamingResponse(guarded(), headers=_STREAM_HEADERS, media_type=media_type)
 
 
 def error_response(error: Exception) -> Response:
     body = error_body(error)
     status = body["error"]["code"]
-    return json_response(body, status, {"Retry-After": "1"} if status == 429 else getattr(error, "headers", None))
+    headers = {"Retry-After": "1"} if status == 429 else getattr(error, "headers", None)
+    return json_response(body, status, headers)
 
 
 def error_body(error: Exception) -> Json:
     """Return any error in OpenAI's shape, with the HTTP status as its code."""
-    message, param = str(error), getattr(error, "param", None)
+    message = str(error)
+    param = getattr(error, "param", None)
     match error:
         case HttpError():
             status = error.status
         case HTTPException():
-            status, message = error.status_code, error.detail
+            status = error.status_code
+            message = error.detail
         case RequestValidationError() | pydantic.ValidationError():
-            status, (message, param) = 400, _describe(list(error.errors()))
+            status = 400
+            message, param = _describe_validation(list(error.errors()))
         case InvalidRequestError():
             status = 400
         case RequestFailedError():
             status = 400 if error.is_callers_fault else 500
         case EngineDeadError():
-            status, message = 503, "The engine has stopped."
+            status = 503
+            message = "The engine has stopped."
         case _:
             logger.error("A request met an unexpected error.", exc_info=error)
-            status, message = 500, "The server met an unexpected error, which is in its log."
-    kind = HTTPStatus(status).phrase.title().replace(" ", "").removesuffix("Error") + "Error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+            status = 500
+            message = "The server met an unexpected error, which is in its log."
+    return {"error": {"message": message, "type": _error_type(status), "param": param, "code": status}}
 
 
-def _describe(problems: list[Any]) -> tuple[str, str | None]:
+def _error_type(status: int) -> str:
+    """Return a name such as BadRequestError or InternalServerError."""
+    name = HTTPStatus(status).phrase.title().replace(" ", "")
+    return name.removesuffix("Error") + "Error"
+
+
+def _describe_validation(problems: list[Any]) -> tuple[str, str | None]:
+    """Return a message for one of pydantic's problems, and the top-level field that it is about."""
     # Of a union's members, the one that got furthest is the one that the client meant.
     problem = max(problems[:50], key=lambda each: len(each["loc"]))
     if problem["type"] == "json_invalid":
-        return f"The body is not valid JSON: {problem.get('ctx', {}).get('error', '')}", None
-    place = problem["loc"][1:] if problem["loc"][:1] == ("body",) else problem["loc"]
-    path = [str(part)[:50] for part in place if "[" not in str(part) and part not in ("str", "int", "float")]
+        reason = problem.get("ctx", {}).get("error", "")
+        return f"The body is not valid JSON: {reason}", None
+    location = problem["loc"]
+    if location[:1] == ("body",):
+        location = location[1:]
+    path = [str(part)[:50] for part in location if not _is_type_name(str(part))]
     if not path:
         return "The body must be a JSON object.", None
     return f"{'.'.join(path)}: {problem['msg']}", path[0]
+
+
+def _is_type_name(part: str) -> bool:
+    """pydantic lists the union member that it tried, such as `list[str]`, among the fields of a location."""
+    return "[" in part or part in ("str", "int", "float")

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokenmill.server.conversation import Conversation, new_call_id
-from tokenmill.text.reply_parser import Content, Reasoning, ToolCall
+from tokenmill.text.reply_parser import Content, Part, Reasoning, ToolCall
 
 Change = Literal["open", "grow", "close"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass
 class Block:
     index: int
-    kind: Literal["reasoning", "text", "call"]
+    kind: BlockKind
     id: str
     name: str = ""
     text: str = ""  # for a call, its arguments
@@ -28,18 +29,36 @@ class Blocks:
 
     async def changes(self) -> AsyncIterator[tuple[Change, Block, str]]:
         """Yield each change, its block, and the text that it adds."""
-        async for [said] in self._conversation.said():
-            self.finish_reason, self.stop_reason = said.finish_reason, said.piece.new.stop_reason
-            for part in said.parts:
-                kind: Literal["reasoning", "text", "call"]
-                kind = "text" if isinstance(part, Content) else "reasoning" if isinstance(part, Reasoning) else "call"
-                if isinstance(part, ToolCall) or not self.all or self.all[-1].kind != kind:
-                    if self.all:
-                        yield "close", self.all[-1], ""
-                    self.all.append(Block(len(self.all), kind, new_call_id(), getattr(part, "name", "")))
-                    yield "open", self.all[-1], ""
+        block = None
+        async for [delta] in self._conversation.deltas():
+            self.finish_reason = delta.finish_reason
+            self.stop_reason = delta.piece.new.stop_reason
+            for part in delta.parts:
+                if block is None or isinstance(part, ToolCall) or block.kind != _kind_of(part):
+                    if block is not None:
+                        yield "close", block, ""
+                    block = self._open(part)
+                    yield "open", block, ""
                 if not isinstance(part, ToolCall):
-                    self.all[-1].text += part.text
-                    yield "grow", self.all[-1], part.text
-        if self.all:
-            yield "close", self.all[-1], ""
+                    block.text += part.text
+                    yield "grow", block, part.text
+        if block is not None:
+            yield "close", block, ""
+
+    async def wait_until_finished(self) -> None:
+        async for _ in self.changes():
+            pass
+
+    def _open(self, part: Part) -> Block:
+        name = part.name if isinstance(part, ToolCall) else ""
+        block = Block(index=len(self.all), kind=_kind_of(part), id=new_call_id(), name=name)
+        self.all.append(block)
+        return block
+
+
+def _kind_of(part: Part) -> BlockKind:
+    if isinstance(part, Content):
+        return "text"
+    if isinstance(part, Reasoning):
+        return "reasoning"
+    return "call"

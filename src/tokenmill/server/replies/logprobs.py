@@ -13,39 +13,51 @@ _FLOOR = -9999.0  # JSON has no -inf
 
 class LogprobWriter:
     def __init__(self, service: Service, body: SamplingFields, num_top: int) -> None:
-        self._tokenizer, self._named_ids = service.frontend.tokenizer, body.logprob_token_ids or ()
+        self._tokenizer = service.frontend.tokenizer
+        self._requested_ids = body.logprob_token_ids or ()
         self._num_top = service.frontend.info.vocab_size if num_top == -1 else num_top
-        asked = body.return_tokens_as_token_ids
-        self._as_ids = service.args.return_tokens_as_token_ids if asked is None else asked
+        self._as_ids = body.return_tokens_as_token_ids
+        if self._as_ids is None:
+            self._as_ids = service.args.return_tokens_as_token_ids
 
     def for_completion(self, token_ids: Sequence[int], positions: Sequence[Position], offset: int) -> Json:
-        written: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token_id, position in zip(token_ids, positions, strict=True):
-            written["tokens"].append(self._text(token_id))
-            written["text_offset"].append(offset)
-            offset += len(written["tokens"][-1])
-            written["token_logprobs"].append(_value(position[token_id]) if position else None)
-            top: dict[str, float] = {}
-            for token, entry in self._top(position, token_id) if position else ():
-                top.setdefault(self._text(token), _value(entry))  # of tokens that read alike, the likeliest
-            written["top_logprobs"].append(top or None)
-        return written
+            text = self._text(token_id)
+            result["tokens"].append(text)
+            result["token_logprobs"].append(_value(position[token_id]) if position else None)
+            result["top_logprobs"].append(self._top_by_text(position, token_id) if position else None)
+            result["text_offset"].append(offset)
+            offset += len(text)
+        return result
 
     def for_chat(self, token_ids: Sequence[int], positions: Sequence[dict[int, Logprob]]) -> Json:
-        def entry(token_id: int, logprob: Logprob) -> Json:
-            data = list(self._tokenizer.token_bytes(token_id)) if self._tokenizer else None
-            return {"token": self._text(token_id), "logprob": _value(logprob), "bytes": data}
-
-        content = [
-            entry(token_id, position[token_id]) | {"top_logprobs": [entry(*each) for each in self._top(position)]}
-            for token_id, position in zip(token_ids, positions, strict=True)
-        ]
+        content = []
+        for token_id, position in zip(token_ids, positions, strict=True):
+            entry = self._chat_entry(token_id, position[token_id])
+            entry["top_logprobs"] = [self._chat_entry(top_id, logprob) for top_id, logprob in self._top(position)]
+            content.append(entry)
         return {"content": content}
 
-    def _top(self, position: dict[int, Logprob], own_id: int | None = None) -> list[tuple[int, Logprob]]:
+    def _chat_entry(self, token_id: int, logprob: Logprob) -> Json:
+        data = list(self._tokenizer.token_bytes(token_id)) if self._tokenizer else None
+        return {"token": self._text(token_id), "logprob": _value(logprob), "bytes": data}
+
+    def _top_by_text(self, position: dict[int, Logprob], sampled_id: int) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token_id, logprob in self._top(position, sampled_id):
+            top.setdefault(self._text(token_id), _value(logprob))  # of tokens with the same text, the likeliest
+        return top
+
+    def _top(self, position: dict[int, Logprob], sampled_id: int | None = None) -> list[tuple[int, Logprob]]:
+        """Return the likeliest tokens, and after them the sampled one and those of `logprob_token_ids`."""
         ranked = sorted(position.items(), key=lambda item: item[1].rank or 0)
-        rest = [item for item in ranked[self._num_top :] if item[0] == own_id or item[0] in self._named_ids]
-        return ranked[: self._num_top] + rest
+        extra = [
+            (token_id, logprob)
+            for token_id, logprob in ranked[self._num_top :]
+            if token_id == sampled_id or token_id in self._requested_ids
+        ]
+        return ranked[: self._num_top] + extra
 
     def _text(self, token_id: int) -> str:
         if self._as_ids or self._tokenizer is None:

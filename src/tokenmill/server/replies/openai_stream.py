@@ -11,7 +11,9 @@ from tokenmill.web.wire import DONE, Json, event, stream_response
 
 def envelope(generation: Generation, kind: str) -> Json:
     head = {"id": generation.id, "object": kind, "created": generation.created, "model": generation.model}
-    return head | ({"kv_transfer_params": hand_off} if (hand_off := generation.requests[0].hand_off) else {})
+    if hand_off := generation.requests[0].hand_off:
+        head["kv_transfer_params"] = hand_off
+    return head
 
 
 def stream_chunks(
@@ -30,4 +32,4 @@ def stream_chunks(
         if has_usage:
             yield event(head | {"choices": [], "usage": generation.usage()})
 
-    return stream_response(events(), event, DONE)
+    return stream_response(events(), on_error=event, end=DONE)

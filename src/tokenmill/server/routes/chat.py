@@ -1,7 +1,5 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import AsyncIterator
-
 from starlette.responses import Response
 
 from tokenmill.server.conversation import ChatRequest, ChoiceDelta, Conversation, new_call_id
@@ -23,55 +21,91 @@ def _message(parts: list[Part]) -> Json:
         if isinstance(part, Content):
             message["content"] = message.get("content", "") + part.text
         elif isinstance(part, Reasoning):
-            message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + part.text
+            message["reasoning"] = message.get("reasoning", "") + part.text
+            message["reasoning_content"] = message["reasoning"]
         elif isinstance(part, ToolCall):
             function = {"name": part.name, "arguments": ""}
             calls[part.index] = {"index": part.index, "id": new_call_id(), "type": "function", "function": function}
         else:
             call = calls.setdefault(part.index, {"index": part.index, "function": {"arguments": ""}})
             call["function"]["arguments"] += part.text
-    return message | {"tool_calls": list(calls.values())} if calls else message
+    if calls:
+        message["tool_calls"] = list(calls.values())
+    return message
 
 
-class _Choices:
+class _ChoiceWriter:
     def __init__(self, service: Service, body: ChatRequest, conversation: Conversation) -> None:
-        self._body, self._request = body, conversation.generation.requests[0]
+        self._body = body
+        self._request = conversation.generation.requests[0]
         self._logprobs = logprobs.LogprobWriter(service, body, body.top_logprobs)
         last = body.messages[-1]
-        self.role = service.args.response_role if body.add_generation_prompt else last["role"]
-        is_echoed = body.echo and last["role"] == self.role and isinstance(last.get("content"), str)
+        self._role = service.args.response_role if body.add_generation_prompt else last["role"]
+        is_echoed = body.echo and last["role"] == self._role and isinstance(last.get("content"), str)
         self._echo: list[Part] = [Content(last["content"])] if is_echoed else []
 
-    def write(self, said: ChoiceDelta, key: str) -> Json:
-        new = said.piece.new
-        return {
-            "index": said.piece.index,
-            key: _message(self._echo + said.parts if said.piece.is_first else said.parts),
-            "logprobs": None if new.logprobs is None else self._logprobs.for_chat(new.token_ids, new.logprobs),
-            "finish_reason": said.finish_reason,
-            "stop_reason": new.stop_reason,
-            **({"token_ids": new.token_ids} if self._body.return_token_ids else {}),
+    def whole_choice(self, delta: ChoiceDelta) -> Json:
+        choice = self._choice(delta, "message")
+        message = choice["message"]
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        defaults = {
+            "role": self._role,
+            "content": None if message else "",
+            "reasoning": None,
+            "reasoning_content": None,
         }
+        choice["message"] = defaults | message
+        return choice
 
-    def about_prompt(self) -> Json:
-        extra: Json = {"prompt_token_ids": self._request.prompt_token_ids} if self._body.return_token_ids else {}
+    def chunks(self, deltas: list[ChoiceDelta]) -> list[Json]:
+        chunks = []
+        for delta in deltas:
+            # The role is sent with the first token and no sooner, because benchmarks time the first chunk.
+            if delta.piece.is_first:
+                chunks.append(self._opening_chunk(delta.piece.index))
+            choice = self._choice(delta, "delta")
+            if choice["delta"] or delta.finish_reason or self._body.logprobs or self._body.return_token_ids:
+                chunks.append({"choices": [choice]})
+        return chunks
+
+    def prompt_fields(self) -> Json:
+        fields: Json = {}
+        if self._body.return_token_ids:
+            fields["prompt_token_ids"] = self._request.prompt_token_ids
         if self._body.prompt_logprobs is not None:
-            extra["prompt_logprobs"] = logprobs.prompt_logprobs(self._request.prompt_logprobs or [])
-        return extra
+            fields["prompt_logprobs"] = logprobs.prompt_logprobs(self._request.prompt_logprobs or [])
+        return fields
+
+    def _opening_chunk(self, index: int) -> Json:
+        choice = {"index": index, "delta": {"role": self._role, "content": ""}, "finish_reason": None, "logprobs": None}
+        chunk: Json = {"choices": [choice]}
+        if index == 0:
+            chunk |= self.prompt_fields()
+        return chunk
+
+    def _choice(self, delta: ChoiceDelta, message_key: str) -> Json:
+        new = delta.piece.new
+        parts = self._echo + delta.parts if delta.piece.is_first else delta.parts
+        choice: Json = {
+            "index": delta.piece.index,
+            message_key: _message(parts),
+            "logprobs": None if new.logprobs is None else self._logprobs.for_chat(new.token_ids, new.logprobs),
+            "finish_reason": delta.finish_reason,
+            "stop_reason": new.stop_reason,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = new.token_ids
+        return choice
 
 
 async def complete_chat(service: Service, body: ChatRequest) -> Json:
     conversation = await Conversation.start(service, body)
-    writer, generation = _Choices(service, body, conversation), conversation.generation
-    choices = [writer.write(said, "message") async for batch in conversation.said() for said in batch]
-    for choice in choices:
-        message = choice["message"]
-        for call in message.get("tool_calls", ()):
-            del call["index"]
-        blank = {"role": writer.role, "content": None if message else "", "reasoning": None, "reasoning_content": None}
-        choice["message"] = blank | message
+    generation = conversation.generation
+    writer = _ChoiceWriter(service, body, conversation)
+    choices = [writer.whole_choice(delta) async for deltas in conversation.deltas() for delta in deltas]
     head = envelope(generation, "chat.completion")
-    return head | {"choices": choices, "usage": generation.usage()} | writer.about_prompt()
+    return head | {"choices": choices, "usage": generation.usage()} | writer.prompt_fields()
 
 
 @router.post("/v1/chat/completions")
@@ -80,22 +114,6 @@ async def create_chat_completion(body: ChatRequest, service: TheService, request
     if not body.stream:
         return json_response(await complete_chat(service, body))
     conversation = await Conversation.start(service, body)
-    writer = _Choices(service, body, conversation)
-
-    async def batches() -> AsyncIterator[list[Json]]:
-        # The role waits for the first token, because benchmarks take the first chunk for it.
-        async for batch in conversation.said():
-            chunks = []
-            for said in batch:
-                index = said.piece.index
-                if said.piece.is_first:
-                    opening = {"index": index, "delta": {"role": writer.role, "content": ""}, "finish_reason": None}
-                    chunks.append(
-                        {"choices": [opening | {"logprobs": None}], **({} if index else writer.about_prompt())}
-                    )
-                choice = writer.write(said, "delta")
-                if choice["delta"] or said.finish_reason or body.logprobs or body.return_token_ids:
-                    chunks.append({"choices": [choice]})
-            yield chunks
-
-    return stream_chunks(service, body, conversation.generation, "chat.completion.chunk", batches())
+    writer = _ChoiceWriter(service, body, conversation)
+    batches = (writer.chunks(deltas) async for deltas in conversation.deltas())
+    return stream_chunks(service, body, conversation.generation, "chat.completion.chunk", batches)

@@ -37,28 +37,33 @@ async def embed(service: Service, body: EmbeddingRequest) -> Json:
     if body.input and "add_special_tokens" not in body.model_fields_set:
         body.add_special_tokens = True
     params = PoolingParams(dimensions=body.dimensions, normalize=body.normalize, use_activation=body.use_activation)
-    adapters = service.adapters_of(body.model)
+    lora, prompt_adapter = service.adapters_of(body.model)
 
     def prompts() -> list[dict[str, Any]]:
         return [body.render(service)] if body.messages else list_prompts(service, body.input)
 
     def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
         return service.frontend.prepare_pooling(
-            request_id, prompt, params, body.priority, body.tokenization(), *adapters
+            request_id, prompt, params, body.priority, body.tokenization(), lora, prompt_adapter
         )
 
-    def write(index: int, request: Request) -> Json:
-        vector = service.frontend.embedding_of(request, params).outputs.embedding
-        data = (
-            base64.b64encode(np.array(vector, np.float32).data).decode() if body.encoding_format == "base64" else vector
-        )
-        return {"index": index, "object": "embedding", "embedding": data}
+    def write_all(requests: list[Request]) -> list[Json]:
+        data = []
+        for index, request in enumerate(requests):
+            vector = service.frontend.embedding_of(request, params).outputs.embedding
+            embedding = _to_base64(vector) if body.encoding_format == "base64" else vector
+            data.append({"index": index, "object": "embedding", "embedding": embedding})
+        return data
 
     generation = await service.submit("embd-", body, prompts, prepare)
     async for _ in generation.pieces():
         pass
-    data = await asyncio.to_thread(list, map(write, range(len(generation.requests)), generation.requests))
+    data = await asyncio.to_thread(write_all, generation.requests)
     return envelope(generation, "list") | {"data": data, "usage": generation.usage()}
+
+
+def _to_base64(vector: list[float]) -> str:
+    return base64.b64encode(np.array(vector, np.float32).data).decode()
 
 
 @router.post("/v1/embeddings")

@@ -26,7 +26,12 @@ async def generate(body: CompletionRequest, service: TheService) -> Response:
             yield {"text": texts}
 
     if not body.stream:
-        return json_response([state async for state in states()][-1])
-    end = b"\0" if service.args.generate_delimiter == "nul" else b"\n"
-    chunks = (encode(state) + end async for state in states())
-    return stream_response(chunks, lambda error: encode(error) + end, kind="application/octet-stream")
+        all_states = [state async for state in states()]
+        return json_response(all_states[-1])
+    delimiter = b"\0" if service.args.generate_delimiter == "nul" else b"\n"
+
+    def write(content: Json) -> bytes:
+        return encode(content) + delimiter
+
+    chunks = (write(state) async for state in states())
+    return stream_response(chunks, on_error=write, media_type="application/octet-stream")

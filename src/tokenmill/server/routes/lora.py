@@ -26,17 +26,24 @@ class LoadRequest(UnloadRequest):
 
 @router.post("/v1/load_lora_adapter")
 async def load_lora_adapter(body: LoadRequest, service: TheService) -> Response:
-    name, adapters = body.lora_name, service.frontend.adapters
+    name = body.lora_name
+    adapters = service.frontend.adapters
     if name in service.model_names or (name in adapters.named and not body.load_inplace):
         message = f"The name {name!r} is in use. Choose another or, to replace an adapter, set load_inplace."
         raise InvalidRequestError(message, "lora_name")
-    await service.on_thread(lambda: adapters.add(LoRARequest(name, next(_ids), body.lora_path)))
+
+    def load() -> None:
+        lora_id = next(_ids)
+        adapters.add(LoRARequest(lora_name=name, lora_int_id=lora_id, lora_path=body.lora_path))
+
+    await service.on_thread(load)
     return PlainTextResponse(f"Success: LoRA adapter {name!r} is loaded.")
 
 
 @router.post("/v1/unload_lora_adapter")
 async def unload_lora_adapter(body: UnloadRequest, service: TheService) -> Response:
     """Requests that are open keep the adapter until they end."""
-    if service.frontend.adapters.named.pop(body.lora_name, None) is None:
+    removed = service.frontend.adapters.named.pop(body.lora_name, None)
+    if removed is None:
         raise HttpError(404, f"There is no adapter {body.lora_name!r}. /v1/models lists them.", "lora_name")
     return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} is unloaded.")

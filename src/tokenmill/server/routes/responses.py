@@ -1,7 +1,7 @@
 """POST /v1/responses, without storage: translated to and from a chat request."""
 
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -12,7 +12,7 @@ from tokenmill.server.conversation import BOUNDED, ChatRequest, Conversation, Ob
 from tokenmill.server.fields import Body
 from tokenmill.server.replies.content_blocks import Block, Blocks, Change
 from tokenmill.server.routing import make_router
-from tokenmill.server.service import TheService
+from tokenmill.server.service import Service, TheService
 from tokenmill.server.tools import Function
 from tokenmill.web.wire import Json, event, json_response, stream_response
 
@@ -77,124 +77,154 @@ def _to_chat(body: ResponsesRequest) -> ChatRequest:
     if given.get("top_logprobs") or given.get("truncation") == "auto":
         name = "top_logprobs" if given.get("top_logprobs") else "truncation"
         raise InvalidRequestError(f"{name} is not supported here. Use /v1/chat/completions.", name)
-    choice, form = given["tool_choice"], body.text.format
-    schema = None if form.json_schema is None else {"schema": form.json_schema}
-    return ChatRequest.model_validate(
-        given
-        | {
-            "messages": _to_messages(body),
-            "n": 1,
-            "max_tokens": body.max_output_tokens,
-            "tools": [{"function": tool} for tool in given["tools"]],
-            "tool_choice": choice if isinstance(choice, str) else {"function": choice},
-            "response_format": {"type": form.type, "json_schema": schema},
-            "reasoning_effort": body.reasoning.effort,
-        }
-    )
+    tool_choice = given["tool_choice"]
+    text_format = body.text.format
+    schema = None if text_format.json_schema is None else {"schema": text_format.json_schema}
+    translated = {
+        "messages": _to_messages(body),
+        "n": 1,
+        "max_tokens": body.max_output_tokens,
+        "tools": [{"function": tool} for tool in given["tools"]],
+        "tool_choice": tool_choice if isinstance(tool_choice, str) else {"function": tool_choice},
+        "response_format": {"type": text_format.type, "json_schema": schema},
+        "reasoning_effort": body.reasoning.effort,
+    }
+    return ChatRequest.model_validate(given | translated)
 
 
 def _to_messages(body: ResponsesRequest) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    for item in [InputItem(content=body.input)] if isinstance(body.input, str) else body.input:
+    items = [InputItem(content=body.input)] if isinstance(body.input, str) else body.input
+    for item in items:
         if item.type == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
         elif item.type == "message" and item.role != "assistant":
             messages.append({"role": "user" if item.role == "user" else "system", "content": item.content})
-        else:  # an assistant's reasoning, text and calls are items of their own here, and one message in a chat
+        else:
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": [], "tool_calls": []})
-            parts = [{"text": item.content}] if isinstance(item.content, str) else item.content
-            if item.type == "function_call":
-                function = {"name": item.name, "arguments": item.arguments}
-                messages[-1]["tool_calls"].append({"id": item.call_id, "type": "function", "function": function})
-            elif item.type == "reasoning":
-                messages[-1]["reasoning"] = "".join(str(part.get("text", "")) for part in parts)
-            else:
-                messages[-1]["content"] += parts
+            _add_to_assistant_message(messages[-1], item)
     return messages
 
 
-def _part(block: Block) -> Json:
-    extra: Json = {"annotations": [], "logprobs": []} if block.kind == "text" else {}
-    return {"type": _TEXT_EVENTS[block.kind], "text": block.text, **extra}
+def _add_to_assistant_message(message: Json, item: InputItem) -> None:
+    """An assistant's reasoning, text and calls are separate items here, and one message in a chat."""
+    parts = [{"text": item.content}] if isinstance(item.content, str) else item.content
+    if item.type == "function_call":
+        function = {"name": item.name, "arguments": item.arguments}
+        message["tool_calls"].append({"id": item.call_id, "type": "function", "function": function})
+    elif item.type == "reasoning":
+        message["reasoning"] = "".join(str(part.get("text", "")) for part in parts)
+    else:
+        message["content"] += parts
 
 
-def _item(block: Block, status: str = "completed") -> Json:
+def _content_part(block: Block) -> Json:
+    part: Json = {"type": _TEXT_EVENTS[block.kind], "text": block.text}
+    if block.kind == "text":
+        part |= {"annotations": [], "logprobs": []}
+    return part
+
+
+def _output_item(block: Block, status: str = "completed") -> Json:
     head = {"id": f"item_{block.id}", "status": status}
     if block.kind == "call":
         return head | {"type": "function_call", "call_id": block.id, "name": block.name, "arguments": block.text}
-    kind: Json = (
-        {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
-    )
-    return head | kind | {"content": [_part(block)] if status == "completed" else []}
+    content = [_content_part(block)] if status == "completed" else []
+    if block.kind == "text":
+        return head | {"type": "message", "role": "assistant", "content": content}
+    return head | {"type": "reasoning", "summary": [], "content": content}
 
 
-def _events(change: Change, block: Block, text: str) -> list[tuple[str, Json]]:
-    is_call, name = block.kind == "call", _TEXT_EVENTS[block.kind]
-    place: Json = {"output_index": block.index, "item_id": f"item_{block.id}"} | (
-        {} if is_call else {"content_index": 0}
-    )
+def _block_events(change: Change, block: Block, text: str) -> Iterator[tuple[str, Json]]:
+    """Yield the name and the fields of each event that reports a change. A call has no content part."""
+    is_call = block.kind == "call"
+    name = _TEXT_EVENTS[block.kind]
+    location: Json = {"output_index": block.index, "item_id": f"item_{block.id}"}
+    if not is_call:
+        location["content_index"] = 0
     logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
-    if change == "grow":
-        return [(f"{name}.delta", place | logprobs | {"delta": text})]
     if change == "open":
-        added = ("output_item.added", {"output_index": block.index, "item": _item(block, "in_progress")})
-        return [added] if is_call else [added, ("content_part.added", place | {"part": _part(block)})]
-    done = ("output_item.done", {"output_index": block.index, "item": _item(block)})
-    if is_call:
-        return [(f"{name}.done", place | {"name": block.name, "arguments": block.text}), done]
-    return [
-        (f"{name}.done", place | logprobs | {"text": block.text}),
-        ("content_part.done", place | {"part": _part(block)}),
-        done,
-    ]
+        yield "output_item.added", {"output_index": block.index, "item": _output_item(block, "in_progress")}
+        if not is_call:
+            yield "content_part.added", location | {"part": _content_part(block)}
+    elif change == "grow":
+        yield f"{name}.delta", location | logprobs | {"delta": text}
+    else:
+        if is_call:
+            yield f"{name}.done", location | {"name": block.name, "arguments": block.text}
+        else:
+            yield f"{name}.done", location | logprobs | {"text": block.text}
+            yield "content_part.done", location | {"part": _content_part(block)}
+        yield "output_item.done", {"output_index": block.index, "item": _output_item(block)}
+
+
+class _ResponseWriter:
+    """Writes a conversation's reply as one response object, or as a stream of numbered events."""
+
+    def __init__(self, service: Service, body: ResponsesRequest, conversation: Conversation) -> None:
+        self._service = service
+        self._generation = conversation.generation
+        self._blocks = Blocks(conversation)
+        self._sequence_numbers = itertools.count()
+        echoed = body.model_dump(by_alias=True, include=ResponsesRequest.model_fields.keys() - {"input", "stream"})
+        self._in_progress: Json = echoed | {
+            "id": self._generation.id.replace("chatcmpl-", "resp_"),
+            "object": "response",
+            "model": self._generation.model,
+            "created_at": self._generation.created,
+            "store": False,
+            "status": "in_progress",
+            "output": [],
+            "error": None,
+        }
+
+    async def whole_response(self) -> Json:
+        await self._blocks.wait_until_finished()
+        return self._finished()
+
+    async def events(self) -> AsyncIterator[bytes]:
+        opening = {"response": self._in_progress}
+        yield self._event("created", opening) + self._event("in_progress", opening)
+        async for change, block, text in self._blocks.changes():
+            yield b"".join(self._event(name, fields) for name, fields in _block_events(change, block, text))
+        yield self._event("completed", {"response": self._finished()})  # vLLM's name, whatever the status
+
+    def error_event(self, body: Json) -> bytes:
+        error = {"code": "server_error", "message": body["error"]["message"]}
+        return self._event("failed", {"response": self._in_progress | {"status": "failed", "error": error}})
+
+    def _event(self, name: str, fields: Json) -> bytes:
+        event_type = f"response.{name}"
+        number = next(self._sequence_numbers)
+        return event({"type": event_type, "sequence_number": number, **fields}, event_type)
+
+    def _finished(self) -> Json:
+        counts = self._generation.usage()
+        is_cut_short = self._blocks.finish_reason == "length"
+        return self._in_progress | {
+            "status": "incomplete" if is_cut_short else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
+            "output": [_output_item(block) for block in self._blocks.all],
+            "usage": {
+                "input_tokens": counts["prompt_tokens"],
+                "input_tokens_details": counts["prompt_tokens_details"] | {"cache_write_tokens": 0},
+                "output_tokens": counts["completion_tokens"],
+                "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens()},
+                "total_tokens": counts["total_tokens"],
+            },
+        }
+
+    def _num_reasoning_tokens(self) -> int:
+        reasoning = "".join(block.text for block in self._blocks.all if block.kind == "reasoning")
+        tokenizer = self._service.frontend.require_tokenizer()
+        return len(tokenizer.encode(reasoning, add_special_tokens=False))
 
 
 @router.post("/v1/responses")
 async def create_response(body: ResponsesRequest, service: TheService) -> Response:
     conversation = await Conversation.start(service, _to_chat(body))
-    generation, blocks = conversation.generation, Blocks(conversation)
-    echoed = body.model_dump(by_alias=True, include=ResponsesRequest.model_fields.keys() - {"input", "stream"})
-    head = echoed | {"id": generation.id.replace("chatcmpl-", "resp_"), "object": "response", "model": generation.model}
-    head |= {"created_at": generation.created, "store": False, "status": "in_progress", "output": [], "error": None}
-
-    def num_reasoning_tokens() -> int:
-        thoughts = "".join(block.text for block in blocks.all if block.kind == "reasoning")
-        return len(service.frontend.require_tokenizer().encode(thoughts, add_special_tokens=False))
-
-    def finished() -> Json:
-        counts, is_cut = generation.usage(), blocks.finish_reason == "length"
-        return head | {
-            "status": "incomplete" if is_cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": list(map(_item, blocks.all)),
-            "usage": {
-                "input_tokens": counts["prompt_tokens"],
-                "input_tokens_details": counts["prompt_tokens_details"] | {"cache_write_tokens": 0},
-                "output_tokens": counts["completion_tokens"],
-                "output_tokens_details": {"reasoning_tokens": num_reasoning_tokens()},
-                "total_tokens": counts["total_tokens"],
-            },
-        }
-
-    if not body.stream:
-        async for _ in blocks.changes():
-            pass
-        return json_response(finished())
-
-    numbers = itertools.count()
-
-    def write(name: str, fields: Json) -> bytes:
-        return event({"type": f"response.{name}", "sequence_number": next(numbers), **fields}, f"response.{name}")
-
-    async def events() -> AsyncIterator[bytes]:
-        yield write("created", {"response": head}) + write("in_progress", {"response": head})
-        async for change in blocks.changes():
-            yield b"".join(itertools.starmap(write, _events(*change)))
-        yield write("completed", {"response": finished()})  # vLLM's name, whatever the status
-
-    def failed(body: Json) -> bytes:
-        error = {"code": "server_error", "message": body["error"]["message"]}
-        return write("failed", {"response": head | {"status": "failed", "error": error}})
-
-    return stream_response(events(), failed)
+    writer = _ResponseWriter(service, body, conversation)
+    if body.stream:
+        return stream_response(writer.events(), on_error=writer.error_event)
+    return json_response(await writer.whole_response())

@@ -62,7 +62,7 @@ async def reset_prefix_cache(service: TheService) -> Response:
 
 
 def _card(service: Service, name: str) -> Json:
-    adapter = service.frontend.adapters.named.get(name, [None])[0]
+    adapter = service.adapter_named(name)
     return {
         "id": name,
         "object": "model",

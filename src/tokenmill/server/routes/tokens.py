@@ -39,14 +39,16 @@ async def tokenize(body: TokenizeRequest, service: TheService) -> Response:
     tokenizer = service.frontend.require_tokenizer()
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("Give either prompt or messages.", "prompt")
-    if (text := body.prompt) is None:
+    text = body.prompt
+    if text is None:
         tokens = await tokenize_conversation(service, body)
     else:
+        # The field's default of false is for conversations. For a prompt, the default is true.
         adds_special = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
         tokens = await service.on_thread(lambda: tokenizer.encode(text, adds_special))
-    strings = (
-        await service.on_thread(lambda: tokenizer.hf.convert_ids_to_tokens(tokens)) if body.return_token_strs else None
-    )
+    strings = None
+    if body.return_token_strs:
+        strings = await service.on_thread(lambda: tokenizer.hf.convert_ids_to_tokens(tokens))
     length = service.frontend.info.max_model_len
     return json_response({"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": strings})
 
@@ -54,6 +56,11 @@ async def tokenize(body: TokenizeRequest, service: TheService) -> Response:
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, service: TheService) -> Response:
     service.check_model(body.model)
-    tokenizer, size = service.frontend.require_tokenizer(), service.frontend.info.vocab_size
-    text = await service.on_thread(lambda: tokenizer.decode_long(checks.token_ids("tokens", body.tokens, size)))
+    tokenizer = service.frontend.require_tokenizer()
+
+    def decode() -> str:
+        token_ids = checks.token_ids("tokens", body.tokens, service.frontend.info.vocab_size)
+        return tokenizer.decode_long(token_ids)
+
+    text = await service.on_thread(decode)
     return json_response({"prompt": text})
