@@ -25,7 +25,7 @@ def write_alias(modules: Path, commands: Path) -> None:
 
 def _write(path: Path, text: str, mode: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.urandom(8).hex()}")  # another run may be reading the file
+    draft = path.with_name(f".{os.urandom(8).hex()}")  # renamed into place, since another run may be reading the file
     draft.write_text(text)
     draft.chmod(mode)
     draft.replace(path)

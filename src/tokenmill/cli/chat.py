@@ -20,7 +20,8 @@ def run(args: argparse.Namespace) -> None:
     model = replies.Replies(args)
     opening: list[Message] = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     model.render([*opening, {"role": "user", "content": "Hello"}])  # fail before the first turn
-    if is_terminal := sys.stdin.isatty():
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives input() line editing)
         print("Ctrl+C stops a reply, /clear starts over, and Ctrl+D leaves.", file=sys.stderr)
@@ -34,9 +35,10 @@ def run(args: argparse.Namespace) -> None:
         if line == "/clear":
             messages = opening
         elif line:
-            asked = [*messages, {"role": "user", "content": line}]
+            with_question = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, {"role": "assistant", "content": model.show(asked)}]
+                reply = model.show(with_question)
+                messages = [*with_question, {"role": "assistant", "content": reply}]
             except InvalidRequestError as error:
                 print(f"{error} /clear starts over.", file=sys.stderr)
             except KeyboardInterrupt:

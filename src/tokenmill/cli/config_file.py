@@ -11,7 +11,7 @@ import yaml
 from tokenmill.core.errors import ConfigError, suggestion
 
 _MAX_BYTES = 1 << 20
-_MAX_BRACKETS = 32
+_MAX_BRACKET_DEPTH = 32
 _BOOLEANS = yaml.SafeLoader.bool_values
 # YAML 1.1, which PyYAML follows, would take 1e6 for text, 010 for 8 and 1:30 for 90.
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]*")
@@ -25,58 +25,73 @@ class _Loader(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
     def fetch_more_tokens(self) -> Any:
-        if self.flow_level > _MAX_BRACKETS:  # the scanner's time grows with the square of it
-            raise ValueError(f"it is nested more than {_MAX_BRACKETS} deep")
+        if self.flow_level > _MAX_BRACKET_DEPTH:  # the scanner's time grows with the square of the depth
+            raise ValueError(f"it is nested more than {_MAX_BRACKET_DEPTH} deep")
         return super().fetch_more_tokens()
 
 
 def read_config(path: Path, actions: dict[str, argparse.Action]) -> dict[str, Any]:
     """Return the value for each action's `dest` that the file sets."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise ValueError(f"it is larger than {_MAX_BYTES} bytes")
-        root = yaml.compose(data, _Loader)
-    except (OSError, ValueError, OverflowError, RecursionError, yaml.YAMLError) as error:
-        raise ConfigError(f"{path} is not readable YAML: {error}") from None
-    if root is None or _is_null(root):
-        return {}
-    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in root.value):
-        raise ConfigError(f"{path} must hold lines such as `max-model-len: 4096`.")
-
     settings = {}
-    for key, node in root.value:
+    for key, node in _read_entries(path):
         flag = "--" + key.value.strip().lower().lstrip("-").replace("_", "-")
         where = f"On line {key.start_mark.line + 1} of {path}, {key.value[:100]}"
         if flag not in actions or flag in ("--config", "--help"):
-            raise ConfigError(f"{where} is not a flag.{suggestion(flag, (f for f in actions if '_' not in f))}")
+            known_flags = [name for name in actions if "_" not in name]
+            raise ConfigError(f"{where} is not a flag.{suggestion(flag, known_flags)}")
+        if _is_null(node) and flag != "--api-key":  # a key that reads as null must not leave the server open
+            continue
+        action = actions[flag]
         try:
-            if not _is_null(node) or flag == "--api-key":  # a key that reads as null must not open the server
-                settings[actions[flag].dest] = _convert(actions[flag], flag, node)
+            settings[action.dest] = _convert(action, flag, node)
         except (ValueError, RecursionError, argparse.ArgumentTypeError) as error:
             shown = repr(node.value[:100]) if isinstance(node, yaml.ScalarNode) else f"this {node.id}"
             raise ConfigError(f"{where} cannot be {shown}: {error}") from None
     return settings
 
 
+def _read_entries(path: Path) -> list[tuple[Any, Any]]:
+    """Return the key and the value of each top-level entry, as YAML nodes."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise ValueError(f"it is larger than {_MAX_BYTES} bytes")
+        root = yaml.compose(data, _Loader)  # given bytes, PyYAML tells UTF-8 from UTF-16
+    except (OSError, ValueError, OverflowError, RecursionError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path} is not readable YAML: {error}") from None
+    if root is None or _is_null(root):
+        return []
+    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in root.value):
+        raise ConfigError(f"{path} must hold lines such as `max-model-len: 4096`.")
+    return root.value
+
+
 def _convert(action: argparse.Action, flag: str, node: yaml.Node) -> Any:
     if action.nargs == 0:
-        if (word := str(node.value).strip().lower()) not in _BOOLEANS:
+        word = str(node.value).strip().lower()
+        if word not in _BOOLEANS:
             raise ValueError("write true or false")
-        return _BOOLEANS[word] != flag.startswith("--no-")
-
-    def one(item: yaml.Node) -> Any:
-        if not isinstance(item, yaml.ScalarNode) and action.metavar != "JSON" and action.nargs is None:
-            raise ValueError("it takes one value")
-        text = item.value if isinstance(item, yaml.ScalarNode) else json.dumps(_to_json(item, action.metavar != "JSON"))
-        if action.choices and text not in action.choices:
-            raise ValueError(f"write one of {', '.join(action.choices)}")
-        return action.type(text) if callable(action.type) else text
-
+        is_on = _BOOLEANS[word]
+        return not is_on if flag.startswith("--no-") else is_on
     if action.nargs == "+" or isinstance(action, argparse._AppendAction):
-        return list(map(one, node.value if isinstance(node, yaml.SequenceNode) else [node]))
-    return one(node)
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        return [_convert_item(action, item) for item in items]
+    return _convert_item(action, node)
+
+
+def _convert_item(action: argparse.Action, node: yaml.Node) -> Any:
+    """Write the node as it would stand on the command line, and read that as argparse would."""
+    takes_json = action.metavar == "JSON"
+    if isinstance(node, yaml.ScalarNode):
+        text = node.value
+    elif takes_json or action.nargs is not None:
+        text = json.dumps(_to_json(node, is_all_text=not takes_json))
+    else:
+        raise ValueError("it takes one value")
+    if action.choices and text not in action.choices:
+        raise ValueError(f"write one of {', '.join(action.choices)}")
+    return action.type(text) if callable(action.type) else text
 
 
 def _to_json(node: Any, is_all_text: bool) -> Any:

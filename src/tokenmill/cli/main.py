@@ -22,29 +22,37 @@ _COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(
-        "tokenmill",
-        description="A fast, readable LLM inference engine with vLLM's interface.",
-        epilog="commands:\n" + "\n".join(f"  {name:11}{module.__doc__}" for name, module in _COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=VERSION)
-    parser.add_argument("command", choices=_COMMANDS, help="each has a --help of its own")
-    name = parser.parse_args(argv[:1]).command
-
+    name = _command_parser().parse_args(argv[:1]).command
     command = _COMMANDS[name]
-    parser = argparse.ArgumentParser(f"tokenmill {name}", command.USAGE, command.__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        prog=f"tokenmill {name}", usage=command.USAGE, description=command.__doc__, allow_abbrev=False
+    )
     if command is run:  # the flags are the program's, and must reach it as they are
         run.become_program(parser, argv[1:])
     command.add_arguments(parser)
     try:
-        command.run(parsing.parse(parser, argv[1:]))
+        args = parsing.parse(parser, argv[1:])
+        command.run(args)
     except (ConfigError, InvalidRequestError, RequestFailedError, EngineDeadError) as error:
         print(f"tokenmill: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as head, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        devnull = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(devnull, sys.stdout.fileno())  # or the flush at exit would fail too
         return 141
     return 0
+
+
+def _command_parser() -> argparse.ArgumentParser:
+    summaries = [f"  {name:11}{module.__doc__}" for name, module in _COMMANDS.items()]
+    parser = argparse.ArgumentParser(
+        prog="tokenmill",
+        description="A fast, readable LLM inference engine with vLLM's interface.",
+        epilog="\n".join(["commands:", *summaries]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=VERSION)
+    parser.add_argument("command", choices=_COMMANDS, help="each has a --help of its own")
+    return parser

@@ -21,9 +21,9 @@ _SAMPLING_FLAGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
-    kinds = {field.name: field.type for field in dataclasses.fields(SamplingParams)}
+    types = {field.name: field.type for field in dataclasses.fields(SamplingParams)}
     for name, description in _SAMPLING_FLAGS.items():
-        flags.add_flag(group, name, kinds[name], None, description)
+        flags.add_flag(group, name, types[name], None, description)
     group.add_argument("--stop", action="append", metavar="TEXT", help="end at this text; may be repeated")
     group.add_argument("--chat-template", "--chat_template", metavar="FILE", help="instead of the model's")
     shared.add_model_arguments(parser)
@@ -46,16 +46,19 @@ class Replies:
 
     def show(self, prompt: str | list[Message]) -> str:
         """Continue a text or answer a conversation. Print the reply as it comes, and return it."""
-        engine, request_id, reply = self._llm.llm_engine, uuid.uuid4().hex, []
+        engine = self._llm.llm_engine
+        request_id = uuid.uuid4().hex
         text = prompt if isinstance(prompt, str) else self.render(prompt)
         tokenization = {"add_special_tokens": isinstance(prompt, str)}  # a template has written them
         engine.add_request(request_id, text, self._params, tokenization_kwargs=tokenization)
 
+        reply = []
         try:
             while engine.has_unfinished_requests():
                 for output in engine.step():
-                    reply.append(output.outputs[0].text)
-                    print(reply[-1], end="", flush=True)
+                    new_text = output.outputs[0].text
+                    reply.append(new_text)
+                    print(new_text, end="", flush=True)
                     if output.error:
                         raise output.error
         finally:

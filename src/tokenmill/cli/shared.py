@@ -15,10 +15,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def engine_args(args: argparse.Namespace) -> EngineArgs:
-    models = {args.model, args.model_name} - {None} or {args.configured_model} - {None}
+    models = {name for name in (args.model, args.model_name) if name is not None}
+    if not models and args.configured_model is not None:
+        models = {args.configured_model}
     if len(models) != 1:
         raise ConfigError("Name one model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    return dataclasses.replace(EngineArgs.from_cli_args(args), model=models.pop())
+    [model] = models
+    return dataclasses.replace(EngineArgs.from_cli_args(args), model=model)
 
 
 def start_llm(args: argparse.Namespace) -> LLM:

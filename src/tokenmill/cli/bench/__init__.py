@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kind", choices=kinds, help="many requests at once, by default one, or many sent to a server")
     shared.add_model_arguments(parser)
     parser.set_defaults(seed=None)  # serve must tell a given seed from none
+    _add_workload_arguments(parser)
+    _add_serve_arguments(parser)
 
+
+def _add_workload_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("workload").add_argument
     add("--num-prompts", "--batch-size", type=int, metavar="N", help="per run (default: 256, or 1 for latency)")
     for name, default, description in (
@@ -39,13 +42,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-iters", type=int, metavar="N", help="offline: timed runs, after one that warms up (default: 3)")
     add("--output-json", type=Path, metavar="FILE", help="also write the figures here")
     add(
-        "--profile", type=Path, nargs="?", const=Path("trace.json"), metavar="FILE",
+        "--profile",
+        type=Path,
+        nargs="?",
+        const=Path("trace.json"),
+        metavar="FILE",
         help="offline: trace one more run, for ui.perfetto.dev (default: trace.json)",
-    )  # fmt: skip
+    )
     # vLLM's commands pass these to ask for what always happens here.
     add("--dataset-name", choices=["random"], help=argparse.SUPPRESS)
     add("--ignore-eos", action="store_true", help=argparse.SUPPRESS)
 
+
+def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     about = "MODEL is by default the server's first. Prompts differ at every call, unless --seed is given."
     add = parser.add_argument_group("serve", about).add_argument
     serve_flags = [
@@ -65,18 +74,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     workload = Workload.from_cli_args(args)
+    _refuse_other_kinds_flags(args)
     if args.kind != "serve":
-        _refuse(args, (name for name in args.serve_flags if getattr(args, name) is not None))
         _report(offline.measure(args, workload), args.output_json)
         return
 
     from tokenmill.cli.bench import serving  # aiohttp would slow the start of every command
 
-    defaults = {field.name: field.default for field in dataclasses.fields(EngineArgs)} | {
-        "num_iters": None,
-        "profile": None,
-    }
-    _refuse(args, (name for name in defaults if name not in _CLIENT_FLAGS and getattr(args, name) != defaults[name]))
     figures = serving.measure(args, workload)
     _report(figures, args.output_json)
     if num_failed := figures["num_failed"]:
@@ -85,10 +89,17 @@ def run(args: argparse.Namespace) -> None:
         )
 
 
-def _refuse(args: argparse.Namespace, names: Iterable[str]) -> None:
+def _refuse_other_kinds_flags(args: argparse.Namespace) -> None:
     """The kinds share one parser, and a flag that is silently ignored would mislabel the figures."""
-    for name in names:
-        raise ConfigError(f"--{name.replace('_', '-')} does not apply to bench {args.kind}.")
+    if args.kind == "serve":
+        engine_fields = dataclasses.fields(EngineArgs)
+        defaults = {field.name: field.default for field in engine_fields if field.name not in _CLIENT_FLAGS}
+        defaults |= {"num_iters": None, "profile": None}
+    else:
+        defaults = dict.fromkeys(args.serve_flags)
+    for name, default in defaults.items():
+        if getattr(args, name) != default:
+            raise ConfigError(f"--{name.replace('_', '-')} does not apply to bench {args.kind}.")
 
 
 def _report(figures: dict[str, Any], path: Path | None) -> None:

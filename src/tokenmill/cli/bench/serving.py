@@ -10,6 +10,7 @@ import random
 import resource
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -25,7 +26,8 @@ from tokenmill.cli.bench.workload import WORDS, Workload
 from tokenmill.core import checks
 from tokenmill.core.errors import ConfigError
 
-_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+_COMPLETIONS = "/v1/completions"
+_CHAT = "/v1/chat/completions"
 _CONNECT_TIMEOUT_S = 30
 
 
@@ -51,9 +53,7 @@ class _Settings:
             raise ConfigError("--vocab-size needs --token-ids.")
         if args.model and args.model_name:
             raise ConfigError("Name one model, or none for the server's first.")
-        api_key = (os.environ.get("OPENAI_API_KEY", "") if args.api_key is None else args.api_key).strip()
-        if not api_key.isprintable():
-            raise ConfigError("The API key has a line break or another control character.")
+        api_key = _api_key(args)
         concurrency = sys.maxsize if args.max_concurrency is None else args.max_concurrency
         rate = math.inf if args.request_rate is None else args.request_rate
         vocab_size = 32000 if args.vocab_size is None else args.vocab_size
@@ -67,6 +67,14 @@ class _Settings:
             vocab_size=checks.integer("--vocab-size", vocab_size, 1, 2**31) if args.token_ids else None,
             seed=args.seed,
         )
+
+
+def _api_key(args: argparse.Namespace) -> str:
+    key = os.environ.get("OPENAI_API_KEY", "") if args.api_key is None else args.api_key
+    key = key.strip()
+    if not key.isprintable():
+        raise ConfigError("The API key has a line break or another control character.")
+    return key
 
 
 def _root_url(args: argparse.Namespace) -> str:
@@ -105,14 +113,17 @@ async def _measure(settings: _Settings, workload: Workload) -> dict[str, Any]:
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S)
     async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout) as session:
         model = await _find_model(session, settings)
-        bodies, num_asked = _encode_requests(settings, workload, model)
-        began, began_cpu = time.perf_counter(), time.process_time()
+        bodies, num_requested = _encode_requests(settings, workload, model)
+        began = time.perf_counter()
+        began_cpu = time.process_time()
         replies = await _send_all(session, settings, bodies)
-        run_s, cpu_s = time.perf_counter() - began, time.process_time() - began_cpu
+        run_s = time.perf_counter() - began
+        cpu_s = time.process_time() - began_cpu
 
     figures = {"model": model, **summarize(replies, run_s), "client_cpu_share": round(cpu_s / run_s, 3)}
-    if not figures["num_failed"] and (num_generated := figures["num_output_tokens"]) < num_asked:
-        print(f"Only {num_generated} of {num_asked} tokens came. The server may lack ignore_eos.", file=sys.stderr)
+    num_generated = figures["num_output_tokens"]
+    if not figures["num_failed"] and num_generated < num_requested:
+        print(f"Only {num_generated} of {num_requested} tokens came. The server may lack ignore_eos.", file=sys.stderr)
     return figures
 
 
@@ -121,7 +132,8 @@ async def _find_model(session: aiohttp.ClientSession, settings: _Settings) -> st
     url = f"{settings.root_url}/v1/models"
     try:
         async with session.get(url, timeout=aiohttp.ClientTimeout(total=_CONNECT_TIMEOUT_S)) as response:
-            status, body = response.status, await response.read()
+            status = response.status
+            body = await response.read()
     except (aiohttp.ClientError, OSError, UnicodeError) as error:
         cause = str(error) or type(error).__name__
         raise ConfigError(f"{url} cannot be reached ({cause}). Start the server, or set --base-url.") from None
@@ -136,12 +148,9 @@ async def _find_model(session: aiohttp.ClientSession, settings: _Settings) -> st
 
 def _encode_requests(settings: _Settings, workload: Workload, model: str) -> tuple[list[bytes], int]:
     """Return the bodies, made before the clock starts, and the number of tokens that they ask for."""
-    tokens = random.Random(settings.seed)  # without a seed, a rerun finds nothing in the server's prefix cache
-    requests: list[tuple[Any, int]]
-    if settings.vocab_size:
-        requests = workload.draw(range(settings.vocab_size), tokens)
-    else:
-        requests = [(" ".join(words), length) for words, length in workload.draw(WORDS, tokens)]
+    token_rng = random.Random(settings.seed)  # without a seed, a rerun finds nothing in the server's prefix cache
+    vocabulary: Sequence[Any] = range(settings.vocab_size) if settings.vocab_size else WORDS
+    requests = workload.draw(vocabulary, token_rng)
     common = {
         "model": model,
         "temperature": workload.temperature,
@@ -150,30 +159,37 @@ def _encode_requests(settings: _Settings, workload: Workload, model: str) -> tup
         "stream_options": {"include_usage": True},
     }
     bodies = []
-    for prompt, length in requests:
-        asked = (
-            {"messages": [{"role": "user", "content": prompt}]} if settings.endpoint == _CHAT else {"prompt": prompt}
-        )
-        bodies.append(msgspec.json.encode({**common, **asked, "max_tokens": length}))
-    return bodies, sum(length for _, length in requests)
+    for request in requests:
+        prompt = request.prompt if settings.vocab_size else " ".join(request.prompt)
+        body = dict(common)
+        if settings.endpoint == _CHAT:
+            body["messages"] = [{"role": "user", "content": prompt}]
+        else:
+            body["prompt"] = prompt
+        body["max_tokens"] = request.output_len
+        bodies.append(msgspec.json.encode(body))
+    return bodies, sum(request.output_len for request in requests)
 
 
 async def _send_all(session: aiohttp.ClientSession, settings: _Settings, bodies: list[bytes]) -> list[Reply]:
     """Return the replies in the order in which they ended. A request's clock starts when it is sent."""
-    url, places = settings.root_url + settings.endpoint, asyncio.Semaphore(settings.max_concurrency)
+    url = settings.root_url + settings.endpoint
+    in_flight = asyncio.Semaphore(settings.max_concurrency)
     replies: list[Reply] = []
 
     async def send(body: bytes) -> None:
-        async with places:
-            replies.append(await stream.send(session, url, body))
+        async with in_flight:
+            reply = await stream.send(session, url, body)
+        replies.append(reply)
 
-    gaps, due = random.Random(0), time.perf_counter()
+    arrival_rng = random.Random(0)
+    due = time.perf_counter()
     async with asyncio.TaskGroup() as tasks:
         for body in bodies:
             # Arrivals follow a schedule, so that late wake-ups do not lower the rate.
             await asyncio.sleep(max(0, due - time.perf_counter()))
             tasks.create_task(send(body))
-            due += gaps.expovariate(settings.request_rate)
+            due += arrival_rng.expovariate(settings.request_rate)
     return replies
 
 
@@ -207,7 +223,14 @@ def summarize(replies: list[Reply], run_s: float) -> dict[str, Any]:
         ],
     }
     for name, samples in samples_s.items():
-        median, p99 = (np.percentile(samples, [50, 99]) * 1000).tolist() if samples else (None, None)
-        figures |= {f"{name}_ms": median, f"{name}_p99_ms": p99}
-    figures["tokens_per_chunk"] = num_output / sum(len(reply.chunk_times) for reply in done) if done else None
+        figures[f"{name}_ms"] = _percentile_ms(samples, 50)
+        figures[f"{name}_p99_ms"] = _percentile_ms(samples, 99)
+    num_chunks = sum(len(reply.chunk_times) for reply in done)
+    figures["tokens_per_chunk"] = num_output / num_chunks if done else None
     return {name: round(value, 3) if isinstance(value, float) else value for name, value in figures.items()}
+
+
+def _percentile_ms(samples_s: list[float], percent: int) -> float | None:
+    if not samples_s:
+        return None
+    return float(np.percentile(samples_s, percent)) * 1000

@@ -59,7 +59,8 @@ class Reply:
         if chunk.error or chunk.message:
             raise RequestFailedError(error_message(data))
         if chunk.usage:
-            self.num_input_tokens, self.num_output_tokens = chunk.usage.prompt_tokens, chunk.usage.completion_tokens
+            self.num_input_tokens = chunk.usage.prompt_tokens
+            self.num_output_tokens = chunk.usage.completion_tokens
         if not chunk.choices:
             return
         choice = chunk.choices[0]
@@ -92,17 +93,11 @@ async def send(session: aiohttp.ClientSession, url: str, body: bytes) -> Reply:
     try:
         async with session.post(url, data=body) as response:
             if response.status != 200:
-                raise RequestFailedError(f"HTTP {response.status}: {error_message(await response.read())}")
+                message = error_message(await response.read())
+                raise RequestFailedError(f"HTTP {response.status}: {message}")
             if response.content_type != "text/event-stream":
                 raise RequestFailedError(f"Expected an event stream, got {response.content_type}.")
-            rest = b""
-            # One wake-up for whatever has arrived costs less than one for each line.
-            while data := await response.content.readany():
-                now = time.perf_counter()
-                *lines, rest = (rest + data).split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data:") and (event := line[5:].strip()):
-                        reply.add_event(event, now)
+            await _read_events(response, reply)
         reply.close()
     except RequestFailedError as error:
         reply.error = str(error)
@@ -111,6 +106,19 @@ async def send(session: aiohttp.ClientSession, url: str, body: bytes) -> Reply:
     except (aiohttp.ClientError, OSError) as error:
         reply.error = f"The connection failed: {str(error) or type(error).__name__}"
     return reply
+
+
+async def _read_events(response: aiohttp.ClientResponse, reply: Reply) -> None:
+    unfinished_line = b""
+    # One wake-up for whatever has arrived costs less than one for each line.
+    while data := await response.content.readany():
+        now = time.perf_counter()
+        *lines, unfinished_line = (unfinished_line + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                event = line.removeprefix(b"data:").strip()
+                if event:
+                    reply.add_event(event, now)
 
 
 def error_message(body: bytes) -> str:
@@ -122,4 +130,5 @@ def error_message(body: bytes) -> str:
     for key in ("error", "message", "detail"):
         if isinstance(found, dict) and found.get(key):
             found = found[key]
-    return " ".join(str(found).split())[:300] or "(no message)"
+    one_line = " ".join(str(found).split())
+    return one_line[:300] or "(no message)"

@@ -4,7 +4,7 @@ import argparse
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 from tokenmill.core import checks
 
@@ -26,6 +26,11 @@ under voice walk wall warm watch water way week west white wind woman wood word 
 WORDS = _WORDS.split()
 
 
+class RandomRequest(NamedTuple, Generic[Token]):
+    prompt: list[Token]
+    output_len: int
+
+
 @dataclass(frozen=True)
 class Workload:
     num_prompts: int
@@ -37,9 +42,11 @@ class Workload:
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        usual = 1 if args.kind == "latency" else 256
+        num_prompts = args.num_prompts
+        if num_prompts is None:
+            num_prompts = 1 if args.kind == "latency" else 256
         return cls(
-            num_prompts=checks.integer("--num-prompts", usual if args.num_prompts is None else args.num_prompts, 1),
+            num_prompts=checks.integer("--num-prompts", num_prompts, 1),
             input_len=checks.integer("--input-len", args.input_len, 1),
             output_len=checks.integer("--output-len", args.output_len, 1),
             prefix_len=checks.integer("--prefix-len", args.prefix_len, 0),
@@ -51,13 +58,14 @@ class Workload:
     def max_request_len(self) -> int:
         return self.prefix_len + round((self.input_len + self.output_len) * (1 + self.range_ratio))
 
-    def draw(self, vocabulary: Sequence[Token], tokens: random.Random) -> list[tuple[list[Token], int]]:
-        """Return each prompt with its reply's length. `tokens` decides the content alone, so that runs compare."""
-        sizes = random.Random(0)
+    def draw(self, vocabulary: Sequence[Token], token_rng: random.Random) -> list[RandomRequest[Token]]:
+        """The lengths are the same at every call, so that runs compare. `token_rng` decides only the content."""
+        length_rng = random.Random(0)
 
         def vary(length: int) -> int:
-            return max(1, int(length * sizes.uniform(1 - self.range_ratio, 1 + self.range_ratio)))
+            factor = length_rng.uniform(1 - self.range_ratio, 1 + self.range_ratio)
+            return max(1, int(length * factor))
 
-        prefix = tokens.choices(vocabulary, k=self.prefix_len)
-        prompts = [prefix + tokens.choices(vocabulary, k=vary(self.input_len)) for _ in range(self.num_prompts)]
-        return [(prompt, vary(self.output_len)) for prompt in prompts]
+        prefix = token_rng.choices(vocabulary, k=self.prefix_len)
+        prompts = [prefix + token_rng.choices(vocabulary, k=vary(self.input_len)) for _ in range(self.num_prompts)]
+        return [RandomRequest(prompt=prompt, output_len=vary(self.output_len)) for prompt in prompts]
