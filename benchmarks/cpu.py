@@ -11,46 +11,65 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from tokenmill import LLM, SamplingParams
 
-Requests = list[tuple[list[int], int]]  # a prompt, and how many tokens to generate
 NUM_RUNS = 3
 
 
-def draw_requests(count: int, tokens: random.Random) -> Requests:
-    sizes = random.Random(0)
-    lengths = [(128, 128)] if count == 1 else [(sizes.randint(16, 256), sizes.randint(16, 128)) for _ in range(count)]
-    return [(tokens.choices(range(100, 20000), k=prompt), output) for prompt, output in lengths]
+class Request(NamedTuple):
+    prompt: list[int]
+    output_len: int
 
 
-def run_tokenmill(llm: LLM, requests: Requests) -> None:
-    params = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for _, count in requests]
-    llm.generate([prompt for prompt, _ in requests], params, use_tqdm=False)
+def draw_requests(count: int, token_rng: random.Random) -> list[Request]:
+    length_rng = random.Random(0)
+    if count == 1:
+        lengths = [(128, 128)]
+    else:
+        lengths = [(length_rng.randint(16, 256), length_rng.randint(16, 128)) for _ in range(count)]
+    return [
+        Request(prompt=token_rng.choices(range(100, 20000), k=prompt_len), output_len=output_len)
+        for prompt_len, output_len in lengths
+    ]
 
 
-def run_transformers(model: PreTrainedModel, requests: Requests) -> None:
+def run_tokenmill(llm: LLM, requests: list[Request]) -> None:
+    params = [SamplingParams(temperature=0, max_tokens=request.output_len, ignore_eos=True) for request in requests]
+    llm.generate([request.prompt for request in requests], params, use_tqdm=False)
+
+
+def run_transformers(model: PreTrainedModel, requests: list[Request]) -> None:
     """One left-padded batch, which runs until its longest reply is done."""
-    width, count = max(len(prompt) for prompt, _ in requests), max(count for _, count in requests)
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt, _ in requests])
-    model.generate(ids, attention_mask=ids != 0, max_new_tokens=count, do_sample=False, eos_token_id=[], pad_token_id=0)
+    width = max(len(request.prompt) for request in requests)
+    longest = max(request.output_len for request in requests)
+    ids = torch.tensor([[0] * (width - len(request.prompt)) + request.prompt for request in requests])
+    model.generate(
+        ids, attention_mask=ids != 0, max_new_tokens=longest, do_sample=False, eos_token_id=[], pad_token_id=0
+    )
 
 
-def tokens_per_s(run: Callable[[Requests], None], count: int) -> float:
-    tokens, rates = random.Random(count), []
-    run([(prompt[:8], 4) for prompt, _ in draw_requests(count, tokens)])
+def tokens_per_s(run: Callable[[list[Request]], None], count: int) -> float:
+    token_rng = random.Random(count)
+    warm_up = [Request(prompt=request.prompt[:8], output_len=4) for request in draw_requests(count, token_rng)]
+    run(warm_up)
+    rates = []
     for _ in range(NUM_RUNS):
-        requests, began = draw_requests(count, tokens), time.perf_counter()
+        requests = draw_requests(count, token_rng)
+        began = time.perf_counter()
         run(requests)
-        rates.append(sum(count for _, count in requests) / (time.perf_counter() - began))
+        elapsed_s = time.perf_counter() - began
+        rates.append(sum(request.output_len for request in requests) / elapsed_s)
     return statistics.median(rates)
 
 
 def interrupt_s(llm: LLM) -> float:
-    requests, delay_s = draw_requests(3549, random.Random(0)), 3
+    requests = draw_requests(3549, random.Random(0))
+    delay_s = 3
     threading.Timer(delay_s, os.kill, (os.getpid(), signal.SIGINT)).start()
     began = time.perf_counter()
     try:

@@ -43,7 +43,9 @@ NUM_CLIENTS = 96
 NUM_ROUNDS = 20
 MAX_GROWTH_MIB = 4  # over the second half of the run; of 100,000 requests, that is 84 bytes each
 MAX_COST_RATIO = 13  # for ten times the work
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+ZERO_WHEN_IDLE = ("server_load", "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}a:"
 TOOL = {"function": {"name": "f", "parameters": {"properties": {"x": {"type": "boolean"}}, "required": ["x"]}}}
 # The cache is too small for the load, so that blocks are evicted and requests preempted. Steps are small, so that
@@ -59,7 +61,8 @@ KINDS = {
     "new grammar": 1, "tool": 3, "embeds": 8, "vector": 3, "bad": 10, "leaves stream": 6, "leaves waiting": 4,
     "leaves sending": 2,
 }  # fmt: skip
-BAD: list[tuple[str, Json | bytes, int]] = [
+# A path, a body, and the status that it must get.
+BAD_REQUESTS: list[tuple[str, Json | bytes, int]] = [
     (COMPLETIONS, b'{"prompt": "cut', 400),
     (COMPLETIONS, b"[" * 100, 400),
     (COMPLETIONS, {"prompt": "a", "top_p": 7}, 400),
@@ -77,15 +80,23 @@ BAD: list[tuple[str, Json | bytes, int]] = [
 def make_model(folder: Path) -> None:
     """Save a one-layer Llama whose tokens are bytes."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(["<end>", *letters])}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    vocabulary = {token: index for index, token in enumerate(["<end>", *letters])}
+    tokenizer = Tokenizer(models.BPE(vocab=vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=TEMPLATE)
     wrapped.save_pretrained(folder)
     torch.manual_seed(0)
     config = LlamaConfig(
-        vocab_size=len(wrapped), hidden_size=HIDDEN_SIZE, intermediate_size=16, num_hidden_layers=1,
-        num_attention_heads=1, max_position_embeddings=8192, bos_token_id=None, eos_token_id=0,
-    )  # fmt: skip
+        vocab_size=len(wrapped),
+        hidden_size=HIDDEN_SIZE,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        max_position_embeddings=8192,
+        bos_token_id=None,
+        eos_token_id=0,
+    )
     LlamaForCausalLM(config).save_pretrained(folder)
 
 
@@ -103,7 +114,8 @@ def draw_call(rng: random.Random) -> Call:
     # Few distinct words: on each thread, the tokenizers library keeps the first 10,000 that it meets.
     text = rng.choice(["", "A start that is shared. "]) + " ".join(rng.choices(WORDS, k=rng.randint(1, 3)))
     if kind == "bad":
-        return Call(kind, *rng.choice(BAD))
+        path, bad_body, status = rng.choice(BAD_REQUESTS)
+        return Call(kind, path, bad_body, status=status)
     if kind == "vector":
         return Call(kind, "/v1/embeddings", {"input": [text, "b"]})
     is_chat = kind == "tool" or (kind not in ("embeds", "best_of") and rng.random() < 0.4)
@@ -133,13 +145,19 @@ def draw_call(rng: random.Random) -> Call:
         case "tool":
             body |= {"tools": [TOOL], "tool_choice": rng.choice(["auto", "required", TOOL])}
         case "embeds":
-            rows, saved = torch.full((rng.randint(1, 20), HIDDEN_SIZE), rng.random()), io.BytesIO()
-            torch.save(rows, saved)
-            forms = [rows.tolist(), base64.b64encode(saved.getvalue()).decode()]
-            body |= {"prompt": None, "prompt_embeds": rng.choice(forms)}
+            body |= {"prompt": None, "prompt_embeds": draw_embeds(rng)}
         case "leaves stream" | "leaves waiting":
             body |= {"max_tokens": 64, "ignore_eos": True, "n": rng.randint(1, 2), "stream": kind == "leaves stream"}
     return call
+
+
+def draw_embeds(rng: random.Random) -> list[list[float]] | str:
+    num_tokens = rng.randint(1, 20)
+    embeds = torch.full((num_tokens, HIDDEN_SIZE), rng.random())
+    saved = io.BytesIO()
+    torch.save(embeds, saved)
+    as_base64 = base64.b64encode(saved.getvalue()).decode()
+    return rng.choice([embeds.tolist(), as_base64])
 
 
 async def send(session: aiohttp.ClientSession, port: int, call: Call, patience_s: float) -> None:
@@ -148,7 +166,9 @@ async def send(session: aiohttp.ClientSession, port: int, call: Call, patience_s
     if call.kind in ("leaves waiting", "leaves sending"):
         _, writer = await asyncio.open_connection("127.0.0.1", port)
         head = f"POST {call.path} HTTP/1.1\r\nHost: soak\r\nContent-Length: {len(data)}\r\n\r\n".encode()
-        writer.write(head + (data[:-5] if call.kind == "leaves sending" else data))
+        if call.kind == "leaves sending":
+            data = data[:-5]
+        writer.write(head + data)
         await asyncio.sleep(patience_s)
         writer.close()
         return
@@ -167,23 +187,41 @@ def check_reply(call: Call, data: bytes) -> None:
     elif call.kind == "vector":
         assert [len(each["embedding"]) for each in json.loads(data)["data"]] == [HIDDEN_SIZE] * 2, data
     else:
-        events = [data]
-        if call.body["stream"]:
-            *events, done, _ = (event.removeprefix(b"data: ") for event in data.split(b"\n\n"))
-            assert done == b"[DONE]", data
-        chunks = [json.loads(event) for event in events]
-        assert all("choices" in chunk for chunk in chunks), data
-        choices = [choice for chunk in chunks for choice in chunk["choices"]]
-        ended = [each["index"] for each in choices if each["finish_reason"] in ("stop", "length", "tool_calls")]
-        assert sorted(ended) == list(range(call.body.get("n", 1))), data
-        parts = [each.get("delta", each.get("message", each)) for each in choices]
-        text = "".join(part.get("text") or part.get("content") or "" for part in parts)
-        assert call.pattern is None or re.fullmatch(call.pattern, text), data
+        check_choices(call.body, call.pattern, data)
+
+
+def check_choices(body: Json, pattern: str | None, data: bytes) -> None:
+    events = [data]
+    if body["stream"]:
+        *events, done, _ = (event.removeprefix(b"data: ") for event in data.split(b"\n\n"))
+        assert done == b"[DONE]", data
+    chunks = [json.loads(event) for event in events]
+    assert all("choices" in chunk for chunk in chunks), data
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    ended = [choice["index"] for choice in choices if choice["finish_reason"] in ("stop", "length", "tool_calls")]
+    assert sorted(ended) == list(range(body.get("n", 1))), data
+    if pattern is not None:
+        assert re.fullmatch(pattern, "".join(map(text_of, choices))), data
+
+
+def text_of(choice: Json) -> str:
+    if "text" in choice:
+        return choice["text"]
+    message = choice["delta"] if "delta" in choice else choice["message"]
+    return message.get("content") or ""
+
+
+async def read_figures(session: aiohttp.ClientSession) -> dict[str, float]:
+    async with session.get("/metrics") as metrics, session.get("/load") as load:
+        samples = re.findall(r"^vllm:(\w+)\{.*\} (\S+)$", await metrics.text(), re.MULTILINE)
+        figures = {name: float(value) for name, value in samples}
+        return figures | await load.json()
 
 
 async def run_round(port: int, calls: list[Call], rng: random.Random) -> tuple[list[str], dict[str, float]]:
     """Return what went wrong, and the server's metrics once it is idle."""
-    faults, remaining = [], iter(calls)
+    faults = []
+    remaining = iter(calls)
 
     async def client() -> None:
         for call in remaining:
@@ -196,13 +234,12 @@ async def run_round(port: int, calls: list[Call], rng: random.Random) -> tuple[l
         await asyncio.gather(*(client() for _ in range(NUM_CLIENTS)))
         for _ in range(100):  # the last aborts may be on their way
             await asyncio.sleep(0.1)
-            async with session.get("/metrics") as metrics, session.get("/load") as load:
-                found = re.findall(r"^vllm:(\w+)\{.*\} (\S+)$", await metrics.text(), re.MULTILINE)
-                figures = {name: float(value) for name, value in found} | await load.json()
-            held = ("server_load", "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-            if not any(figures[name] for name in held):
+            figures = await read_figures(session)
+            held = {name: figures[name] for name in ZERO_WHEN_IDLE}
+            if not any(held.values()):
                 return faults, figures
-    return [*faults, f"The idle server still holds { {name: figures[name] for name in held} }."], figures
+    faults.append(f"The idle server still holds {held}.")
+    return faults, figures
 
 
 @contextlib.contextmanager
@@ -220,24 +257,41 @@ def serving(folder: Path, log: Path) -> Iterator[tuple[psutil.Process, int]]:
             process.send_signal(signal.SIGINT)
 
 
+def resource_usage(processes: dict[str, psutil.Process]) -> dict[str, float]:
+    usage: dict[str, float] = {}
+    for name, process in processes.items():
+        usage[f"{name} MiB"] = round(process.memory_info().rss / 2**20, 1)
+        usage[f"{name} descriptors"] = process.num_fds()
+    return usage
+
+
+def cpu_s(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
 def growth(history: list[dict[str, float]]) -> list[str]:
     """Compare the end with the first half, in which caches and thread pools fill."""
     faults = []
     for name, last in history[-1].items():
         before = max(usage[name] for usage in history[: len(history) // 2])
-        if last > before + (MAX_GROWTH_MIB if name.endswith("MiB") else 0):
+        allowance = MAX_GROWTH_MIB if name.endswith("MiB") else 0
+        if last > before + allowance:
             faults.append(f"{name} grew from {before:g} to {last:g} in the second half.")
     return faults
 
 
 def soak(folder: Path, num_requests: int, seed: int) -> list[str]:
-    rng, log, counts = random.Random(seed), folder / "server.log", Counter[str]()
+    rng = random.Random(seed)
+    log = folder / "server.log"
+    counts = Counter[str]()
     history: list[dict[str, float]] = []
     with serving(folder, log) as (front, port):
         [engine] = [child for child in front.children() if "tokenmill.engine.process" in child.cmdline()]
         began = time.monotonic()
         for index in range(1, NUM_ROUNDS + 1):
-            calls = [draw_call(rng) for _ in range(num_requests * index // NUM_ROUNDS - counts.total())]
+            num_calls = num_requests * index // NUM_ROUNDS - counts.total()
+            calls = [draw_call(rng) for _ in range(num_calls)]
             counts.update(call.kind for call in calls)
             faults, figures = uvloop.run(run_round(port, calls, rng))
             if not engine.is_running() or re.search("Traceback|ERROR", log.read_text()):
@@ -245,14 +299,11 @@ def soak(folder: Path, num_requests: int, seed: int) -> list[str]:
             if faults:
                 return faults
             time.sleep(0.3)  # for the server to see that our connections have closed
-            usage: dict[str, float] = {}
-            for name, process in (("front", front), ("engine", engine)):
-                usage[f"{name} MiB"] = round(process.memory_info().rss / 2**20, 1)
-                usage[f"{name} descriptors"] = process.num_fds()
+            usage = resource_usage({"front": front, "engine": engine})
             history.append(usage)
             row = ", ".join(f"{name} {value:g}" for name, value in usage.items())
             print(f"{counts.total():7} requests, {time.monotonic() - began:4.0f} s: {row}, no block in use", flush=True)
-        print(f"CPU time: front {sum(front.cpu_times()[:2]):.0f} s, engine {sum(engine.cpu_times()[:2]):.0f} s")
+        print(f"CPU time: front {cpu_s(front):.0f} s, engine {cpu_s(engine):.0f} s")
     print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
     print(f"{figures['generation_tokens_total']:.0f} tokens, {figures['num_preemptions_total']:.0f} preemptions")
     return growth(history)
@@ -261,7 +312,8 @@ def soak(folder: Path, num_requests: int, seed: int) -> list[str]:
 def scale(folder: Path) -> list[str]:
     """Attention is counted apart: it reads the whole context for each token, and on a GPU it is not the host's work."""
     torch.set_num_threads(1)  # threads that spin while they wait would count as work
-    attend, attention_s = Kernels.attend, 0.0
+    attend = Kernels.attend
+    attention_s = 0.0
 
     def timed_attend(*arguments: Any) -> torch.Tensor:
         nonlocal attention_s
@@ -271,27 +323,31 @@ def scale(folder: Path) -> list[str]:
         return result
 
     Kernels.attend = staticmethod(timed_attend)
-    llm, rng = LLM(folder, device="cpu", max_num_seqs=64, num_gpu_blocks_override=2048), random.Random(0)
+    llm = LLM(folder, device="cpu", max_num_seqs=64, num_gpu_blocks_override=2048)
+    rng = random.Random(0)
 
     def host_s(num_requests: int, num_tokens: int) -> float:
+        nonlocal attention_s
         prompts = [rng.randbytes(4).hex() for _ in range(num_requests)]
         params = SamplingParams(max_tokens=num_tokens, ignore_eos=True, logprobs=1, stop=["never written"])
-        began, attention_before_s = time.process_time(), attention_s
+        attention_s = 0.0
+        began = time.process_time()
         results = llm.generate(prompts, params, use_tqdm=False)
-        total_s, its_attention_s = time.process_time() - began, attention_s - attention_before_s
+        total_s = time.process_time() - began
         assert sum(len(result.outputs[0].token_ids) for result in results) == num_requests * num_tokens
-        print(
-            f"{num_requests:6} requests of {num_tokens:4} tokens: {total_s:5.2f} s, {its_attention_s:5.2f} in attention"
-        )
-        return total_s - its_attention_s
+        print(f"{num_requests:6} requests of {num_tokens:4} tokens: {total_s:5.2f} s, {attention_s:5.2f} in attention")
+        return total_s - attention_s
 
     host_s(200, 2)  # warms up
     faults = []
     for name, small, large in (("requests", (2000, 2), (20000, 2)), ("output length", (2, 400), (2, 4000))):
         # A small run on each side of the large one evens out changes in the machine's load.
-        before_s, large_s, after_s = host_s(*small), host_s(*large), host_s(*small)
+        before_s = host_s(*small)
+        large_s = host_s(*large)
+        after_s = host_s(*small)
         ratio = large_s / ((before_s + after_s) / 2)
-        print(line := f"Ten times the {name}: {ratio:.1f} times the host's CPU time.", flush=True)
+        line = f"Ten times the {name}: {ratio:.1f} times the host's CPU time."
+        print(line, flush=True)
         if ratio > MAX_COST_RATIO:
             faults.append(line)
     return faults
@@ -304,7 +360,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        make_model(folder := Path(name))
+        folder = Path(name)
+        make_model(folder)
         faults = soak(folder, args.num_requests, args.seed) if args.mode == "serve" else scale(folder)
     if faults:
         raise SystemExit("\n".join([*faults[:10], f"Failed, with {len(faults)} faults."]))
