@@ -6,11 +6,10 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from tqdm import tqdm
-
 from tokenmill.core import checks
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError
 from tokenmill.core.log import configure_logging, logger
+from tokenmill.core.progress import progress_bar
 from tokenmill.server.batch.files import Line, Results, read_lines
 from tokenmill.server.conversation import ChatRequest
 from tokenmill.server.fields import Body
@@ -50,7 +49,7 @@ def run_batch(engine_args: EngineArgs, args: ServerArgs, source: Path, target: P
         if pending:
             service = Service(engine_args, args)
             try:
-                with tqdm(desc="Running batch", total=len(lines), initial=len(lines) - len(pending), unit="req") as bar:
+                with progress_bar(desc="Running batch", total=len(lines), initial=len(results.done), unit="req") as bar:
                     num_failed = asyncio.run(_run(service, pending, results, bar.update))
             finally:
                 service.engine.shutdown()
