@@ -18,9 +18,11 @@ from types import SimpleNamespace
 
 import openai
 import pytest
+from fuzzing import cases, damage_bytes
 from servers import Server, wait_until
 
 from tokenmill.cli.main import main
+from tokenmill.proxy import bodies
 
 TRANSFER = {"do_remote_prefill": True, "remote_engine_id": "a", "remote_block_ids": [1, 2]}
 CHAT = [{"role": "user", "content": "Name a river."}]
@@ -214,6 +216,19 @@ def test_a_clients_transfer_parameters_never_arrive(proxy):
         for body in spellings:
             assert proxy.request(path, body)[0] == 200
     assert [list(request.body) for request in seen(proxy.decode)] == [["prompt"]] * 10
+
+
+def test_it_sees_the_fields_that_a_server_would():
+    whole = b' {"a": [1, 2.5e3, NaN],\t"\\u0062" : {"c": "}\\",\\ud800"},\r\n"d":-Infinity, "a": null } '
+    for rng in cases(2000):
+        text = damage_bytes(rng, whole, [b"{", b"}", b",", b":", b'"', b"\\", b" ", b"1"]).decode(errors="replace")
+        fields = bodies.read(text)
+        try:
+            expected = json.loads(text)
+        except ValueError:
+            assert fields == {}, text
+        else:
+            assert repr(json.loads(bodies.write(fields))) == repr(expected if isinstance(expected, dict) else {}), text
 
 
 def test_a_rewritten_body_keeps_its_values(proxy):

@@ -1,9 +1,11 @@
-"""What the proxy reads and changes in JSON bodies."""
+"""What the proxy reads and changes in JSON bodies. Values stay as written, so a large prompt is never rebuilt."""
 
 import json
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from tokenmill.web.wire import Json, encode
+Fields = dict[str, bytes]  # each value as JSON
 
 TRANSFER = "kv_transfer_params"
 HAND_OFF_PATHS = ("/v1/completions", "/v1/chat/completions", "/generate")
@@ -17,10 +19,10 @@ _HAND_OFF_REQUEST = {
     "remote_host": None,
     "remote_port": None,
 }
-_PREFILL_OVERRIDES: dict[str, Json] = {
-    **{path: {"max_tokens": 1, TRANSFER: _HAND_OFF_REQUEST} for path in HAND_OFF_PATHS},
-    "/v1/messages": {"max_tokens": 1},
-    "/v1/responses": {"max_output_tokens": 1},
+_PREFILL_OVERRIDES: dict[str, Fields] = {
+    **{path: {"max_tokens": b"1", TRANSFER: json.dumps(_HAND_OFF_REQUEST).encode()} for path in HAND_OFF_PATHS},
+    "/v1/messages": {"max_tokens": b"1"},
+    "/v1/responses": {"max_output_tokens": b"1"},
 }
 # These shape only the output. With one token, they would be refused or be work for nothing.
 _OUTPUT_FIELDS = {
@@ -31,39 +33,64 @@ _OUTPUT_FIELDS = {
 }  # fmt: skip
 _PROMPT_FIELDS = ("tools", "system", "instructions", "prompt_embeds", "prompt", "messages", "input")
 
+# The servers' parser: with a stricter one, a field could pass unseen in a body that has a NaN. It only has to find
+# where values end, so `len` stands in for the slow conversion of numbers.
+_DECODER = json.JSONDecoder(parse_float=len, parse_int=len)
+_PUNCTUATION = re.compile(r"[ \t\r\n]*([{:,])[ \t\r\n]*")
+_END_OF_OBJECT = re.compile(r"[ \t\r\n]*}[ \t\r\n]*")
+
 
 class CacheKey(NamedTuple):
     """What decides whether two requests could share a server's cached blocks."""
 
-    namespace: bytes  # the model and the cache salt
+    namespace: tuple[bytes | None, bytes | None]  # the model and the cache salt
     prompt: bytes  # as JSON, since the proxy has no tokenizer
 
 
-def read(body: str | bytes) -> Json:
+def read(text: str) -> Fields:
     """Return the fields of a JSON object. Anything else has none, and is for a server to refuse."""
     try:
-        # The servers' parser. With a stricter one, a field could pass unseen in a body that has a NaN.
-        fields = json.loads(body)
+        return dict(_fields(text))
     except (ValueError, RecursionError):
         return {}
-    return fields if isinstance(fields, dict) else {}
 
 
-def write(fields: Json) -> bytes:
-    text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
-    return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
+def write(fields: Fields) -> bytes:
+    members = [json.dumps(name).encode() + b":" + value for name, value in fields.items()]
+    return b"{%b}" % b",".join(members)
 
 
-def for_prefill(path: str, fields: Json) -> bytes | None:
+def for_prefill(path: str, fields: Fields) -> bytes | None:
     """Return a request that computes the same prompt and one token, if the route generates."""
     if not fields or path not in _PREFILL_OVERRIDES:
         return None
     kept = {name: value for name, value in fields.items() if name not in _OUTPUT_FIELDS}
-    return write(kept | {"stream": False} | _PREFILL_OVERRIDES[path])
+    return write(kept | {"stream": b"false"} | _PREFILL_OVERRIDES[path])
 
 
-def cache_key(fields: Json) -> CacheKey:
+def cache_key(fields: Fields) -> CacheKey:
     return CacheKey(
-        namespace=encode([fields.get("model"), fields.get("cache_salt")]),
-        prompt=b"".join(encode(fields[name]) for name in _PROMPT_FIELDS if name in fields),
+        namespace=(fields.get("model"), fields.get("cache_salt")),
+        prompt=b"".join(fields.get(name, b"") for name in _PROMPT_FIELDS),
     )
+
+
+def _fields(text: str) -> Iterator[tuple[str, bytes]]:
+    position = _skip("{", text, 0)
+    while text.startswith('"', position):
+        name, position = _DECODER.raw_decode(text, position)
+        start = _skip(":", text, position)
+        _, end = _DECODER.raw_decode(text, start)
+        yield name, text[start:end].encode()
+        if _END_OF_OBJECT.fullmatch(text, end):
+            return
+        position = _skip(",", text, end)
+    raise ValueError("expected a field's name")
+
+
+def _skip(mark: str, text: str, position: int) -> int:
+    """Return the position after `mark` and the white space around it."""
+    found = _PUNCTUATION.match(text, position)
+    if not found or found[1] != mark:
+        raise ValueError(f"expected {mark}")
+    return found.end()

@@ -13,7 +13,7 @@ from tokenmill.core.log import logger
 from tokenmill.proxy import bodies
 from tokenmill.proxy.upstreams import FAILURES, Pool, Upstream
 from tokenmill.web.guard import BODY_TEXT
-from tokenmill.web.wire import DONE, HttpError, Json, encode, error_body, error_response, event
+from tokenmill.web.wire import DONE, HttpError, encode, error_body, error_response, event
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -65,10 +65,9 @@ class Proxy:
         transfer = await self._prefill(scope, key, fields)
         if transfer is not None:
             body = bodies.write(fields | {bodies.TRANSFER: transfer})
-        del fields  # parsed lists take several times the memory of their JSON, and a reply can take minutes
         return await self._decode(scope, key, body, send)
 
-    async def _prefill(self, scope: Scope, key: bodies.CacheKey, fields: Json) -> Json | None:
+    async def _prefill(self, scope: Scope, key: bodies.CacheKey, fields: bodies.Fields) -> bytes | None:
         """Return what the decode server needs to fetch the prompt's blocks, if anything."""
         if not self.prefill.servers:
             return None
@@ -185,11 +184,11 @@ def _reply_headers(reply: aiohttp.ClientResponse) -> Headers:
     return [(name.lower(), value) for name, value in reply.raw_headers if name.lower() not in _DROPPED_REPLY_HEADERS]
 
 
-async def _read_transfer(path: str, reply: aiohttp.ClientResponse) -> Json | None:
+async def _read_transfer(path: str, reply: aiohttp.ClientResponse) -> bytes | None:
     """A refusal gives None. The decode server then refuses the request too, and tells the client why."""
-    fields = bodies.read(await reply.read())
-    transfer = fields.get(bodies.TRANSFER)
-    if reply.status == 200 and path in bodies.HAND_OFF_PATHS and isinstance(transfer, dict):
+    text = await reply.text("utf-8", errors="replace")
+    transfer = bodies.read(text).get(bodies.TRANSFER, b"")
+    if reply.status == 200 and path in bodies.HAND_OFF_PATHS and transfer.startswith(b"{"):
         return transfer
     return None
 
