@@ -1,6 +1,7 @@
 # docker build -t tokenmill .
 # docker run --gpus all -p 8000:8000 --stop-timeout 40 -v models:/home/tokenmill/.cache/huggingface \
 #   tokenmill --model Qwen/Qwen3-0.6B
+# With several GPUs, add --shm-size 2g for NCCL.
 
 # No CUDA base: torch's wheels bring the libraries, and the NVIDIA container runtime brings the driver.
 FROM python:3.11-slim-bookworm

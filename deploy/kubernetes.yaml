@@ -88,7 +88,11 @@ spec:
           volumeMounts:
             - name: models
               mountPath: /home/tokenmill/.cache/huggingface
+            - name: shm
+              mountPath: /dev/shm
       volumes:
+        - name: shm  # with several GPUs, NCCL needs more than a container's 64 MiB
+          emptyDir: {medium: Memory, sizeLimit: 2Gi}
         - name: models
           emptyDir: {}  # a persistentVolumeClaim keeps the downloads from one pod to the next
 ---

@@ -25,14 +25,19 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("slow") and "TOKENMILL_TEST_EVERYTHING" not in os.environ:
+        pytest.skip("takes minutes; set TOKENMILL_TEST_EVERYTHING=1")
 
 
 @pytest.fixture(autouse=True)
-def _no_step_fails(request, caplog):
-    """The engine recomputes after a failed step, so right results alone would hide the fault."""
+def _no_fault_is_hidden(request, caplog):
+    """The engine recomputes after a failed step, and replaces a failed kernel. Right results would hide either."""
     yield
+    records = caplog.get_records("setup") + caplog.get_records("call")
     if not request.node.get_closest_marker("fails_steps"):
-        assert [each.exc_text for each in caplog.get_records("call") if each.message.startswith("A step with")] == []
+        assert [each.exc_text for each in records if each.message.startswith("A step with")] == []
+    if not request.node.get_closest_marker("fails_kernels"):
+        assert [each.message for each in records if each.message.startswith("The kernel ")] == []
 
 
 @pytest.fixture(scope="session")

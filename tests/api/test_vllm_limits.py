@@ -27,7 +27,8 @@ from support import (
 )
 from transformers import AutoTokenizer
 
-from tokenmill import InvalidRequestError, LoRARequest
+from tokenmill import EngineArgs, InvalidRequestError, LoRARequest
+from tokenmill.settings.translate import translate
 from tokenmill.worker.memory import GIB, MemoryBudget
 
 PROMPT, OTHER = random_ids(40, 0), random_ids(9, 1)
@@ -109,7 +110,7 @@ def test_adapters_that_are_more_than_lora_are_refused(tiny, busy_llm, tmp_path, 
 def test_a_gpu_with_less_free_than_its_share_gives_what_it_has(monkeypatch, caplog):
     for name, answer in {"mem_get_info": (10 * GIB, 80 * GIB), **IDLE_GPU}.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    budget = MemoryBudget(torch.device("cuda"), 0.92, 1)
+    budget = MemoryBudget(torch.device("cuda"), translate(EngineArgs(".", gpu_memory_utilization=0.92)).engine)
     budget.check_weights(4 * GIB)
     assert 8 * GIB < budget.cache_bytes() < 10 * GIB and "The cache takes what is free" in caplog.text
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 from models.test_formats import GPTQ, GROUP, save_quantized
 from support import DEEPSEEK, ENGINE, IDLE_GPU, save_tiny, start
+from transformers import AutoConfig
 
-from tokenmill import EngineArgs
+from tokenmill import LLM, EngineArgs
 from tokenmill.cli.doctor.fit import forecast
 from tokenmill.cli.main import main
 from tokenmill.kernels.interface import Kernels
@@ -88,6 +89,32 @@ def test_ranks_split_all_but_the_embeddings(llama_8b):
     assert whole.footprint.weight_bytes == 8_030_261_248 * 2
     assert half.footprint.weight_bytes == pytest.approx(8_030_261_248 + 128256 * 4096, rel=1e-4)
     assert (whole.token_bytes, half.token_bytes) == (128 << 10, 64 << 10)
+
+
+@pytest.mark.gpu
+def test_the_forecast_for_a_gpu_is_the_engines_cache(llama_8b):
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "hf_overrides": {"num_hidden_layers": 2}}
+    options |= {"gpu_memory_utilization": (12 * GIB) / torch.cuda.mem_get_info()[1], "max_model_len": 32768}
+    found = forecast(translate(EngineArgs(llama_8b, **options)).engine, torch.device("cuda", 0))
+    capacity = LLM(llama_8b, **options).llm_engine.frontend.info.capacity
+    assert abs(found.num_slots - capacity.num_blocks * capacity.block_size) * found.token_bytes < 0.15 * GIB
+
+
+@pytest.mark.parametrize("size", [["--kv-cache-memory-bytes", "32G"], ["--num-gpu-blocks-override", "16384"]])
+def test_a_given_cache_size_overrides_the_share_of_the_gpu(doctor, pretend_gpu, llama_8b, size):
+    pretend_gpu(140, major=9)
+    status, out, _ = doctor(llama_8b, "--gpu-memory-utilization", "0.05", *size)
+    assert status == 0 and "About 262,144 tokens" in out
+
+
+@pytest.mark.parametrize(
+    ("major", "stored", "flags", "dtype"),
+    [(7, "bfloat16", [], "float32"), (8, "float16", [], "bfloat16"), (8, "bfloat16", ["--dtype", "half"], "float16")],
+)
+def test_gemma_runs_in_float16_only_when_asked(doctor, pretend_gpu, tmp_path, major, stored, flags, dtype):
+    pretend_gpu(32, major)
+    AutoConfig.for_model("gemma2", architectures=["Gemma2ForCausalLM"], dtype=stored).save_pretrained(tmp_path)
+    assert f"not quantized, in {dtype} " in doctor(tmp_path, *flags)[1]
 
 
 def test_without_a_model_or_a_gpu_it_says_why_triton_is_not_used(doctor, monkeypatch):

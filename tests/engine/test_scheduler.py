@@ -60,7 +60,7 @@ def random_request(rng, index, capacity, is_poisoned):
 
 
 def assert_blocks_are_accounted_for(engine):
-    pool, running = engine.scheduler.pool, engine.scheduler.running
+    pool, running = engine.scheduler.cache.pool, engine.scheduler.running
     assert pool._num_users == Counter(block for each in running for block in each.blocks)
     places = [*pool._num_users, *pool._empty, *pool._evictable, *range(pool._num_touched, pool.num_blocks)]
     assert sorted(places) == list(range(pool.num_blocks))
@@ -149,6 +149,23 @@ def test_a_salt_keeps_prefixes_apart():
         engine.handle(request(index, [0] * 41, max_tokens=1, cache_salt=salt))
     finishing_order(engine)
     assert device.num_computed == 41 + 41 + 1
+
+
+@pytest.mark.parametrize("num_steps", range(1, 9))
+@pytest.mark.parametrize("swap", [0, 50])
+def test_a_request_that_runs_through_a_reset_leaves_nothing_in_the_cache(num_steps, swap):
+    engine, device = make_engine(max_step_tokens=8, depth=1, swap=swap)
+    engine.handle(request(0, [0, 1] * 20, max_tokens=12))
+    for _ in range(num_steps):
+        engine.step()
+    engine.handle(ResetPrefixCache())
+    finishing_order(engine)
+    for index, num_computed in [(1, 40), (2, 4)]:  # the second shows that caching goes on
+        device.num_computed = 0
+        engine.handle(request(index, [0, 1] * 20, max_tokens=1))
+        finishing_order(engine)
+        assert device.num_computed == num_computed
+    assert len(engine.scheduler.cache.pool._block_by_hash) == 10
 
 
 def test_an_urgent_request_takes_the_place_of_a_running_one():

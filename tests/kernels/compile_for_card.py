@@ -90,6 +90,7 @@ for dtype, num_tokens, rank in [(torch.bfloat16, 8, 16), (torch.float16, 600, 25
     assignment = TRITON.assign_adapters(slots, 2)
     terms = TRITON.lora_down(x, x.new_empty(2, 3 * rank, 4096), assignment)
     TRITON.lora_up(terms, x.new_empty(2, 4096, rank), [2048, 1024, 1024], x, assignment)
+card.launch_nothing()
 TRITON.locate_tokens(batch)
 TRITON.look_up_drafts(batch, 5)
 TRITON.mask_logits(torch.zeros(2, 151936), batch.rows.long(), batch.rows)

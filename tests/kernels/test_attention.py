@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from kernel_cases import DTYPES, TRITON, TWINS, assert_close, make_batch, randn
 
 from tokenmill.kernels.attention_settings import AttentionSettings
-from tokenmill.kernels.attention_work import AttentionWork
+from tokenmill.kernels.attention_work import AttentionWork, Items
 
 MIXED = [(0, 70), (200, 1), (150, 33), (0, 1), (63, 2)]
 DECODES = [(700, 1), (0, 1), (63, 1), (64, 1)]
@@ -60,6 +60,12 @@ def check(
         all_slots.append(slots)
     for slots, end, (_, count) in zip(all_slots, batch.ends.tolist(), items, strict=False):
         expected.append(plain_attention(queries[end - count : end], cache[slots], settings))
+    if settings.window:  # what has left a row's window may be anything, unless another row still sees it
+        seen = torch.cat(
+            [slots[max(past - settings.window + 1, 0) :] for slots, (past, _) in zip(all_slots, items, strict=True)]
+        )
+        kept = cache[seen]
+        cache.fill_(torch.nan)[seen] = kept
     for kernels in (TWINS, TRITON):
         got = kernels.attend(queries, cache, batch, settings)
         for part, wanted in zip(got.split([count for _, count in items] + [3]), expected, strict=False):
@@ -74,7 +80,7 @@ def test_attention_equals_its_definition(items, heads, dtype):
 
 
 @pytest.mark.parametrize("items", [MIXED, DECODES], ids=["mixed", "decodes"])
-@pytest.mark.parametrize(("window", "block_size"), [(1, 16), (50, 16), (130, 5)])
+@pytest.mark.parametrize(("window", "block_size"), [(1, 16), (16, 16), (50, 16), (130, 5)])
 def test_sliding_window_and_odd_blocks(items, window, block_size):
     check(items, 4, 2, 32, torch.float16, block_size, window=window)
 
@@ -133,10 +139,10 @@ def test_pieces_fit_the_room_that_graphs_keep_for_them(items, num_shares, group)
     work = AttentionWork(group, 64, num_shares, max_short=1 + num_shares % 7, piece_tokens=1 + group % 4)
     starts, counts = np.array(items, np.int32).T
     short = 1 + counts % work.max_short
-    pieces, merges = work.decode(counts, counts, short, starts)
+    pieces, merges = work.decode(Items(counts, counts, short, starts))
     assert len(pieces) <= work.max_decode(len(items), sum(short))
     assert len(merges) <= work.max_merge(len(items), sum(short))
-    assert len(work.prefill(counts, counts, counts + 1, starts)) <= work.max_prefill(len(items), sum(counts + 1))
+    assert len(work.prefill(Items(counts, counts, counts + 1, starts))) <= work.max_prefill(len(items), sum(counts + 1))
 
 
 @pytest.mark.gpu

@@ -39,11 +39,16 @@ def test_fp8_as_cards_without_fp8_units_read_it(num_rows, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_inputs_are_rounded_to_fp8_only_where_the_checkpoint_means_them_to_be(dtype):
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_inputs_are_rounded_to_fp8_only_where_the_checkpoint_means_them_to_be(dtype, has_bias, monkeypatch):
+    def as_on_ada(*args, out_dtype, scaled_mm=torch._scaled_mm):
+        return scaled_mm(*args, out_dtype=torch.bfloat16).view(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", as_on_ada)
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8 units")
     torch.manual_seed(0)
-    weight, bias = make_quantized("fp8", 256, 1536, dtype), randn(256, dtype=dtype)
+    weight, bias = make_quantized("fp8", 256, 1536, dtype), randn(256, dtype=dtype) if has_bias else None
     x = randn(99, 1536, dtype=dtype) * torch.logspace(-2, 1, 99, device=DEVICE, dtype=dtype)[:, None]
     expected = TWINS.quantized_linear(x, weight, bias).float()
     for rounds, low, high in [(False, 0, 0.006), (True, 0.01, 0.05)]:

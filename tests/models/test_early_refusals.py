@@ -6,11 +6,9 @@ import shutil
 
 import pytest
 from models.test_formats import GPTQ, tensors_config
-from support import ENGINE, TINY
+from support import TINY, start
 
-from tokenmill import ConfigError, EngineArgs
-from tokenmill.settings.translate import translate
-from tokenmill.worker.start import start_worker
+from tokenmill import ConfigError
 
 NAME = "someone/model"
 WEIGHT_FILES = ["model.safetensors", "model-00001-of-00002.safetensors", "pytorch_model.bin"]
@@ -40,10 +38,6 @@ def hub(tmp_path, monkeypatch):
     fake = FakeHub(tmp_path)
     monkeypatch.setattr("huggingface_hub.snapshot_download", fake.snapshot_download)
     return fake
-
-
-def start(model, **options):
-    return start_worker(translate(EngineArgs(model, **ENGINE | options)).engine)
 
 
 def quantized(settings):

@@ -16,10 +16,12 @@ def test_two_nodes_each_hold_a_stage(tiny, monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Ray's socket paths must be short
         for name, value in {"RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}.items():
             monkeypatch.setenv(name, value)
+        monkeypatch.setenv("SPT_NOENV", "1")  # or a process's title overwrites what can be seen of its environment
         cluster, node = Cluster(), {"num_cpus": 3, "num_gpus": 0, "object_store_memory": 80 << 20}
         try:
             nodes = [cluster.add_node(include_dashboard=False, **node), cluster.add_node(**node)]
             monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+            monkeypatch.setenv("NCCL_DEBUG", "VERSION")  # the nodes run already, without it
             llm = start(
                 tiny.folder, device="cpu", tensor_parallel_size=2, pipeline_parallel_size=2, worker_use_ray=True
             )
@@ -31,7 +33,9 @@ def test_two_nodes_each_hold_a_stage(tiny, monkeypatch):
             homes = sorted(sorted(set(group["bundles_to_node_id"].values())) for group in groups)
             assert homes == sorted([each.node_id] for each in nodes)
             family = psutil.Process(os.getpid()).children(recursive=True)
-            next(each for each in family if each.name().startswith("ray::Rank")).kill()
+            rank = next(each for each in family if each.name().startswith("ray::Rank"))
+            assert rank.environ()["NCCL_DEBUG"] == "VERSION"
+            rank.kill()
             assert tokens_of(llm.generate(prompts, greedy(9))) == [reference_greedy(tiny.model, p, 9) for p in prompts]
             assert sum(llm.frontend.stats.num_restarts) == 1
             llm.llm_engine.shutdown()

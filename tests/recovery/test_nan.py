@@ -37,8 +37,9 @@ def test_a_preempted_request_that_comes_back_to_spoilt_blocks_is_recomputed(spoi
     llm, plan, victims = start(spoilt.folder, scheduling_policy="priority"), Scheduler.plan, []
 
     def preempt_for_the_newcomer(scheduler):
-        if scheduler.running and scheduler._waiting and not victims and not scheduler._waiting[0].finished:
-            victims.append(scheduler._preempt(scheduler.running[0]))
+        if scheduler.running and scheduler.waiting.peek() and not victims:
+            victims.append(scheduler.running[0])
+            scheduler._preempt(victims[0])
             scheduler.forget_prefixes()
         running = scheduler.running[0] if scheduler.running and not victims else None
         return None if running and len(running.token_ids) > 52 else plan(scheduler)

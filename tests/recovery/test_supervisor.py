@@ -2,13 +2,14 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 import pytest
 import torch
 from recovery.sabotage import POISONS, arm
 from servers import wait_until
-from support import SMOL, embed, greedy, metric, random_ids, reference_greedy, save_lora, start, tokens_of
+from support import SMOL, embed, greedy, metric, random_ids, reference_greedy, save_lora, save_tiny, start, tokens_of
 from transformers import AutoModelForCausalLM
 
 from tokenmill import EngineDeadError, InvalidRequestError, LoRARequest, SamplingParams, StructuredOutputsParams
@@ -28,6 +29,22 @@ def start_child(folder, **options):
     llm = start(folder, engine_in_process=False, **options)
     is_engine = lambda each: "tokenmill.engine.process" in each.cmdline()  # noqa: E731
     return llm, lambda: next(each for each in set(psutil.Process().children()) - others if is_engine(each))
+
+
+def test_a_restart_refuses_weights_that_have_changed(tmp_path):
+    save_tiny(tmp_path, "llama")
+    llm, engine = start_child(tmp_path)
+    os.kill(engine().pid, signal.SIGSTOP)
+    with ThreadPoolExecutor() as threads:  # a reset waits for the engine, until that is lost with its cache
+        reset = threads.submit(llm.reset_prefix_cache)
+        assert not wait([reset], timeout=0.5).done
+        save_tiny(tmp_path, "llama")  # of the same shape
+        engine().kill()
+        assert reset.result()
+    with pytest.raises(EngineDeadError, match="has changed since the first start"):
+        llm.generate(PROMPTS[0], greedy(3))
+    with pytest.raises(EngineDeadError):
+        llm.reset_prefix_cache()
 
 
 def test_every_kind_of_request_goes_on_where_it_was(tmp_path, monkeypatch):

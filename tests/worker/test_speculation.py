@@ -231,7 +231,8 @@ def test_every_batch_size_pads_to_a_shape_that_gets_a_graph(setups, method, monk
         stage(shape)
 
     monkeypatch.setattr(Kernels, "attention_work", staticmethod(triton_kernels.attention_work))
-    monkeypatch.setattr(worker_start, "Runner", lambda *parts: Runner(*parts[:-1], uses_graphs=True))
+    monkeypatch.setattr(worker_start, "_wants_graphs", lambda *_: True)
+    monkeypatch.setattr(Graphs, "pad", lambda graphs, shape: graphs.buckets.pad(shape))
     monkeypatch.setattr(Graphs, "capture", lambda _, runs: captured.update((s.__name__, shape) for s, shape in runs))
     monkeypatch.setattr(Graphs, "run", run)
     folder, model, config = setups[method]

@@ -133,7 +133,7 @@ class AsyncLLMEngine:
         return set(self.frontend.adapters.lora_ids().values())
 
     async def reset_prefix_cache(self) -> bool:
-        self.frontend.reset_prefix_cache()
+        await asyncio.to_thread(self.frontend.reset_prefix_cache)
         return True
 
     def shutdown(self) -> None:

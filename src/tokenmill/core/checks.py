@@ -31,7 +31,8 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> float:
     """Return `value` as a finite float from `low` (or, with `above`, past it) to `high`."""
     is_real: bool = isinstance(value, numbers.Real)
-    if not is_real or not abs(value) < 1e300 or not low <= value <= high or (above and value == low):
+    is_finite = is_real and abs(value) < 1e300  # math.isfinite would raise for a huge integer
+    if not is_finite or not low <= value <= high or (above and value == low):
         raise refuse(name, f"a number{_range(low, high, above)}", value)
     return float(value)
 

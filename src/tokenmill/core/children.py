@@ -49,14 +49,20 @@ def start_python(
     *arguments: str, env: dict[str, str] | None = None, origin: Origin | None = None, **streams: Any
 ) -> subprocess.Popen[Any]:
     """It imports what we would. It has a session of its own, since Ctrl+C in a terminal is for the caller alone."""
-    folder, own = origin or Origin.now()
-    cwd, env = folder if folder and Path(folder).is_dir() else None, (env or {}) | own
-    return subprocess.Popen([sys.executable, "-P", *arguments], cwd=cwd, env=env, start_new_session=True, **streams)
+    origin = origin or Origin.now()
+    has_folder = origin.folder and Path(origin.folder).is_dir()
+    return subprocess.Popen(
+        [sys.executable, "-P", *arguments],
+        cwd=origin.folder if has_folder else None,
+        env=(env or {}) | origin.env,
+        start_new_session=True,
+        **streams,
+    )
 
 
 def describe_exit(status: int) -> tuple[str, Cause]:
-    words = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-    return words, "killed" if status == -signal.SIGKILL else "crashed"
+    description = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    return description, "killed" if status == -signal.SIGKILL else "crashed"
 
 
 def die_with_parent(parent_pid: int, socket_folder: Path) -> None:

@@ -50,6 +50,11 @@ class Parallelism(Struct, frozen=True, kw_only=True):
         return self.tensor * self.pipeline
 
     @property
+    def reporting_rank(self) -> int:
+        """All ranks of the last stage draw the same tokens. The first of them reports to the engine."""
+        return self.num_ranks - self.tensor
+
+    @property
     def num_workers(self) -> int:
         """Of all replicas together."""
         return self.num_ranks * self.data
@@ -160,6 +165,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     embedding_lengths: bytes = b""  # float32, [vocab_size]; only with LoRA
     block_layout: BlockLayout = BlockLayout()
     identity: dict[str, str] = {}  # all that a block's contents depend on, beside its hash; only with kv_transfer
+    file_stamps: dict[str, str] = {}  # by name; a restart must find the same files
 
     @property
     def is_encoder(self) -> bool:

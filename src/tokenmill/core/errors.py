@@ -42,9 +42,8 @@ class WorkerLostError(Exception):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Torch has a type for this only on a GPU, and not every layer may import it."""
-    return isinstance(error, MemoryError) or any(
-        words in str(error) for words in ("CUDA out of memory", "can't allocate memory")
-    )
+    message = str(error)
+    return isinstance(error, MemoryError) or "CUDA out of memory" in message or "can't allocate memory" in message
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -110,6 +110,20 @@ class ResetPrefixCache(Struct, frozen=True, tag=True):
     pass
 
 
+Action = ResetPrefixCache
+
+
+class Call(Struct, frozen=True, tag=True):
+    """An order whose caller waits until it is carried out."""
+
+    id: int
+    action: Action
+
+
+class Reply(Struct, frozen=True, tag=True):
+    id: int  # of the call
+
+
 class Start(Struct, frozen=True, tag=True):
     config: EngineConfig
     stats: "Stats | None" = None  # of the engine that this one replaces
@@ -193,15 +207,14 @@ class Died(Struct, frozen=True, tag=True):
             return cls(str(error), bad_config=True)
         if isinstance(error, WorkerLostError):
             return cls(str(error), cause=error.cause)
-        return cls(
-            "".join(traceback.format_exception(error)), cause="out_of_memory" if is_out_of_memory(error) else "error"
-        )
+        message = "".join(traceback.format_exception(error))
+        return cls(message, cause="out_of_memory" if is_out_of_memory(error) else "error")
 
 
 class Pulse(Struct, frozen=True, tag=True):
     busy_s: float  # since the engine's process last looked for commands
 
 
-Order = NewRequest | Abort | EditedLogits | Vocabulary | Lora | ForgetLora | ResetPrefixCache  # for a running engine
-Command = Start | Order | Stop
+Order = NewRequest | Abort | EditedLogits | Vocabulary | Lora | ForgetLora  # for a running engine
+Command = Start | Order | Call | Stop
 Event = Ready | Report | Died

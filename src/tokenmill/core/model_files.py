@@ -1,40 +1,16 @@
-"""Finds a model's files, on disk or on the Hugging Face Hub."""
+"""Finds a model's files, on disk or on a hub."""
 
-import contextlib
-import importlib
 import json
 import os
-import time
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
-from tokenmill.core.config import LoadFormat, ModelSource, is_set
+from tokenmill.core import hubs
+from tokenmill.core.config import LoadFormat, ModelSource
 from tokenmill.core.errors import ConfigError
 
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py")
 _WEIGHTS = {"safetensors": ["model*.safetensors", "*.safetensors"], "pt": ["pytorch_model*.bin"]}
-
-
-class _SlowDownloadBar(tqdm):  # type: ignore[type-arg]
-    """Stays out of sight when the files are in the cache already."""
-
-    def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
-        self._shows_at = time.monotonic() + 1
-        options.update(leave=False)
-        super().__init__(*args, **options)
-
-    def display(self, *args: Any, **options: Any) -> None:
-        if time.monotonic() > self._shows_at:
-            super().display(*args, **options)
-
-    def close(self) -> None:
-        if self.disable or time.monotonic() > self._shows_at:  # a disabled bar was never set up
-            super().close()
-        else:  # closing would move the cursor over lines that were never drawn
-            self._decr_instances(self)  # type: ignore[attr-defined]
-            self.disable = True
 
 
 def expand_home(name: str) -> Path:
@@ -50,73 +26,30 @@ def fetch(source: ModelSource, patterns: tuple[str, ...] = SMALL_FILES) -> Path:
         raise ConfigError(f"{source.name!r} is a file. Name the folder that holds config.json and the weights.")
     if path.is_absolute() or source.name.startswith("."):
         raise ConfigError(f"There is no folder {source.name!r}. Name a model's folder, or its id on the Hub.")
-
-    if is_set("VLLM_USE_MODELSCOPE"):
-        return _fetch_from_modelscope(source, patterns)
-
-    import huggingface_hub
-
-    where: dict[str, Any] = {"revision": source.revision, "cache_dir": source.download_dir}
-    try:
-        folder = huggingface_hub.snapshot_download(
-            source.name,
-            allow_patterns=list(patterns),
-            ignore_patterns=None if any("/" in pattern for pattern in patterns) else ["*/*"],
-            token=source.token,
-            tqdm_class=_SlowDownloadBar,
-            **where,
-        )
-    except Exception as error:
-        # Offline, what another program has cached may be enough. If it is not, the reader names the missing file.
-        if isinstance(error, FileNotFoundError):
-            with contextlib.suppress(Exception):
-                return Path(
-                    huggingface_hub.hf_hub_download(source.name, "config.json", local_files_only=True, **where)
-                ).parent
-        raise ConfigError(
-            f"{source.name!r} is not a folder, and could not be fetched from the Hugging Face Hub. Check the name "
-            f"and the network, and set HF_TOKEN if the model is gated. The Hub client said: {error}"
-        ) from error
-    return Path(folder)
-
-
-def _fetch_from_modelscope(source: ModelSource, patterns: tuple[str, ...]) -> Path:
-    try:
-        download = importlib.import_module("modelscope").snapshot_download
-    except ImportError:
-        raise ConfigError(
-            "VLLM_USE_MODELSCOPE is set, but modelscope is missing. Run `pip install modelscope`."
-        ) from None
-    try:
-        return Path(
-            download(
-                source.name, revision=source.revision, cache_dir=source.download_dir, allow_patterns=list(patterns)
-            )
-        )
-    except Exception as error:
-        raise ConfigError(
-            f"{source.name!r} is not a folder, and could not be fetched from ModelScope: {error}"
-        ) from error
+    return hubs.download(source, patterns)
 
 
 def fetch_weights(source: ModelSource, load_format: LoadFormat) -> list[Path]:
     """Return the files of one copy of the weights, having downloaded no other."""
-    wanted = _WEIGHTS.get(load_format) or _WEIGHTS["safetensors"] + _WEIGHTS["pt"]
-    for pattern in wanted:
-        folder = fetch(source, (pattern, f"{pattern}.index.json"))
-        # In transformers' order: the single file, then the index. Folders often hold stale shards too.
-        whole = folder / pattern.replace("*", "")
-        index = whole.with_name(f"{whole.name}.index.json")
-        if whole.exists():
-            return [whole]
-        if index.exists():
-            files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
-            if missing := [file.name for file in files if not file.exists()]:
-                raise ConfigError(f"{index} lists {missing[0]}, which is missing. Download the model again.")
-            return files
-        if files := sorted(folder.glob(pattern)):
-            return files
-    raise ConfigError(f"{source.name} has no weights: no file matches {' or '.join(wanted)}.")
+    try:
+        return _find_weights(source, load_format)
+    except _MissingWeightsError:
+        if expand_home(source.name).is_dir():
+            raise
+    # While the Hub fails, its client answers from the cache, which may lack the weights.
+    hubs.wait_until_available(source)
+    return _find_weights(source, load_format)
+
+
+def stamp_files(folder: Path, with_times: bool) -> dict[str, str]:
+    """Describe the files that decide a model's results, so that a change to one shows without reading it."""
+    stamps = {}
+    for pattern in ("config.json", "*.safetensors", *_WEIGHTS["pt"]):
+        for file in filter(Path.exists, folder.glob(pattern)):
+            status = file.stat()
+            # In a hub's cache, a file is a link to one that is named after its contents.
+            stamps[file.name] = f"{file.resolve().name} {status.st_size} {status.st_mtime_ns if with_times else ''}"
+    return stamps
 
 
 def read_json_value(path: Path) -> Any:
@@ -134,3 +67,32 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content
+
+
+class _MissingWeightsError(ConfigError):
+    pass
+
+
+def _find_weights(source: ModelSource, load_format: LoadFormat) -> list[Path]:
+    patterns = _WEIGHTS.get(load_format) or _WEIGHTS["safetensors"] + _WEIGHTS["pt"]
+    for pattern in patterns:
+        folder = fetch(source, (pattern, f"{pattern}.index.json"))
+        # In transformers' order: the single file, then the index. Folders often hold stale shards too.
+        whole = folder / pattern.replace("*", "")
+        index = whole.with_name(f"{whole.name}.index.json")
+        if whole.exists():
+            return [whole]
+        if index.exists():
+            return _shards_in(index)
+        if files := sorted(folder.glob(pattern)):
+            return files
+    raise _MissingWeightsError(f"{source.name} has no weights: no file matches {' or '.join(patterns)}.")
+
+
+def _shards_in(index: Path) -> list[Path]:
+    names = set(read_json(index).get("weight_map", {}).values())
+    files = [index.parent / name for name in sorted(names)]
+    for file in files:
+        if not file.exists():
+            raise _MissingWeightsError(f"{index} lists {file.name}, which is missing. Download the model again.")
+    return files

@@ -127,7 +127,8 @@ class SamplingParams:
 
     def _check_beams(self) -> None:
         for name in ("n", "best_of"):
-            if (width := getattr(self, name) or 1) > MAX_BEAM_WIDTH:
+            width = getattr(self, name) or 1
+            if width > MAX_BEAM_WIDTH:
                 raise checks.refuse(name, f"at most {MAX_BEAM_WIDTH} in a beam search", width)
         for name, neutral in (("top_p", (1,)), ("top_k", (0, -1)), ("min_p", (0,))):
             if getattr(self, name) not in neutral:
@@ -135,8 +136,9 @@ class SamplingParams:
         self.length_penalty = checks.number("length_penalty", self.length_penalty, -10, 10)
         if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
             raise checks.refuse("early_stopping", 'True, False or "never"', self.early_stopping)
-        if (count := len(self.stop_token_ids or ())) > _MAX_BEAM_STOP_IDS:
-            raise checks.refuse("stop_token_ids", f"at most {_MAX_BEAM_STOP_IDS} ids in a beam search", count)
+        num_stop_ids = len(self.stop_token_ids or ())
+        if num_stop_ids > _MAX_BEAM_STOP_IDS:
+            raise checks.refuse("stop_token_ids", f"at most {_MAX_BEAM_STOP_IDS} ids in a beam search", num_stop_ids)
         if any(hasattr(processor, "clone") for processor in self.logits_processors or ()):
             message = "A logits processor with clone() has state, which cannot follow beams. Use one without state."
             raise InvalidRequestError(message, "logits_processors")
@@ -180,7 +182,9 @@ def to_sampling_params(params: BeamSearchParams) -> SamplingParams:
 
 
 def _strings(name: str, value: Any) -> list[str]:
-    strings = [] if value is None else [value] if isinstance(value, str) else checks.items(name, value, "strings")
+    if value is None:
+        return []
+    strings = [value] if isinstance(value, str) else checks.items(name, value, "strings")
     if not all(isinstance(string, str) and string for string in strings):
         raise checks.refuse(name, "a list of strings, none of them empty", value)
     return strings

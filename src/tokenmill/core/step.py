@@ -57,6 +57,10 @@ class Step(Struct):
     num_drafts: int = 0
     drafter_rests: bool = False  # its cache is left without this step's tokens
 
+    @property
+    def num_draws(self) -> int:
+        return len(self.rows) + len(self.drafting) * self.num_drafts
+
     def first_draws(self) -> Sequence[int]:
         """Return where each item's draws start, and where the last ends. An item has one, and one for each draft."""
         if not self.drafting:

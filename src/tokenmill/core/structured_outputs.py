@@ -36,9 +36,9 @@ class StructuredOutputsParams:
         return cls(**fields) if any(fields.get(name) not in (None, False) for name in _CONSTRAINTS) else None
 
     def constraint(self) -> tuple[str, Any]:
-        given = [
-            (name, value) for name in _CONSTRAINTS if (value := getattr(self, name)) is not None and value is not False
-        ]
+        """Return the name and the value of the one that is given."""
+        values = {name: getattr(self, name) for name in _CONSTRAINTS}
+        given = [(name, value) for name, value in values.items() if value is not None and value is not False]
         if len(given) != 1:
             message = f"structured_outputs needs exactly one of {', '.join(_CONSTRAINTS)}, got {len(given)}."
             raise InvalidRequestError(message, "structured_outputs")

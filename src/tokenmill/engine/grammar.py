@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,14 +26,20 @@ class Guide:
     """
 
     def __init__(
-        self, grammar: Grammar, output_ids: list[int], make_matcher: Callable[[], Any], threads: ThreadPoolExecutor,
-        size: int,
-    ) -> None:  # fmt: skip
-        self._grammar, self._threads = grammar, threads
-        self._everything = b"\xff" * (-(-size // 32) * 4)
-        self._is_reasoning, self._may_reason = grammar.starts_in_reasoning, bool(grammar.reasoning_start)
-        self._recent: list[int] = []
-        self._unread = list(output_ids)
+        self,
+        grammar: Grammar,
+        output_ids: list[int],
+        make_matcher: Callable[[], Any],
+        threads: ThreadPoolExecutor,
+        vocab_size: int,
+    ) -> None:
+        self._grammar = grammar
+        self._threads = threads
+        self._everything = b"\xff" * (math.ceil(vocab_size / 32) * 4)  # the mask that allows every token
+        self._is_reasoning = grammar.starts_in_reasoning
+        self._may_reason = bool(grammar.reasoning_start)  # only as its first token
+        self._recent: list[int] = []  # the last tokens of the reasoning
+        self._unread = list(output_ids)  # tokens that the matcher has yet to see
         self._num_slow_masks = 0
         self._matcher: Any = None
         self._mask: Future[bytes] | None = threads.submit(self._start, make_matcher)
@@ -60,13 +67,15 @@ class Guide:
 
     def masks(self, drafts: list[int]) -> list[bytes]:
         """Return the next mask, and the one after each draft, for as long as the grammar allows the drafts."""
-        masks, ahead = [self.mask()], None
+        masks = [self.mask()]
+        ahead = None
         for token_id in drafts:
-            if not masks[-1][token_id // 8] >> token_id % 8 & 1:
+            if not _allows(masks[-1], token_id):
                 break
             if ahead is None:
                 ahead = copy.copy(self)
-                ahead._matcher, ahead._unread = self._matcher.deep_copy(), []
+                ahead._matcher = self._matcher.deep_copy()
+                ahead._unread = []
             ahead._unread.append(token_id)
             try:
                 masks.append(ahead._next_mask())
@@ -91,11 +100,7 @@ class Guide:
         mask = self._everything if self._is_reasoning else self._matcher.compute_bitmask()[: len(self._everything)]
         if self._matcher.is_error():
             raise GrammarError(f"The grammar failed: {self._matcher.get_error()[:300]}")
-        if self._may_reason:
-            opened, (index, bit) = bytearray(mask), divmod(self._grammar.reasoning_start[0], 8)
-            opened[index] |= 1 << bit
-            return bytes(opened)
-        return mask
+        return _also_allowing(mask, self._grammar.reasoning_start[0]) if self._may_reason else mask
 
     def _read(self, token_id: int) -> None:
         if self._may_reason and token_id == self._grammar.reasoning_start[0]:
@@ -106,6 +111,18 @@ class Guide:
         elif not self._matcher.is_stopped():
             self._matcher.consume_token(token_id)
         self._may_reason = False
+
+
+def _allows(mask: bytes, token_id: int) -> bool:
+    byte, bit = divmod(token_id, 8)
+    return bool(mask[byte] & (1 << bit))
+
+
+def _also_allowing(mask: bytes, token_id: int) -> bytes:
+    byte, bit = divmod(token_id, 8)
+    widened = bytearray(mask)
+    widened[byte] |= 1 << bit
+    return bytes(widened)
 
 
 class Guides:
@@ -124,8 +141,9 @@ class Guides:
     def _read_vocabulary(self) -> Any:
         import llguidance
 
-        words = self._vocabulary
-        return llguidance.LLTokenizer(words.tokenizer_json, max(words.size, words.num_tokens), words.eos_token_ids)
+        vocabulary = self._vocabulary
+        size = max(vocabulary.size, vocabulary.num_tokens)
+        return llguidance.LLTokenizer(vocabulary.tokenizer_json, size, vocabulary.eos_token_ids)
 
     def _make_matcher(self, text: str) -> Any:
         import llguidance

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
-from tokenmill.core.messages import Command, Died, Event, Ready, Start, Stats, Stop
+from tokenmill.core.messages import Call, Command, Died, Event, Ready, Reply, Start, Stats, Stop
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.peers.link import connect
 from tokenmill.executor.base import Executor
@@ -12,7 +12,7 @@ from tokenmill.executor.ranks import RanksExecutor
 
 # Returns the commands that have arrived. It first waits for one, for this many seconds or, given None, for ever.
 Receive = Callable[[float | None], list[Command]]
-Send = Callable[[Event], None]
+Send = Callable[[Event | Reply], None]
 
 
 def run_engine(receive: Receive, send: Send) -> None:
@@ -20,19 +20,23 @@ def run_engine(receive: Receive, send: Send) -> None:
     try:
         start = receive(None)[0]  # nothing follows it before Ready
         if isinstance(start, Start):
-            layout = start.config.parallelism
-            is_local = layout.num_ranks == 1 and not (layout.uses_ray and layout.data > 1)
-            executor: Executor = LocalExecutor(start.config) if is_local else RanksExecutor(start.config)
-            with contextlib.closing(executor), contextlib.ExitStack() as cleanup:
-                engine = Engine(executor, start.stats)
-                if start.config.kv_transfer:
-                    connect(engine.scheduler, start.config, executor.info)
-                if producer := engine.scheduler.producer:
-                    cleanup.callback(producer.close)
-                send(Ready(executor.info))
-                _serve(engine, receive, send)
+            _start_and_serve(start, receive, send)
     except Exception as error:
         send(Died.of(error))
+
+
+def _start_and_serve(start: Start, receive: Receive, send: Send) -> None:
+    layout = start.config.parallelism
+    is_local = layout.num_ranks == 1 and not (layout.uses_ray and layout.data > 1)
+    executor: Executor = LocalExecutor(start.config) if is_local else RanksExecutor(start.config)
+    with contextlib.closing(executor), contextlib.ExitStack() as cleanup:
+        engine = Engine(executor, start.stats)
+        if start.config.kv_transfer:
+            connect(engine.scheduler, start.config, executor.info)
+        if engine.scheduler.producer:
+            cleanup.callback(engine.scheduler.producer.close)
+        send(Ready(executor.info))
+        _serve(engine, receive, send)
 
 
 def _serve(engine: Engine, receive: Receive, send: Send) -> None:
@@ -41,7 +45,11 @@ def _serve(engine: Engine, receive: Receive, send: Send) -> None:
         for command in receive(engine.patience_s):
             if isinstance(command, Stop | Start):
                 return
-            engine.handle(command)
+            if isinstance(command, Call):
+                engine.handle(command.action)
+                send(Reply(command.id))
+            else:
+                engine.handle(command)
         report = engine.step()
         if report.updates or report.stats != stats:
             stats = report.stats

@@ -22,8 +22,10 @@ class LoraSlots:
         if lora.key not in self._slots:
             slot = len(self._slots)
             if slot == self._num_slots:
-                slot = self._slots.pop(next(key for key in self._slots if key not in self._num_users))
-            self._slots[lora.key], step.new_loras[slot] = slot, lora
+                oldest_unused = next(key for key in self._slots if key not in self._num_users)
+                slot = self._slots.pop(oldest_unused)
+            self._slots[lora.key] = slot
+            step.new_loras[slot] = lora
         self._num_users[lora.key] += 1
         return self._slots[lora.key]
 

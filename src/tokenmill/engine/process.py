@@ -10,19 +10,23 @@ import zmq
 
 from tokenmill.core.children import die_with_parent
 from tokenmill.core.log import configure_logging
-from tokenmill.core.messages import Command, Event, Pulse, Ready
+from tokenmill.core.messages import Command, Event, Pulse, Ready, Reply
 from tokenmill.core.timeouts import BEAT_S
 
 
 class _Connection:
     def __init__(self, socket_folder: Path) -> None:
         context = zmq.Context()
-        self._commands, self._events = context.socket(zmq.PULL), context.socket(zmq.PUSH)
-        self._commands.hwm = self._events.hwm = 0
+        self._commands = context.socket(zmq.PULL)
+        self._commands.hwm = 0  # no limit on queued messages
         self._commands.bind(f"ipc://{socket_folder}/commands")
+        self._events = context.socket(zmq.PUSH)
+        self._events.hwm = 0
         self._events.connect(f"ipc://{socket_folder}/events")
-        self._decoder, self._lock = msgspec.msgpack.Decoder(list[Command]), threading.Lock()
-        self._is_waiting, self._num_busy_beats = False, 0
+        self._decoder = msgspec.msgpack.Decoder(list[Command])
+        self._send_lock = threading.Lock()
+        self._is_waiting = False
+        self._num_busy_beats = 0
 
     def receive(self, patience_s: float | None) -> list[Command]:
         arrived: list[Command] = []
@@ -30,14 +34,15 @@ class _Connection:
         while self._commands.poll(None if patience_s is None else round(patience_s * 1000)):
             arrived += self._decoder.decode(self._commands.recv(copy=False).buffer)  # embeddings stay in the frame
             patience_s = 0
-        self._is_waiting, self._num_busy_beats = False, 0
+        self._is_waiting = False
+        self._num_busy_beats = 0
         return arrived
 
-    def send(self, event: Event | Pulse) -> None:
+    def send(self, event: Event | Reply | Pulse) -> None:
         if isinstance(event, Ready):  # the start's time must not pass for a step's
             self._num_busy_beats = 0
         message = msgspec.msgpack.encode(event)
-        with self._lock:
+        with self._send_lock:
             self._events.send(message)
 
     def beat(self) -> None:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import time
 from array import array
+from typing import NamedTuple
 
 from tokenmill.core.messages import Lora, NewRequest, Prefilled, Scores
 from tokenmill.core.step import CONTINUE, EXPORT, POOL, SAMPLE
@@ -12,11 +13,20 @@ from tokenmill.engine.grammar import Guide
 NO_ROW = -1
 
 
+class Rank(NamedTuple):
+    """A lower rank runs first, and is preempted last."""
+
+    priority: int
+    arrival: int  # ids count up, so an id serves as a time
+    id: int
+
+
 class Request:
     def __init__(self, spec: NewRequest, guide: Guide | None, lora: Lora | None) -> None:
-        self.spec, self.guide, self.lora = spec, guide, lora
-        place = spec.id if spec.queues_as is None else spec.queues_as  # ids count up
-        self.rank = (spec.priority, place, spec.id)  # lower runs first and is preempted last
+        self.spec = spec
+        self.guide = guide
+        self.lora = lora
+        self.rank = Rank(spec.priority, spec.id if spec.queues_as is None else spec.queues_as, spec.id)
         self.token_ids = spec.token_ids + spec.output_ids
         self.num_prompt_tokens = len(spec.token_ids)
         self.max_length = self.num_prompt_tokens + spec.max_tokens
@@ -29,12 +39,14 @@ class Request:
         self.blocks: list[int] = []
         self.num_scheduled = 0  # tokens that are in the cache, or will be once the steps in flight end
         self.num_published = 0  # blocks
+        self.may_publish = True  # until the prefix cache is reset
 
         self.num_drawing = 0  # the most tokens that steps in flight will add
         self.has_draft_gap = False  # the drafter's cache lacks some of its tokens
         self.awaits_logits = spec.awaits_logits
         self.edited_logits: bytes | None = None
-        self.distrusts_cache = self.has_used_cache = False
+        self.has_used_cache = False
+        self.distrusts_cache = False  # it has met NaN, which may have come from there
         self.may_ask_peers = spec.queues_as is None  # once, for its prompt
         self.is_suspect = False  # it was part of a step that failed
 
@@ -53,21 +65,31 @@ class Request:
     def second_try(self) -> "Request":
         """Return a copy of a released request that no step in flight knows of, and that computes all its tokens."""
         fresh = copy.copy(self)
-        fresh.finished, fresh.distrusts_cache, fresh.num_drawing = False, True, 0
-        fresh.awaits_logits, fresh.edited_logits, fresh.has_used_cache = False, None, False
+        fresh.finished = False
+        fresh.distrusts_cache = True
+        fresh.has_used_cache = False
+        fresh.num_drawing = 0
+        fresh.awaits_logits = False
+        fresh.edited_logits = None
         if len(self.token_ids) == self.num_prompt_tokens:
-            fresh.prompt_scores, fresh.num_scored = [], 0
+            fresh.prompt_scores = []
+            fresh.num_scored = 0
         return fresh
 
     def is_waiting_for_others(self) -> bool:
         """Whether it must sit steps out, for the caller's logits processors or for a slow grammar."""
-        guide = self.guide
-        return self.awaits_logits or (guide is not None and (guide.is_busy or (guide.is_slow and self.num_drawing > 0)))
+        if self.awaits_logits:
+            return True
+        if self.guide is None:
+            return False
+        return self.guide.is_busy or (self.guide.is_slow and self.num_drawing > 0)
 
     def num_runnable(self) -> int:
         """Return how many tokens could be computed now."""
         length = len(self.token_ids) + self.num_drawing
-        return 0 if length >= self.max_length or self.is_waiting_for_others() else length - self.num_scheduled
+        if length >= self.max_length or self.is_waiting_for_others():
+            return 0
+        return length - self.num_scheduled
 
     def can_take_drafts(self) -> bool:
         """Whether it decodes, has more than one token to go, and needs nothing slow between tokens."""

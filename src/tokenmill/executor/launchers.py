@@ -4,17 +4,25 @@ import importlib
 import os
 import secrets
 import shutil
-from typing import Any, Protocol
+import subprocess
+from typing import Any, NamedTuple, Protocol
 
 import zmq
 from torch import distributed
 
 from tokenmill.core.children import describe_exit, make_socket_folder, start_child
-from tokenmill.core.config import EngineConfig
+from tokenmill.core.config import EngineConfig, Parallelism
 from tokenmill.core.errors import Cause, ConfigError
 from tokenmill.executor.rank import Rank
 
 _PLACEMENT_S = 120
+_PASSED_ON = ("HF_", "NCCL_", "TORCH_NCCL_", "TOKENMILL_", "TQDM_", "VLLM_USE_", "VLLM_LOGGING_")  # to Ray's actors
+
+
+class DeadRank(NamedTuple):
+    rank: int
+    description: str  # of how it ended
+    cause: Cause
 
 
 class Launcher(Protocol):
@@ -24,16 +32,17 @@ class Launcher(Protocol):
     def start(self, config: EngineConfig, socket: zmq.Socket[bytes]) -> None:
         """Bind the engine's socket, and start the ranks that will connect to it."""
 
-    def find_dead(self) -> tuple[int, str, Cause] | None:
-        """Return a rank that has ended, and how."""
+    def find_dead(self) -> DeadRank | None: ...
 
     def close(self) -> None: ...
 
 
 class Subprocesses:
     def __init__(self) -> None:
-        self._folder, self._processes = make_socket_folder(), list[Any]()
-        self.secret, self.meeting = "", f"{self._folder}/meeting"
+        self._folder = make_socket_folder()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self.secret = ""  # only this user can reach the socket
+        self.meeting = f"{self._folder}/meeting"
 
     def start(self, config: EngineConfig, socket: zmq.Socket[bytes]) -> None:
         socket.bind(f"ipc://{self._folder}/engine")
@@ -42,9 +51,12 @@ class Subprocesses:
         for rank in range(layout.num_ranks):
             self._processes.append(start_child("tokenmill.executor.rank", self._folder, str(rank), env=threads))
 
-    def find_dead(self) -> tuple[int, str, Cause] | None:
-        statuses = enumerate(process.poll() for process in self._processes)
-        return next(((rank, *describe_exit(status)) for rank, status in statuses if status is not None), None)
+    def find_dead(self) -> DeadRank | None:
+        for rank, process in enumerate(self._processes):
+            status = process.poll()
+            if status is not None:
+                return DeadRank(rank, *describe_exit(status))
+        return None
 
     def close(self) -> None:
         for process in self._processes:
@@ -71,50 +83,60 @@ class RayActors:
             raise ConfigError(f"No Ray cluster answers. Run `ray start --head` first. Ray said: {error}") from None
         self._host = os.environ.get("VLLM_HOST_IP") or self._ray.util.get_node_ip_address()
         self._store = distributed.TCPStore(self._host, 0, is_master=True, wait_for_workers=False)  # type: ignore[attr-defined]
-        self.secret, self.meeting = secrets.token_hex(), f"{self._host}:{self._store.port}"
-        self._places, self._actors, self._runs = list[Any](), list[Any](), list[Any]()
+        self.secret = secrets.token_hex()
+        self.meeting = f"{self._host}:{self._store.port}"
+        self._placement_groups: list[Any] = []  # one for each stage
+        self._actors: list[Any] = []
+        self._runs: list[Any] = []  # each actor's call of `run`, which only a failure ends
 
     def start(self, config: EngineConfig, socket: zmq.Socket[bytes]) -> None:
-        ray, layout = self._ray, config.parallelism
-        address = f"tcp://{self._host}:{socket.bind_to_random_port(f'tcp://{self._host}')}"
-        kind = "GPU" if config.device == "cuda" or (not config.device and "GPU" in ray.cluster_resources()) else "CPU"
-        largest_node = max(node["Resources"].get(kind, 0) for node in ray.nodes() if node["Alive"])
-        strategy = "STRICT_PACK" if layout.tensor <= largest_node else "PACK"  # a stage's ranks talk the most
-        self._places += [
-            ray.util.placement_group([{kind: 1}] * layout.tensor, strategy) for _ in range(layout.pipeline)
-        ]
-        if ray.wait([place.ready() for place in self._places], num_returns=layout.pipeline, timeout=_PLACEMENT_S)[1]:
-            raise ConfigError(
-                f"In {_PLACEMENT_S} s, Ray found no room for {layout.pipeline} x {layout.tensor} {kind}s; it has "
-                f"{ray.cluster_resources().get(kind, 0):.0f} in all. Check `ray status`, or lower the parallel sizes."
-            )
-        shared = {
-            name: os.environ[name] for name in os.environ if name.startswith(("HF_", "VLLM_USE_", "VLLM_LOGGING_"))
-        }
+        ray = self._ray
+        layout = config.parallelism
+        port = socket.bind_to_random_port(f"tcp://{self._host}")
+        uses_gpus = config.device == "cuda" or (not config.device and "GPU" in ray.cluster_resources())
+        self._reserve("GPU" if uses_gpus else "CPU", layout)
+        env = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
         for rank in range(layout.num_ranks):
-            place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
-                self._places[rank // layout.tensor], rank % layout.tensor
+            stage, place = divmod(rank, layout.tensor)
+            strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
+                self._placement_groups[stage], place
             )
-            needs = {
-                "num_cpus": int(kind == "CPU"),
-                "num_gpus": int(kind == "GPU"),
-                "runtime_env": {"env_vars": shared},
-            }
-            self._actors.append(
-                ray.remote(Rank).options(scheduling_strategy=place, **needs).remote(address, self.secret, rank)
+            actor_class = ray.remote(Rank).options(
+                scheduling_strategy=strategy,
+                num_cpus=int(not uses_gpus),
+                num_gpus=int(uses_gpus),
+                runtime_env={"env_vars": env},
             )
-            self._runs.append(self._actors[-1].run.remote())
+            actor = actor_class.remote(f"tcp://{self._host}:{port}", self.secret, rank)
+            self._actors.append(actor)
+            self._runs.append(actor.run.remote())
 
-    def find_dead(self) -> tuple[int, str, Cause] | None:
-        for run in self._ray.wait(self._runs, timeout=0)[0]:
+    def _reserve(self, resource: str, layout: Parallelism) -> None:
+        ray = self._ray
+        largest_node = max(node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"])
+        strategy = "STRICT_PACK" if layout.tensor <= largest_node else "PACK"  # a stage's ranks talk the most
+        for _ in range(layout.pipeline):
+            self._placement_groups.append(ray.util.placement_group([{resource: 1}] * layout.tensor, strategy))
+        readiness = [group.ready() for group in self._placement_groups]
+        _, unplaced = ray.wait(readiness, num_returns=layout.pipeline, timeout=_PLACEMENT_S)
+        if unplaced:
+            total = ray.cluster_resources().get(resource, 0)
+            raise ConfigError(
+                f"In {_PLACEMENT_S} s, Ray found no room for {layout.pipeline} x {layout.tensor} {resource}s; it has "
+                f"{total:.0f} in all. Check `ray status`, or lower the parallel sizes."
+            )
+
+    def find_dead(self) -> DeadRank | None:
+        ended, _ = self._ray.wait(self._runs, timeout=0)
+        for run in ended:
             try:
                 self._ray.get(run)
             except Exception as error:
-                return self._runs.index(run), f"was lost ({error})", "killed"
+                return DeadRank(self._runs.index(run), f"was lost ({error})", "killed")
         return None
 
     def close(self) -> None:
         for actor in self._actors:
             self._ray.kill(actor)
-        for place in self._places:
-            self._ray.util.remove_placement_group(place)
+        for group in self._placement_groups:
+            self._ray.util.remove_placement_group(group)

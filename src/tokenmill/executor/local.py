@@ -4,8 +4,18 @@ from collections import deque
 from collections.abc import Callable
 
 from tokenmill.core.config import EngineConfig
+from tokenmill.core.model_files import expand_home, fetch_weights
 from tokenmill.core.step import Step, StepResult
+from tokenmill.models.load import read_blueprint
+from tokenmill.models.sharding import Shard
 from tokenmill.worker.start import start_worker
+
+
+def download_weights(config: EngineConfig) -> None:
+    """Download ahead of the start, unless config.json already rules the model out."""
+    if config.load_format != "dummy" and not expand_home(config.source.name).is_dir():
+        read_blueprint(config, Shard())
+        fetch_weights(config.source, config.load_format)
 
 
 class LocalExecutor:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import zmq
@@ -48,21 +49,19 @@ class Finished(Struct, tag=True):
 News = Beat | Ready | Drafts | Finished | Died
 
 
-def reporter_of(config: EngineConfig) -> int:
-    """All ranks of the last stage draw the same tokens. The first of them reports."""
-    return config.parallelism.num_ranks - config.parallelism.tensor
+def socket_name(secret: str, rank: int, purpose: Literal["orders", "news"]) -> bytes:
+    return f"{secret} {rank} {purpose}".encode()
 
 
 class Rank:
     """The engine listens at `address`, and knows its ranks by their `secret`."""
 
     def __init__(self, address: str, secret: str, rank: int) -> None:
-        self._rank, self._lock = rank, threading.Lock()
+        self._rank = rank
         self._context = zmq.Context()
-        self._orders, self._news = self._context.socket(zmq.DEALER), self._context.socket(zmq.DEALER)
-        for socket, kind in ((self._orders, "orders"), (self._news, "news")):
-            socket.hwm, socket.identity = 0, f"{secret} {rank} {kind}".encode()
-            socket.connect(address)
+        self._orders = self._connect(address, socket_name(secret, rank, "orders"))
+        self._news = self._connect(address, socket_name(secret, rank, "news"))
+        self._news_lock = threading.Lock()
         self._in_flight: queue.SimpleQueue[Callable[[], StepResult]] = queue.SimpleQueue()
 
     def run(self) -> None:
@@ -74,12 +73,19 @@ class Rank:
         self._reporting_death(self._serve)
         threading.Event().wait()
 
+    def _connect(self, address: str, name: bytes) -> zmq.Socket[bytes]:
+        socket = self._context.socket(zmq.DEALER)
+        socket.hwm = 0  # no limit on queued messages
+        socket.identity = name
+        socket.connect(address)
+        return socket
+
     def _serve(self) -> None:
         from tokenmill.worker.start import start_worker  # it takes seconds, in which the beats have begun
 
         self._orders.send(msgspec.msgpack.encode(Beat()))  # the engine can only answer a socket that it has heard from
         join = msgspec.msgpack.decode(self._orders.recv(), type=Join)
-        reports = self._rank == reporter_of(join.config)
+        reports = self._rank == join.config.parallelism.reporting_rank
         if not reports:
             logger.setLevel(max(logger.level, logging.ERROR))
         config = msgspec.structs.replace(join.config, show_progress=join.config.show_progress and reports)
@@ -89,7 +95,8 @@ class Rank:
         while True:
             order = decoder.decode(self._orders.recv(copy=False).buffer)
             if isinstance(order, Launch):
-                runner.launch_forward(step := order.step)
+                step = order.step
+                runner.launch_forward(step)
                 if reports and step.awaits_masks and step.drafting:
                     self._tell(Drafts(runner.read_drafts()))
                 if step.awaits_masks:
@@ -107,7 +114,8 @@ class Rank:
 
     def _report(self) -> None:
         while True:
-            self._tell(Finished(self._in_flight.get()()))
+            wait = self._in_flight.get()
+            self._tell(Finished(wait()))
 
     def _reporting_death(self, work: Callable[[], None]) -> None:
         try:
@@ -117,10 +125,11 @@ class Rank:
 
     def _tell(self, news: News) -> None:
         message = msgspec.msgpack.encode(news)
-        with self._lock:
+        with self._news_lock:
             self._news.send(message, copy=False)
 
 
 if __name__ == "__main__":
-    die_with_parent(int(sys.argv[3]), Path(sys.argv[1]))
-    Rank(f"ipc://{sys.argv[1]}/engine", "", int(sys.argv[2])).run()
+    socket_folder, own_rank, parent_pid = sys.argv[1:]
+    die_with_parent(int(parent_pid), Path(socket_folder))
+    Rank(f"ipc://{socket_folder}/engine", secret="", rank=int(own_rank)).run()

@@ -1,7 +1,7 @@
 """Several workers, each in a process of its own. Every step goes to all of them."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any
 
 import msgspec
@@ -15,7 +15,7 @@ from tokenmill.core.step import Step, StepResult
 from tokenmill.core.timeouts import BEAT_S, FIRST_WORD_S, SILENCE, START, STEP, seconds
 from tokenmill.executor.block_parts import BlockParts
 from tokenmill.executor.launchers import Launcher, RayActors, Subprocesses
-from tokenmill.executor.rank import Beat, Drafts, Finished, Join, Launch, Masks, News, reporter_of
+from tokenmill.executor.rank import Beat, Drafts, Finished, Join, Launch, Masks, News, socket_name
 
 
 class RanksExecutor:
@@ -24,22 +24,23 @@ class RanksExecutor:
     patience_s: float | None = BEAT_S
 
     def __init__(self, config: EngineConfig) -> None:
-        self._config, self._reporter, ranks = config, reporter_of(config), range(config.parallelism.num_ranks)
+        layout = config.parallelism
+        ranks = range(layout.num_ranks)
+        self._config = config
+        self._reporter = layout.reporting_rank
         self._silence_s = seconds(SILENCE)
         self._step_s = seconds(STEP)
-        self._launcher: Launcher = (
-            RayActors(config.parallelism.data > 1) if config.parallelism.uses_ray else Subprocesses()
-        )
+        self._launcher: Launcher = RayActors(has_replicas=layout.data > 1) if layout.uses_ray else Subprocesses()
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
-        self._socket.hwm = 0
-        self._names = [f"{self._launcher.secret} {rank} orders".encode() for rank in ranks]
-        self._senders = {name.replace(b"orders", b"news"): rank for rank, name in enumerate(self._names)}
+        self._socket.hwm = 0  # no limit on queued messages
+        self._names = [socket_name(self._launcher.secret, rank, "orders") for rank in ranks]
+        self._senders = {socket_name(self._launcher.secret, rank, "news"): rank for rank in ranks}
         self._decoder = msgspec.msgpack.Decoder(News)
-        self._inbox: dict[tuple[type, int], deque[Any]] = {
-            (kind, n): deque() for kind in (Ready, Drafts, Finished) for n in ranks
-        }
-        self._busy_in, self._checked_at = [""] * len(ranks), 0.0
+        self._inbox: dict[tuple[type, int], deque[Any]] = defaultdict(deque)  # by kind of news and rank
+        self._busy_in = [""] * len(ranks)
+        self._checked_at = 0.0
+        self._reads_blocks: deque[bool] = deque()  # for each step in flight
         try:
             self._launcher.start(config, self._socket)
             self._deadlines = [time.monotonic() + FIRST_WORD_S] * len(ranks)
@@ -47,18 +48,23 @@ class RanksExecutor:
         except BaseException:
             self.close()
             raise
-        targets = {name: shape for info in infos for name, shape in info.lora_targets.items()}
-        self._parts = BlockParts([info.block_layout for info in infos], config.parallelism.tensor)
-        self._reads_blocks: deque[bool] = deque()  # for each step in flight
-        info = infos[self._reporter]
-        capacity = replace(info.capacity, num_host_blocks=config.swap_bytes * len(ranks) // self._parts.whole.num_bytes)
-        self.info = replace(info, capacity=capacity, lora_targets=targets, block_layout=self._parts.whole)
+
+        self._parts = BlockParts([info.block_layout for info in infos], layout.tensor)
+        reported = infos[self._reporter]
+        num_host_blocks = config.swap_bytes * len(ranks) // self._parts.whole.num_bytes
+        self.info = replace(
+            reported,
+            capacity=replace(reported.capacity, num_host_blocks=num_host_blocks),
+            lora_targets={name: shape for info in infos for name, shape in info.lora_targets.items()},
+            block_layout=self._parts.whole,
+        )
 
     def submit(self, step: Step) -> None:
         self._reads_blocks.append(bool(step.read_blocks))
         if not step.write_blocks:
             self._order(Launch(step), self._names)
-        for rank, name in enumerate(self._names if step.write_blocks else ()):
+            return
+        for rank, name in enumerate(self._names):
             parts = {block: self._parts.part(data, rank) for block, data in step.write_blocks.items()}
             self._order(Launch(replace(step, write_blocks=parts)), [name])
 
@@ -69,7 +75,8 @@ class RanksExecutor:
         self._order(Masks(masks), self._names)
 
     def collect(self) -> StepResult:
-        if not self._reads_blocks.popleft():
+        reads_blocks = self._reads_blocks.popleft()
+        if not reads_blocks:
             return self._await(Finished, self._reporter, self._step_s).result
         results = [self._await(Finished, rank, self._step_s).result for rank in range(len(self._names))]
         blocks = map(self._parts.join, zip(*(result.blocks for result in results), strict=True))
@@ -81,12 +88,14 @@ class RanksExecutor:
     def check(self) -> None:
         while self._socket.poll(0):
             self._receive()
-        if (now := time.monotonic()) - self._checked_at < BEAT_S:
+        now = time.monotonic()
+        if now - self._checked_at < BEAT_S:
             return
         self._checked_at = now
         self._check_processes()
-        for rank in (rank for rank, deadline in enumerate(self._deadlines) if deadline < now):
-            raise WorkerLostError(f"Rank {rank} has stopped answering ({SILENCE}={self._silence_s:g}).", "frozen")
+        for rank, deadline in enumerate(self._deadlines):
+            if deadline < now:
+                raise WorkerLostError(f"Rank {rank} has stopped answering ({SILENCE}={self._silence_s:g}).", "frozen")
 
     def close(self) -> None:
         self._launcher.close()
@@ -98,24 +107,29 @@ class RanksExecutor:
             self._socket.send_multipart([name, message], copy=False)
 
     def _await(self, kind: type, rank: int, limit_s: float) -> Any:
-        inbox, deadline = self._inbox[kind, rank], time.monotonic() + limit_s
+        inbox = self._inbox[kind, rank]
+        deadline = time.monotonic() + limit_s
         while not inbox:
             self._socket.poll(int(BEAT_S * 1000))
             self.check()
             if not inbox and time.monotonic() > deadline:
-                stuck = [f"Rank {n} is stuck in {place}." for n, place in enumerate(self._busy_in) if place]
+                variable = START if kind is Ready else STEP
                 raise WorkerLostError(
-                    f"The ranks did not finish in {limit_s:g} s ({START if kind is Ready else STEP}). "
-                    + (" ".join(stuck) or "All wait for a GPU or for each other: check the devices and the network."),
-                    "hung",
+                    f"The ranks did not finish in {limit_s:g} s ({variable}). {self._describe_hang()}", "hung"
                 )
         return inbox.popleft()
+
+    def _describe_hang(self) -> str:
+        """Say which ranks hold the others up."""
+        stuck = [f"Rank {rank} is stuck in {function}." for rank, function in enumerate(self._busy_in) if function]
+        return " ".join(stuck) or "All wait for a GPU or for each other: check the devices and the network."
 
     def _receive(self) -> None:
         name, *frames = self._socket.recv_multipart()
         if name in self._names:
             self._socket.send_multipart([name, msgspec.msgpack.encode(Join(self._config, self._launcher.meeting))])
-        if (rank := self._senders.get(name)) is None:
+        rank = self._senders.get(name)
+        if rank is None:
             return
         news = self._decoder.decode(frames[0])
         self._deadlines[rank] = time.monotonic() + self._silence_s
@@ -132,4 +146,4 @@ class RanksExecutor:
 
     def _check_processes(self) -> None:
         if dead := self._launcher.find_dead():
-            raise WorkerLostError(f"Rank {dead[0]} {dead[1]}.", dead[2])
+            raise WorkerLostError(f"Rank {dead.rank} {dead.description}.", dead.cause)

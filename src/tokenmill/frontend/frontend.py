@@ -199,7 +199,8 @@ class Frontend:
         return requests
 
     def reset_prefix_cache(self) -> None:
-        self._client.send([ResetPrefixCache()])
+        """Wait until it is done. Any thread may call this."""
+        self._client.call(ResetPrefixCache())
 
     def receive(self) -> Report:
         """Wait for the engine's next report."""

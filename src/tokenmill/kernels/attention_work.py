@@ -1,24 +1,60 @@
 """Cuts a step's attention into pieces of similar cost, one per program and KV head.
 
-The pieces reach the kernels as data, so that one CUDA graph serves any mix of lengths. A piece is nine integers:
-row, first token in the batch, token count (0 pads the list), first query, split, number of splits; and of a prefix that
-it shares with other rows: the length, the first of its token's results for it, and their number.
+The pieces reach the kernels as data, so that one CUDA graph serves any mix of lengths.
 A query is a pair of a token and one of the heads that share a KV head, numbered token * group + head.
-In a piece for a shared prefix, tokens are counted in the list of sharers instead of in the batch.
 """
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 
+# A piece is these nine integers.
+ROW = 0
+FIRST_TOKEN = 1  # of its item, in the batch; for a shared prefix, in the list of sharers
+NUM_TOKENS = 2  # of its item; 0 pads the list
+FIRST_QUERY = 3
+SPLIT = 4  # which part of the keys it takes
+NUM_SPLITS = 5
+PREFIX_LENGTH = 6  # of what its row shares with others
+FIRST_PREFIX_PART = 7  # of its token's results for that prefix
+NUM_PREFIX_PARTS = 8
 PIECE_WIDTH = 9
+
 MAX_SPLITS = 64
-_MIN_SPLIT_TOKENS = 64
 MIN_SHARERS = 4
-Sharing = list[tuple[NDArray[np.intp], int]]  # groups of items, each with the length of their common prefix
+_MAX_PREFIX_SPLITS = 32
+_MIN_SPLIT_TOKENS = 64
+
+
+class SharedPrefix(NamedTuple):
+    items: NDArray[np.intp]
+    length: int
+
+
+Sharing = list[SharedPrefix]
+
+
+class Items(NamedTuple):
+    """A step's items, as columns."""
+
+    rows: Ints
+    firsts: Ints  # tokens, in the batch
+    counts: Ints
+    starts: Ints  # positions. They only balance the load: the kernels read the true ones on the device
+
+    def where(self, mask: NDArray[np.bool_]) -> "Items":
+        return Items(self.rows[mask], self.firsts[mask], self.counts[mask], self.starts[mask])
+
+
+class SharedWork(NamedTuple):
+    pieces: Ints  # each reads a prefix once, for many tokens
+    sharers: Ints  # those tokens
+    prefixes: Ints  # for each item, the integers of its pieces from PREFIX_LENGTH on
 
 
 @dataclass(frozen=True)
@@ -27,7 +63,7 @@ class AttentionWork:
     tile_queries: int  # of a prefill piece
     num_shares: int  # decoding is cut about this finely, to fill the card
     max_short: int = 1  # items of up to this many tokens, such as a token and its drafts, count as decoding
-    piece_tokens: int = 1  # and a piece takes this many of them
+    piece_tokens: int = 1  # and a piece takes a run of this many of them
 
     def max_decode(self, num_items: int, num_tokens: int) -> int:
         num_runs = self._max_runs(num_items, num_tokens)
@@ -40,77 +76,99 @@ class AttentionWork:
         return num_tokens * self.group // self.tile_queries + min(num_items, num_tokens // 2)
 
     def max_shared(self, num_items: int) -> int:
-        return max(num_items // self._sharers_per_tile + num_items // MIN_SHARERS, self.num_shares * 2 // 3)
+        return max(num_items // self._sharers_per_tile + num_items // MIN_SHARERS, self._num_prefix_shares)
+
+    def shared(self, items: Items, sharing: Sharing) -> SharedWork:
+        tiles = []
+        by_item = np.zeros((len(items.rows), PIECE_WIDTH), np.int32)
+        num_sharers = 0
+        for prefix in sharing:
+            by_item[prefix.items, PREFIX_LENGTH] = prefix.length
+            for first in range(0, len(prefix.items), self._sharers_per_tile):
+                num_tokens = min(self._sharers_per_tile, len(prefix.items) - first)
+                tiles.append((items.rows[prefix.items[0]], num_sharers + first, num_tokens, prefix.length))
+            num_sharers += len(prefix.items)
+
+        splits_that_fill_the_card = self._num_prefix_shares // len(tiles)
+        splits_that_fit = max_shared_parts(len(items.rows)) // num_sharers
+        num_splits = max(min(splits_that_fill_the_card, splits_that_fit, _MAX_PREFIX_SPLITS), 1)
+        sharers = np.concatenate([prefix.items for prefix in sharing])
+        by_item[sharers, FIRST_PREFIX_PART] = np.arange(num_sharers) * num_splits
+        by_item[sharers, NUM_PREFIX_PARTS] = num_splits
+        pieces = np.zeros((len(tiles), num_splits, PIECE_WIDTH), np.int32)
+        pieces[..., [ROW, FIRST_TOKEN, NUM_TOKENS, PREFIX_LENGTH]] = np.array(tiles)[:, None]
+        pieces[..., SPLIT] = range(num_splits)
+        pieces[..., NUM_SPLITS] = num_splits
+        return SharedWork(pieces.reshape(-1, PIECE_WIDTH), items.firsts[sharers], by_item[:, PREFIX_LENGTH:])
+
+    def decode(self, items: Items, prefixes: Ints | None = None) -> tuple[Ints, Ints]:
+        """Return the pieces of short items, and the index of the first piece of each run that needs merging."""
+        runs = _whole_pieces(items)
+        starts = items.starts
+        if prefixes is not None:
+            runs[:, PREFIX_LENGTH:] = prefixes
+        if self.max_short > self.piece_tokens:
+            copies = _repeat(np.arange(len(runs)), _ceil_div(items.counts, self.piece_tokens))
+            runs = runs[copies.sources]
+            runs[:, FIRST_QUERY] = copies.places * self.piece_tokens * self.group
+            starts = starts[copies.sources]
+
+        num_keys = starts + 1 - runs[:, PREFIX_LENGTH]
+        keys_per_split = max(_MIN_SPLIT_TOKENS, math.ceil(int(num_keys.sum()) / self.num_shares))
+        runs[:, NUM_SPLITS] = np.minimum(_ceil_div(num_keys, keys_per_split), MAX_SPLITS)
+        order = np.argsort(-num_keys)  # long pieces first, so that short ones fill the end
+        num_splits = runs[order, NUM_SPLITS]
+        copies = _repeat(order, num_splits)
+        pieces = runs[copies.sources]
+        pieces[:, SPLIT] = copies.places
+        needs_merging = (num_splits > 1) | (runs[order, PREFIX_LENGTH] > 0)
+        return pieces, copies.firsts[needs_merging]
+
+    def prefill(self, items: Items) -> Ints:
+        """Return the pieces of longer items: tiles of queries, each against all the keys before it."""
+        num_tiles = _ceil_div(items.counts * self.group, self.tile_queries)
+        copies = _repeat(np.arange(len(num_tiles)), num_tiles)
+        pieces = _whole_pieces(items)[copies.sources]
+        pieces[:, FIRST_QUERY] = copies.places * self.tile_queries
+        positions = items.starts[copies.sources] + pieces[:, FIRST_QUERY] // self.group
+        return pieces[np.argsort(-positions)]
 
     @property
     def _sharers_per_tile(self) -> int:
         return max(self.tile_queries // self.group, 1)
 
+    @property
+    def _num_prefix_shares(self) -> int:
+        return self.num_shares * 2 // 3
+
     def _max_runs(self, num_items: int, num_tokens: int) -> int:
-        return min(num_items * -(-self.max_short // self.piece_tokens), num_tokens)
-
-    def shared(self, rows: Ints, firsts: Ints, sharing: Sharing) -> tuple[Ints, Ints, Ints]:
-        """Return pieces that read each prefix once for many tokens, those tokens, and each item's last 3 integers."""
-        sharers, by_item = np.concatenate([items for items, _ in sharing]), np.zeros((len(rows), 3), np.int32)
-        tiles, first, size = [], 0, self._sharers_per_tile
-        for items, length in sharing:
-            by_item[items, 0] = length
-            tiles += [
-                (rows[items[0]], first + n, min(size, len(items) - n), length) for n in range(0, len(items), size)
-            ]
-            first += len(items)
-        num_splits = max(
-            min(self.num_shares * 2 // 3 // len(tiles), max_shared_parts(len(rows)) // len(sharers), 32), 1
-        )
-        by_item[sharers, 1], by_item[sharers, 2] = np.arange(len(sharers)) * num_splits, num_splits
-        pieces = np.zeros((len(tiles), num_splits, PIECE_WIDTH), np.int32)
-        pieces[..., [0, 1, 2, 6]], pieces[..., 4], pieces[..., 5] = (
-            np.array(tiles)[:, None],
-            range(num_splits),
-            num_splits,
-        )
-        return pieces.reshape(-1, PIECE_WIDTH), firsts[sharers], by_item
-
-    def decode(
-        self, rows: Ints, firsts: Ints, counts: Ints, starts: Ints, shared: Ints | None = None
-    ) -> tuple[Ints, Ints]:
-        """Return the pieces of short items, and the index of the first piece of each run that needs merging.
-
-        `starts` only balance the load: the kernel reads the true ones on the device.
-        """
-        runs = np.zeros((len(rows), PIECE_WIDTH), np.int32)
-        runs[:, 0], runs[:, 1], runs[:, 2] = rows, firsts, counts
-        if shared is not None:
-            runs[:, 6:] = shared
-        if self.max_short > self.piece_tokens:
-            items, run, _ = _expand(np.arange(len(rows)), -(-counts // self.piece_tokens))
-            runs, starts = runs[items], starts[items]
-            runs[:, 3] = run * self.piece_tokens * self.group
-        lengths = starts + 1 - runs[:, 6]
-        share = max(_MIN_SPLIT_TOKENS, -(-int(lengths.sum()) // self.num_shares))
-        runs[:, 5] = np.minimum(-(-lengths // share), MAX_SPLITS)
-        order = np.argsort(-lengths)  # long pieces first, so that short ones fill the end
-        splits = runs[order, 5]
-        copies, split, first_pieces = _expand(order, splits)
-        pieces = runs[copies]
-        pieces[:, 4] = split
-        return pieces, first_pieces[(splits > 1) | (runs[order, 6] > 0)]
-
-    def prefill(self, rows: Ints, firsts: Ints, counts: Ints, starts: Ints) -> Ints:
-        """Return the pieces of longer items: tiles of queries, each against all the keys before it."""
-        items, tile, _ = _expand(np.arange(len(rows)), -(-counts * self.group // self.tile_queries))
-        pieces = np.zeros((len(items), PIECE_WIDTH), np.int32)
-        pieces[:, 0], pieces[:, 1], pieces[:, 2] = rows[items], firsts[items], counts[items]
-        pieces[:, 3], pieces[:, 5] = tile * self.tile_queries, 1
-        return pieces[np.argsort(-(starts[items] + pieces[:, 3] // self.group))]
+        return min(num_items * math.ceil(self.max_short / self.piece_tokens), num_tokens)
 
 
 def max_shared_parts(num_items: int) -> int:
     return max(4 * num_items, 512)
 
 
-def _expand(items: NDArray[np.intp], repeats: Ints) -> tuple[NDArray[np.intp], Ints, Ints]:
-    """Return each item `repeats` times, the index of each copy within its item, and where each item starts."""
-    starts = np.cumsum(repeats, dtype=np.int32) - repeats
-    copies = np.repeat(items, repeats)
-    return copies, np.arange(len(copies), dtype=np.int32) - np.repeat(starts, repeats), starts
+def _whole_pieces(items: Items) -> Ints:
+    pieces = np.zeros((len(items.rows), PIECE_WIDTH), np.int32)
+    pieces[:, ROW] = items.rows
+    pieces[:, FIRST_TOKEN] = items.firsts
+    pieces[:, NUM_TOKENS] = items.counts
+    pieces[:, NUM_SPLITS] = 1
+    return pieces
+
+
+class _Copies(NamedTuple):
+    sources: NDArray[np.intp]  # what each is a copy of
+    places: Ints  # its number among the copies of that source
+    firsts: Ints  # where each source's copies start
+
+
+def _repeat(sources: NDArray[np.intp], repeats: Ints) -> _Copies:
+    firsts = np.cumsum(repeats, dtype=np.int32) - repeats
+    copies = np.repeat(sources, repeats)
+    return _Copies(copies, np.arange(len(copies), dtype=np.int32) - np.repeat(firsts, repeats), firsts)
+
+
+def _ceil_div(numbers: Ints, divisor: int) -> Ints:
+    return (numbers + (divisor - 1)) // divisor

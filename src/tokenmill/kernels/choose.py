@@ -12,11 +12,10 @@ def choose_kernels(device: torch.device) -> Kernels:
     try:
         if torch.cuda.get_device_capability(device) < (8, 0):
             raise RuntimeError("Triton needs compute capability 8.0 or later")
+        from tokenmill.kernels.gpu.card import launch_nothing
         from tokenmill.kernels.gpu.interface import TritonKernels
 
-        kernels = TritonKernels()
-        # Only a real launch shows that Triton has all it needs, such as a C compiler.
-        kernels.activate(torch.zeros(1, 32, device=device), "relu", is_gated=False)
+        launch_nothing()  # only a real launch shows that Triton has all it needs, such as a C compiler
     except Exception as error:
         logger.warning(
             "Triton cannot run here (%s), so slower PyTorch operators serve, without CUDA graphs. "
@@ -24,4 +23,4 @@ def choose_kernels(device: torch.device) -> Kernels:
             str(error).strip().partition("\n")[0],
         )
         return Kernels()
-    return kernels
+    return TritonKernels(may_give_way=True)

@@ -28,22 +28,19 @@ class Group:
         return self.sum(whole)
 
     def gather(self, x: Tensor) -> Tensor:  # -> [size, *x.shape]
-        if not self.can_be_captured:
-            parts = [torch.empty_like(x) for _ in range(self.size)]
-            distributed.all_gather(parts, x, group=self._group)
-            return torch.stack(parts)
         out = x.new_empty(self.size, *x.shape)
-        distributed.all_gather_into_tensor(out, x, group=self._group)
+        distributed.all_gather_into_tensor(out.flatten(0, 1), x, group=self._group)
         return out
 
     def send(self, x: Tensor, rank: int) -> None:
-        distributed.send(x if self.can_be_captured else x.cpu(), group=self._group, group_dst=rank)
+        distributed.send(x, group=self._group, group_dst=rank)
 
     def receive(self, out: Tensor, rank: int) -> Tensor:
-        landing = out if self.can_be_captured or out.is_cpu else torch.empty_like(out, device="cpu")
-        distributed.recv(landing, group=self._group, group_src=rank)
-        return out.copy_(landing)
+        distributed.recv(out, group=self._group, group_src=rank)
+        return out
 
     def exchange(self, numbers: list[int], device: torch.device) -> list[list[int]]:
         """Return every rank's numbers, which must be equally many. The host waits for them."""
-        return [numbers] if self.is_alone else self.gather(torch.tensor(numbers, device=device)).tolist()
+        if self.is_alone or not numbers:
+            return [numbers] * self.size
+        return self.gather(torch.tensor(numbers, device=device)).tolist()

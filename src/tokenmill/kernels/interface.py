@@ -18,10 +18,9 @@ from tokenmill.kernels.twins import (
 
 
 class Kernels:
-    """Every operation, served by its PyTorch twin. `TritonKernels` overrides each with its kernel."""
+    """Every operation, in plain PyTorch. Each is the twin of a Triton kernel, by which `TritonKernels` overrides it."""
 
     name = "PyTorch"
-    can_be_captured = False  # the twins read device values on the host, which a CUDA graph cannot
 
     locate_tokens = staticmethod(rows.locate_tokens)
     advance_rows = staticmethod(rows.advance_rows)
@@ -50,3 +49,17 @@ class Kernels:
     ) -> AttentionWork | None:
         """Return how `attend` wants a step cut up, if it does."""
         return None
+
+    @property
+    def can_be_captured(self) -> bool:
+        return False  # the twins read device values on the host, which a CUDA graph cannot
+
+    def usable(self) -> list[int]:
+        """Return 1 for each module of kernels that has not failed, and 0 for each that has."""
+        return []
+
+    def keep_only(self, usable: list[int]) -> None:
+        """Give up the modules that have a 0."""
+
+    def stop_giving_way(self) -> None:
+        """From now on, a kernel that fails is an error."""

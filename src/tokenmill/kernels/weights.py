@@ -63,9 +63,14 @@ def join(weights: list[Weight]) -> Weight | None:
     parts = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
     if not parts:
         return torch.cat(dense)
-    orders = [None if part.input_order is None else tuple(part.input_order.tolist()) for part in parts]
-    if dense or len({(p.codes.dtype, p.bits, p.group_size, order) for p, order in zip(parts, orders, strict=True)}) > 1:
+    if dense or len(set(map(_layout_of, parts))) > 1:
         return None
     zeros = [part.zeros for part in parts if part.zeros is not None]
-    codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+    codes = torch.cat([part.codes for part in parts])
+    scales = torch.cat([part.scales for part in parts])
     return replace(parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)
+
+
+def _layout_of(weight: QuantizedWeight) -> tuple[object, ...]:
+    order = None if weight.input_order is None else tuple(weight.input_order.tolist())
+    return weight.codes.dtype, weight.bits, weight.group_size, order

@@ -1,7 +1,6 @@
 """The caller's end of an engine that runs in a thread or in a child process."""
 
 import contextlib
-import ctypes
 import math
 import os
 import queue
@@ -14,8 +13,9 @@ import zmq
 
 from tokenmill.core import timeouts
 from tokenmill.core.children import Origin, describe_exit, make_socket_folder, start_child
-from tokenmill.core.messages import Command, Died, Event, Pulse, Stop
+from tokenmill.core.messages import Action, Command, Died, Event, Pulse, Reply, Stop
 from tokenmill.core.timeouts import FIRST_WORD_S, SILENCE, START, STEP
+from tokenmill.link.calls import Calls
 
 _POLL_MS = 100
 _GRACE_S = 5  # in which an engine with several ranks can name the one that is stuck
@@ -30,23 +30,10 @@ class EngineClient(Protocol):
     def send(self, commands: list[Command]) -> None:
         """Deliver the commands together, so that the same step sees them all."""
 
+    def call(self, action: Action) -> None:
+        """Return once the engine has carried the action out."""
+
     def close(self) -> None: ...
-
-
-def has_gpu() -> bool:
-    """Ask the NVIDIA driver, which takes milliseconds where importing torch takes seconds."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
-    try:
-        driver = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return False
-    if driver.nvmlInit_v2() != 0:
-        return False
-    count = ctypes.c_uint()
-    driver.nvmlDeviceGetCount_v2(ctypes.byref(count))
-    driver.nvmlShutdown()
-    return count.value > 0
 
 
 class ThreadClient:
@@ -57,10 +44,11 @@ class ThreadClient:
 
         def run() -> None:
             try:
-                run_engine(self._next_commands, self.events.put)
+                run_engine(self._next_commands, self._on_event)
             finally:
-                self.events.put(STOPPED)
+                self._on_event(STOPPED)
 
+        self._calls = Calls()
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._thread = threading.Thread(target=run, name="tokenmill-engine", daemon=True)
@@ -69,11 +57,24 @@ class ThreadClient:
     def send(self, commands: list[Command]) -> None:
         self._commands.put(commands)
 
+    def call(self, action: Action) -> None:
+        call, done = self._calls.open(action)
+        self.send([call])
+        done.result()
+
     def close(self) -> None:
         self.send([Stop()])
         # A thread that is inside torch when Python exits aborts the process.
         if self._thread is not threading.current_thread():
             self._thread.join()
+
+    def _on_event(self, event: Event | Reply) -> None:
+        if isinstance(event, Reply):
+            self._calls.answer(event.id)
+            return
+        if isinstance(event, Died):
+            self._calls.close(event)
+        self.events.put(event)
 
     def _next_commands(self, timeout_s: float | None) -> list[Command]:
         """Wait for the first commands, and add any others that have come."""
@@ -100,7 +101,7 @@ class ProcessClient:
         self._events.hwm = 0
         self._events.bind(f"ipc://{self._folder}/events")
         self._commands.connect(f"ipc://{self._folder}/commands")  # so that it queues until the child is there
-        self._decoder = msgspec.msgpack.Decoder(Event | Pulse)
+        self._decoder = msgspec.msgpack.Decoder(Event | Reply | Pulse)
         self._send_lock = threading.RLock()
         self._receive_lock = threading.RLock()
         self._is_closed = False
@@ -113,7 +114,7 @@ class ProcessClient:
             if not self._is_closed:
                 self._commands.send(message, copy=False)
 
-    def receive(self) -> Event:
+    def receive(self) -> Event | Reply:
         """Wait for the next event. An engine that is gone, frozen or stuck gives Died."""
         silent_s = 0.0  # counted in polls, so that a pause of this process does not count
         with self._receive_lock:

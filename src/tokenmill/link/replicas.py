@@ -10,7 +10,19 @@ from typing import Any
 from msgspec.structs import astuple, replace
 
 from tokenmill.core.config import EngineInfo
-from tokenmill.core.messages import Abort, Command, Died, EditedLogits, Event, NewRequest, Ready, Report, Start, Stats
+from tokenmill.core.messages import (
+    Abort,
+    Action,
+    Command,
+    Died,
+    EditedLogits,
+    Event,
+    NewRequest,
+    Ready,
+    Report,
+    Start,
+    Stats,
+)
 from tokenmill.link.affinity import Affinity
 from tokenmill.link.client import STOPPED
 from tokenmill.link.supervisor import Supervisor
@@ -42,6 +54,10 @@ class Replicas:
                     by_replica[replica].append(routed)
             for replica, batch in by_replica.items():
                 self._clients[replica].send(batch)
+
+    def call(self, action: Action) -> None:
+        for client in self._clients:
+            client.call(action)
 
     def close(self) -> None:
         for client in self._clients:

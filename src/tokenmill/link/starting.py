@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import ConfigError, EngineDeadError
+from tokenmill.core.gpus import has_gpu
 from tokenmill.core.messages import Died, Ready, Start
-from tokenmill.core.model_files import fetch, fetch_weights, read_json
-from tokenmill.link.client import EngineClient, ThreadClient, has_gpu
+from tokenmill.core.model_files import fetch, read_json
+from tokenmill.link.client import EngineClient, ThreadClient
 from tokenmill.link.replicas import Replicas
 from tokenmill.link.supervisor import Supervisor
 from tokenmill.settings.sampling_defaults import GENERATION_CONFIG, read_sampling_defaults
@@ -30,9 +31,10 @@ def start_engine(config: FrontendConfig, offline: bool) -> Started:
         read_json(folder / "config.json")  # only to report the likeliest mistake first
         sampling_defaults = read_sampling_defaults(config, folder)
         if in_process:  # a thread cannot be interrupted, so its weights are downloaded here
+            from tokenmill.executor.local import download_weights  # this imports torch
+
             tokenizer = _load_tokenizer(config)
-            if engine.load_format != "dummy":
-                fetch_weights(engine.source, engine.load_format)
+            download_weights(engine)
             client.send([Start(engine)])
         else:  # a child starts while the tokenizer loads
             client.send([Start(engine)])

@@ -15,8 +15,22 @@ from tokenmill.core.children import Origin
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import Cause
 from tokenmill.core.log import logger
-from tokenmill.core.messages import Command, Died, Event, NewRequest, Ready, Report, Sampling, Start, Stats, Update
+from tokenmill.core.messages import (
+    Action,
+    Command,
+    Died,
+    Event,
+    NewRequest,
+    Ready,
+    Reply,
+    Report,
+    Sampling,
+    Start,
+    Stats,
+    Update,
+)
 from tokenmill.engine.step_size import MIN_STEP_TOKENS
+from tokenmill.link.calls import Calls
 from tokenmill.link.client import STOPPED, ProcessClient
 from tokenmill.link.journal import Entry, Journal
 
@@ -34,6 +48,7 @@ class Supervisor:
         self._origin = Origin.now()
         self._client = ProcessClient(self._origin)
         self._journal = Journal()
+        self._calls = Calls()
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._stats = Stats()
@@ -61,6 +76,16 @@ class Supervisor:
             if not self._is_up or self._suspects:
                 self._report([])  # the queue has changed
 
+    def call(self, action: Action) -> None:
+        """The one action is to empty the prefix cache, which the loss of an engine does too."""
+        with self._lock:
+            call, done = self._calls.open(action)
+            if self._is_up:
+                self._client.send([call])
+            else:
+                self._calls.answer(call.id)
+        done.result()
+
     def close(self) -> None:
         self._closed.set()
         self._client.close()
@@ -76,14 +101,19 @@ class Supervisor:
                 event = self._serve(event.info)
         except Exception as error:
             event = Died.of(error)
+        assert isinstance(event, Died)
+        death = STOPPED if self._closed.is_set() else event
         self._client.close()
-        self.events.put(STOPPED if self._closed.is_set() else event)
+        self._calls.close(death)
+        self.events.put(death)
 
     def _serve(self, info: EngineInfo) -> Died:
         while not self._closed.is_set():
             event = self._client.receive()
             if isinstance(event, Report):
                 self._pass_on(event)
+            elif isinstance(event, Reply):
+                self._calls.answer(event.id)
             elif isinstance(event, Died) and not self._closed.is_set():
                 has_culprit = self._note_loss(event, info)
                 last_death = self._restart(event, info, checks_steps=has_culprit)
@@ -119,6 +149,7 @@ class Supervisor:
         """Return whether a sequence has failed for it."""
         with self._lock:
             self._is_up = False
+            self._calls.answer_all()
             logger.error("The engine was lost (%s), and restarts. %s", death.cause, death.message)
             updates = []
             max_step_tokens = self._config.max_num_batched_tokens or info.capacity.max_step_tokens
@@ -173,6 +204,8 @@ class Supervisor:
                 return STOPPED
             self._client.send([Start(self._config, self._stats)])
             event = self._client.receive()
+            if isinstance(event, Ready) and event.info.file_stamps != first_info.file_stamps:
+                return _refuse_changed_files(event.info.file_stamps, first_info.file_stamps)
             if isinstance(event, Ready) and checks_steps:
                 failure = self._run_harmless_sequence(event.info)
                 if failure:
@@ -232,6 +265,14 @@ def _after_loss(stats: Stats, cause: Cause) -> Stats:
     num_restarts = list(stats.num_restarts)
     num_restarts[get_args(Cause).index(cause)] += 1
     return replace(stats, num_running=0, num_waiting=0, cache_usage=0.0, num_restarts=tuple(num_restarts))
+
+
+def _refuse_changed_files(new: dict[str, str], old: dict[str, str]) -> Died:
+    name, _ = min(new.items() ^ old.items())
+    return Died(
+        f"The engine was lost, and is not restarted: the model's {name} has changed since the first start, so open "
+        "requests would go on with other weights. Start again to serve the new files."
+    )
 
 
 def _can_replace(new: EngineInfo, old: EngineInfo) -> bool:

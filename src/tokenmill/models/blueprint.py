@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -17,6 +18,7 @@ CheckFit = Callable[[int], None]  # is told the weights' size in bytes before th
 class Blueprint:
     """What is known of a model before its weights are read."""
 
+    folder: Path
     max_model_len: int
     stored_dtype: str | None
     overflows_float16: bool  # its activations pass float16's largest number

@@ -65,6 +65,7 @@ def read_transformers_blueprint(config: EngineConfig) -> Blueprint:
 
     eos_token_id = stored.get("eos_token_id", getattr(text_config, "eos_token_id", None))
     return Blueprint(
+        folder=folder,
         max_model_len=length,
         stored_dtype=stored.get("dtype") or stored.get("torch_dtype"),
         overflows_float16=overflows_float16({"model_type": text_config.model_type}),

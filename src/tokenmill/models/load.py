@@ -62,6 +62,7 @@ def _built_in(config: EngineConfig, shard: Shard) -> Blueprint:
             return Decoder(kernels, loader, spec, [table.to(device) for table in rope])
 
     return Blueprint(
+        folder=description.folder,
         max_model_len=length,
         stored_dtype=description.hf_config.get("dtype"),
         overflows_float16=overflows_float16(description.hf_config),

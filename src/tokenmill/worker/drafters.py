@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,19 +31,21 @@ class DrafterContext:
     inputs: StepInputs
     embeds: PromptEmbeds
     features: Tensor  # [max_step_tokens, width]: what the target's forward pass leaves for a head
+    # Makes the cache and the step inputs of a model, given its number of heads, its slots and its rows.
+    add_model: Callable[[int, list[SlotShape], RowTables], tuple[Caches, StepInputs]]
 
 
-Equip = Callable[[int, list[SlotShape], RowTables], tuple[Caches, StepInputs]]  # a model, given its number of heads
+class DrafterStages(NamedTuple):
+    draft: Stage | None = None  # has a graph for each number of requests
+    draft_last: Stage | None = None  # likewise; for a run's last draft, if that needs less work
+    read: Stage | None = None  # takes in a step's tokens, and has a graph for every shape
 
 
 class Drafter:
     """This one drafts nothing."""
 
     reads_states = False  # the target's, at every token
-
-    def stages(self) -> tuple[list[Stage], list[Stage]]:
-        """Return the stages that get a graph for each number of requests, and those that get one for every shape."""
-        return [], []
+    stages = DrafterStages()
 
     def propose(self, step: Step, shape: Shape) -> None:
         """Before the forward pass, write the drafts of the step's drafting items. `shape` covers its items."""
@@ -50,82 +53,96 @@ class Drafter:
     def follow(self, step: Step, shape: Shape) -> None:
         """After the draw, read the step's tokens."""
 
-    def rehearse(self, shape: Shape) -> None:
-        """Get ready for the stages to run on pure padding."""
-
-
-MakeDrafter = Callable[[DrafterContext, Equip], Drafter]
+    def write_padding(self, shape: Shape) -> None:
+        """Get the stages ready to run without any request."""
 
 
 class NgramDrafter(Drafter):
-    def __init__(self, bench: DrafterContext, max_ngram: int) -> None:
-        self._bench, self._max_ngram = bench, max_ngram
+    def __init__(self, context: DrafterContext, max_ngram: int) -> None:
+        self._context = context
+        self._max_ngram = max_ngram
+        self.stages = DrafterStages(draft=self.look_up)
 
     def propose(self, step: Step, shape: Shape) -> None:
         if step.drafting:
-            self._bench.graphs.run(self.look_up, shape)
+            self._context.graphs.run(self.look_up, shape)
 
     def look_up(self, shape: Shape) -> None:
-        self._bench.kernels.look_up_drafts(self._bench.inputs.batch(shape), self._max_ngram)
-
-    def stages(self) -> tuple[list[Stage], list[Stage]]:
-        return [self.look_up], []
+        self._context.kernels.look_up_drafts(self._context.inputs.batch(shape), self._max_ngram)
 
 
 class _DrafterWithCache(Drafter):
     """Drafts by ordinary decoding steps, on the same rows and blocks but with lengths of its own."""
 
-    def __init__(self, bench: DrafterContext, equip: Equip, num_heads: int, slot_shapes: list[SlotShape]) -> None:
-        self._bench, self._kernels = bench, bench.kernels
-        self._lengths = bench.tables.length.clone()
-        self._caches, self._inputs = equip(num_heads, slot_shapes, replace(bench.tables, length=self._lengths))
+    def __init__(self, context: DrafterContext, num_heads: int, slot_shapes: list[SlotShape]) -> None:
+        self._context = context
+        self._kernels = context.kernels
+        self._lengths = context.tables.length.clone()
+        tables = replace(context.tables, length=self._lengths)
+        self._caches, self._inputs = context.add_model(num_heads, slot_shapes, tables)
 
     def propose(self, step: Step, shape: Shape) -> None:
-        if count := len(step.drafting):
-            rows, starts = ([values[item] for item in step.drafting] for values in (step.rows, step.starts))
-            shape = self._bench.graphs.pad(Shape(count, count, True))
-            self._inputs.write(Step(rows, [1] * count, [SAMPLE] * count, starts), shape)
-            self._lengths.copy_(self._bench.tables.length)
-            first, last = self.stages()[0][0], self.stages()[0][-1]
-            for stage in [first] * (step.num_drafts - 1) + [last]:
-                self._bench.graphs.run(stage, shape)
-        self._lengths.copy_(self._bench.tables.length)
+        if step.drafting:
+            self._draft_runs(step)
+        self._lengths.copy_(self._context.tables.length)
 
     def follow(self, step: Step, shape: Shape) -> None:
+        assert self.stages.read
         if not step.drafter_rests:
             self._inputs.write(step, shape)
-            self._bench.graphs.run(self.stages()[1][0], shape)
+            self._context.graphs.run(self.stages.read, shape)
 
-    def rehearse(self, shape: Shape) -> None:
+    def write_padding(self, shape: Shape) -> None:
         self._inputs.write(Step(), shape)
 
-    def _project(self, head: Callable[[Tensor, Tensor], Tensor], states: Tensor, size: int, ids: Tensor | None) -> None:
-        """Leave logits over the target's vocabulary with the sampler. `ids` are the head's, if they differ."""
-        logits = self._bench.sampler.logits[: len(states)]
-        if ids is None:
+    def _draft_runs(self, step: Step) -> None:
+        assert self.stages.draft
+        graphs = self._context.graphs
+        num_items = len(step.drafting)
+        decoding = Step(
+            rows=[step.rows[item] for item in step.drafting],
+            counts=[1] * num_items,
+            actions=[SAMPLE] * num_items,
+            starts=[step.starts[item] for item in step.drafting],
+        )
+        shape = graphs.pad(Shape(num_items, num_items, decodes_only=True))
+        self._inputs.write(decoding, shape)
+        self._lengths.copy_(self._context.tables.length)
+        for _ in range(step.num_drafts - 1):
+            graphs.run(self.stages.draft, shape)
+        graphs.run(self.stages.draft_last or self.stages.draft, shape)
+
+    def _project(
+        self, head: Callable[[Tensor, Tensor], Tensor], states: Tensor, vocab_size: int, target_ids: Tensor | None
+    ) -> None:
+        """Leave logits over the target's vocabulary with the sampler. `target_ids` map the head's, if it differs."""
+        logits = self._context.sampler.logits[: len(states)]
+        if target_ids is None:
             head(states, logits)
-        else:
-            logits.fill_(-torch.inf).index_copy_(
-                1, ids, head(states, logits.new_empty(len(states), size))[:, : len(ids)]
-            )
+            return
+        logits.fill_(-torch.inf)
+        heads_logits = head(states, logits.new_empty(len(states), vocab_size))
+        logits.index_copy_(1, target_ids, heads_logits[:, : len(target_ids)])
 
 
 class ModelDrafter(_DrafterWithCache):
-    def __init__(self, bench: DrafterContext, equip: Equip, model: Model, max_length: int) -> None:
-        super().__init__(bench, equip, model.num_heads, model.slot_shapes)
+    def __init__(self, context: DrafterContext, model: Model, max_length: int) -> None:
+        super().__init__(context, model.num_heads, model.slot_shapes)
+        self.stages = DrafterStages(draft=self.draft, read=self.read)
+        self._model = model
         self._max_length = max_length
-        self._model, self._size, target_size = model, len(model.embeddings), bench.sampler.logits.shape[1]
-        self._ids = (
-            None if self._size == target_size else torch.arange(min(self._size, target_size)).to(bench.features.device)
-        )
-
-    def stages(self) -> tuple[list[Stage], list[Stage]]:
-        return [self.draft], [self.read]
+        self._vocab_size = len(model.embeddings)
+        self._target_ids = None
+        targets_size = context.sampler.logits.shape[1]
+        if self._vocab_size != targets_size:
+            self._target_ids = torch.arange(min(self._vocab_size, targets_size), device=context.features.device)
 
     def draft(self, shape: Shape) -> None:
         batch = self._inputs.batch(shape)
-        self._project(self._model.head, self._run(batch), self._size, self._ids)
-        self._kernels.advance_rows(batch, self._bench.sampler.draw_from_logits(batch))
+        states = self._run(batch)
+        self._project(self._model.head, states, self._vocab_size, self._target_ids)
+        drawn = self._context.sampler.draw_from_logits(batch)
+        self._kernels.advance_rows(batch, drawn)
 
     def read(self, shape: Shape) -> None:
         self._run(self._inputs.batch(shape))
@@ -133,7 +150,7 @@ class ModelDrafter(_DrafterWithCache):
     def _run(self, batch: Batch) -> Tensor:
         self._kernels.locate_tokens(batch)
         batch.positions.clamp_(max=self._max_length - 1)  # it reads longer sequences too, but drafts nothing for them
-        embeds = self._bench.embeds.fill_in(batch.token_ids.clamp(max=self._size - 1), self._model.embed)
+        embeds = self._context.embeds.fill_in(batch.token_ids.clamp(max=self._vocab_size - 1), self._model.embed)
         return self._model(embeds, self._caches, batch)
 
 
@@ -142,25 +159,26 @@ class HeadDrafter(_DrafterWithCache):
 
     reads_states = True
 
-    def __init__(self, bench: DrafterContext, equip: Equip, head: DraftHead) -> None:
-        super().__init__(bench, equip, head.num_heads, [head.slot_shape])
-        self._head, hidden = head, bench.embeds.supplied
-        self._next_embeds = PromptEmbeds(len(hidden), hidden.shape[1], hidden.dtype, hidden.device, shift=1)
-        self._states = hidden.new_zeros(len(self._lengths) + 1, head.hidden_size)  # by row; the last is for padding
-
-    def stages(self) -> tuple[list[Stage], list[Stage]]:
-        return [self.draft, self.draft_last], [self.read]
+    def __init__(self, context: DrafterContext, head: DraftHead) -> None:
+        super().__init__(context, head.num_heads, [head.slot_shape])
+        self.stages = DrafterStages(self.draft, self.draft_last, self.read)
+        self._head = head
+        supplied = context.embeds.supplied
+        max_step_tokens, hidden_size = supplied.shape
+        self._next_embeds = PromptEmbeds(max_step_tokens, hidden_size, supplied.dtype, supplied.device, shift=1)
+        self._states = supplied.new_zeros(len(self._lengths) + 1, head.hidden_size)  # by row; the last is for padding
 
     def follow(self, step: Step, shape: Shape) -> None:
         self._next_embeds.update(step)
         super().follow(step, shape)
 
     def draft(self, shape: Shape, is_last: bool = False) -> None:
-        batch, head = self._inputs.batch(shape), self._head
+        head = self._head
+        batch = self._inputs.batch(shape)
         self._kernels.locate_tokens(batch)
         states = self._states[batch.rows]
         self._project(head.head, states, head.vocab_size, head.target_ids)
-        drawn = self._bench.sampler.draw_from_logits(batch)
+        drawn = self._context.sampler.draw_from_logits(batch)
         if not is_last:
             self._states[batch.rows] = head(head.embed(drawn.clamp(min=0)), states, self._caches[0], batch)
         self._kernels.advance_rows(batch, drawn)
@@ -169,12 +187,15 @@ class HeadDrafter(_DrafterWithCache):
         self.draft(shape, is_last=True)
 
     def read(self, shape: Shape) -> None:
-        batch, head = self._inputs.batch(shape), self._head
-        self._kernels.locate_tokens(
-            replace(batch, tables=replace(batch.tables, token_ids=batch.tables.token_ids[:, 1:]))
-        )
+        head = self._head
+        batch = self._inputs.batch(shape)
+        next_tokens = replace(batch.tables, token_ids=batch.tables.token_ids[:, 1:])
+        self._kernels.locate_tokens(replace(batch, tables=next_tokens))
         embeds = self._next_embeds.fill_in(batch.token_ids, head.embed)
-        states = head(embeds, head.fuse(self._bench.features[: shape.num_tokens]), self._caches[0], batch)
+        features = head.fuse(self._context.features[: shape.num_tokens])
+        states = head(embeds, features, self._caches[0], batch)
         # Drafting goes on from each item's last token that was not rejected.
-        kept_ends = functional.pad(batch.ends[:-1], (1, 0)) + (self._bench.tables.length - self._lengths)[batch.rows]
-        self._states[batch.rows] = states[(kept_ends - 1).clamp_(0, len(states) - 1)]
+        first_tokens = functional.pad(batch.ends[:-1], (1, 0))
+        num_kept = (self._context.tables.length - self._lengths)[batch.rows]
+        last_kept = (first_tokens + num_kept - 1).clamp_(0, len(states) - 1)
+        self._states[batch.rows] = states[last_kept]

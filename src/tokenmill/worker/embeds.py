@@ -1,6 +1,7 @@
 """Brings callers' prompt embeddings to the device, one chunk at a time."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,8 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.core.messages import EMBEDDED
-from tokenmill.core.step import Step
+from tokenmill.core.step import RowStart, Step
 from tokenmill.worker.transfer import upload
+
+
+class _RowEmbeds(NamedTuple):
+    positions: NDArray[np.intp]
+    data: NDArray[np.uint8]  # [len(positions), bytes of an embedding]
 
 
 class PromptEmbeds:
@@ -19,7 +25,7 @@ class PromptEmbeds:
         self._shift = shift
         # Row i holds the embedding of the token `shift` after the step's token i, if that token is EMBEDDED.
         self.supplied: Tensor = torch.zeros(max_step_tokens, hidden_size, dtype=dtype, device=device)
-        self._by_row: dict[int, tuple[NDArray[np.intp], NDArray[np.uint8]]] = {}  # positions, and their bytes
+        self._by_row: dict[int, _RowEmbeds] = {}
 
     def fill_in(self, token_ids: Tensor, embed: Callable[[Tensor], Tensor]) -> Tensor:
         """Return the step's input rows: the caller's where it gave them, and otherwise `embed`'s."""
@@ -29,30 +35,37 @@ class PromptEmbeds:
 
     def update(self, step: Step) -> None:
         for start in step.new_rows:
-            self._by_row.pop(start.row, None)
-            if start.embeds is not None:
-                positions = np.flatnonzero(np.array(start.token_ids) == EMBEDDED) - self._shift
-                if positions[-1] >= start.num_computed:
-                    self._by_row[start.row] = (
-                        positions,
-                        np.frombuffer(start.embeds, np.uint8).reshape(len(positions), -1),
-                    )
+            self._start(start)
         if not self._by_row:
             return
 
-        tokens, chunks, first = [], [], 0
+        tokens = []  # in the batch
+        chunks = []
+        first_token = 0
         for row, position, count in zip(step.rows, step.starts, step.counts, strict=True):
             if row in self._by_row:
-                positions, embeds = self._by_row[row]
+                positions, data = self._by_row[row]
                 begin, end = np.searchsorted(positions, [position, position + count])
-                tokens.append(positions[begin:end] - position + first)
-                chunks.append(embeds[begin:end])
+                tokens.append(positions[begin:end] - position + first_token)
+                chunks.append(data[begin:end])
                 if position > positions[-1]:
                     del self._by_row[row]
-            first += count
-        if num_embeds := sum(map(len, tokens)):
-            device = self.supplied.device
-            host = torch.empty(num_embeds, chunks[0].shape[1], dtype=torch.uint8, pin_memory=device.type == "cuda")
-            np.concatenate(chunks, out=host.numpy())
-            on_device = host.to(device, non_blocking=True).view(self.supplied.dtype)
-            self.supplied.index_copy_(0, upload(np.concatenate(tokens), device), on_device)
+            first_token += count
+        if any(map(len, tokens)):
+            self._upload(np.concatenate(tokens), chunks)
+
+    def _start(self, start: RowStart) -> None:
+        self._by_row.pop(start.row, None)
+        if start.embeds is None:
+            return
+        positions = np.flatnonzero(np.array(start.token_ids) == EMBEDDED) - self._shift
+        if positions[-1] >= start.num_computed:
+            data = np.frombuffer(start.embeds, np.uint8).reshape(len(positions), -1)
+            self._by_row[start.row] = _RowEmbeds(positions, data)
+
+    def _upload(self, tokens: NDArray[np.intp], chunks: list[NDArray[np.uint8]]) -> None:
+        device = self.supplied.device
+        host = torch.empty(len(tokens), chunks[0].shape[1], dtype=torch.uint8, pin_memory=device.type == "cuda")
+        np.concatenate(chunks, out=host.numpy())
+        on_device = host.to(device, non_blocking=True).view(self.supplied.dtype)
+        self.supplied.index_copy_(0, upload(tokens, device), on_device)

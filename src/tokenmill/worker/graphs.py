@@ -2,17 +2,25 @@
 
 import bisect
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 
 from tokenmill.worker.inputs import Shape
 
+# A part of a step that reads and writes only tensors at fixed addresses, so that a graph can stand for it.
 Stage = Callable[[Shape], None]
 
 # Up to here, launching a mixed step's kernels one by one can take longer than running them.
 MAX_MIXED_TOKENS = 2048
 # Shared prefixes need one more kernel a layer. Decoding has graphs with and without it; large mixed steps, only with.
-MIN_SHARING_ITEMS, _MIN_SHARING_TOKENS = 8, 128
+MIN_SHARING_ITEMS = 8
+_MIN_SHARING_TOKENS = 128
+
+
+class Run(NamedTuple):
+    stage: Stage
+    shape: Shape
 
 
 class Buckets:
@@ -26,19 +34,19 @@ class Buckets:
         self._tokens = sorted({min(size, max_step_tokens) for size in tokens})
 
     def decode_shapes(self) -> list[Shape]:
-        return [Shape(size, size, True) for size in self._items]
+        return [Shape(size, size, decodes_only=True) for size in self._items]
 
     def mixed_shapes(self) -> list[Shape]:
-        return [self.pad(Shape(size, 1, False)) for size in self._tokens]
+        return [self.pad(Shape(size, num_items=1, decodes_only=False)) for size in self._tokens]
 
     def pad(self, shape: Shape) -> Shape:
         if shape.decodes_only:
             size = _round_up(shape.num_items, self._items)
-            return Shape(size, size, True, shares=shape.shares and size >= MIN_SHARING_ITEMS)
+            return Shape(size, size, decodes_only=True, shares=shape.shares and size >= MIN_SHARING_ITEMS)
         if shape.num_tokens > self._tokens[-1]:
             return shape._replace(num_items=_round_up(shape.num_items, self._items))
         size = _round_up(shape.num_tokens, self._tokens)
-        return Shape(size, min(size, self._max_items), False, shares=size >= _MIN_SHARING_TOKENS)
+        return Shape(size, min(size, self._max_items), decodes_only=False, shares=size >= _MIN_SHARING_TOKENS)
 
 
 def _round_up(size: int, buckets: list[int]) -> int:
@@ -46,14 +54,14 @@ def _round_up(size: int, buckets: list[int]) -> int:
 
 
 class Graphs:
-    """Runs stages, each a function of a shape that reads and writes only tensors at fixed addresses."""
+    """Runs stages. Until some are captured, nothing is padded and everything runs eagerly."""
 
-    def __init__(self, buckets: Buckets | None) -> None:  # None runs everything eagerly
+    def __init__(self, buckets: Buckets) -> None:
         self.buckets = buckets
         self._graphs: dict[tuple[str, Shape], torch.cuda.CUDAGraph] = {}
 
     def pad(self, shape: Shape) -> Shape:
-        return self.buckets.pad(shape) if self.buckets else shape
+        return self.buckets.pad(shape) if self._graphs else shape
 
     def run(self, stage: Stage, shape: Shape) -> None:
         if graph := self._graphs.get((stage.__name__, shape)):
@@ -61,15 +69,16 @@ class Graphs:
         else:
             stage(shape)
 
-    def capture(self, runs: Iterable[tuple[Stage, Shape]]) -> None:
+    def capture(self, runs: Iterable[Run]) -> None:
         """Capture these runs, whose kernels must be compiled already."""
         # Stages never overlap and keep nothing, so they share one pool, which the largest sizes.
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for stage, shape in sorted(runs, key=lambda run: -run[1].num_tokens):
-                graph = self._graphs[stage.__name__, shape] = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for stage, shape in sorted(runs, key=lambda run: run.shape.num_tokens, reverse=True):
+                graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, "thread_local")  # the caller's threads may use the GPU meanwhile
                 stage(shape)
                 graph.capture_end()
+                self._graphs[stage.__name__, shape] = graph
         torch.cuda.synchronize()

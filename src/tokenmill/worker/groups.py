@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import sys
 from typing import Any
 
 import torch
@@ -18,18 +19,32 @@ _PATIENCE = datetime.timedelta(days=1)  # one rank may load far longer than anot
 def join_ranks(layout: Parallelism, rank: int, meeting: str, device: torch.device) -> Shard:
     """`meeting` is a file on this machine, or the host:port of a TCP store. Each stage's ranks are neighbours."""
     if meeting.startswith("/"):
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo")
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
         store: Any = distributed.FileStore(meeting, layout.num_ranks)  # type: ignore[attr-defined]
     else:
         host, _, port = meeting.rpartition(":")
         store = distributed.TCPStore(host, int(port))  # type: ignore[attr-defined]
     store.set_timeout(_PATIENCE)
-    backend = "nccl" if device.type == "cuda" and not is_set(SHARE_GPUS) else "gloo"  # NCCL refuses a shared GPU
+    if is_set(SHARE_GPUS):
+        # NCCL refuses two ranks on one card of one machine. As machines of their own, they talk over sockets.
+        os.environ["NCCL_HOSTID"] = f"tokenmill-rank-{rank}"
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=layout.num_ranks, timeout=_PATIENCE)
 
-    def own_group(teams: list[list[int]]) -> Group:
-        return Group(distributed.new_subgroups_by_enumeration(teams, _PATIENCE)[0] if len(teams[0]) > 1 else None)
-
     grid = torch.arange(layout.num_ranks).view(layout.pipeline, layout.tensor)
-    return Shard(own_group(grid.tolist()), own_group(grid.T.tolist()), layout.splits_experts)
+    return Shard(
+        tensor=_own_group(grid.tolist()),
+        stages=_own_group(grid.T.tolist()),
+        splits_experts=layout.splits_experts,
+    )
+
+
+def _own_group(ranks_of_groups: list[list[int]]) -> Group:
+    """Every rank must take part in making every group."""
+    if len(ranks_of_groups[0]) == 1:
+        return Group()
+    own, _ = distributed.new_subgroups_by_enumeration(ranks_of_groups, _PATIENCE)
+    return Group(own)

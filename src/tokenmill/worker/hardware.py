@@ -6,34 +6,32 @@ import torch
 
 from tokenmill.core.config import DType, EngineConfig, is_set
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.gpus import has_gpu
+from tokenmill.core.log import logger
 
 SHARE_GPUS = "TOKENMILL_SHARE_GPUS"  # lets ranks outnumber the GPUs, to try a layout out
 _MAX_ROW_TOKENS = 1 << 28  # by default, the rows' token table takes at most 1 GiB
 _ENOUGH_DRAWS = 512  # each has a row of logits, and drafts do not pay in larger steps
+_LARGE_GPU_BYTES = 70 << 30
 
 
 class StepLimits(NamedTuple):
     num_rows: int
-    max_tokens: int
+    max_step_tokens: int
     max_draws: int
     max_drafts: int
-    max_length: int
+    max_model_len: int
 
 
 def choose_device(config: EngineConfig, rank: int = 0) -> torch.device:
     if config.device == "cpu":
         return torch.device("cpu")
     if torch.cuda.is_available():
-        layout, count = config.parallelism, torch.cuda.device_count()
-        if layout.num_workers == 1 or layout.uses_ray:  # Ray shows each rank one GPU
-            return torch.device("cuda", torch.cuda.current_device())
-        if layout.num_workers > count and not is_set(SHARE_GPUS):
-            raise ConfigError(
-                f"The parallel sizes multiply to {layout.num_workers} GPUs, but torch finds {count}. Lower "
-                "them, check CUDA_VISIBLE_DEVICES, or use distributed_executor_backend='ray' for several machines."
-            )
-        torch.cuda.set_device(index := (layout.replica * layout.num_ranks + rank) % count)
-        return torch.device("cuda", index)
+        return _choose_gpu(config, rank)
+    if has_gpu():
+        if torch.version.cuda:
+            raise ConfigError(f"{why_torch_has_no_gpu()} To run on the CPU instead, give device='cpu'.")
+        logger.warning("%s", why_torch_has_no_gpu())
     if config.device == "cuda":
         raise ConfigError(
             "device='cuda' was asked for, but torch finds no GPU. Check the driver and CUDA_VISIBLE_DEVICES, "
@@ -42,32 +40,77 @@ def choose_device(config: EngineConfig, rank: int = 0) -> torch.device:
     return torch.device("cpu")
 
 
-def choose_dtype(asked: DType | None, stored: str | None, device: torch.device) -> DType:
+def why_torch_has_no_gpu() -> str:
+    """Explain a GPU that the driver reports and torch does not."""
+    if not torch.version.cuda:
+        return "This machine has a GPU, but this torch was built without CUDA. Install one that has it."
+    return (
+        f"This machine has a GPU, but torch cannot use it. This torch needs a driver for CUDA {torch.version.cuda}: "
+        "if nvidia-smi shows an older version, update the driver or install a torch built for that version. "
+        "Otherwise check that CUDA_VISIBLE_DEVICES names a card that exists."
+    )
+
+
+def _choose_gpu(config: EngineConfig, rank: int) -> torch.device:
+    layout = config.parallelism
+    if layout.num_workers == 1 or layout.uses_ray:  # Ray shows each rank one GPU
+        return torch.device("cuda", torch.cuda.current_device())
+    num_gpus = torch.cuda.device_count()
+    if layout.num_workers > num_gpus and not is_set(SHARE_GPUS):
+        raise ConfigError(
+            f"The parallel sizes multiply to {layout.num_workers} GPUs, but torch finds {num_gpus}. Lower "
+            "them, check CUDA_VISIBLE_DEVICES, or use distributed_executor_backend='ray' for several machines."
+        )
+    index = (layout.replica * layout.num_ranks + rank) % num_gpus
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose_dtype(
+    asked: DType | None, stored: str | None, device: torch.device, overflows_float16: bool = False
+) -> DType:
+    is_old_gpu = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    if asked == "bfloat16" and is_old_gpu:
+        raise ConfigError("This GPU has no bfloat16, which needs compute capability 8.0. Use dtype='float16'.")
+    dtype = asked or _default_dtype(stored, device, is_old_gpu)
+    if dtype != "float16" or not overflows_float16:
+        return dtype
+    wider: DType = "bfloat16" if device.type == "cuda" and not is_old_gpu else "float32"
+    if asked:
+        logger.warning("This model's activations can overflow float16, which fails requests. Use dtype=%r.", wider)
+        return asked
+    logger.info("This model's activations can overflow float16, so it runs in %s.", wider)
+    return wider
+
+
+def _default_dtype(stored: str | None, device: torch.device, is_old_gpu: bool) -> DType:
     if device.type == "cuda":
-        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
-        if asked == "bfloat16" and not has_bfloat16:
-            raise ConfigError("This GPU has no bfloat16, which needs compute capability 8.0. Use dtype='float16'.")
-        return asked or ("bfloat16" if has_bfloat16 and stored != "float16" else "float16")
+        return "float16" if is_old_gpu or stored == "float16" else "bfloat16"
     # Without instructions of its own, a 16-bit product is many times slower than one in float32.
     features = torch.cpu.get_capabilities()
-    if stored == "bfloat16" and any(map(features.get, ("avx512_bf16", "amx_bf16"))):
-        return asked or "bfloat16"
-    if stored == "float16" and any(map(features.get, ("avx512_fp16", "amx_fp16"))):
-        return asked or "float16"
-    return asked or "float32"
+    if stored == "bfloat16" and (features.get("avx512_bf16") or features.get("amx_bf16")):
+        return "bfloat16"
+    if stored == "float16" and (features.get("avx512_fp16") or features.get("amx_fp16")):
+        return "float16"
+    return "float32"
 
 
 def choose_step_limits(
     config: EngineConfig, device: torch.device, max_model_len: int, max_drafts: int, is_causal: bool
 ) -> StepLimits:
+    default_rows, default_tokens = _default_rows_and_tokens(device)
+    num_rows = config.max_num_seqs or max(1, min(default_rows, _MAX_ROW_TOKENS // max_model_len))
+    max_step_tokens = config.max_num_batched_tokens or max(default_tokens, num_rows)
+    if not is_causal:  # an encoder's prompt runs in one piece
+        max_step_tokens = max(max_step_tokens, max_model_len)
+    draws_with_drafts = min(num_rows * (1 + max_drafts), _ENOUGH_DRAWS)
+    max_draws = min(max(num_rows, draws_with_drafts), max_step_tokens)
+    return StepLimits(num_rows, max_step_tokens, max_draws, max_drafts, max_model_len)
+
+
+def _default_rows_and_tokens(device: torch.device) -> tuple[int, int]:
     if device.type == "cpu":
-        num_rows, num_tokens = 128, 512
-    elif torch.cuda.get_device_properties(device).total_memory >= 70 << 30:
-        num_rows, num_tokens = 1024, 8192
-    else:
-        num_rows, num_tokens = 256, 4096
-    num_rows = config.max_num_seqs or max(1, min(num_rows, _MAX_ROW_TOKENS // max_model_len))
-    num_tokens = config.max_num_batched_tokens or max(num_tokens, num_rows)
-    num_tokens = num_tokens if is_causal else max(num_tokens, max_model_len)  # an encoder's prompt runs in one piece
-    max_draws = min(max(num_rows, min(num_rows * (1 + max_drafts), _ENOUGH_DRAWS)), num_tokens)
-    return StepLimits(num_rows, num_tokens, max_draws, max_drafts, max_model_len)
+        return 128, 512
+    if torch.cuda.get_device_properties(device).total_memory >= _LARGE_GPU_BYTES:
+        return 1024, 8192
+    return 256, 4096

@@ -18,15 +18,17 @@ from tokenmill.worker.transfer import staged, upload
 
 class Loras:
     def __init__(self, kernels: Kernels, model: Model, num_slots: int, max_rank: int, max_step_tokens: int) -> None:
-        self._kernels, self._sites, self.num_slots = kernels, model.lora_layers if num_slots else [], num_slots
-        self._device, self._dtype = model.embeddings.device, model.embeddings.dtype
-        for site in self._sites:
-            site.allocate(num_slots, max(16, 1 << (max_rank - 1).bit_length()), model.embeddings)  # what tiles need
-        self.targets = {
-            name: (own.num_outputs, own.num_inputs) for site in self._sites for name, own in site.slices.items()
-        }
-        lengths = [rows.float().norm(dim=1) for rows in model.embeddings.split(4096) if num_slots]
-        self.embedding_lengths = torch.cat(lengths).cpu().numpy().tobytes() if lengths else b""
+        self.num_slots = num_slots
+        self._kernels = kernels
+        self._layers = model.lora_layers if num_slots else []
+        self._device = model.embeddings.device
+        self._dtype = model.embeddings.dtype
+        padded_rank = max(16, 1 << (max_rank - 1).bit_length())  # tiles need a power of two
+        self.targets: dict[str, tuple[int, int]] = {}
+        for layer in self._layers:
+            layer.allocate(num_slots, padded_rank, model.embeddings)
+            self.targets |= {name: (part.num_outputs, part.num_inputs) for name, part in layer.slices.items()}
+        self.embedding_lengths = _row_lengths(model.embeddings) if num_slots else b""
         self.token_slots = torch.full((max_step_tokens,), NO_EXPERT, dtype=torch.int32, device=self._device)
 
     def update(self, step: Step, shape: Shape) -> None:
@@ -41,19 +43,28 @@ class Loras:
     @contextlib.contextmanager
     def applied(self, slots: Tensor | None) -> Iterator[None]:
         """Adapt each row of the model's inputs by the adapter in its slot. None adapts nothing."""
-        sites = () if slots is None else self._sites
-        assignment = None if slots is None else self._kernels.assign_adapters(slots, self.num_slots)
+        if slots is None:
+            yield
+            return
+        assignment = self._kernels.assign_adapters(slots, self.num_slots)
         try:
-            for site in sites:
-                site.assignment = assignment
+            for layer in self._layers:
+                layer.assignment = assignment
             yield
         finally:
-            for site in sites:
-                site.assignment = None
+            for layer in self._layers:
+                layer.assignment = None
 
     def _fill(self, slot: int, lora: Lora) -> None:
         data = upload(np.frombuffer(lora.weights, np.uint8).copy(), self._device).view(self._dtype)
-        parts = iter(data.split([rank * size for n, rank, k in lora.shapes.values() for size in (k, n)]))
-        weights = {name: (next(parts).view(-1, k), next(parts).view(n, -1)) for name, (n, _, k) in lora.shapes.items()}
-        for site in self._sites:
-            site.fill(slot, weights)
+        weights = {}
+        for name, (num_outputs, rank, num_inputs) in lora.shapes.items():
+            down, up, data = data.tensor_split([rank * num_inputs, rank * (num_inputs + num_outputs)])
+            weights[name] = (down.view(rank, num_inputs), up.view(num_outputs, rank))
+        for layer in self._layers:
+            layer.fill(slot, weights)
+
+
+def _row_lengths(embeddings: Tensor) -> bytes:
+    lengths = [rows.float().norm(dim=1) for rows in embeddings.split(4096)]  # in pieces, to bound the float32 copy
+    return torch.cat(lengths).cpu().numpy().tobytes()

@@ -1,6 +1,7 @@
 """From a step's hidden states to its tokens, scores and exported logits."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from tokenmill.worker.graphs import Graphs
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.loras import Loras
 from tokenmill.worker.rows import Rows
-from tokenmill.worker.scores import CHUNK_ROWS, PendingScores, group_by_request, score
+from tokenmill.worker.scores import CHUNK_ROWS, PendingScores, group_draws, score
 from tokenmill.worker.transfer import download, upload
 
 
@@ -36,12 +37,18 @@ class Sampler:
         max_draws: int,
         mode: LogprobsMode,
     ) -> None:
-        self._kernels, self._model, self._rows, self._inputs, self._graphs = kernels, model, rows, inputs, graphs
-        self._loras, self._hidden, self._device = loras, hidden, hidden.device
-        self._scores_are_raw, self._normalises = mode.startswith("raw"), mode.endswith("logprobs")
-        self.logits = hidden.new_empty(
-            max_draws, len(model.embeddings) if model.can_generate else 1, dtype=torch.float32
-        )
+        self._kernels = kernels
+        self._model = model
+        self._loras = loras
+        self._rows = rows
+        self._inputs = inputs
+        self._graphs = graphs
+        self._hidden = hidden
+        self._device = hidden.device
+        self._scores_are_raw = mode.startswith("raw")
+        self._normalises = mode.endswith("logprobs")
+        vocab_size = len(model.embeddings) if model.can_generate else 1
+        self.logits = hidden.new_empty(max_draws, vocab_size, dtype=torch.float32)
         self._drawn = hidden.new_empty(max_draws, dtype=torch.int32)
 
     def project(self, shape: Shape) -> None:
@@ -49,11 +56,13 @@ class Sampler:
 
     def draw(self, shape: Shape) -> None:
         batch = self._inputs.batch(shape)
-        self._kernels.advance_rows(batch, self.draw_from_logits(batch))
+        drawn = self.draw_from_logits(batch)
+        self._kernels.advance_rows(batch, drawn)
 
     def draw_from_logits(self, batch: Batch) -> Tensor:
         """Drafters draw here too: with the request's own options and noise, their tokens are likeliest to be right."""
-        logits, drawn = self.logits[: len(batch.rows)], self._drawn[: len(batch.rows)]
+        logits = self.logits[: len(batch.rows)]
+        drawn = self._drawn[: len(batch.rows)]
         self._kernels.edit_logits(logits, batch.draw_rows, batch.next_positions, batch.tables)
         self._kernels.sample(logits, batch.draw_rows, batch.next_positions, batch.tables, drawn)
         return drawn
@@ -62,15 +71,14 @@ class Sampler:
         """Sample a step whose forward pass is launched. Call the result once the device has caught up."""
         prompt_scores = self._score_prompts(step) if step.scored_positions else {}
         self._graphs.run(self.project, shape._replace(has_loras=bool(step.lora_slots)))
-        exported, first_draws = {}, step.first_draws()
-        wanted: dict[int, Sampling] = {}
-        for item, (row, action) in enumerate(zip(step.rows, step.actions, strict=True)):
-            if action == EXPORT:
-                exported[item] = download(self.logits[first_draws[item]])
-            elif action == SAMPLE and self._rows.sampling[row].num_logprobs is not None:
-                wanted |= dict.fromkeys(range(first_draws[item], first_draws[item + 1]), self._rows.sampling[row])
-        groups = group_by_request(wanted)
-        indices = [upload(np.array(items), self._device) for items, _, _ in groups]
+        first_draws = step.first_draws()
+        exported = {
+            item: download(self.logits[first_draws[item]])
+            for item, action in enumerate(step.actions)
+            if action == EXPORT
+        }
+        groups = group_draws(self._wanting_scores(step, first_draws))
+        indices = [upload(np.array(group.draws), self._device) for group in groups]
         raw_logits = [self.logits[index] for index in indices] if self._scores_are_raw else None
         for item, logits in step.edited_logits.items():
             self.logits[first_draws[item]] = upload(np.frombuffer(logits, np.float32).copy(), self._device)
@@ -79,32 +87,46 @@ class Sampler:
 
         self._graphs.run(self.draw, shape)
         drawn = download(self._drawn[: first_draws[-1]])
-        scores = []
-        for (items, num_top, named_ids), index in zip(groups, indices, strict=True):
+        pending = []
+        for group, index in zip(groups, indices, strict=True):
             source = raw_logits.pop(0) if raw_logits else self._processed_logits(index, shape)
-            scores.append((items, score(source, self._drawn[index], num_top, named_ids, self._normalises)))
+            pending.append(score(source, self._drawn[index], group.num_top, group.named_ids, self._normalises))
 
-        return lambda: StepResult(
-            token_ids=drawn.tolist(),
-            scores={item: s for items, pending in scores for item, s in zip(items, pending.read(), strict=True)},
-            prompt_scores={item: [s for part in parts for s in part.read()] for item, parts in prompt_scores.items()},
-            logits={item: logits.numpy().tobytes() for item, logits in exported.items()},
-        )
+        def read() -> StepResult:
+            result = StepResult(token_ids=drawn.tolist())
+            for group, scores in zip(groups, pending, strict=True):
+                result.scores.update(zip(group.draws, scores.read(), strict=True))
+            for item, chunks in prompt_scores.items():
+                result.prompt_scores[item] = [scores for chunk in chunks for scores in chunk.read()]
+            result.logits = {item: logits.numpy().tobytes() for item, logits in exported.items()}
+            return result
+
+        return read
 
     def rehearse(self) -> None:
         """Compile the mask, and take as much memory as scores ever do, so that it can be measured."""
-        self._mask({0: bytes(-(-self.logits.shape[1] // 32) * 4)})
+        self._mask({0: bytes(math.ceil(self.logits.shape[1] / 32) * 4)})
         raw_logits = [chunk.clone() for chunk in self.logits.split(CHUNK_ROWS)]
         logits = self.logits.new_zeros(CHUNK_ROWS, raw_logits[0].shape[1])
         score(logits, self._drawn.new_zeros(CHUNK_ROWS), num_top=1)
 
+    def _wanting_scores(self, step: Step, first_draws: Sequence[int]) -> dict[int, Sampling]:
+        wanted: dict[int, Sampling] = {}  # by draw
+        for item, (row, action) in enumerate(zip(step.rows, step.actions, strict=True)):
+            sampling = self._rows.sampling[row]
+            if action == SAMPLE and sampling.num_logprobs is not None:
+                wanted |= dict.fromkeys(range(first_draws[item], first_draws[item + 1]), sampling)
+        return wanted
+
     def _project(self, tokens: Tensor, has_loras: bool, out: Tensor) -> Tensor:
-        with self._loras.applied(self._loras.token_slots.index_select(0, tokens) if has_loras else None):
+        lora_slots = self._loras.token_slots.index_select(0, tokens) if has_loras else None
+        with self._loras.applied(lora_slots):
             return self._model.head(self._hidden[tokens], out)
 
     def _mask(self, masks: dict[int, bytes]) -> None:
+        draws = upload(np.array(list(masks)), self._device)
         words = np.stack([np.frombuffer(mask, np.int32) for mask in masks.values()])
-        self._kernels.mask_logits(self.logits, upload(np.array(list(masks)), self._device), upload(words, self._device))
+        self._kernels.mask_logits(self.logits, draws, upload(words, self._device))
 
     def _processed_logits(self, index: Tensor, shape: Shape) -> Tensor:
         return filtered_logits(self.logits[index], self._inputs.batch(shape).draw_rows[index], self._rows.tables)
@@ -113,7 +135,8 @@ class Sampler:
         firsts = np.cumsum(step.counts) - step.counts
         pending: dict[int, list[PendingScores]] = {}
         for item, (begin, end) in step.scored_positions.items():
-            row, offset = step.rows[item], int(firsts[item]) - step.starts[item]
+            row = step.rows[item]
+            offset = int(firsts[item]) - step.starts[item]  # from a position to its token in the batch
             tokens = torch.arange(offset + begin, offset + end, device=self._device).split(CHUNK_ROWS)
             targets = self._rows.tables.token_ids[row, begin + 1 : end + 1].split(CHUNK_ROWS)
             num_top = self._rows.sampling[row].num_prompt_logprobs or 0

@@ -1,6 +1,8 @@
 """Log-probabilities, for the requests that ask for them."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,9 +25,8 @@ class PendingScores:
     def read(self) -> list[Scores]:
         top_ranks = list(range(1, self.token_ids.shape[1] - self.ranks.shape[1] + 1))
         scores = []
-        for ids, logprobs, ranks in zip(
-            self.token_ids.tolist(), self.logprobs.tolist(), self.ranks.tolist(), strict=True
-        ):
+        positions = zip(self.token_ids.tolist(), self.logprobs.tolist(), self.ranks.tolist(), strict=True)
+        for ids, logprobs, ranks in positions:
             first = int(ids[0] == EMBEDDED)  # an embedding has no probability
             scores.append(Scores(ids[first:], logprobs[first:], (ranks + top_ranks)[first:]))
         return scores
@@ -40,24 +41,33 @@ def score(
 ) -> PendingScores:
     ids = token_ids.long()[:, None]
     if named_ids:
-        ids = torch.cat([ids, upload(np.array(named_ids), logits.device).expand(len(ids), -1)], dim=1)
+        named = upload(np.array(named_ids), logits.device)
+        ids = torch.cat([ids, named.expand(len(ids), -1)], dim=1)
     values = logits.gather(1, ids.clamp(min=0))
     ranks = torch.stack([(logits > column[:, None]).sum(1, dtype=torch.int32) + 1 for column in values.T], dim=1)
     if num_top:
         top = logits.topk(num_top)
-        ids, values = torch.cat([ids, top.indices], dim=1), torch.cat([values, top.values], dim=1)
+        ids = torch.cat([ids, top.indices], dim=1)
+        values = torch.cat([values, top.values], dim=1)
     if normalise:
         values = values - logits.logsumexp(1, keepdim=True)
     return PendingScores(download(ids), download(values), download(ranks))
 
 
-def group_by_request(wanted: dict[int, Sampling]) -> list[tuple[list[int], int, tuple[int, ...]]]:
-    """Return chunks of items that ask for the same columns: (items, num_top, named_ids)."""
-    groups: dict[tuple[int, tuple[int, ...]], list[int]] = {}
-    for item, sampling in wanted.items():
-        groups.setdefault((sampling.num_logprobs or 0, tuple(sampling.logprob_token_ids)), []).append(item)
+class ScoreGroup(NamedTuple):
+    """Draws that ask for the same columns."""
+
+    draws: list[int]
+    num_top: int
+    named_ids: tuple[int, ...]
+
+
+def group_draws(wanted: dict[int, Sampling]) -> list[ScoreGroup]:
+    by_columns = defaultdict(list)
+    for draw, sampling in wanted.items():
+        by_columns[sampling.num_logprobs or 0, tuple(sampling.logprob_token_ids)].append(draw)
     return [
-        (items[first : first + CHUNK_ROWS], *columns)
-        for columns, items in groups.items()
-        for first in range(0, len(items), CHUNK_ROWS)
+        ScoreGroup(draws[first : first + CHUNK_ROWS], num_top, named_ids)
+        for (num_top, named_ids), draws in by_columns.items()
+        for first in range(0, len(draws), CHUNK_ROWS)
     ]

@@ -16,82 +16,107 @@ from tokenmill.models.base import Model
 from tokenmill.models.draft_heads import load_draft_head
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
-from tokenmill.worker.drafters import Drafter, HeadDrafter, MakeDrafter, ModelDrafter, NgramDrafter
+from tokenmill.worker.drafters import Drafter, DrafterContext, HeadDrafter, ModelDrafter, NgramDrafter
 
 
 @dataclass(frozen=True)
 class DrafterChoice:
-    make: MakeDrafter
+    make: Callable[[DrafterContext], Drafter]
     max_drafts: int = 0
     can_be_captured: bool = True
     max_length: int | None = None
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads
 
 
+_NO_DRAFTER = DrafterChoice(make=lambda _: Drafter())
+
+
 def choose_drafter(
     config: EngineConfig, kernels: Kernels, target: Model, shard: Shard, length: int, check_fit: Callable[[int], None]
 ) -> DrafterChoice:
     """The last stage drafts. The others learn from it what they must make room for."""
-    choice = _load(config, kernels, target, length, check_fit) if shard.is_last else DrafterChoice(lambda *_: Drafter())
+    choice = _NO_DRAFTER
+    if config.speculation and target.can_generate and shard.is_last:
+        try:
+            choice = _load(config, config.speculation, kernels, target, length, check_fit)
+        except ConfigError as error:
+            raise ConfigError(f"The drafter of speculative_config cannot be used. {error}") from error
     device = target.embeddings.device
     max_drafts, num_taps = shard.stages.exchange([choice.max_drafts, len(choice.taps)], device)[-1]
-    taps = shard.stages.exchange(list(choice.taps) or [0] * num_taps, device)[-1] if num_taps else []
+    taps = []
+    if num_taps:
+        taps = shard.stages.exchange(list(choice.taps) or [0] * num_taps, device)[-1]
     return dataclasses.replace(choice, max_drafts=max_drafts, taps=tuple(taps))
 
 
 def _load(
-    config: EngineConfig, kernels: Kernels, target: Model, length: int, check_fit: Callable[[int], None]
+    config: EngineConfig,
+    speculation: Speculation,
+    kernels: Kernels,
+    target: Model,
+    length: int,
+    check_fit: Callable[[int], None],
 ) -> DrafterChoice:
-    asked = config.speculation
-    try:
-        method = _method(asked, config) if asked and target.can_generate else None
-        if asked is None or method is None:
-            return DrafterChoice(lambda *_: Drafter())
-        if method == "ngram":
-            return DrafterChoice(lambda bench, _: NgramDrafter(bench, asked.max_ngram), asked.max_drafts)
-        own = replace(config, max_model_len=None if method == "draft_model" else length)
-        if asked.source != config.source or method != "mtp":
-            own = replace(own, source=asked.source, quantization=asked.quantization, uses_transformers=None)
-            own = own if asked.source == config.source else replace(own, hf_overrides={})
-        if method != "draft_model":
-            head = load_draft_head(own, method, kernels, target, check_fit)
-            return DrafterChoice(
-                lambda bench, equip: HeadDrafter(bench, equip, head), asked.max_drafts, taps=tuple(head.taps)
-            )
-        blueprint = read_blueprint(replace(own, parallelism=Parallelism()), Shard())  # each rank has all of it
-        model = blueprint.build(kernels, target.embeddings.device, target.embeddings.dtype, check_fit)
-        _check_vocabulary(model, target)
-        longest = blueprint.max_model_len
-    except ConfigError as error:
-        raise ConfigError(f"The drafter of speculative_config cannot be used. {error}") from error
+    method = speculation.method or _infer_method(speculation, config)
+    max_drafts = speculation.max_drafts
+    if method is None:
+        return _NO_DRAFTER
+    if method == "ngram":
+        return DrafterChoice(lambda context: NgramDrafter(context, speculation.max_ngram), max_drafts)
+
+    drafters_config = _config_of_drafter(config, speculation, method, length)
+    if method != "draft_model":
+        head = load_draft_head(drafters_config, method, kernels, target, check_fit)
+        return DrafterChoice(lambda context: HeadDrafter(context, head), max_drafts, taps=tuple(head.taps))
+
+    blueprint = read_blueprint(replace(drafters_config, parallelism=Parallelism()), Shard())  # each rank has all of it
+    model = blueprint.build(kernels, target.embeddings.device, target.embeddings.dtype, check_fit)
+    _check_vocabulary(model, target)
+    max_length = blueprint.max_model_len
     return DrafterChoice(
-        lambda bench, equip: ModelDrafter(bench, equip, model, longest),
-        asked.max_drafts,
-        model.can_be_captured,
-        longest,
+        make=lambda context: ModelDrafter(context, model, max_length),
+        max_drafts=max_drafts,
+        can_be_captured=model.can_be_captured,
+        max_length=max_length,
     )
 
 
-def _method(asked: Speculation, config: EngineConfig) -> str | None:
-    if asked.method:
-        return asked.method
-    hf_config = read_json(fetch(asked.source, ("config.json",)) / "config.json")
+def _config_of_drafter(config: EngineConfig, speculation: Speculation, method: str, length: int) -> EngineConfig:
+    is_targets_checkpoint = speculation.source == config.source
+    config = replace(config, max_model_len=None if method == "draft_model" else length)
+    if is_targets_checkpoint and method == "mtp":
+        return config
+    return replace(
+        config,
+        source=speculation.source,
+        quantization=speculation.quantization,
+        uses_transformers=None,
+        hf_overrides=config.hf_overrides if is_targets_checkpoint else {},
+    )
+
+
+def _infer_method(speculation: Speculation, config: EngineConfig) -> str | None:
+    source = speculation.source
+    hf_config = read_json(fetch(source, ("config.json",)) / "config.json")
     kind = f"{hf_config.get('architectures')} {hf_config.get('model_type')}".lower()
     if "eagle3" in kind or "draft_vocab_size" in hf_config:
         return "eagle3"
-    kind += Path(asked.source.name).name.lower() * (hf_config.get("num_hidden_layers") == 1)  # EAGLE-1 poses as a Llama
+    if hf_config.get("num_hidden_layers") == 1:  # EAGLE-1 poses as a Llama, and only its name gives it away
+        kind += Path(source.name).name.lower()
     if any(word in kind for word in ("eagle", "medusa", "speculator")):
-        logger.warning("%s is a kind of drafter that is not supported, so nothing is drafted.", asked.source.name)
+        logger.warning("%s is a kind of drafter that is not supported, so nothing is drafted.", source.name)
         return None
-    return "mtp" if asked.source == config.source and hf_config.get("num_nextn_predict_layers") else "draft_model"
+    return "mtp" if source == config.source and hf_config.get("num_nextn_predict_layers") else "draft_model"
 
 
 def _check_vocabulary(model: Model, target: Model) -> None:
-    size, target_size = len(model.embeddings), len(target.embeddings)
+    size = len(model.embeddings)
+    target_size = len(target.embeddings)
     if not model.can_generate:
         raise ConfigError("It has no output layer.")
     if abs(size - target_size) > 0.1 * target_size:  # the sizes of one family differ only by padding
         logger.warning(
             "The draft model has %d tokens and its target %d. If their tokenizers differ, no draft will be accepted.",
-            size, target_size,
-        )  # fmt: skip
+            size,
+            target_size,
+        )

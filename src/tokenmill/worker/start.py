@@ -1,21 +1,27 @@
 """Starts a worker: reads the model, sizes the cache and captures the graphs."""
 
 import time
+from typing import get_args
 
 import torch
 
-from tokenmill.core.config import Capacity, Drafting, EngineConfig, EngineInfo
+from tokenmill.core.config import Capacity, Drafting, DType, EngineConfig, EngineInfo
 from tokenmill.core.errors import ConfigError, is_out_of_memory
 from tokenmill.core.log import logger
+from tokenmill.core.model_files import stamp_files
 from tokenmill.kernels.choose import choose_kernels
+from tokenmill.kernels.interface import Kernels
+from tokenmill.models.base import Model
+from tokenmill.models.blueprint import Blueprint
 from tokenmill.models.identity import identify
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
+from tokenmill.worker import warm_up
 from tokenmill.worker.groups import join_ranks
 from tokenmill.worker.hardware import StepLimits, choose_device, choose_dtype, choose_step_limits
 from tokenmill.worker.memory import GIB, MemoryBudget
 from tokenmill.worker.runner import Runner
-from tokenmill.worker.speculation import choose_drafter
+from tokenmill.worker.speculation import DrafterChoice, choose_drafter
 
 _MAX_SLOTS = 2**31 - 1  # slots are int32
 
@@ -23,7 +29,8 @@ _MAX_SLOTS = 2**31 - 1  # slots are int32
 def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> tuple[Runner, EngineInfo]:
     try:
         device = choose_device(config, rank)
-        return _start(config, device, join_ranks(config.parallelism, rank, meeting, device) if meeting else Shard())
+        shard = join_ranks(config.parallelism, rank, meeting, device) if meeting else Shard()
+        return _start(config, device, shard, reports=rank == config.parallelism.reporting_rank)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -33,63 +40,49 @@ def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> tupl
         ) from error
 
 
-def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Runner, EngineInfo]:
+def _start(config: EngineConfig, device: torch.device, shard: Shard, reports: bool) -> tuple[Runner, EngineInfo]:
+    """Ranks may have different devices, so every choice that shapes a step goes through `shard.least`."""
     began = time.perf_counter()
     blueprint = read_blueprint(config, shard)
-    dtype = choose_dtype(config.dtype, blueprint.stored_dtype, device)
-    budget = MemoryBudget(device, config.gpu_memory_utilization, config.parallelism.num_workers)
-    kernels = choose_kernels(device)
+    dtype = _agree_on_dtype(config, blueprint, device, shard)
+    budget = MemoryBudget(device, config)
+    kernels = _agree_on_kernels(device, shard)
     model = blueprint.build(kernels, device, getattr(torch, dtype), budget.check_weights)
-    length = blueprint.max_model_len
-    choice = choose_drafter(config, kernels, model, shard, length, budget.check_weights)
-    weight_bytes, loaded = budget.settle_weights(), time.perf_counter()
+    drafter = choose_drafter(config, kernels, model, shard, blueprint.max_model_len, budget.check_weights)
+    weight_bytes = budget.settle_weights()
+    loaded = time.perf_counter()
 
-    limits = StepLimits(
-        *shard.least(list(choose_step_limits(config, device, length, choice.max_drafts, model.is_causal)), device)
-    )
-    if shard.least([int(dtype != name) for name in ("float32", "float16", "bfloat16")], device).count(0) > 1:
-        raise ConfigError("The ranks' devices call for different dtypes. Give one as dtype.")
-    # An encoder needs a prompt's cache only while its step is in flight.
-    max_slots = _MAX_SLOTS if model.is_causal else 2 * (limits.max_tokens + limits.num_rows * config.block_size)
-    can_be_captured = device.type == "cuda" and all(each.can_be_captured for each in (kernels, model, choice))
-    runner = Runner(config, kernels, model, shard, choice, limits, can_be_captured and not config.enforce_eager)
-    if device.type == "cuda":
-        runner.rehearse()
-    num_blocks = config.num_blocks or min(
-        (config.kv_cache_memory_bytes or budget.cache_bytes()) // runner.block_layout.num_bytes,
-        max_slots // config.block_size,
-    )
-    [num_blocks] = shard.least([num_blocks], device)
-    length = fit_context(config, length, max(num_blocks, 0) * config.block_size)
+    own_limits = choose_step_limits(config, device, blueprint.max_model_len, drafter.max_drafts, model.is_causal)
+    limits = StepLimits(*shard.least(list(own_limits), device))
+    runner = Runner(config, kernels, model, shard, drafter, limits)
+    graph_bytes = warm_up.rehearse(runner, kernels, shard, device) if device.type == "cuda" else 0
+    [uses_graphs] = shard.least([int(_wants_graphs(config, device, kernels, model, drafter))], device)
+    cache_bytes = config.kv_cache_memory_bytes or budget.cache_bytes(graph_bytes if uses_graphs else 0)
+    own_blocks = _count_blocks(config, cache_bytes // runner.block_layout.num_bytes, limits, model.is_causal)
+    [num_blocks] = shard.least([own_blocks], device)
+    max_model_len = fit_context(config, blueprint.max_model_len, num_blocks * config.block_size)
     runner.allocate_cache(num_blocks)
-    runner.capture_graphs()
+    if uses_graphs:
+        warm_up.capture_graphs(runner)
 
-    drafting = None
-    if choice.max_drafts and (asked := config.speculation):
-        drafting = Drafting(
-            max_drafts=choice.max_drafts, max_draws=limits.max_draws, adapts=asked.adapts,
-            max_length=min(length, asked.max_model_len or length, choice.max_length or length),
-            upkeep=runner.time_drafter_upkeep(),
-        )  # fmt: skip
-    reports = shard.is_last and shard.tensor.rank == 0  # the engine reads only that rank's identity
     plans_ahead = device.type == "cuda" if config.plan_ahead is None else config.plan_ahead
     info = EngineInfo(
         device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         dtype=dtype,
         vocab_size=model.embeddings.shape[0],
         hidden_size=model.embeddings.shape[1],
-        max_model_len=length,
+        max_model_len=max_model_len,
         eos_token_ids=blueprint.eos_token_ids,
         can_generate=model.can_generate,
         capacity=Capacity(
             num_blocks=num_blocks,
             block_size=config.block_size,
             num_rows=limits.num_rows,
-            max_step_tokens=limits.max_tokens,
+            max_step_tokens=limits.max_step_tokens,
             max_steps_in_flight=max(2 if plans_ahead else 1, shard.stages.size),
             num_stages=shard.stages.size,
             splits_prompts=model.is_causal,
-            drafting=drafting,
+            drafting=_describe_drafting(config, drafter, runner, limits.max_draws, max_model_len),
             num_host_blocks=config.swap_bytes // runner.block_layout.num_bytes,
             num_lora_slots=config.max_loras,
         ),
@@ -97,14 +90,10 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard) -> tuple[Ru
         embedding_lengths=runner.loras.embedding_lengths,
         block_layout=runner.block_layout,
         identity=identify(config, dtype, blueprint.max_model_len) if config.kv_transfer and reports else {},
+        # Under Ray a restart may be on another machine, whose copy was written at another time.
+        file_stamps=stamp_files(blueprint.folder, with_times=not config.parallelism.uses_ray),
     )
-    logger.info(
-        "%s runs on %s in %s with %s kernels%s. The KV cache holds %s tokens (%.1f GiB). "
-        "Loading took %.1f s, and warming up %.1f s.",
-        config.source.name, info.device_name, dtype, kernels.name,
-        f" and {weight_bytes / GIB:.1f} GiB of weights" if weight_bytes else "", f"{num_blocks * config.block_size:,}",
-        num_blocks * runner.block_layout.num_bytes / GIB, loaded - began, time.perf_counter() - loaded,
-    )  # fmt: skip
+    _log_start(config, info, kernels, weight_bytes, load_s=loaded - began, warm_up_s=time.perf_counter() - loaded)
     return runner, info
 
 
@@ -123,3 +112,61 @@ def fit_context(config: EngineConfig, length: int, num_slots: int) -> int:
         "The context is %d tokens, not the model's %d: the KV cache holds no more. %s.", num_slots, length, fix
     )
     return num_slots
+
+
+def _agree_on_dtype(config: EngineConfig, blueprint: Blueprint, device: torch.device, shard: Shard) -> DType:
+    dtype = choose_dtype(config.dtype, blueprint.stored_dtype, device, blueprint.overflows_float16)
+    chosen_by_all = shard.least([int(dtype == name) for name in get_args(DType)], device)
+    if not any(chosen_by_all):
+        raise ConfigError("The ranks' devices call for different dtypes. Give one as dtype.")
+    return dtype
+
+
+def _agree_on_kernels(device: torch.device, shard: Shard) -> Kernels:
+    kernels = choose_kernels(device)
+    [all_have_triton] = shard.least([int(kernels.name != Kernels.name)], device)
+    return kernels if all_have_triton else Kernels()
+
+
+def _wants_graphs(
+    config: EngineConfig, device: torch.device, kernels: Kernels, model: Model, drafter: DrafterChoice
+) -> bool:
+    can_be_captured = kernels.can_be_captured and model.can_be_captured and drafter.can_be_captured
+    return device.type == "cuda" and can_be_captured and not config.enforce_eager
+
+
+def _count_blocks(config: EngineConfig, num_that_fit: int, limits: StepLimits, is_causal: bool) -> int:
+    if config.num_blocks:
+        return config.num_blocks
+    # An encoder needs a prompt's cache only while its step is in flight.
+    max_slots = _MAX_SLOTS if is_causal else 2 * (limits.max_step_tokens + limits.num_rows * config.block_size)
+    return max(min(num_that_fit, max_slots // config.block_size), 0)
+
+
+def _describe_drafting(
+    config: EngineConfig, drafter: DrafterChoice, runner: Runner, max_draws: int, max_model_len: int
+) -> Drafting | None:
+    speculation = config.speculation
+    if not speculation or not drafter.max_drafts:
+        return None
+    return Drafting(
+        max_drafts=drafter.max_drafts,
+        max_draws=max_draws,
+        max_length=min(filter(None, [max_model_len, speculation.max_model_len, drafter.max_length])),
+        upkeep=warm_up.time_drafter_upkeep(runner),
+        adapts=speculation.adapts,
+    )
+
+
+def _log_start(
+    config: EngineConfig, info: EngineInfo, kernels: Kernels, weight_bytes: int, load_s: float, warm_up_s: float
+) -> None:
+    weights = f" and {weight_bytes / GIB:.1f} GiB of weights" if weight_bytes else ""
+    num_tokens = info.capacity.num_blocks * config.block_size
+    cache_bytes = info.capacity.num_blocks * info.block_layout.num_bytes
+    logger.info(
+        "%s",
+        f"{config.source.name} runs on {info.device_name} in {info.dtype} with {kernels.name} kernels{weights}. "
+        f"The KV cache holds {num_tokens:,} tokens ({cache_bytes / GIB:.1f} GiB). "
+        f"Loading took {load_s:.1f} s, and warming up {warm_up_s:.1f} s.",
+    )

@@ -7,6 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+ALIGNED_WORDS = 4  # kernels are faster on tensors that start at a multiple of 16 bytes
+
 
 def staged(array: NDArray[Any], device: torch.device) -> Tensor:
     """Return `array` in memory that `device` reads on its own. torch reuses it only once the copy is over."""

@@ -37,7 +37,7 @@ class Forecast:
 def describe(config: EngineConfig) -> Iterator[tuple[str, str]]:
     device = choose_device(replace(config, parallelism=Parallelism()))
     found = forecast(config, device)
-    each = " on each device" * (config.parallelism.num_workers > 1)
+    each = " on each device" if config.parallelism.num_workers > 1 else ""
     yield "Model", f"{config.source.name}: {found.footprint.form}, in {found.dtype}"
     yield "Weights", f"{found.footprint.weight_bytes / GIB:.2f} GiB{each}"
     cache = f"{found.num_slots * found.token_bytes / GIB:.2f} GiB{each}, at {found.token_bytes / 1024:.4g} KiB a token"
@@ -46,14 +46,19 @@ def describe(config: EngineConfig) -> Iterator[tuple[str, str]]:
     yield "Context", f"{found.length:,} of {found.wanted_length:,} tokens"
     if config.max_loras or (config.speculation and config.speculation.method != "ngram"):
         yield "Note", "LoRA slots and a drafter's weights and cache are not counted, and leave less for the KV cache."
-    is_short, refusal = found.length < found.wanted_length, found.refusal
+    is_short = found.length < found.wanted_length
+    refusal = found.refusal
     try:
         choose_device(config)
     except ConfigError as too_few_gpus:
         refusal = too_few_gpus
-    yield "Fits", "No." if refusal else "Yes, with a shorter context." if is_short else "Yes."
-    for index, advice in enumerate(_advise(config, device, found) if is_short else ()):
-        yield "" if index else "Try", advice
+    if refusal:
+        yield "Fits", "No."
+    else:
+        yield "Fits", "Yes, with a shorter context." if is_short else "Yes."
+    if is_short:
+        for index, advice in enumerate(_advise(config, device, found)):
+            yield "" if index else "Try", advice
     if refusal:
         raise refusal
 
@@ -62,29 +67,36 @@ def forecast(config: EngineConfig, device: torch.device) -> Forecast:
     """Follow `worker/start.py`, with an estimate where it measures."""
     with META:  # its position tables are not needed
         blueprint = read_blueprint(config, Shard())
-    dtype_name, length = choose_dtype(config.dtype, blueprint.stored_dtype, device), blueprint.max_model_len
-    dtype, num_workers = getattr(torch, dtype_name), config.parallelism.num_workers
+    with logged():
+        dtype_name = choose_dtype(config.dtype, blueprint.stored_dtype, device, blueprint.overflows_float16)
+    length = blueprint.max_model_len
+    dtype = getattr(torch, dtype_name)
+    num_workers = config.parallelism.num_workers
     footprint = measure(config, blueprint, dtype)
-    budget = MemoryBudget(device, config.gpu_memory_utilization, num_workers)
+    budget = MemoryBudget(device, config)
     with logged():
         room = budget.cache_bytes()  # before anything is loaded
     if device.type == "cpu":  # all workers share one memory, and its pages are only taken on first use
-        weight_bytes, most = footprint.weight_bytes * num_workers, math.inf
+        weight_bytes = footprint.weight_bytes * num_workers
+        max_cache_bytes = math.inf
         room -= int(footprint.weight_bytes * CPU_SHARE)
     else:
         max_drafts = config.speculation.max_drafts if config.speculation else 0
         limits = choose_step_limits(config, device, length, max_drafts, footprint.is_causal)
         weight_bytes = footprint.weight_bytes
         taken = weight_bytes + _step_bytes(footprint, limits, dtype, config.block_size)
-        room, most = room - taken, max(torch.cuda.mem_get_info(device)[0] - taken, 0)
+        room -= taken
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        max_cache_bytes = max(free_bytes - taken, 0)
 
     cache_dtype = getattr(torch, config.kv_cache_dtype or dtype_name)
     block_bytes = Caches(footprint.slot_shapes, cache_dtype, META, config.block_size).block_bytes
     num_blocks = config.num_blocks or max(config.kv_cache_memory_bytes or room, 0) // block_bytes
-    num_slots, refusal = 0, None
+    num_slots = 0
+    refusal = None
     try:
         budget.check_weights(weight_bytes)
-        if num_blocks * block_bytes > most:
+        if num_blocks * block_bytes > max_cache_bytes:
             raise ConfigError(
                 "The weights and a KV cache of that size do not fit in the GPU's free memory. "
                 "Lower kv_cache_memory_bytes or num_gpu_blocks_override, or leave them out."
@@ -94,16 +106,26 @@ def forecast(config: EngineConfig, device: torch.device) -> Forecast:
             fit_context(config, length, num_slots)
     except ConfigError as error:
         refusal = error
-    token_bytes = block_bytes // config.block_size
-    return Forecast(footprint, dtype_name, token_bytes, num_slots, length, min(length, num_slots), refusal)
+    return Forecast(
+        footprint=footprint,
+        dtype=dtype_name,
+        token_bytes=block_bytes // config.block_size,
+        num_slots=num_slots,
+        wanted_length=length,
+        length=min(length, num_slots),
+        refusal=refusal,
+    )
 
 
 def _step_bytes(footprint: Footprint, limits: StepLimits, dtype: torch.dtype, block_size: int) -> int:
-    """Estimate what the rehearsal of the largest step holds on a GPU: rows, activations, and logits with a copy."""
-    rows = Rows(limits.num_rows, limits.max_length, block_size, footprint.vocab_size, META).tables
-    activations = limits.max_tokens * (8 * footprint.hidden_size + 3 * footprint.mlp_width) * dtype.itemsize
-    logits = (2 * limits.max_draws + 3 * CHUNK_ROWS) * footprint.vocab_size * 4 * footprint.is_causal
-    return rows.token_ids.untyped_storage().nbytes() + activations + logits
+    """Estimate the most that the largest step holds on a GPU. The forward pass and scoring never overlap."""
+    rows = Rows(limits.num_rows, limits.max_model_len, block_size, footprint.vocab_size, META).tables
+    column_bytes = limits.max_step_tokens * dtype.itemsize
+    logit_row_bytes = footprint.vocab_size * 4 if footprint.is_causal else 0
+    buffers = 2 * footprint.hidden_size * column_bytes + limits.max_draws * logit_row_bytes
+    activations = 3 * (footprint.hidden_size + footprint.mlp_width) * column_bytes
+    scoring = (limits.max_draws + 3 * CHUNK_ROWS) * logit_row_bytes
+    return rows.token_ids.untyped_storage().nbytes() + buffers + max(activations, scoring)
 
 
 def _advise(config: EngineConfig, device: torch.device, found: Forecast) -> Iterator[str]:
@@ -116,11 +138,14 @@ def _advise(config: EngineConfig, device: torch.device, found: Forecast) -> Iter
             other = forecast(changed, device)
         except ConfigError:  # not every model can be quantized, or split that way
             continue
-        if other.length <= max(longest if flags == _BOTH_FP8 else found.length, 1):
+        length_to_beat = longest if flags == _BOTH_FP8 else found.length
+        if other.length <= max(length_to_beat, 1):
             continue
-        longest, needed = max(longest, other.length), changed.parallelism.num_workers
+        longest = max(longest, other.length)
+        needed = changed.parallelism.num_workers
         is_split = changed.parallelism != config.parallelism
-        flags += " --max-model-len -1" if other.refusal else ""
+        if other.refusal:
+            flags += " --max-model-len -1"
         where = f", given {needed} such GPUs" if is_split and needed > torch.cuda.device_count() else ""
         yield f"{flags}: a context of {other.length:,}, and about {other.num_slots:,} KV tokens{where}"
         if is_split and other.length == other.wanted_length:
@@ -128,13 +153,14 @@ def _advise(config: EngineConfig, device: torch.device, found: Forecast) -> Iter
 
 
 def _changes(config: EngineConfig, device: torch.device, found: Forecast) -> Iterator[tuple[str, EngineConfig]]:
-    if config.num_blocks or config.kv_cache_memory_bytes:
+    has_given_size = config.num_blocks or config.kv_cache_memory_bytes
+    if has_given_size:
         flag = "--num-gpu-blocks-override" if config.num_blocks else "--kv-cache-memory-bytes"
         yield f"leaving out {flag}", replace(config, num_blocks=None, kv_cache_memory_bytes=None)
     if found.dtype == "float32":
         narrow = "bfloat16" if device.type == "cpu" else choose_dtype(None, None, device)
         yield f"--dtype {narrow}", replace(config, dtype=narrow)
-    if config.gpu_memory_utilization < 0.9 and device.type == "cuda":
+    if config.gpu_memory_utilization < 0.9 and device.type == "cuda" and not has_given_size:
         yield "--gpu-memory-utilization 0.92", replace(config, gpu_memory_utilization=0.92)
     small_cache = replace(config, kv_cache_dtype="float8_e4m3fn")
     if not config.kv_cache_dtype:
@@ -143,9 +169,7 @@ def _changes(config: EngineConfig, device: torch.device, found: Forecast) -> Ite
         yield "--quantization fp8", replace(config, quantization="fp8")
         if not config.kv_cache_dtype:
             yield _BOTH_FP8, replace(small_cache, quantization="fp8")
-    for size in (2, 4, 8, 16) if device.type == "cuda" else ():
-        if size > config.parallelism.tensor:
-            yield (
-                f"--tensor-parallel-size {size}",
-                replace(config, parallelism=replace(config.parallelism, tensor=size)),
-            )
+    for size in (2, 4, 8, 16):
+        if device.type == "cuda" and size > config.parallelism.tensor:
+            parallelism = replace(config.parallelism, tensor=size)
+            yield f"--tensor-parallel-size {size}", replace(config, parallelism=parallelism)

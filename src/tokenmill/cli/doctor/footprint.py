@@ -16,11 +16,10 @@ from tokenmill.kernels.collectives import Group
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import SlotShape
 from tokenmill.models.blueprint import Blueprint
+from tokenmill.models.built_in import read_description
 from tokenmill.models.decoder import Decoder, Layer
 from tokenmill.models.families import describe
-from tokenmill.models.hf_config import read_hf_config
 from tokenmill.models.loader import Loader, Part
-from tokenmill.models.quantization import SIDE_FILES, read_quantization
 from tokenmill.models.rope import rope_tables
 from tokenmill.models.sharding import Shard
 from tokenmill.models.spec import NotBuiltInError
@@ -49,9 +48,9 @@ def measure(config: EngineConfig, blueprint: Blueprint, dtype: torch.dtype) -> F
 
 
 def _built_in(config: EngineConfig, dtype: torch.dtype) -> Footprint:
-    folder = fetch(config.source, ("config.json", *SIDE_FILES))
-    hf_config = read_hf_config(folder, config.hf_overrides)
-    spec, quantization = describe(hf_config), read_quantization(folder, hf_config, config.quantization)
+    description = read_description(config, describe)
+    spec = description.spec
+    quantization = description.quantization
     rope_tables(spec, 1)  # a scaling may rule the family out
     layout = config.parallelism
     shard = Shard(_first_of(layout.tensor), _first_of(layout.pipeline), layout.splits_experts)
@@ -61,15 +60,22 @@ def _built_in(config: EngineConfig, dtype: torch.dtype) -> Footprint:
     # One layer of each kind stands for the rest: all of DeepSeek's experts would take minutes.
     held = shard.layers(spec.num_layers)
     sparse = [index for index in held if spec.experts and index in spec.experts.layers]
+    dense = [index for index in held if index not in sparse]
     slot_shapes: list[SlotShape] = []
-    for kind in filter(None, [sparse, [index for index in held if index not in sparse]]):
-        layer, layer_bytes = _weigh(Layer, Kernels(), loader, spec, kind[0], [torch.empty(0)])
-        num_bytes += layer_bytes * len(kind)
-        slot_shapes += [layer.attention.slot_shape] * len(kind)
-    width = spec.intermediate_size // layout.tensor
-    form = f"a built-in family, {quantization.method if quantization else 'not quantized'}"
-    sizes = spec.vocab_size, spec.hidden_size, width
-    return Footprint(form, num_bytes, slot_shapes, *sizes, not spec.is_encoder, quantization is None)
+    for alike in filter(None, [sparse, dense]):
+        layer, layer_bytes = _weigh(Layer, Kernels(), loader, spec, alike[0], [torch.empty(0)])
+        num_bytes += layer_bytes * len(alike)
+        slot_shapes += [layer.attention.slot_shape] * len(alike)
+    return Footprint(
+        form=f"a built-in family, {quantization.method if quantization else 'not quantized'}",
+        weight_bytes=num_bytes,
+        slot_shapes=slot_shapes,
+        vocab_size=spec.vocab_size,
+        hidden_size=spec.hidden_size,
+        mlp_width=spec.intermediate_size // layout.tensor,
+        is_causal=not spec.is_encoder,
+        can_quantize=quantization is None,
+    )
 
 
 def _through_transformers(config: EngineConfig, blueprint: Blueprint, dtype: torch.dtype) -> Footprint:
@@ -85,10 +91,16 @@ def _through_transformers(config: EngineConfig, blueprint: Blueprint, dtype: tor
         blueprint.build(Kernels(), META, dtype, note_and_stop)
     # The engine learns the cache's shape by running the model. Most configs state it.
     text = read_config(fetch(config.source), config).get_text_config()
-    hidden, heads = text.hidden_size, text.num_attention_heads
-    slot = 2, getattr(text, "num_key_value_heads", None) or heads, getattr(text, "head_dim", None) or hidden // heads
-    form = "through transformers' modules, without CUDA graphs"
-    return Footprint(form, sizes[0], [slot] * text.num_hidden_layers, text.vocab_size, hidden, 4 * hidden)
+    num_kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    return Footprint(
+        form="through transformers' modules, without CUDA graphs",
+        weight_bytes=sizes[0],
+        slot_shapes=[(2, num_kv_heads, head_dim)] * text.num_hidden_layers,
+        vocab_size=text.vocab_size,
+        hidden_size=text.hidden_size,
+        mlp_width=4 * text.hidden_size,
+    )
 
 
 def _first_of(size: int) -> Group:
@@ -115,7 +127,9 @@ class _Recorder(TorchFunctionMode):
 
 def _weigh(make: Callable[..., Any], *arguments: Any) -> tuple[Any, int]:
     """Return what `make` makes, and the bytes of the tensors that it keeps."""
-    with (recorder := _Recorder()):
+    recorder = _Recorder()
+    with recorder:
         made = make(*arguments)
-    storages = {tensor.untyped_storage() for each in recorder.made if (tensor := each()) is not None}
+    tensors = (reference() for reference in recorder.made)
+    storages = {tensor.untyped_storage() for tensor in tensors if tensor is not None}
     return made, sum(storage.nbytes() for storage in storages)

@@ -12,33 +12,30 @@ import torch
 from msgspec.structs import replace
 
 from tokenmill.core.config import EngineConfig, Parallelism
+from tokenmill.core.gpus import has_gpu
 from tokenmill.core.log import logger
 from tokenmill.core.version import VERSION
 from tokenmill.kernels.choose import choose_kernels
-from tokenmill.link.client import has_gpu
-from tokenmill.worker.hardware import choose_device
+from tokenmill.worker.hardware import choose_device, why_torch_has_no_gpu
 from tokenmill.worker.memory import GIB
 
-_PACKAGES = ("torch", "triton", "transformers", "llguidance", "ray", "mooncake-transfer-engine", "modelscope")
+_PACKAGES = ("torch", "triton", "transformers", "llguidance", "ray", "modelscope")
+_MOONCAKE_PACKAGES = ("mooncake-transfer-engine", "mooncake-transfer-engine-non-cuda")
 
 
 def describe(config: EngineConfig) -> Iterator[tuple[str, str]]:
-    versions = [f"tokenmill {VERSION}", f"Python {platform.python_version()}"]
-    for name in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions.append(f"{name} {importlib.metadata.version(name)}")
-    yield "Versions", ", ".join(versions + [f"CUDA {torch.version.cuda}"] * bool(torch.version.cuda))
-    memory, instructions = psutil.virtual_memory(), torch.backends.cpu.get_cpu_capability()
-    processor = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {instructions}"
-    yield "Host", f"{processor}, {memory.available / GIB:.1f} of {memory.total / GIB:.1f} GiB free"
-    if not torch.cuda.is_available():
-        yield "GPU", f"None: {_why_no_gpu()}"
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        card = torch.cuda.get_device_properties(index)
-        capability = f"compute capability {card.major}.{card.minor}"
-        yield f"GPU {index}", f"{card.name}, {card.total_memory / GIB:.1f} GiB, {capability}"
+    yield "Versions", ", ".join(_versions())
+    yield "Host", _describe_host()
+    if torch.cuda.is_available():
+        for index in range(torch.cuda.device_count()):
+            card = torch.cuda.get_device_properties(index)
+            capability = f"compute capability {card.major}.{card.minor}"
+            yield f"GPU {index}", f"{card.name}, {card.total_memory / GIB:.1f} GiB, {capability}"
+    else:
+        yield "GPU", f"None. {_why_no_gpu()}"
 
-    device = choose_device(replace(config, parallelism=Parallelism()))
+    with logged():  # the line above has said it
+        device = choose_device(replace(config, parallelism=Parallelism()))
     with logged() as reasons:
         kernels = choose_kernels(device)
     if device.type == "cpu":
@@ -48,17 +45,30 @@ def describe(config: EngineConfig) -> Iterator[tuple[str, str]]:
     yield "Kernels", f"{kernels.name}, on {device}. {' '.join(reasons)}"
 
 
+def _versions() -> list[str]:
+    versions = [f"tokenmill {VERSION}", f"Python {platform.python_version()}"]
+    for name in _PACKAGES + _MOONCAKE_PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+    if torch.version.cuda:
+        versions.append(f"CUDA {torch.version.cuda}")
+    return versions
+
+
+def _describe_host() -> str:
+    memory = psutil.virtual_memory()
+    instructions = torch.backends.cpu.get_cpu_capability()
+    processor = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {instructions}"
+    return f"{processor}, {memory.available / GIB:.1f} of {memory.total / GIB:.1f} GiB free"
+
+
 def _why_no_gpu() -> str:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1"):
         return f"CUDA_VISIBLE_DEVICES={visible!r} hides them all."
     if not has_gpu():
-        return "no NVIDIA driver reports one. A container must be started with --gpus."
-    if not torch.version.cuda:
-        return "the driver reports one, but this torch was built without CUDA. Install one that has it."
-    return (
-        f"the driver reports one, but torch cannot use it. Check that nvidia-smi shows CUDA {torch.version.cuda} or "
-        "later, and that CUDA_VISIBLE_DEVICES names a card that exists."
-    )
+        return "No NVIDIA driver reports one. A container must be started with --gpus."
+    return why_torch_has_no_gpu()
 
 
 @contextlib.contextmanager

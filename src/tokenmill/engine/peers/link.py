@@ -11,7 +11,8 @@ from tokenmill.engine.scheduler import Scheduler
 def connect(scheduler: Scheduler, config: EngineConfig, info: EngineInfo) -> None:
     terms = Terms(config, info)
     link = MooncakeLink(terms) if terms.settings.mooncake else None
-    if address := terms.settings.listens_at:
-        scheduler.producer = Producer(terms, link, (address[0], address[1] + config.parallelism.replica))
+    if terms.settings.listens_at:
+        host, first_port = terms.settings.listens_at
+        scheduler.producer = Producer(terms, link, host, first_port + config.parallelism.replica)
     if terms.settings.peers:
-        scheduler.consumer = Consumer(terms, link, scheduler.pool, scheduler.stats)
+        scheduler.consumer = Consumer(terms, link, scheduler.cache.pool, scheduler.stats)

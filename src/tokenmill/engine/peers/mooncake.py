@@ -16,13 +16,14 @@ from tokenmill.engine.peers.wire import NUM_STREAMS, Terms
 
 class MooncakeLink:
     def __init__(self, terms: Terms) -> None:
-        settings, self._timeout_s = terms.settings.mooncake, terms.settings.timeout_s
+        self._timeout_s = terms.settings.timeout_s
+        settings = terms.settings.mooncake
         assert settings
         try:
             self._engine = importlib.import_module("mooncake.engine").TransferEngine()
         except ImportError as error:
             raise ConfigError(
-                f"MooncakeConnector needs `pip install mooncake-transfer-engine` and libibverbs ({error}). "
+                f"MooncakeConnector needs `pip install mooncake-transfer-engine-non-cuda` and libibverbs ({error}). "
                 "TcpConnector needs neither."
             ) from None
         # A name of its own at each start: the metadata server keeps that of a process that was killed.
@@ -30,7 +31,8 @@ class MooncakeLink:
             self.segment = f"{settings.host}:{unused.getsockname()[1]}"
         if settings.metadata != "P2PHANDSHAKE":  # it would announce an address of its own choosing instead of this one
             os.environ.setdefault("MC_LEGACY_RPC_PORT_BINDING", "1")
-        if self._engine.initialize(self.segment, settings.metadata, settings.protocol, settings.device_name):
+        failed = self._engine.initialize(self.segment, settings.metadata, settings.protocol, settings.device_name)
+        if failed:
             raise ConfigError(
                 f"Mooncake cannot start with the metadata server {settings.metadata} and the protocol "
                 f"{settings.protocol}. Check that the server runs and, for rdma, the device name."
@@ -38,7 +40,8 @@ class MooncakeLink:
         if settings.metadata == "P2PHANDSHAKE":
             self.segment = f"{settings.host}:{self._engine.get_rpc_port()}"
         self._memory = np.empty((NUM_STREAMS, terms.piece_blocks * terms.layout.num_bytes), np.uint8)
-        if self._engine.register_memory(self._memory.ctypes.data, self._memory.nbytes):
+        failed = self._engine.register_memory(self._memory.ctypes.data, self._memory.nbytes)
+        if failed:
             raise ConfigError("Mooncake cannot register its buffer. Lower kv_buffer_size, or raise `ulimit -l`.")
         self._buffers: queue.SimpleQueue[NDArray[np.uint8]] = queue.SimpleQueue()
         for buffer in self._memory:
@@ -53,7 +56,8 @@ class MooncakeLink:
 
     def read(self, segment: str, address: int, size: int) -> memoryview:
         with self._buffer() as buffer:
-            if self._engine.transfer_sync_read(segment, buffer.ctypes.data, address, size):
+            failed = self._engine.transfer_sync_read(segment, buffer.ctypes.data, address, size)
+            if failed:
                 raise ConnectionError("Mooncake's transfer failed")
             return memoryview(buffer[:size].tobytes())
 

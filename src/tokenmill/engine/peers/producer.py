@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
-from tokenmill.engine.block_pool import BlockPool
+from tokenmill.engine.cache.pool import BlockPool
 from tokenmill.engine.peers import wire
 from tokenmill.engine.peers.mooncake import MooncakeLink
 from tokenmill.engine.plan import Plan
@@ -18,17 +18,17 @@ _MAX_CONNECTIONS = 64
 
 
 class Producer:
-    def __init__(self, terms: wire.Terms, link: MooncakeLink | None, address: tuple[str, int]) -> None:
-        self._terms, self._link, self._room = terms, link, threading.Semaphore(_MAX_CONNECTIONS)
+    def __init__(self, terms: wire.Terms, link: MooncakeLink | None, host: str, port: int) -> None:
+        self._terms = terms
+        self._link = link
+        self._connections = threading.Semaphore(_MAX_CONNECTIONS)
         self._asked: queue.SimpleQueue[tuple[list[bytes], Future[list[bytes]]]] = queue.SimpleQueue()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            self._listener = socket.create_server(
-                address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-            )
+            self._listener = socket.create_server((host, port), family=family)
         except (OSError, OverflowError) as error:  # a replica's port may be past 65535
             raise ConfigError(
-                f"The KV producer cannot listen on {address[0]}:{address[1]} ({error}). "
-                "Check kv_ip and kv_port, or prefill_url."
+                f"The KV producer cannot listen on {host}:{port} ({error}). Check kv_ip and kv_port, or prefill_url."
             ) from None
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -43,11 +43,13 @@ class Producer:
             self._listener.shutdown(socket.SHUT_RDWR)  # it wakes the thread that accepts
 
     def _accept(self) -> None:
-        while self._listener.fileno() != -1 and self._room.acquire():
+        while self._listener.fileno() != -1:
+            self._connections.acquire()
             try:
-                threading.Thread(target=self._serve, args=(self._listener.accept()[0],), daemon=True).start()
+                connection, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
             except OSError:
-                self._room.release()
+                self._connections.release()
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.ExitStack() as lent, contextlib.suppress(OSError):
@@ -57,26 +59,34 @@ class Producer:
                 ask = wire.receive(connection, wire.Ask, self._terms.settings.timeout_s)
                 lent.close()  # it has read the last offer
                 self._answer(ask, connection, lent)
-        self._room.release()
+        self._connections.release()
 
     def _answer(self, ask: wire.Ask, connection: socket.socket, lent: contextlib.ExitStack) -> None:
-        terms, answer = self._terms, Future[list[bytes]]()
-        for key, own in terms.identity.items():
-            if (theirs := ask.identity.get(key, "")) != own:
-                refusal = f"its {key} is {own!r} for the producer, but {theirs[:100]!r} for the consumer"
-                logger.error("A KV consumer runs another model: %s.", refusal)
-                wire.send(connection, wire.Offer(refusal=refusal))
-                return
+        terms = self._terms
+        if refusal := _first_difference(terms.identity, ask.identity):
+            logger.error("A KV consumer runs another model: %s.", refusal)
+            wire.send(connection, wire.Offer(refusal=refusal))
+            return
+        answer: Future[list[bytes]] = Future()
         self._asked.put((ask.hashes[: terms.piece_blocks], answer))
         blocks = answer.result(terms.settings.timeout_s)
         size = terms.layout.num_bytes if ask.drafter == terms.drafter else terms.layout.model_bytes
         data = b"".join(memoryview(block)[:size] for block in blocks)
-        offer = wire.Offer(len(blocks), size, zlib.crc32(data))
+        offer = wire.Offer(num_blocks=len(blocks), block_bytes=size, checksum=zlib.crc32(data))
         if self._link and ask.has_mooncake and blocks:
-            offer.segment, offer.address = self._link.segment, lent.enter_context(self._link.exposing(data))
+            offer.segment = self._link.segment
+            offer.address = lent.enter_context(self._link.exposing(data))
         wire.send(connection, offer)
         if not offer.segment:
             connection.sendall(data)
+
+
+def _first_difference(producers: dict[str, str], consumers: dict[str, str]) -> str:
+    for key, ours in producers.items():
+        theirs = consumers.get(key, "")
+        if theirs != ours:
+            return f"its {key} is {ours!r} for the producer, but {theirs[:100]!r} for the consumer"
+    return ""
 
 
 def _read_all(blocks: list[int], plan: Plan, answer: Future[list[bytes]]) -> None:

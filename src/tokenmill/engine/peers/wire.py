@@ -42,13 +42,16 @@ class Terms:
 
     def __init__(self, config: EngineConfig, info: EngineInfo) -> None:
         assert config.kv_transfer
-        self.settings, self.layout = config.kv_transfer, info.block_layout
+        self.settings = config.kv_transfer
+        self.layout = info.block_layout
         self.identity = info.identity | {"block layout": str(self.layout.model_bytes), "protocol version": _VERSION}
         self.drafter = f"{config.speculation.source.name} {self.layout.drafter_bytes}" if config.speculation else ""
-        block_bytes, buffer_bytes = self.layout.num_bytes, self.settings.buffer_bytes
-        count = buffer_bytes // NUM_STREAMS // block_bytes if buffer_bytes else _PIECE_TOKENS // config.block_size
-        self.piece_blocks = min(max(count, 1), _MAX_PIECE_BLOCKS)
-        self.write_blocks = max(_WRITE_BYTES // block_bytes, 1)
+        if self.settings.buffer_bytes:
+            piece_blocks = self.settings.buffer_bytes // NUM_STREAMS // self.layout.num_bytes
+        else:
+            piece_blocks = _PIECE_TOKENS // config.block_size
+        self.piece_blocks = min(max(piece_blocks, 1), _MAX_PIECE_BLOCKS)  # the most in one Ask
+        self.write_blocks = max(_WRITE_BYTES // self.layout.num_bytes, 1)  # the most in one step
 
 
 def send(connection: socket.socket, message: Struct) -> None:
@@ -57,7 +60,8 @@ def send(connection: socket.socket, message: Struct) -> None:
 
 
 def receive(connection: socket.socket, kind: type[Message], timeout_s: float) -> Message:
-    if (size := int.from_bytes(receive_bytes(connection, 4, timeout_s))) > _MAX_MESSAGE_BYTES:
+    size = int.from_bytes(receive_bytes(connection, 4, timeout_s))
+    if size > _MAX_MESSAGE_BYTES:
         raise ConnectionError("the other side is not a tokenmill peer")
     try:
         return msgspec.msgpack.decode(receive_bytes(connection, size, timeout_s), type=kind)
@@ -67,11 +71,14 @@ def receive(connection: socket.socket, kind: type[Message], timeout_s: float) ->
 
 def receive_bytes(connection: socket.socket, size: int, timeout_s: float) -> memoryview:
     """The socket's own timeout starts anew with each byte, so a trickle could hold a stream for days."""
-    data, done, deadline = memoryview(bytearray(size)), 0, time.monotonic() + timeout_s
+    data = memoryview(bytearray(size))
+    done = 0
+    deadline = time.monotonic() + timeout_s
     while done < size:
         if time.monotonic() > deadline:
             raise TimeoutError(f"it sent only {done} of {size} bytes in {timeout_s:g} s")
-        if not (count := connection.recv_into(data[done:])):
+        count = connection.recv_into(data[done:])
+        if not count:
             raise ConnectionError("the connection was closed")
         done += count
     return data

@@ -1,6 +1,7 @@
 """Paged attention. One kernel runs the pieces of attention_work, with small tiles to decode and large to prefill."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,16 +10,29 @@ from torch import Tensor
 from triton import language as tl
 
 from tokenmill.kernels.attention_settings import AttentionSettings
-from tokenmill.kernels.attention_work import PIECE_WIDTH, AttentionWork, max_shared_parts
+from tokenmill.kernels.attention_work import AttentionWork, max_shared_parts
 from tokenmill.kernels.batch import Batch
-from tokenmill.kernels.gpu import attention_hopper
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.fp8 import for_kernel, widen
+from tokenmill.kernels.gpu.pieces import (
+    FIRST_PREFIX_PART,
+    FIRST_QUERY,
+    FIRST_TOKEN,
+    NUM_PREFIX_PARTS,
+    NUM_SPLITS,
+    NUM_TOKENS,
+    PIECE_WIDTH,
+    PREFIX_LENGTH,
+    ROW,
+    SPLIT,
+)
 
-_PIECE_WIDTH = tl.constexpr(PIECE_WIDTH)
 _MERGE_TILE = tl.constexpr(16)
 _WEIGHT_WIDTH = tl.constexpr(16)  # one number, padded so that Triton knows the results to be aligned
 _DECODE_PROGRAMS_PER_MULTIPROCESSOR = 3
+
+
+Prefill = Callable[[Tensor, Tensor, Tensor, Batch, AttentionSettings], None]  # queries, cache, out, and the rest
 
 
 @dataclass(frozen=True)
@@ -42,7 +56,8 @@ def _decode_tiles(card: Card, cache: Tensor, dtype: torch.dtype, num_queries: in
     head_bytes = _tile_dim(cache.shape[3]) * dtype.itemsize
     if head_bytes > 1024:
         return _Tiles(16, 32, 4, 3) if _has_room(card, dtype) else _Tiles(16, 16, 4, 1)
-    return _Tiles(max(16, triton.next_power_of_2(num_queries)), min(64, max(16, 16384 // head_bytes)), 4, 2)
+    tile_keys = min(64, max(16, 16384 // head_bytes))
+    return _Tiles(_tile_dim(num_queries), tile_keys, num_warps=4, num_stages=2)
 
 
 def _prefill_tiles(card: Card, cache: Tensor, dtype: torch.dtype) -> _Tiles:
@@ -59,50 +74,80 @@ def _has_room(card: Card, dtype: torch.dtype) -> bool:
 
 
 def attention_work(num_heads: int, cache: Tensor, dtype: torch.dtype, max_short: int = 1) -> AttentionWork:
-    card, group = card_of(cache.device), _group(num_heads, cache)
+    card = card_of(cache.device)
+    group = _group(num_heads, cache)
     programs_each = 2 if cache.shape[1] == 1 else _DECODE_PROGRAMS_PER_MULTIPROCESSOR
     num_shares = triton.cdiv(card.num_multiprocessors * programs_each, num_heads // group)
-    piece_tokens = min(max_short, max(1, (16 if cache.shape[3] > 256 else 32) // group))
+    max_piece_queries = 16 if cache.shape[3] > 256 else 32
+    piece_tokens = min(max_short, max(1, max_piece_queries // group))
     return AttentionWork(group, _prefill_tiles(card, cache, dtype).queries, num_shares, max_short, piece_tokens)
 
 
 def attend(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSettings) -> Tensor:
-    card, (num_tokens, num_heads, key_dim) = card_of(cache.device), queries.shape
-    group, head_dim = _group(num_heads, cache), settings.latent_rank or key_dim
-    scale, out = settings.scale * settings.key_scale, queries.new_empty(num_tokens, num_heads, head_dim)
-    cap = (settings.cap or 0) / scale
+    return attend_with(prefill, queries, cache, batch, settings)
 
-    shares = len(batch.shared_work) > 0 and not settings.window
 
-    def run(pieces: Tensor, tiles: _Tiles, parts: Tensor | None, sharers: Tensor | None = None) -> None:
-        is_short = parts is not None and sharers is None
-        _attend[(len(pieces) * num_heads // group,)](
-            queries, for_kernel(cache), out, parts, pieces, sharers, batch.tables.length, batch.tables.blocks,
-            batch.tables.blocks.stride(0), scale * math.log2(math.e), settings.value_scale, cap or None,
-            queries.stride(0), num_heads // group, group, head_dim, key_dim - head_dim, batch.block_size,
-            settings.window or 0, settings.is_causal, batch.piece_tokens if is_short else None,
-            tiles.queries, tiles.keys, _tile_dim(head_dim), _tile_dim(key_dim - head_dim),
-            num_warps=tiles.num_warps, num_stages=tiles.num_stages, **card.chaining,
-        )  # fmt: skip
+def attend_with(prefill: Prefill, queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSettings) -> Tensor:
+    card = card_of(cache.device)
+    num_tokens, num_heads, key_dim = queries.shape
+    head_dim = settings.latent_rank or key_dim
+    group = _group(num_heads, cache)
+    out = queries.new_empty(num_tokens, num_heads, head_dim)
+    parts = _new_parts(out, len(batch.decode_work) * batch.piece_tokens)
+    if len(batch.prefill_work):
+        prefill(queries, cache, out, batch, settings)
+    shared_parts = None
+    if len(batch.shared_work) and not settings.window:
+        shared_parts = _new_parts(out, max_shared_parts(len(batch.sharers)))
+        tiles = _prefill_tiles(card, cache, queries.dtype)
+        _run_pieces(queries, cache, out, batch, settings, batch.shared_work, tiles, shared_parts, batch.sharers)
+    tiles = _decode_tiles(card, cache, queries.dtype, group * batch.piece_tokens)
+    _run_pieces(queries, cache, out, batch, settings, batch.decode_work, tiles, parts)
 
-    def new_parts(count: int) -> Tensor:  # a result over some of the keys, and after it the logarithm of its weight
-        return queries.new_empty(count, num_heads, head_dim + _WEIGHT_WIDTH.value, dtype=torch.float32)
-
-    parts, shared_parts = new_parts(len(batch.decode_work) * batch.piece_tokens), None
-    if len(batch.prefill_work) and attention_hopper.can_prefill(queries, cache, settings):
-        attention_hopper.prefill(queries, cache, out, batch, settings)
-    elif len(batch.prefill_work):
-        run(batch.prefill_work, _prefill_tiles(card, cache, queries.dtype), None)
-    if shares:
-        shared_parts = new_parts(max_shared_parts(len(batch.sharers)))
-        run(batch.shared_work, _prefill_tiles(card, cache, queries.dtype), shared_parts, batch.sharers)
-    run(batch.decode_work, _decode_tiles(card, cache, queries.dtype, group * batch.piece_tokens), parts)
     tile_dim = min(_tile_dim(head_dim), 128)
     _merge_splits[len(batch.merge_work) * batch.piece_tokens, num_heads, triton.cdiv(head_dim, tile_dim)](
         parts, shared_parts, out, batch.merge_work, batch.decode_work, num_heads, group, head_dim, batch.piece_tokens,
         tile_dim, num_warps=1, **card.chaining,
     )  # fmt: skip
     return out
+
+
+def prefill(queries: Tensor, cache: Tensor, out: Tensor, batch: Batch, settings: AttentionSettings) -> None:
+    tiles = _prefill_tiles(card_of(cache.device), cache, queries.dtype)
+    _run_pieces(queries, cache, out, batch, settings, batch.prefill_work, tiles)
+
+
+def _new_parts(out: Tensor, count: int) -> Tensor:
+    """A part is a result over some of the keys, and after it the logarithm of its weight."""
+    _, num_heads, head_dim = out.shape
+    return out.new_empty(count, num_heads, head_dim + _WEIGHT_WIDTH.value, dtype=torch.float32)
+
+
+def _run_pieces(
+    queries: Tensor,
+    cache: Tensor,
+    out: Tensor,
+    batch: Batch,
+    settings: AttentionSettings,
+    pieces: Tensor,
+    tiles: _Tiles,
+    parts: Tensor | None = None,  # where pieces that see only some of their keys leave their results
+    sharers: Tensor | None = None,  # if the pieces are those of shared prefixes
+) -> None:
+    _, num_heads, head_dim = out.shape
+    tail_dim = queries.shape[2] - head_dim
+    group = _group(num_heads, cache)
+    scale = settings.scale * settings.key_scale
+    cap = settings.cap / scale if settings.cap else None
+    is_decoding = parts is not None and sharers is None
+    _attend[(len(pieces) * num_heads // group,)](
+        queries, for_kernel(cache), out, parts, pieces, sharers, batch.tables.length, batch.tables.blocks,
+        batch.tables.blocks.stride(0), scale * math.log2(math.e), settings.value_scale, cap,
+        queries.stride(0), num_heads // group, group, head_dim, tail_dim, batch.block_size,
+        settings.window or 0, settings.is_causal, batch.piece_tokens if is_decoding else None,
+        tiles.queries, tiles.keys, _tile_dim(head_dim), _tile_dim(tail_dim),
+        num_warps=tiles.num_warps, num_stages=tiles.num_stages, **card_of(cache.device).chaining,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["block_stride"])
@@ -118,11 +163,17 @@ def _attend(
     """With a tail, attention is latent: every KV head is the same one, and a key is its value followed by a tail."""
     NUM_HEADS: tl.constexpr = NUM_KV_HEADS * GROUP
     # Neighbouring programs take the KV heads of one piece, which lie side by side in the cache.
-    index, kv_head = tl.program_id(0) // NUM_KV_HEADS, tl.program_id(0) % NUM_KV_HEADS
-    piece = pieces + index * _PIECE_WIDTH
-    row, first_token, count = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
-    first_query, split, num_splits = tl.load(piece + 3), tl.load(piece + 4), tl.load(piece + 5)
-    past, shared_length = tl.load(lengths + row), tl.load(piece + 6)
+    index = tl.program_id(0) // NUM_KV_HEADS
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
+    piece = pieces + index * PIECE_WIDTH
+    row = tl.load(piece + ROW)
+    first_token = tl.load(piece + FIRST_TOKEN)
+    count = tl.load(piece + NUM_TOKENS)
+    first_query = tl.load(piece + FIRST_QUERY)
+    split = tl.load(piece + SPLIT)
+    num_splits = tl.load(piece + NUM_SPLITS)
+    past = tl.load(lengths + row)
+    shared_length = tl.load(piece + PREFIX_LENGTH)
     await_inputs(CHAINED)
     if count == 0:
         return
@@ -131,15 +182,18 @@ def _attend(
         count = tl.minimum(count, first_query // GROUP + PIECE_TOKENS)
     query = first_query + tl.arange(0, TILE_QUERIES)
     column = tl.arange(0, TILE_DIM)[None, :]
-    token, head = (first_token + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
+    token = (first_token + query // GROUP).to(tl.int64)
+    head = kv_head * GROUP + query % GROUP
     is_real = query < count * GROUP
     if sharers is not None:
-        part, token = token * num_splits + split, tl.load(sharers + token, is_real, other=0).to(tl.int64)
+        part = token * num_splits + split
+        token = tl.load(sharers + token, is_real, other=0).to(tl.int64)
     elif parts is not None:
         part = index * PIECE_TOKENS + (query - first_query) // GROUP
     inside = is_real[:, None] & (column < HEAD_DIM)
     source = queries + (token * QUERY_STRIDE + head * (HEAD_DIM + TAIL_DIM))[:, None]
-    q, q_tail = tl.load(source + column, inside, other=0), None
+    q = tl.load(source + column, inside, other=0)
+    q_tail = None
     if TAIL_DIM:
         tail = tl.arange(0, TILE_TAIL)[None, :]
         q_tail = tl.load(source + HEAD_DIM + tail, is_real[:, None] & (tail < TAIL_DIM), other=0)
@@ -147,12 +201,13 @@ def _attend(
 
     first_position = past + first_query // GROUP
     begin = 0
-    if WINDOW:
-        begin = tl.maximum(first_position - WINDOW + 1, 0) // TILE_KEYS * TILE_KEYS
+    if WINDOW:  # no earlier key is loaded: its slot may hold NaN, which a weight of 0 would not hide
+        begin = tl.maximum(first_position - WINDOW + 1, 0)
     end = past + tl.minimum(count, (first_query + TILE_QUERIES - 1) // GROUP + 1)
     if not IS_CAUSAL:  # every query sees what the last one does
         end = past + count
-        first_position, positions = end - 1, positions * 0 + end - 1
+        first_position = end - 1
+        positions = positions * 0 + end - 1
     if sharers is not None:
         end = shared_length
     elif parts is not None and not WINDOW:
@@ -162,7 +217,8 @@ def _attend(
         begin += split * share
         end = tl.minimum(end, begin + share)
 
-    blocks, keys = row_blocks + row.to(tl.int64) * block_stride, cache + kv_head * (0 if TAIL_DIM else HEAD_DIM)
+    blocks = row_blocks + row.to(tl.int64) * block_stride
+    keys = cache + kv_head * (0 if TAIL_DIM else HEAD_DIM)
     total = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
     peak = tl.full((TILE_QUERIES,), -1e30, tl.float32)  # finite, so that a fully masked tile makes no NaN
     mass = tl.zeros((TILE_QUERIES,), tl.float32)
@@ -170,7 +226,8 @@ def _attend(
         # Every query of the tile sees the keys before the first one's position: those need no mask.
         unmasked_end = (first_position + 1) // TILE_KEYS * TILE_KEYS
         if sharers is not None:
-            unmasked_end, positions = tl.maximum(end // TILE_KEYS * TILE_KEYS, begin), positions * 0 + end
+            unmasked_end = tl.maximum(end // TILE_KEYS * TILE_KEYS, begin)
+            positions = positions * 0 + end
         total, peak, mass = _accumulate(
             total, peak, mass, q, q_tail, positions, keys, blocks, begin, unmasked_end, scale, cap,
             NUM_KV_HEADS, HEAD_DIM, TAIL_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, False,
@@ -229,7 +286,8 @@ def _accumulate(
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        peak = new_peak
+        mass = mass * decay + tl.sum(weights, 1)
         v = k if TAIL_DIM else _load_heads(place + KV_WIDTH, HEAD_DIM, TILE_DIM, q.dtype)
         total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
     return total, peak, mass
@@ -238,9 +296,8 @@ def _accumulate(
 @triton.jit
 def _load_heads(starts: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     column = tl.arange(0, TILE)[None, :]
-    return widen(
-        tl.load(starts + column) if SIZE == TILE else tl.load(starts + column, column < SIZE, other=0.0), dtype
-    )
+    stored = tl.load(starts + column) if SIZE == TILE else tl.load(starts + column, column < SIZE, other=0.0)
+    return widen(stored, dtype)
 
 
 @triton.jit
@@ -249,17 +306,24 @@ def _merge_splits(
     NUM_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PIECE_TOKENS: tl.constexpr,
     TILE_DIM: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, head = tl.load(merges + tl.program_id(0) // PIECE_TOKENS), tl.program_id(1)
-    piece, in_piece = pieces + tl.maximum(first, 0) * _PIECE_WIDTH, tl.program_id(0) % PIECE_TOKENS
-    in_item = tl.load(piece + 3) // GROUP + in_piece
-    token, count, num_own = (tl.load(piece + 1) + in_item).to(tl.int64), tl.load(piece + 2), tl.load(piece + 5)
-    first_shared, num_parts = tl.load(piece + 7), num_own if shared_parts is None else num_own + tl.load(piece + 8)
+    first = tl.load(merges + tl.program_id(0) // PIECE_TOKENS)
+    head = tl.program_id(1)
+    piece = pieces + tl.maximum(first, 0) * PIECE_WIDTH
+    in_piece = tl.program_id(0) % PIECE_TOKENS
+    in_item = tl.load(piece + FIRST_QUERY) // GROUP + in_piece
+    token = (tl.load(piece + FIRST_TOKEN) + in_item).to(tl.int64)
+    count = tl.load(piece + NUM_TOKENS)
+    num_own = tl.load(piece + NUM_SPLITS)
+    first_shared = tl.load(piece + FIRST_PREFIX_PART)
+    num_parts = num_own if shared_parts is None else num_own + tl.load(piece + NUM_PREFIX_PARTS)
     await_inputs(CHAINED)
     if (first < 0) | (in_item >= count):
         return
     PART_WIDTH: tl.constexpr = HEAD_DIM + _WEIGHT_WIDTH
     column = tl.program_id(2) * TILE_DIM + tl.arange(0, TILE_DIM)
-    total, peak, mass = tl.zeros((TILE_DIM,), tl.float32), tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32)
+    total = tl.zeros((TILE_DIM,), tl.float32)
+    peak = tl.full((), -1e30, tl.float32)
+    mass = tl.zeros((), tl.float32)
     for start in range(0, num_parts, _MERGE_TILE):
         split = start + tl.arange(0, _MERGE_TILE)
         place = parts + (((first + split) * PIECE_TOKENS + in_piece) * NUM_HEADS + head) * PART_WIDTH
@@ -269,10 +333,9 @@ def _merge_splits(
         log_weights = tl.load(place + HEAD_DIM, split < num_parts, other=float("-inf"))
         results = tl.load(place[:, None] + column[None, :], (split < num_parts)[:, None] & (column < HEAD_DIM), other=0)
         new_peak = tl.maximum(peak, tl.max(log_weights))
-        weights, decay = tl.exp2(log_weights - new_peak), tl.exp2(peak - new_peak)
-        total, peak, mass = (
-            total * decay + tl.sum(results * weights[:, None], 0),
-            new_peak,
-            mass * decay + tl.sum(weights),
-        )
+        weights = tl.exp2(log_weights - new_peak)
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(results * weights[:, None], 0)
+        peak = new_peak
+        mass = mass * decay + tl.sum(weights)
     tl.store(out + (token * NUM_HEADS + head) * HEAD_DIM + column, total / mass, column < HEAD_DIM)

@@ -32,7 +32,8 @@ def cache_latent(
     query_tails: Tensor, latents: Tensor, cache: Tensor, cos_sin: Tensor, batch: Batch, settings: AttentionSettings,
     gain: Tensor, eps: float,
 ) -> Tensor:  # fmt: skip
-    (num_tokens, num_heads, tail_dim), rank = query_tails.shape, len(gain)
+    num_tokens, num_heads, tail_dim = query_tails.shape
+    rank = len(gain)
     queries = latents.new_empty(num_tokens, num_heads, rank + tail_dim)
     _cache_latent[(num_tokens,)](
         query_tails, latents, queries, for_kernel(cache), cos_sin, batch.positions, batch.slots, gain, eps,
@@ -56,18 +57,23 @@ def _rotate_and_cache(
     head = (tl.program_id(0) % NUM_TILES * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     column = tl.arange(0, TILE_HALF)[None, :]
     inside = (head < NUM_ALL) & (column < HALF)
-    is_query, is_value = head < NUM_HEADS, head >= NUM_HEADS + NUM_KV_HEADS
+    is_query = head < NUM_HEADS
+    is_value = head >= NUM_HEADS + NUM_KV_HEADS
 
     slot = tl.load(slots + token).to(tl.int64)
     if cos_sin is None:
-        cos, sin = 1.0, 0.0
+        cos = 1.0
+        sin = 0.0
     else:
         angles = cos_sin + tl.load(positions + token).to(tl.int64) * HEAD_DIM + column
-        cos, sin = tl.load(angles, column < HALF, other=0), tl.load(angles + HALF, column < HALF, other=0)
+        cos = tl.load(angles, column < HALF, other=0)
+        sin = tl.load(angles + HALF, column < HALF, other=0)
     await_inputs(CHAINED)
     source = qkv + (token * NUM_ALL + head) * HEAD_DIM + column
-    raw_low, raw_high = tl.load(source, inside, other=0), tl.load(source + HALF, inside, other=0)
-    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
+    raw_low = tl.load(source, inside, other=0)
+    raw_high = tl.load(source + HALF, inside, other=0)
+    low = raw_low.to(tl.float32)
+    high = raw_high.to(tl.float32)
     if head_norms is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
         gains = head_norms + tl.where(is_query, 0, HEAD_DIM) + column
@@ -79,7 +85,8 @@ def _rotate_and_cache(
     tl.store(source, new_low, inside & is_query)
     tl.store(source + HALF, new_high, inside & is_query)
     target = cache + (slot * 2 * NUM_KV_HEADS + head - NUM_HEADS) * HEAD_DIM + column
-    is_cached, cache_scale = inside & (head >= NUM_HEADS) & (slot >= 0), tl.where(is_value, value_scale, key_scale)
+    is_cached = inside & (head >= NUM_HEADS) & (slot >= 0)
+    cache_scale = tl.where(is_value, value_scale, key_scale)
     store_scaled(target, new_low, cache_scale, is_cached)
     store_scaled(target + HALF, new_high, cache_scale, is_cached)
 
@@ -93,14 +100,18 @@ def _cache_latent(
     TILE_HEADS: tl.constexpr, TILE_RANK: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = TAIL_DIM // 2
-    token, column, pair = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_RANK), tl.arange(0, TILE_HALF)[None, :]
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, TILE_RANK)
+    pair = tl.arange(0, TILE_HALF)[None, :]
     slot = tl.load(slots + token).to(tl.int64)
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * TAIL_DIM + pair
-    cos, sin = tl.load(angles, pair < HALF, other=0), tl.load(angles + HALF, pair < HALF, other=0)
+    cos = tl.load(angles, pair < HALF, other=0)
+    sin = tl.load(angles + HALF, pair < HALF, other=0)
     gain = tl.load(gains + column, column < RANK, other=0).to(tl.float32)
     await_inputs(CHAINED)
 
-    source, target = latents + token * LATENT_STRIDE, cache + slot * (RANK + TAIL_DIM)
+    source = latents + token * LATENT_STRIDE
+    target = cache + slot * (RANK + TAIL_DIM)
     x = tl.load(source + column, column < RANK, other=0).to(tl.float32)
     store_scaled(target + column, x * tl.rsqrt(tl.sum(x * x) / RANK + eps) * gain, scale, (column < RANK) & (slot >= 0))
     low, high = _rotate_pairs(source + RANK + 2 * pair, pair < HALF, cos, sin)
@@ -108,7 +119,8 @@ def _cache_latent(
     store_scaled(target + RANK + HALF + pair, high, scale, (pair < HALF) & (slot >= 0))
 
     head = tl.arange(0, TILE_HEADS)[:, None]
-    inside, tails = (head < NUM_HEADS) & (pair < HALF), queries + (token * NUM_HEADS + head) * (RANK + TAIL_DIM) + RANK
+    inside = (head < NUM_HEADS) & (pair < HALF)
+    tails = queries + (token * NUM_HEADS + head) * (RANK + TAIL_DIM) + RANK
     low, high = _rotate_pairs(query_tails + token * TOKEN_STRIDE + head * HEAD_STRIDE + 2 * pair, inside, cos, sin)
     tl.store(tails + pair, low, inside)
     tl.store(tails + HALF + pair, high, inside)
@@ -116,5 +128,6 @@ def _cache_latent(
 
 @triton.jit
 def _rotate_pairs(place: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    low, high = tl.load(place, mask, other=0).to(tl.float32), tl.load(place + 1, mask, other=0).to(tl.float32)
+    low = tl.load(place, mask, other=0).to(tl.float32)
+    high = tl.load(place + 1, mask, other=0).to(tl.float32)
     return low * cos - high * sin, high * cos + low * sin

@@ -30,6 +30,15 @@ def card_of(device: torch.device) -> Card:
     return Card(facts.major * 10 + facts.minor, facts.multi_processor_count, facts.shared_memory_per_block_optin)
 
 
+def launch_nothing() -> None:
+    _nothing[(1,)]()
+
+
+@triton.jit
+def _nothing() -> None:
+    pass
+
+
 @triton.jit
 def await_inputs(CHAINED: tl.constexpr) -> None:
     """Wait for the kernel before this one, then let the next one start.

@@ -17,7 +17,8 @@ _TILE = tl.constexpr(1024)
 
 
 def route(logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing, held: range) -> Assignment:
-    (num_tokens, num_experts), chaining = logits.shape, card_of(logits.device).chaining
+    num_tokens, num_experts = logits.shape
+    chaining = card_of(logits.device).chaining
     weights = logits.new_empty(num_tokens, routing.top_k)
     experts = torch.empty_like(weights, dtype=torch.int32)
     sizes = routing.num_groups, num_experts // routing.num_groups, routing.top_k
@@ -26,23 +27,30 @@ def route(logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing, 
         routing.scoring, routing.normalises,
         routing.top_groups, routing.sums_two_best, *sizes, *map(triton.next_power_of_2, sizes), num_warps=1, **chaining,
     )  # fmt: skip
-    assignment, num_pairs = Assignment(len(held), experts, weights), experts.numel()
+    assignment = Assignment(len(held), experts, weights)
+    num_pairs = experts.numel()
     if num_tokens == 1 or num_pairs <= num_experts // 2:  # few experts are chosen twice, so sorting would not pay
         return assignment
     return sorted_into_tiles(assignment, _tile_pairs(num_pairs, len(held)))
 
 
 def sorted_into_tiles(assignment: Assignment, tile_pairs: int) -> Assignment:
-    experts, num_experts, num_pairs = assignment.experts, assignment.num_experts, assignment.experts.numel()
-    order, tiles = experts.new_empty(num_pairs), experts.new_empty(num_pairs // tile_pairs + num_experts, 3)
+    experts = assignment.experts
+    num_experts = assignment.num_experts
+    num_pairs = assignment.experts.numel()
+    order = experts.new_empty(num_pairs)
+    tiles = experts.new_empty(num_pairs // tile_pairs + num_experts, 3)
     chaining = card_of(experts.device).chaining
     _sort_pairs[(num_experts,)](experts, order, tiles, num_pairs, len(tiles), tile_pairs, **chaining)
     return replace(assignment, order=order, tiles=tiles)
 
 
 def expert_linear(x: Tensor, weight: Weight, assignment: Assignment) -> Tensor:
-    card, num_pairs, tiles = card_of(x.device), assignment.experts.numel(), assignment.tiles
-    num_outputs, tile_pairs = weight.shape[0] // assignment.num_experts, _tile_pairs(num_pairs, assignment.num_experts)
+    card = card_of(x.device)
+    num_pairs = assignment.experts.numel()
+    tiles = assignment.tiles
+    num_outputs = weight.shape[0] // assignment.num_experts
+    tile_pairs = _tile_pairs(num_pairs, assignment.num_experts)
     tile_outputs, tile_inputs, num_warps, num_stages = _product_tiles(card, x.itemsize, tile_pairs, tiles is None)
     described = (weight, None, 0, 0, *weight.shape, 0, 0) if isinstance(weight, Tensor) else describe(weight)
     out = x.new_empty(num_pairs, num_outputs)
@@ -54,7 +62,8 @@ def expert_linear(x: Tensor, weight: Weight, assignment: Assignment) -> Tensor:
 
 
 def mix_experts(results: Tensor, assignment: Assignment, shared: Tensor | None) -> Tensor:
-    (num_tokens, top_k), width = assignment.weights.shape, results.shape[1]
+    num_tokens, top_k = assignment.weights.shape
+    width = results.shape[1]
     out = results.new_empty(num_tokens, width)
     grid = num_tokens, triton.cdiv(width, _TILE.value)
     _mix_experts[grid](
@@ -64,7 +73,9 @@ def mix_experts(results: Tensor, assignment: Assignment, shared: Tensor | None) 
 
 
 def _tile_pairs(num_pairs: int, num_experts: int) -> int:
-    return 16 if num_pairs <= 12 * num_experts else 64 if num_pairs <= 64 * num_experts else 128
+    if num_pairs <= 12 * num_experts:
+        return 16
+    return 64 if num_pairs <= 64 * num_experts else 128
 
 
 def _product_tiles(card: Card, itemsize: int, tile_pairs: int, is_unsorted: bool) -> tuple[int, int, int, int]:
@@ -86,8 +97,11 @@ def _route(
     TILE_GROUPS: tl.constexpr, TILE_GROUP: tl.constexpr, TILE_K: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     NUM_EXPERTS: tl.constexpr = NUM_GROUPS * GROUP_SIZE
-    token, group, member = tl.program_id(0), tl.arange(0, TILE_GROUPS), tl.arange(0, TILE_GROUP)[None, :]
-    expert, exists = group[:, None] * GROUP_SIZE + member, (group[:, None] < NUM_GROUPS) & (member < GROUP_SIZE)
+    token = tl.program_id(0)
+    group = tl.arange(0, TILE_GROUPS)
+    member = tl.arange(0, TILE_GROUP)[None, :]
+    expert = group[:, None] * GROUP_SIZE + member
+    exists = (group[:, None] < NUM_GROUPS) & (member < GROUP_SIZE)
     is_real = tl.load(slots + token) >= 0
     await_inputs(CHAINED)
     x = tl.load(logits + token * NUM_EXPERTS + expert, exists, other=float("-inf"))
@@ -110,7 +124,8 @@ def _route(
         merits = tl.where(num_ahead[:, None] < TOP_GROUPS, merits, float("-inf"))
 
     choice = tl.arange(0, TILE_K)
-    chosen, chosen_scores = tl.zeros((TILE_K,), tl.int32), tl.zeros((TILE_K,), tl.float32)
+    chosen = tl.zeros((TILE_K,), tl.int32)
+    chosen_scores = tl.zeros((TILE_K,), tl.float32)
     for index in tl.static_range(TOP_K):
         best = tl.min(tl.where(merits == tl.max(merits), expert, NUM_EXPERTS - 1))
         chosen = tl.where(choice == index, best, chosen)
@@ -129,7 +144,8 @@ def _sort_pairs(
     CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per expert. Its tiles start at first // tile_pairs + expert, leaving room for every remainder."""
-    expert, lane = tl.program_id(0), tl.arange(0, _TILE)
+    expert = tl.program_id(0)
+    lane = tl.arange(0, _TILE)
     await_inputs(CHAINED)
     num_before = tl.zeros((_TILE,), tl.int32)
     for start in range(0, num_pairs, _TILE):
@@ -144,7 +160,8 @@ def _sort_pairs(
     first_tile = first // tile_pairs + expert
     end_tile = tl.where(expert == tl.num_programs(0) - 1, num_tiles, end // tile_pairs + expert + 1)
     for start in range(first_tile, end_tile, _TILE):
-        tile, begin = start + lane, first + (start + lane - first_tile) * tile_pairs
+        tile = start + lane
+        begin = first + (start + lane - first_tile) * tile_pairs
         tl.store(tiles + tile * 3, expert, tile < end_tile)
         tl.store(tiles + tile * 3 + 1, begin, tile < end_tile)
         tl.store(tiles + tile * 3 + 2, end - begin, tile < end_tile)
@@ -170,18 +187,21 @@ def _expert_product(
 ) -> None:  # fmt: skip
     """Multiply a tile of one expert's pairs. Unsorted, each pair is a tile."""
     NUM_SLICES: tl.constexpr = (NUM_OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS
-    tile, lane = tl.program_id(0) // NUM_SLICES, tl.arange(0, TILE_PAIRS)[None, :]
+    tile = tl.program_id(0) // NUM_SLICES
+    lane = tl.arange(0, TILE_PAIRS)[None, :]
     await_inputs(CHAINED)
     if tiles is None:
         expert = tl.load(experts + tile)
-        count, pair = (expert >= 0).to(tl.int32), lane * 0 + tile
+        count = (expert >= 0).to(tl.int32)
+        pair = lane * 0 + tile
     else:
         expert, pair, _, count = read_tile(order, tiles, tile, lane)
     if count <= 0:
         return
 
     output = (tl.program_id(0) % NUM_SLICES * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[:, None]
-    row, column = expert.to(tl.int64) * NUM_OUTPUTS + output % NUM_OUTPUTS, tl.arange(0, TILE_INPUTS)
+    row = expert.to(tl.int64) * NUM_OUTPUTS + output % NUM_OUTPUTS
+    column = tl.arange(0, TILE_INPUTS)
     source = x + (pair // PAIRS_PER_ROW).to(tl.int64) * NUM_INPUTS + column[:, None]
     total = tl.zeros((TILE_OUTPUTS, TILE_PAIRS), tl.float32)
     for start in range(0, NUM_INPUTS, TILE_INPUTS):
@@ -205,7 +225,8 @@ def _mix_experts(
     results: tl.tensor, experts: tl.tensor, weights: tl.tensor, shared: tl.tensor, out: tl.tensor,
     TOP_K: tl.constexpr, WIDTH: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * _TILE + tl.arange(0, _TILE)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * _TILE + tl.arange(0, _TILE)
     await_inputs(CHAINED)
     total = tl.zeros((_TILE,), tl.float32)
     for choice in tl.static_range(TOP_K):

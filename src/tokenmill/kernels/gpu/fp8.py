@@ -39,7 +39,8 @@ def store_scaled(place: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl
             DROPPED: tl.constexpr = 8 if dtype == tl.int8 else 7  # of float16's bits
             exact = scaled * 256.0 ** (DROPPED - 8)
             half = exact.to(tl.float16)
-            bits, excess = half.to(tl.uint16, bitcast=True).to(tl.int32), tl.abs(exact) - tl.abs(half.to(tl.float32))
+            bits = half.to(tl.uint16, bitcast=True).to(tl.int32)
+            excess = tl.abs(exact) - tl.abs(half.to(tl.float32))
             breaks_tie = tl.where(excess == 0, (bits >> DROPPED) & 1, (excess > 0).to(tl.int32))
             size = ((bits & 0x7FFF) + (1 << (DROPPED - 1)) - 1 + breaks_tie) >> DROPPED
             tl.store(place, (size | (bits >> 15 << 7)).to(dtype), mask)

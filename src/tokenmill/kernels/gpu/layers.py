@@ -14,7 +14,8 @@ def add_and_normalise(
     residual: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
 ) -> Tensor:
     num_tokens, width = residual.shape
-    out, tile = residual.new_empty(residual.shape), triton.next_power_of_2(width)
+    out = residual.new_empty(residual.shape)
+    tile = triton.next_power_of_2(width)
     _add_and_normalise[(num_tokens,)](
         residual, update, weight, bias, out, eps, width, tile,
         num_warps=min(max(tile // 512, 1), 16), **card_of(out.device).chaining,
@@ -23,7 +24,8 @@ def add_and_normalise(
 
 
 def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
-    num_tokens, width = len(x), x.shape[1] // (1 + is_gated)
+    num_tokens = len(x)
+    width = x.shape[1] // (1 + is_gated)
     out = x.new_empty(num_tokens, width)
     grid = (num_tokens * triton.cdiv(width, _ACTIVATION_TILE),)
     _activate[grid](x, out, activation, is_gated, width, _ACTIVATION_TILE, **card_of(out.device).chaining)
@@ -61,7 +63,8 @@ def _activate(
     NUM_TILES: tl.constexpr = (WIDTH + TILE - 1) // TILE
     token = (tl.program_id(0) // NUM_TILES).to(tl.int64)
     column = tl.program_id(0) % NUM_TILES * TILE + tl.arange(0, TILE)
-    inside, source = column < WIDTH, inputs + token * (2 * WIDTH if IS_GATED else WIDTH) + column
+    inside = column < WIDTH
+    source = inputs + token * (2 * WIDTH if IS_GATED else WIDTH) + column
     await_inputs(CHAINED)
     tl.store(out + token * WIDTH + column, load_activated(source, inside, KIND, IS_GATED, WIDTH), inside)
 

@@ -16,7 +16,8 @@ def pack_weight(weight: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    num_rows, (num_outputs, num_inputs) = len(x), weight.shape
+    num_rows = len(x)
+    num_outputs, num_inputs = weight.shape
     if num_rows > (_FEW_ROWS if x.itemsize == 2 else 1):
         if out is None:
             return functional.linear(x, weight, bias)
@@ -72,7 +73,8 @@ def _matrix_vector(
     await_inputs(CHAINED)
     total = tl.zeros((TILE_OUTPUTS, TILE_INPUTS), tl.float32)
     for start in range(0, NUM_INPUTS, TILE_INPUTS):
-        tile, following = ahead, start + TILE_INPUTS
+        tile = ahead
+        following = start + TILE_INPUTS
         ahead = tl.load(weights + following, following + column < NUM_INPUTS, other=0, eviction_policy="evict_first")
         total += tile.to(tl.float32) * tl.load(x + start + column, start + column < NUM_INPUTS, other=0).to(tl.float32)
     result = tl.sum(total, 1)
@@ -88,7 +90,8 @@ def _few_rows(
     TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     output = (tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[:, None]
-    row, column = tl.arange(0, TILE_ROWS)[None, :], tl.arange(0, TILE_INPUTS)
+    row = tl.arange(0, TILE_ROWS)[None, :]
+    column = tl.arange(0, TILE_INPUTS)
     weights = weight + (output % NUM_OUTPUTS).to(tl.int64) * NUM_INPUTS + column[None, :]
     inputs = x + row * NUM_INPUTS + column[:, None]
     await_inputs(CHAINED)

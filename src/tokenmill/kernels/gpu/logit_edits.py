@@ -47,8 +47,10 @@ def _edit_logits(
     for item in range(tl.program_id(0), num_items, tl.num_programs(0)):
         row = tl.load(rows + item).to(tl.int64)
         if row >= 0:
-            logits, tokens = all_logits + tl.cast(item, tl.int64) * VOCAB_SIZE, row_tokens + row * token_stride
-            position, prompt_length = tl.load(positions + item), tl.load(prompt_lengths + row)
+            logits = all_logits + tl.cast(item, tl.int64) * VOCAB_SIZE
+            tokens = row_tokens + row * token_stride
+            position = tl.load(positions + item)
+            prompt_length = tl.load(prompt_lengths + row)
             if tl.load(has_allowed + row) != 0:
                 _mask(logits, allowed + row * ((VOCAB_SIZE + 31) // 32), VOCAB_SIZE)
             _apply_rules(
@@ -56,7 +58,8 @@ def _edit_logits(
                 rules + row * MAX_RULES * 3, rule_biases + row * MAX_RULES, rule_prefixes + row * MAX_RULES,
             )  # fmt: skip
             repetition = tl.load(repetition_penalties + row)
-            frequency, presence = tl.load(frequency_penalties + row), tl.load(presence_penalties + row)
+            frequency = tl.load(frequency_penalties + row)
+            presence = tl.load(presence_penalties + row)
             if (repetition != 1) | (frequency != 0) | (presence != 0):
                 _penalise(logits, tokens, counts, position, prompt_length, repetition, frequency, presence)
 
@@ -78,7 +81,8 @@ def _apply_rules(
     for start in range(0, num_rules, _TILE):
         rule = start + tl.arange(0, _TILE)
         exists = rule < num_rules
-        first, length = tl.load(rules + rule * 3 + 1, exists, other=0), tl.load(rules + rule * 3 + 2, exists, other=0)
+        first = tl.load(rules + rule * 3 + 1, exists, other=0)
+        length = tl.load(rules + rule * 3 + 2, exists, other=0)
         holds = exists & tl.where(
             length == _UNTIL_MIN_LENGTH, position < min_length, position - length >= prompt_length
         )

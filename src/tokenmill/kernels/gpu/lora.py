@@ -17,9 +17,11 @@ def assign_adapters(slots: Tensor, num_slots: int) -> Assignment:
 
 def lora_down(x: Tensor, weights: Tensor, assignment: Assignment) -> Tensor:
     assert assignment.tiles is not None
-    (num_tokens, num_inputs), width = x.shape, weights.shape[1]
+    num_tokens, num_inputs = x.shape
+    width = weights.shape[1]
     # There are too few outputs to fill the card, so the inputs are split.
-    tile_inputs, tile_width = 256 // x.itemsize, min(triton.next_power_of_2(width), 64)
+    tile_inputs = 256 // x.itemsize
+    tile_width = min(triton.next_power_of_2(width), 64)
     num_steps = triton.cdiv(num_inputs, tile_inputs * (8 if num_tokens <= _FEW_TOKENS else 2))
     terms = x.new_empty(triton.cdiv(num_inputs, tile_inputs * num_steps), num_tokens, width, dtype=float32)
     _lora_down[len(assignment.tiles), len(terms), triton.cdiv(width, tile_width)](
@@ -31,10 +33,13 @@ def lora_down(x: Tensor, weights: Tensor, assignment: Assignment) -> Tensor:
 
 def lora_up(terms: Tensor, weights: Tensor, widths: list[int], out: Tensor, assignment: Assignment) -> None:
     assert assignment.tiles is not None
-    rank, tile_outputs = weights.shape[2], 256 if len(out) <= _FEW_TOKENS else 128
-    _lora_up[(len(assignment.tiles) * sum(triton.cdiv(width, tile_outputs) for width in widths),)](
+    rank = weights.shape[2]
+    tile_outputs = 256 if len(out) <= _FEW_TOKENS else 128
+    num_slices = sum(triton.cdiv(width, tile_outputs) for width in widths)
+    three_widths = [*widths, 0, 0][:3]
+    _lora_up[(len(assignment.tiles) * num_slices,)](
         terms, weights, out, assignment.order, assignment.tiles, len(out), len(terms), terms.shape[2], rank,
-        *[*widths, 0, 0][:3], _tile_tokens(len(out)), tile_outputs, min(rank, 32), num_stages=1,
+        *three_widths, _tile_tokens(len(out)), tile_outputs, min(rank, 32), num_stages=1,
         **card_of(out.device).chaining,
     )  # fmt: skip
 
@@ -60,9 +65,8 @@ def _lora_down(
         inside = column < NUM_INPUTS
         inputs = tl.load(x + token * NUM_INPUTS + column[None, :], is_real & inside[None, :], other=0)
         place = weights + (slot * WIDTH + output) * NUM_INPUTS + column[:, None]
-        total = tl.dot(
-            inputs, tl.load(place, inside[:, None] & (output < WIDTH), other=0), total, input_precision="ieee"
-        )
+        weight = tl.load(place, inside[:, None] & (output < WIDTH), other=0)
+        total = tl.dot(inputs, weight, total, input_precision="ieee")
     tl.store(terms + (tl.program_id(1) * num_tokens + token) * WIDTH + output, total, is_real & (output < WIDTH))
 
 
@@ -84,15 +88,17 @@ def _lora_up(
     if count <= 0:
         return
     index = tl.program_id(0) % NUM_SLICES
-    is_second, is_third = (index >= FIRST_END).to(tl.int32), (index >= SECOND_END).to(tl.int32)
-    skipped = is_second * (FIRST_END * TILE_OUTPUTS - FIRST) + is_third * (
-        (SECOND_END - FIRST_END) * TILE_OUTPUTS - SECOND
-    )
+    is_second = (index >= FIRST_END).to(tl.int32)
+    is_third = (index >= SECOND_END).to(tl.int32)
+    FIRST_SLACK: tl.constexpr = FIRST_END * TILE_OUTPUTS - FIRST  # the lanes of its last slice that are past its end
+    SECOND_SLACK: tl.constexpr = (SECOND_END - FIRST_END) * TILE_OUTPUTS - SECOND
+    skipped = is_second * FIRST_SLACK + is_third * SECOND_SLACK
     output = (index * TILE_OUTPUTS - skipped + tl.arange(0, TILE_OUTPUTS))[None, :]
     inside = output < FIRST + is_second * SECOND + is_third * THIRD
     total = tl.load(out + token * NUM_OUTPUTS + output, is_real & inside, other=0).to(tl.float32)
     for start in range(0, RANK, TILE_RANK):
-        rank, inputs = start + tl.arange(0, TILE_RANK), tl.zeros((TILE_TOKENS, TILE_RANK), tl.float32)
+        rank = start + tl.arange(0, TILE_RANK)
+        inputs = tl.zeros((TILE_TOKENS, TILE_RANK), tl.float32)
         weight = tl.load(weights + (slot * NUM_OUTPUTS + output) * RANK + rank[:, None], inside, other=0)
         for term in tl.static_range(NUM_TERMS):
             place = terms + (term * num_tokens + token) * TERM_WIDTH + (is_second + is_third) * RANK + rank[None, :]

@@ -12,7 +12,6 @@ from triton import language as tl
 
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.layers import activate, load_activated
-from tokenmill.kernels.gpu.quantized_stream import MAX_STREAMED_ROWS, multiply_streaming
 from tokenmill.kernels.gpu.unpacking import await_product, dequantize, describe, unpack_tile
 from tokenmill.kernels.twins.layers import Activation
 from tokenmill.kernels.weights import QuantizedWeight
@@ -35,16 +34,12 @@ class _Tiles(NamedTuple):
 def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     if _can_multiply_in_fp8(x, weight):
         return _multiply_in_fp8(x, weight, bias)
-    if _can_stream(x, weight):
-        return multiply_streaming(_in_order(x, weight), weight, bias)
     if len(x) > _MAX_FUSED_ROWS or x.itemsize > 2:
-        return functional.linear(_in_order(x, weight), dequantize(weight, x.dtype), bias)
-    return _multiply_rows(_in_order(x, weight), weight, bias)
+        return functional.linear(in_stored_order(x, weight), dequantize(weight, x.dtype), bias)
+    return _multiply_rows(in_stored_order(x, weight), weight, bias)
 
 
 def quantized_mlp(x: Tensor, gate_and_up: QuantizedWeight, down: QuantizedWeight, activation: Activation) -> Tensor:
-    if _can_stream(x, gate_and_up):
-        return quantized_linear(multiply_streaming(_in_order(x, gate_and_up), gate_and_up, None, activation), down)
     x = quantized_linear(x, gate_and_up)
     if _can_multiply_in_fp8(x, down):
         return _multiply_in_fp8(x, down, None, activation)
@@ -54,20 +49,25 @@ def quantized_mlp(x: Tensor, gate_and_up: QuantizedWeight, down: QuantizedWeight
 def round_to_fp8(x: Tensor, gate: Activation | None = None) -> tuple[Tensor, Tensor]:
     """Return each row in e4m3, after any gated activation, and its scale."""
     width = x.shape[1] // (2 if gate else 1)
-    codes, scales = x.new_empty(len(x), width, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 1, dtype=torch.float32)
+    codes = x.new_empty(len(x), width, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(len(x), 1, dtype=torch.float32)
     tile = triton.next_power_of_2(width)
     options: dict[str, Any] = {"num_warps": min(max(tile // 1024, 1), 16), **card_of(x.device).chaining}
     _round_to_fp8[(len(x),)](x, codes, scales, gate, width, tile, **options)
     return codes, scales
 
 
-def _in_order(x: Tensor, weight: QuantizedWeight) -> Tensor:
+def in_stored_order(x: Tensor, weight: QuantizedWeight) -> Tensor:
     return x if weight.input_order is None else x.index_select(1, weight.input_order)
 
 
 def _multiply_in_fp8(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
     codes, scales = round_to_fp8(x, gate)
-    return torch._scaled_mm(codes, weight.codes.T, scales, weight.scales.T, bias, out_dtype=x.dtype)
+    if x.dtype == torch.bfloat16:
+        return torch._scaled_mm(codes, weight.codes.T, scales, weight.scales.T, bias, out_dtype=x.dtype)
+    # On Ada and Blackwell, torch 2.11 writes bfloat16 whatever it is asked for.
+    product = torch._scaled_mm(codes, weight.codes.T, scales, weight.scales.T, out_dtype=torch.bfloat16).to(x.dtype)
+    return product if bias is None else product.add_(bias)
 
 
 def _can_multiply_in_fp8(x: Tensor, weight: QuantizedWeight) -> bool:
@@ -75,30 +75,26 @@ def _can_multiply_in_fp8(x: Tensor, weight: QuantizedWeight) -> bool:
     return is_plain and len(x) > _MAX_FUSED_FP8_ROWS and x.itemsize == 2 and card_of(x.device).capability >= 89
 
 
-def _can_stream(x: Tensor, weight: QuantizedWeight) -> bool:
-    return (
-        len(x) <= MAX_STREAMED_ROWS
-        and x.itemsize == 2
-        and weight.shape[1] % 16 == 0
-        and not triton.knobs.runtime.interpret
-    )
-
-
 def _multiply_rows(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    card, num_rows, (num_outputs, num_inputs) = card_of(x.device), len(x), weight.shape
-    tiles, out = _rows_tiles(card, num_rows), x.new_empty(num_rows, num_outputs)
-    grid = triton.cdiv(num_rows, tiles.rows), triton.cdiv(num_outputs, tiles.outputs)
+    card = card_of(x.device)
+    num_rows = len(x)
+    num_outputs, num_inputs = weight.shape
+    tiles = _rows_tiles(card, num_rows)
+    num_row_tiles = triton.cdiv(num_rows, tiles.rows)
+    num_output_tiles = triton.cdiv(num_outputs, tiles.outputs)
     # Narrow products are split along their inputs, to fill the card.
-    num_parts = min(max(tiles.programs_each * card.num_multiprocessors // (grid[0] * grid[1]), 1), _MAX_PARTS)
-    num_steps = triton.cdiv(num_inputs, tiles.inputs * num_parts)
-    parts = x.new_empty(triton.cdiv(num_inputs, tiles.inputs * num_steps), *out.shape, dtype=torch.float32)
-    _quantized_rows[(*grid, len(parts))](
-        x, bias, out, parts, num_rows, num_steps, *describe(weight), *tiles[:3],
+    parts_that_fill = tiles.programs_each * card.num_multiprocessors // (num_row_tiles * num_output_tiles)
+    num_steps = triton.cdiv(num_inputs, tiles.inputs * min(max(parts_that_fill, 1), _MAX_PARTS))
+    num_parts = triton.cdiv(num_inputs, tiles.inputs * num_steps)
+    out = x.new_empty(num_rows, num_outputs)
+    parts = x.new_empty((num_parts, *out.shape) if num_parts > 1 else (1,), dtype=torch.float32)
+    _quantized_rows[num_row_tiles, num_output_tiles, num_parts](
+        x, bias, out, parts, num_rows, num_steps, *describe(weight), tiles.rows, tiles.outputs, tiles.inputs,
         num_warps=tiles.num_warps, num_stages=tiles.num_stages, **card.chaining,
     )  # fmt: skip
-    if len(parts) > 1:
+    if num_parts > 1:
         grid = triton.cdiv(num_outputs, _SUM_TILE.value), num_rows
-        _add_parts[grid](parts, bias, out, len(parts), num_outputs, **card.chaining)
+        _add_parts[grid](parts, bias, out, num_parts, num_outputs, **card.chaining)
     return out
 
 
@@ -123,7 +119,8 @@ def _quantized_rows(
     """The weights are the left operand, which the tensor cores can take from registers."""
     row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[None, :]
     output = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[:, None]
-    source, column = (output % NUM_OUTPUTS).to(tl.int64), tl.arange(0, TILE_INPUTS)[:, None]
+    source = (output % NUM_OUTPUTS).to(tl.int64)
+    column = tl.arange(0, TILE_INPUTS)[:, None]
     first = tl.program_id(2) * num_steps
     await_inputs(CHAINED)
     total = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
@@ -137,7 +134,8 @@ def _quantized_rows(
         )  # fmt: skip
         total = tl.dot(tile, inputs, total)
         await_product()
-    place, inside = row * NUM_OUTPUTS + output, (row < num_rows) & (output < NUM_OUTPUTS)
+    place = row * NUM_OUTPUTS + output
+    inside = (row < num_rows) & (output < NUM_OUTPUTS)
     if tl.num_programs(2) > 1:
         tl.store(parts + tl.program_id(2) * num_rows * NUM_OUTPUTS + place, total, inside)
     else:
@@ -148,7 +146,8 @@ def _quantized_rows(
 def _add_parts(
     parts: tl.tensor, bias: tl.tensor, out: tl.tensor, num_parts: int, SIZE: tl.constexpr, CHAINED: tl.constexpr
 ) -> None:
-    output, row = tl.program_id(0) * _SUM_TILE + tl.arange(0, _SUM_TILE), tl.program_id(1)
+    output = tl.program_id(0) * _SUM_TILE + tl.arange(0, _SUM_TILE)
+    row = tl.program_id(1)
     total = tl.zeros((_SUM_TILE,), tl.float32)
     if bias is not None:
         total += tl.load(bias + output, output < SIZE)
@@ -165,11 +164,11 @@ def _round_to_fp8(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, GATE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    column, first = tl.arange(0, TILE), tl.program_id(0).to(tl.int64) * WIDTH
+    column = tl.arange(0, TILE)
+    first = tl.program_id(0).to(tl.int64) * WIDTH
     await_inputs(CHAINED)
-    values = load_activated(
-        x + first * (1 if GATE is None else 2) + column, column < WIDTH, GATE, GATE is not None, WIDTH
-    )
+    source = x + first * (1 if GATE is None else 2) + column
+    values = load_activated(source, column < WIDTH, GATE, GATE is not None, WIDTH)
     scale = tl.maximum(tl.max(tl.abs(values)), 1e-12) / 448  # the largest e4m3 value
     tl.store(codes + first + column, values * (1 / scale), column < WIDTH)
     tl.store(scales + tl.program_id(0), scale)

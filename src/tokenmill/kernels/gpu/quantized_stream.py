@@ -10,21 +10,41 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from tokenmill.kernels.gpu import quantized
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.layers import activated
 from tokenmill.kernels.gpu.unpacking import describe, load_groups, scale_and_zero
 from tokenmill.kernels.twins.layers import Activation
 from tokenmill.kernels.weights import QuantizedWeight
 
-MAX_STREAMED_ROWS = 8
-_TILE_ROWS, _TILE_OUTPUTS = gl.constexpr(MAX_STREAMED_ROWS), gl.constexpr(16)
+_TILE_ROWS = gl.constexpr(8)
+_TILE_OUTPUTS = gl.constexpr(16)
+
+
+def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    if not _can_stream(x, weight):
+        return quantized.quantized_linear(x, weight, bias)
+    return multiply_streaming(quantized.in_stored_order(x, weight), weight, bias)
+
+
+def quantized_mlp(x: Tensor, gate_and_up: QuantizedWeight, down: QuantizedWeight, activation: Activation) -> Tensor:
+    if not _can_stream(x, gate_and_up):
+        return quantized.quantized_mlp(x, gate_and_up, down, activation)
+    activated_rows = multiply_streaming(quantized.in_stored_order(x, gate_and_up), gate_and_up, None, activation)
+    return quantized_linear(activated_rows, down)
+
+
+def _can_stream(x: Tensor, weight: QuantizedWeight) -> bool:
+    has_tiles = len(x) <= _TILE_ROWS.value and x.itemsize == 2 and weight.shape[1] % 16 == 0
+    return has_tiles and not triton.knobs.runtime.interpret
 
 
 def multiply_streaming(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, gate: Activation | None = None
 ) -> Tensor:
     """With a `gate`, return the product's gated activation."""
-    card, out = card_of(x.device), x.new_empty(len(x), weight.shape[0] // (2 if gate else 1))
+    card = card_of(x.device)
+    out = x.new_empty(len(x), weight.shape[0] // (2 if gate else 1))
     tile_runs, num_warps = _stream_tiles(card, *weight.shape, weight.bits)
     _stream[(triton.cdiv(weight.shape[0], _TILE_OUTPUTS.value),)](
         x, bias, out, len(x), *describe(weight), gate, tile_runs, num_warps, num_warps=num_warps, **card.chaining
@@ -83,7 +103,8 @@ def _stream(
             weights = _integers(packed, zero, BITS).to(values.dtype) * scale
         else:
             weights = _floats(packed, values.dtype) if SCALES_LAST else _floats(packed, values.dtype) * groups
-        left, right = _in_product_order(weights.to(values.dtype)), gl.permute(_in_product_order(values), (0, 2, 1))
+        left = _in_product_order(weights.to(values.dtype))
+        right = gl.permute(_in_product_order(values), (0, 2, 1))
         left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
         total = mma_v2(left, gl.convert_layout(right, gl.DotOperandLayout(1, SUMS, 2), assert_trivial=True), total)
 

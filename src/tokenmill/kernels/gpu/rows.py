@@ -16,7 +16,8 @@ _LOOKUP_TILE = tl.constexpr(2048)
 
 
 def locate_tokens(batch: Batch) -> None:
-    tables, num_items = batch.tables, len(batch.rows)
+    tables = batch.tables
+    num_items = len(batch.rows)
     _locate_tokens[(num_items + 1,)](
         batch.rows, batch.ends, batch.draw_ends, tables.length, tables.token_ids, tables.blocks,
         batch.token_ids, batch.positions, batch.slots, batch.next_positions,
@@ -25,7 +26,8 @@ def locate_tokens(batch: Batch) -> None:
 
 
 def advance_rows(batch: Batch, drawn: Tensor) -> None:
-    tables, num_items = batch.tables, len(batch.rows)
+    tables = batch.tables
+    num_items = len(batch.rows)
     _advance_rows[(triton.cdiv(num_items, _TILE.value),)](
         batch.rows, batch.actions, batch.draw_ends, batch.next_positions, drawn, tables.length, tables.token_ids,
         num_items, tables.token_ids.stride(0),
@@ -61,9 +63,8 @@ def _locate_tokens(
         tl.store(token_ids + token, tl.load(row_tokens + row * token_stride + position, is_real, other=0), token < end)
         tl.store(positions + token, position, token < end)
         tl.store(slots + token, tl.where(is_real, block * BLOCK_SIZE + position % BLOCK_SIZE, _NO_SLOT), token < end)
-        tl.store(
-            next_positions + end_draw + token - end, position + 1, is_real & (end_draw + token - end >= first_draw)
-        )
+        draw = end_draw + token - end  # an item's draws follow its last tokens
+        tl.store(next_positions + draw, position + 1, is_real & (draw >= first_draw))
 
 
 @triton.jit(do_not_specialize=["num_items", "token_stride"])
@@ -75,12 +76,15 @@ def _advance_rows(
     row = tl.load(rows + item, item < num_items, other=-1).to(tl.int64)
     action = tl.load(actions + item, row >= 0, other=0)
     first = tl.load(draw_ends + item - 1, (row >= 0) & (item > 0), other=0)
-    end, last = tl.load(draw_ends + item, row >= 0, other=0), first
-    position, token = tl.load(next_positions + last, row >= 0, other=0), tl.load(drawn + last, row >= 0, other=0)
+    end = tl.load(draw_ends + item, row >= 0, other=0)
+    last = first
+    position = tl.load(next_positions + last, row >= 0, other=0)
+    token = tl.load(drawn + last, row >= 0, other=0)
     for offset in range(1, tl.max(end - first)):
         is_draft = first + offset < end
         is_accepted = is_draft & (token == tl.load(row_tokens + row * token_stride + position, is_draft, other=0))
-        last, position = last + is_accepted.to(tl.int32), position + is_accepted.to(tl.int32)
+        last = last + is_accepted.to(tl.int32)
+        position = position + is_accepted.to(tl.int32)
         token = tl.where(is_accepted, tl.load(drawn + last, is_accepted, other=0), token)
         tl.store(drawn + first + offset, _DISCARDED, is_draft & (first + offset > last))
     tl.store(lengths + row, position - (action == _EXPORT).to(tl.int32), row >= 0)
@@ -97,7 +101,8 @@ def _look_up_drafts(
     if num_drafts < 1:
         return
     row = tl.load(rows + item).to(tl.int64)
-    tokens, last = row_tokens + row * token_stride, tl.load(lengths + row)
+    tokens = row_tokens + row * token_stride
+    last = tl.load(lengths + row)
     best = tl.zeros((_LOOKUP_TILE,), tl.int32)  # a match's length times `last`, plus its place
     for start in range(0, last, _LOOKUP_TILE):
         place = start + tl.arange(0, _LOOKUP_TILE)
@@ -105,11 +110,11 @@ def _look_up_drafts(
         score = tl.where(matches, place, 0)
         for back in tl.static_range(MAX_NGRAM):
             wanted = tl.load(tokens + last - back, back <= last, other=-1)
-            matches &= (tl.load(tokens + place - back, (place < last) & (place >= back), other=-1) == wanted) & (
-                wanted >= 0
-            )
+            earlier = tl.load(tokens + place - back, (place < last) & (place >= back), other=-1)
+            matches &= (earlier == wanted) & (wanted >= 0)
             score += tl.where(matches, last, 0)
         best = tl.maximum(best, score)
-    source, draft = tl.max(best) % last + 1, tl.arange(0, _TILE)
+    source = tl.max(best) % last + 1
+    draft = tl.arange(0, _TILE)
     found = tl.load(tokens + source + draft % (last + 1 - source), draft < num_drafts, other=0)
     tl.store(tokens + last + 1 + draft, tl.maximum(found, 0), draft < num_drafts)

@@ -36,7 +36,8 @@ def _sample(
     logits = all_logits + item.to(tl.int64) * VOCAB_SIZE
 
     # Each lane keeps the best of the tokens that pass through it.
-    lane_best, lane_start = tl.full((TILE,), -_INF, tl.float32), tl.zeros((TILE,), tl.int32)
+    lane_best = tl.full((TILE,), -_INF, tl.float32)
+    lane_start = tl.zeros((TILE,), tl.int32)
     for start in range(0, VOCAB_SIZE, TILE):
         x = _load_tile(logits, start, VOCAB_SIZE, TILE)
         x = tl.where(x == x, x, _INF)
@@ -48,11 +49,14 @@ def _sample(
     if tl.abs(best) == _INF:
         token = tl.full((), _NO_TOKEN, tl.int32)
     elif temperature > 0:
-        min_p, top_k, top_p = tl.load(min_ps + row), tl.load(top_ks + row), tl.load(top_ps + row)
+        min_p = tl.load(min_ps + row)
+        top_k = tl.load(top_ks + row)
+        top_p = tl.load(top_ps + row)
         floor = tl.where(min_p > 0, best + temperature * tl.log(tl.maximum(min_p, 1e-37)), -_INF)
         if top_k > 0:
             floor = tl.maximum(floor, _kth_largest(logits, top_k, lane_best, best, VOCAB_SIZE, TILE))
-        seed_low, seed_high = tl.load(seeds + 2 * row).to(tl.uint32), tl.load(seeds + 2 * row + 1).to(tl.uint32)
+        seed_low = tl.load(seeds + 2 * row).to(tl.uint32)
+        seed_high = tl.load(seeds + 2 * row + 1).to(tl.uint32)
         position = tl.load(positions + item).to(tl.uint32)
         low = _mix(seed_low ^ _mix(seed_high + position))
         high = _mix((seed_high ^ 0xFFFFFFFF) + _mix((seed_low ^ 0xFFFFFFFF) + position))
@@ -93,7 +97,8 @@ def _kth_largest(
 ) -> tl.tensor:
     """Narrow two logits that bracket the answer until they meet."""
     # The k-th best lane bounds it from below, and is the answer unless two of the top k share a lane.
-    low, high = tl.full((), -_INF, tl.float32), best
+    low = tl.full((), -_INF, tl.float32)
+    high = best
     if k <= TILE:
         low = tl.min(lane_best)
         while low < high:
@@ -107,7 +112,8 @@ def _kth_largest(
     while low < high:
         pivot = tl.where(num_passes < 3, low, _between(low, high))
         counts = tl.zeros((TILE,), tl.int32)
-        above, below = tl.full((TILE,), _INF, tl.float32), tl.full((TILE,), -_INF, tl.float32)
+        above = tl.full((TILE,), _INF, tl.float32)
+        below = tl.full((TILE,), -_INF, tl.float32)
         for start in range(0, VOCAB_SIZE, TILE):
             x = _load_tile(logits, start, VOCAB_SIZE, TILE)
             counts += (x > pivot).to(tl.int32)
@@ -134,7 +140,8 @@ def _race(
     VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Return the winner among the logits from `floor` up and above `beaten`, and their total weight."""
-    lane_best, lane_start = tl.full((TILE,), -_INF, tl.float32), tl.zeros((TILE,), tl.int32)
+    lane_best = tl.full((TILE,), -_INF, tl.float32)
+    lane_start = tl.zeros((TILE,), tl.int32)
     mass = tl.zeros((TILE,), tl.float32)
     for start in range(0, VOCAB_SIZE, TILE):
         x = _load_tile(logits, start, VOCAB_SIZE, TILE)

@@ -39,9 +39,9 @@ def load_groups(scales: tl.tensor, place: tl.tensor, mask: tl.tensor, HAS_ZEROS:
 @triton.jit
 def scale_and_zero(groups: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     bits: tl.constexpr = tl.int32 if dtype == tl.float32 else tl.int16
-    return groups.to(bits).to(dtype, bitcast=True), (groups >> dtype.primitive_bitwidth).to(bits).to(
-        dtype, bitcast=True
-    )
+    scale = groups.to(bits).to(dtype, bitcast=True)
+    zero = (groups >> dtype.primitive_bitwidth).to(bits).to(dtype, bitcast=True)
+    return scale, zero
 
 
 @triton.jit
@@ -110,11 +110,13 @@ def _dequantize(
     NUM_OUTPUTS: tl.constexpr, NUM_INPUTS: tl.constexpr, GROUP_SIZE: tl.constexpr, BITS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    output, start = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS), tl.program_id(0) * TILE_INPUTS
+    output = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    start = tl.program_id(0) * TILE_INPUTS
     source = (output % NUM_OUTPUTS).to(tl.int64)[:, None]
     tile = unpack_tile(
         source, start, out.dtype.element_ty, TILE_INPUTS,
         codes, scales, ROW_STRIDE, GROUP_STRIDE, NUM_INPUTS, GROUP_SIZE, BITS,
     )  # fmt: skip
-    row, column = output.to(tl.int64)[:, None], start + tl.arange(0, TILE_INPUTS)[None, :]
+    row = output.to(tl.int64)[:, None]
+    column = start + tl.arange(0, TILE_INPUTS)[None, :]
     tl.store(out + row * NUM_INPUTS + column, tile, (row < NUM_OUTPUTS) & (column < NUM_INPUTS))

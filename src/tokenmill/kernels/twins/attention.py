@@ -1,6 +1,7 @@
 """Paged attention by gathering keys and values, and handing them to torch's fused attention."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,15 @@ from tokenmill.kernels.batch import NO_ROW, Batch
 
 _BUNDLE_BYTES = 2 << 20  # of gathered keys and values: they are still in the processor's cache when read
 _MAX_QUERY_TOKENS = 256  # bounds the mask, and skips most of the keys that it would hide
+
+
+class _Run(NamedTuple):
+    """Neighbouring query tokens of one row."""
+
+    position: int
+    row: int
+    first_token: int  # in the batch
+    length: int
 
 
 @dataclass(frozen=True)
@@ -30,30 +40,36 @@ def attend(
     settings: AttentionSettings,
 ) -> Tensor:  # [num_tokens, num_heads, head_dim or latent_rank]; undefined for tokens that pad the batch
     """Let each token attend to its row's tokens up to itself."""
-    if (key := ("attention", settings.window)) not in batch.memo:
+    key = ("attention", settings.window)
+    if key not in batch.memo:
         batch.memo[key] = _bundle(batch, cache, queries.dtype, settings)
     bundles, places = batch.memo[key]
     if not bundles:
         return torch.zeros_like(queries[..., : settings.latent_rank])
-    head_dim, scale, cap, results = queries.shape[2], settings.scale * settings.key_scale, settings.cap, []
-    for bundle in bundles:
-        gathered = cache.flatten(1).index_select(0, bundle.slots).view(bundle.num_runs, -1, *cache.shape[1:])
-        entries = gathered.to(queries.dtype).permute(2, 0, 3, 1, 4)
-        keys, values = entries[0], entries[-1]  # [num_runs, num_kv_heads, num_keys, head_dim]
-        selected = queries.flatten(1).index_select(0, bundle.tokens).unflatten(1, (-1, head_dim))
-        if cap:
-            result = _capped_attention(selected, keys, values, bundle.mask, scale, cap)
-        elif len(selected) == bundle.num_runs:
-            # The heads that share a KV head pose as a run of queries, so that they read it once.
-            grouped = selected.view(bundle.num_runs, keys.shape[1], -1, head_dim)
-            result = functional.scaled_dot_product_attention(grouped, keys, values, bundle.mask, scale=scale)
-        else:
-            result = functional.scaled_dot_product_attention(
-                selected.transpose(0, 1)[None], keys, values, bundle.mask, scale=scale, enable_gqa=True
-            ).transpose(1, 2)
-        results.append(result.reshape(len(selected), -1))
+    results = [_attend_bundle(queries, cache, bundle, settings) for bundle in bundles]
     out = torch.cat(results).index_select(0, places).view(queries.shape)[..., : settings.latent_rank]
     return out if settings.value_scale == 1 else out * settings.value_scale
+
+
+def _attend_bundle(queries: Tensor, cache: Tensor, bundle: _Bundle, settings: AttentionSettings) -> Tensor:
+    head_dim = queries.shape[2]
+    scale = settings.scale * settings.key_scale
+    gathered = cache.flatten(1).index_select(0, bundle.slots).view(bundle.num_runs, -1, *cache.shape[1:])
+    entries = gathered.to(queries.dtype).permute(2, 0, 3, 1, 4)
+    keys = entries[0]  # [num_runs, num_kv_heads, num_keys, head_dim]
+    values = entries[-1]
+    selected = queries.flatten(1).index_select(0, bundle.tokens).unflatten(1, (-1, head_dim))
+    if settings.cap:
+        result = _capped_attention(selected, keys, values, bundle.mask, scale, settings.cap)
+    elif len(selected) == bundle.num_runs:
+        # The heads that share a KV head pose as a run of queries, so that they read it once.
+        grouped = selected.view(bundle.num_runs, keys.shape[1], -1, head_dim)
+        result = functional.scaled_dot_product_attention(grouped, keys, values, bundle.mask, scale=scale)
+    else:
+        result = functional.scaled_dot_product_attention(
+            selected.transpose(0, 1)[None], keys, values, bundle.mask, scale=scale, enable_gqa=True
+        ).transpose(1, 2)
+    return result.reshape(len(selected), -1)
 
 
 def _capped_attention(
@@ -62,8 +78,9 @@ def _capped_attention(
     num_runs, num_kv_heads, _, head_dim = keys.shape
     grouped = queries.view(num_runs, len(queries) // num_runs, num_kv_heads, -1, head_dim)
     scores = torch.einsum("rqhgd,rhkd->rhgqk", grouped.float(), keys.float()).mul_(scale / cap).tanh_().mul_(cap)
-    weights = (scores if mask is None else scores.add_(mask[:, None])).softmax(-1)
-    return torch.einsum("rhgqk,rhkd->rqhgd", weights.to(values.dtype), values)
+    if mask is not None:
+        scores += mask[:, None]
+    return torch.einsum("rhgqk,rhkd->rqhgd", scores.softmax(-1).to(values.dtype), values)
 
 
 def _bundle(
@@ -73,43 +90,55 @@ def _bundle(
 
     Also return each token's place among the bundles' results.
     """
-    groups: list[list[tuple[int, int, int, int]]] = []  # position, row, first token, run length
-    singles, first = [], 0
-    pasts = batch.tables.length[batch.rows].tolist()
-    for row, end, past in zip(batch.rows.tolist(), batch.ends.tolist(), pasts, strict=True):
-        if row != NO_ROW and end - first == 1:
-            singles.append((past, row, first, 1))
-        elif row != NO_ROW:
-            most = _MAX_QUERY_TOKENS if settings.is_causal else end - first
-            groups += [
-                [(past + token - first, row, token, min(end - token, most))] for token in range(first, end, most)
-            ]
-        first = end
-    singles.sort(reverse=True)
+    runs = _cut_into_runs(batch, settings.is_causal)
+    groups = [[run] for run in runs if run.length > 1]
+    singles = sorted((run for run in runs if run.length == 1), reverse=True)
     while singles:
-        size = max(1, _BUNDLE_BYTES // (cache[0].nbytes * (singles[0][0] + 1)))
+        longest_bytes = cache[0].nbytes * (singles[0].position + 1)
+        size = max(1, _BUNDLE_BYTES // longest_bytes)
         groups.append(singles[:size])
         del singles[:size]
-    bundles, places = [_gather_plan(group, batch, dtype, settings) for group in groups], batch.slots * 0
+    bundles = [_plan_bundle(group, batch, dtype, settings) for group in groups]
+    places = torch.zeros_like(batch.slots)
     if bundles:
-        places[:first] = torch.cat([bundle.tokens for bundle in bundles]).argsort()
+        tokens = torch.cat([bundle.tokens for bundle in bundles])
+        places[: len(tokens)] = tokens.argsort()
     return bundles, places
 
 
-def _gather_plan(
-    runs: list[tuple[int, int, int, int]], batch: Batch, dtype: torch.dtype, settings: AttentionSettings
-) -> _Bundle:
-    device, run_length, window = batch.rows.device, runs[0][3], settings.window
-    starts, rows, firsts, _ = torch.tensor(runs, device=device).T[..., None]
-    offsets = torch.arange(run_length, device=device)
-    query_positions = starts + offsets  # [num_runs, run_length]
-    first_key = 0 if window is None else max(0, runs[-1][0] - window + 1)
-    key_positions = torch.arange(first_key, runs[0][0] + run_length, device=device)
+def _cut_into_runs(batch: Batch, is_causal: bool) -> list[_Run]:
+    runs = []
+    first = 0
+    pasts = batch.tables.length[batch.rows].tolist()
+    for row, end, past in zip(batch.rows.tolist(), batch.ends.tolist(), pasts, strict=True):
+        if row != NO_ROW:
+            max_length = _MAX_QUERY_TOKENS if is_causal else end - first
+            for token in range(first, end, max_length):
+                runs.append(_Run(past + token - first, row, token, min(end - token, max_length)))
+        first = end
+    return runs
 
-    # Short rows repeat their last slot: a mask would not hide NaN in a slot that belongs to someone else.
-    positions = torch.minimum(key_positions, query_positions[:, -1:])
+
+def _plan_bundle(runs: list[_Run], batch: Batch, dtype: torch.dtype, settings: AttentionSettings) -> _Bundle:
+    """The runs are equally long, and sorted from the latest position to the earliest."""
+    device = batch.rows.device
+    window = settings.window
+    starts, rows, firsts, _ = torch.tensor(runs, device=device).T[..., None]
+    offsets = torch.arange(runs[0].length, device=device)
+    query_positions = starts + offsets  # [num_runs, run_length]
+    last_positions = query_positions[:, -1:]
+    first_key = 0 if window is None else max(0, runs[-1].position - window + 1)
+    key_positions = torch.arange(first_key, runs[0].position + runs[0].length, device=device)
+
+    # A run repeats its own slots where it sees no key: a mask would not hide NaN in a slot that is someone else's.
+    positions = torch.minimum(key_positions, last_positions)
+    if window is not None:
+        positions = torch.maximum(positions, starts - window + 1)
     slots = batch.tables.blocks[rows, positions // batch.block_size] * batch.block_size + positions % batch.block_size
-    distances = (query_positions if settings.is_causal else query_positions[:, -1:])[:, None, :, None] - key_positions
-    hidden = distances < 0 if window is None else (distances < 0) | (distances >= window)
-    mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf) if hidden.any() else None
-    return _Bundle(len(runs), (firsts + offsets).flatten(), slots.flatten(), mask)
+
+    distances = (query_positions if settings.is_causal else last_positions)[:, None, :, None] - key_positions
+    is_hidden = distances < 0
+    if window is not None:
+        is_hidden |= distances >= window
+    mask = torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf) if is_hidden.any() else None
+    return _Bundle(num_runs=len(runs), tokens=(firsts + offsets).flatten(), slots=slots.flatten(), mask=mask)

@@ -63,7 +63,8 @@ def _write(cache: Tensor, entries: Tensor, batch: Batch, settings: AttentionSett
         batch.memo["slots"] = batch.slots[batch.slots != NO_SLOT].long()
     slots = batch.memo["slots"]
     if cache.itemsize == 1:
-        entries, largest = entries.to(torch.float32, copy=True), torch.finfo(cache.dtype).max
+        entries = entries.to(torch.float32, copy=True)
+        largest = torch.finfo(cache.dtype).max
         entries[:, :1] /= settings.key_scale
         entries[:, 1:] /= settings.value_scale
         entries = entries.clamp_(-largest, largest).to(cache.dtype)

@@ -21,7 +21,8 @@ def route(
     merits = scores if bias is None else scores + bias
     if routing.top_groups < routing.num_groups:
         groups = merits.unflatten(1, (routing.num_groups, -1))
-        best = groups.topk(1 + routing.sums_two_best).values.sum(-1).topk(routing.top_groups).indices
+        group_merits = groups.topk(2 if routing.sums_two_best else 1).values.sum(-1)
+        best = group_merits.topk(routing.top_groups).indices
         penalties = torch.full_like(groups[..., 0], -torch.inf).scatter_(1, best, 0)
         merits = (groups + penalties[..., None]).flatten(1)
     experts = merits.topk(routing.top_k).indices
@@ -29,7 +30,8 @@ def route(
     if routing.normalises:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
     is_idle = (slots[: len(logits), None] == NO_SLOT) | (experts < held.start) | (experts >= held.stop)
-    return Assignment(len(held), (experts.int() - held.start).masked_fill_(is_idle, NO_EXPERT), weights * routing.scale)
+    held_experts = (experts.int() - held.start).masked_fill_(is_idle, NO_EXPERT)
+    return Assignment(num_experts=len(held), experts=held_experts, weights=weights * routing.scale)
 
 
 def expert_linear(
@@ -37,16 +39,23 @@ def expert_linear(
     weight: Weight,  # [num_experts * num_outputs, num_inputs], with no input_order
     assignment: Assignment,
 ) -> Tensor:  # [num_pairs, num_outputs]; undefined without an expert, but `mix_experts` skips those
-    experts, width = assignment.experts.flatten(), weight.shape[0] // assignment.num_experts
-    out, (used, counts) = x.new_zeros(len(experts), width), experts.unique(return_counts=True)
+    experts = assignment.experts.flatten()
+    width = weight.shape[0] // assignment.num_experts
+    out = x.new_zeros(len(experts), width)
+    used, counts = experts.unique(return_counts=True)
     for expert, pairs in zip(used.tolist(), experts.argsort().split(counts.tolist()), strict=True):
         if expert != NO_EXPERT:
-            inputs, own = x[pairs // (len(experts) // len(x))], weight[expert * width : (expert + 1) * width]
-            out[pairs] = functional.linear(inputs, own) if isinstance(own, Tensor) else quantized_linear(inputs, own)
+            inputs = x[pairs // (len(experts) // len(x))]
+            matrix = weight[expert * width : (expert + 1) * width]
+            out[pairs] = (
+                functional.linear(inputs, matrix) if isinstance(matrix, Tensor) else quantized_linear(inputs, matrix)
+            )
     return out
 
 
 def mix_experts(results: Tensor, assignment: Assignment, shared: Tensor | None) -> Tensor:
     """Sum each token's pairs by their weights, and add `shared`."""
     total = (results.view(*assignment.weights.shape, -1) * assignment.weights[..., None]).sum(1)
-    return (total if shared is None else total.add_(shared)).to(results.dtype)
+    if shared is not None:
+        total += shared
+    return total.to(results.dtype)

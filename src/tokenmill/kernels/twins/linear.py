@@ -24,9 +24,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
         product = _by_onednn(x, weight, bias)
     elif weight.is_cpu and weight.itemsize == 2 and len(x) > _MAX_NARROW_ROWS and torch.backends.mkldnn.is_available():
         # It could not be packed, so this processor lacks 16-bit products. Widening a slice at a time is far quicker.
-        wide, slices = x.float(), weight.split(max(1, _SLICE_ELEMENTS // weight.shape[1]))
+        wide = x.float()
+        slices = weight.split(max(1, _SLICE_ELEMENTS // weight.shape[1]))
         product = torch.cat([_by_onednn(wide, each.float(), None) for each in slices], dim=1)
-        product = (product if bias is None else product.add_(bias)).to(x.dtype)
+        if bias is not None:
+            product += bias
+        product = product.to(x.dtype)
     else:
         product = functional.linear(x, weight, bias)
     return product if out is None else out.copy_(product)

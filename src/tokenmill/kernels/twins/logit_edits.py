@@ -36,7 +36,8 @@ def _mask(logits: Tensor, items: Tensor, rows: Tensor, positions: Tensor, tables
 def _apply_rules(logits: Tensor, items: Tensor, rows: Tensor, positions: Tensor, tables: RowTables) -> None:
     counts = tables.num_rules[rows, None]
     owner, rule = (torch.arange(int(counts.max()), device=rows.device) < counts).nonzero().T
-    rows, positions = rows[owner], positions[owner, 0]
+    rows = rows[owner]
+    positions = positions[owner, 0]
     tokens, starts, lengths = tables.rules.unflatten(1, (-1, 3))[rows, rule].T
 
     offsets = torch.arange(max(int(lengths.max()), 0), device=rows.device)
@@ -58,8 +59,10 @@ def _penalise(logits: Tensor, items: Tensor, rows: Tensor, positions: Tensor, ta
     pairs, inverse = pairs.unique(return_inverse=True)
     counts = logits.new_zeros(len(pairs)).index_add_(0, inverse, is_output.float())
 
-    owner, tokens = pairs // vocab_size, pairs % vocab_size
-    rows, values = rows[owner], logits[items[owner], tokens]
+    owner = pairs // vocab_size
+    tokens = pairs % vocab_size
+    rows = rows[owner]
+    values = logits[items[owner], tokens]
     repetition = tables.repetition_penalty[rows]
     values = torch.where(values > 0, values / repetition, values * repetition)
     values -= tables.frequency_penalty[rows] * counts + tables.presence_penalty[rows] * (counts > 0)

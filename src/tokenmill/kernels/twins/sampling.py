@@ -68,7 +68,8 @@ def _draw(below_best: Tensor, rows: Tensor, positions: Tensor, tables: RowTables
 
 def _keep_likely(scaled: Tensor, rows: Tensor, tables: RowTables) -> Tensor:
     """Apply min-p and top-k to logits whose maximum is 0."""
-    floor, top_k = tables.min_p[rows, None].log(), tables.top_k[rows, None].long()
+    floor = tables.min_p[rows, None].log()
+    top_k = tables.top_k[rows, None].long()
     if top_k.any():
         kth = scaled.topk(int(top_k.max()), sorted=True).values.gather(1, (top_k - 1).clamp(min=0))
         floor = torch.where(top_k > 0, torch.maximum(floor, kth), floor)

@@ -57,7 +57,7 @@ async def get_model(name: str, service: TheService) -> Response:
 
 @development_router.post("/reset_prefix_cache")
 async def reset_prefix_cache(service: TheService) -> Response:
-    service.frontend.reset_prefix_cache()
+    await service.engine.reset_prefix_cache()
     return Response()
 
 

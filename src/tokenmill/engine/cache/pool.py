@@ -25,7 +25,8 @@ class BlockPool:
         """Return the cached blocks of the longest run at the start of `hashes`."""
         blocks = []
         for block_hash in hashes:
-            if (block := self._block_by_hash.get(block_hash)) is None:
+            block = self._block_by_hash.get(block_hash)
+            if block is None:
                 break
             blocks.append(block)
         return blocks
@@ -61,7 +62,8 @@ class BlockPool:
     def forget(self, blocks: Iterable[int]) -> None:
         """Stop offering these blocks. Those who hold one keep it."""
         for block in blocks:
-            if (block_hash := self._hash_by_block.pop(block, None)) is not None:
+            if block in self._hash_by_block:
+                block_hash = self._hash_by_block.pop(block)
                 del self._block_by_hash[block_hash]
             if block in self._evictable:
                 del self._evictable[block]

@@ -1,0 +1,1 @@
+"""The KV cache as the scheduler sees it: blocks on the device, and evicted ones in host memory."""

@@ -1,0 +1,49 @@
+"""The operations that models and workers call, as Triton kernels that run on every card from Ampere on."""
+
+import torch
+
+from tokenmill.kernels.attention_work import AttentionWork
+from tokenmill.kernels.gpu import (
+    attention,
+    cache,
+    experts,
+    layers,
+    linear,
+    logit_edits,
+    lora,
+    quantized,
+    rows,
+    sampling,
+)
+from tokenmill.kernels.interface import Kernels
+
+
+class PortableKernels(Kernels):
+    name = "Triton"
+
+    locate_tokens = staticmethod(rows.locate_tokens)
+    advance_rows = staticmethod(rows.advance_rows)
+    look_up_drafts = staticmethod(rows.look_up_drafts)
+    pack_weight = staticmethod(linear.pack_weight)
+    linear = staticmethod(linear.linear)
+    quantized_linear = staticmethod(quantized.quantized_linear)
+    quantized_mlp = staticmethod(quantized.quantized_mlp)
+    add_and_normalise = staticmethod(layers.add_and_normalise)
+    activate = staticmethod(layers.activate)
+    route = staticmethod(experts.route)
+    expert_linear = staticmethod(experts.expert_linear)
+    mix_experts = staticmethod(experts.mix_experts)
+    assign_adapters = staticmethod(lora.assign_adapters)
+    lora_down = staticmethod(lora.lora_down)
+    lora_up = staticmethod(lora.lora_up)
+    rotate_and_cache = staticmethod(cache.rotate_and_cache)
+    cache_latent = staticmethod(cache.cache_latent)
+    attend = staticmethod(attention.attend)
+    edit_logits = staticmethod(logit_edits.edit_logits)
+    mask_logits = staticmethod(logit_edits.mask_logits)
+    sample = staticmethod(sampling.sample)
+
+    def attention_work(
+        self, num_heads: int, cache: torch.Tensor, dtype: torch.dtype, max_short: int = 1
+    ) -> AttentionWork:
+        return attention.attention_work(num_heads, cache, dtype, max_short)
