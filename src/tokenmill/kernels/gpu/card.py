@@ -31,11 +31,11 @@ def card_of(device: torch.device) -> Card:
 
 
 def launch_nothing() -> None:
-    _nothing[(1,)]()
+    _nothing[(1,)](0)
 
 
 @triton.jit
-def _nothing() -> None:
+def _nothing(unused: int) -> None:
     pass
 
 
