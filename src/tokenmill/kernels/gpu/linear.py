@@ -31,9 +31,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
     chaining = card_of(x.device).chaining
     if num_rows == 1:
         tile_outputs, tile_inputs, num_warps = _vector_tiles(num_inputs)
+        # Left alone, Triton 3.9 gives this tile 71 registers, and then only seven programs fit a multiprocessor.
+        max_registers = 64 if tile_outputs == 2 and x.itemsize == 2 else None
         _matrix_vector[(triton.cdiv(num_outputs, tile_outputs),)](
-            x, weight, bias, out, num_outputs, num_inputs, tile_outputs, tile_inputs, num_warps=num_warps, **chaining
-        )
+            x, weight, bias, out, num_outputs, num_inputs, tile_outputs, tile_inputs,
+            num_warps=num_warps, maxnreg=max_registers, **chaining,
+        )  # fmt: skip
     else:
         tile_outputs, tile_inputs, num_warps, num_stages = _few_rows_tiles(card_of(x.device), num_outputs, num_inputs)
         _few_rows[(triton.cdiv(num_outputs, tile_outputs),)](
