@@ -1,9 +1,13 @@
+import gc
+import importlib.util
 import os
 import signal
 
 import pytest
 import torch
 
+# The tests start some 200 Python processes. Without a cache of bytecode, each would compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Servers under test share the cores with this process, and threads that spin while they wait would starve them.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers have the other cores
@@ -11,6 +15,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers have the other core
     torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    if importlib.util.find_spec("triton"):
+        import quick_interpreter
+
+        quick_interpreter.install()
 
 import hypothesis
 import support
@@ -20,6 +28,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that the imports have made
 
 
 def pytest_runtest_setup(item):
