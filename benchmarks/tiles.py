@@ -5,11 +5,14 @@ python benchmarks/tiles.py [vector few_rows decode prefill sample int4_stream in
 
 import contextlib
 import itertools
+import math
 import multiprocessing
 import random
 import statistics
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -19,181 +22,255 @@ from tokenmill.core.messages import Sampling
 from tokenmill.core.step import SAMPLE, RowStart, Step
 from tokenmill.kernels.attention_settings import AttentionSettings
 from tokenmill.kernels.batch import Batch
-from tokenmill.kernels.gpu import attention, linear, logit_edits, quantized, quantized_stream, rows, sampling
+from tokenmill.kernels.gpu import (
+    attention,
+    attention_hopper,
+    linear,
+    logit_edits,
+    quantized,
+    quantized_stream,
+    rows,
+    sampling,
+)
 from tokenmill.kernels.weights import QuantizedWeight
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.rows import Rows
 
 DEVICE = torch.device("cuda", 0)
 COLD_BYTES = 300 << 20  # inputs rotate through this much, several times the L2 cache
-WEIGHTS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]  # Llama 8B
-WEIGHTS += [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072), (151936, 1024)]  # Qwen3 0.6B
-QWEN_7B_WEIGHTS = [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)]
+MIN_CALLS = 16  # in a timed graph
+BLOCK_SIZE = 16
+VOCAB_SIZE = 128256
+SLOT_BYTES = 4096  # of one layer of Llama 8B
+
+# Weights, as (outputs, inputs).
+LLAMA_8B_LAYER = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+QWEN3_06B_LAYER = [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)]
+QWEN_7B_LAYER = [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)]
+DENSE_WEIGHTS = [*LLAMA_8B_LAYER, (VOCAB_SIZE, 4096), *QWEN3_06B_LAYER, (151936, 1024)]
+
+# The candidates, each in the form that its rule returns.
+VECTOR_TILES = [
+    (1, 1024, 2), (1, 2048, 4), (2, 1024, 4), (2, 2048, 4), (2, 4096, 8), (4, 512, 2), (4, 1024, 4), (4, 2048, 4),
+    (4, 2048, 8), (8, 512, 4), (8, 1024, 4), (8, 1024, 8), (16, 512, 8), (16, 1024, 8),
+]  # fmt: skip
+FEW_ROWS_TILES = [
+    (16, 256, 2, 5), (16, 512, 2, 4), (16, 1024, 2, 3), (32, 128, 4, 6), (32, 256, 2, 4), (32, 256, 4, 6),
+    (32, 512, 4, 4), (64, 128, 4, 4), (64, 256, 4, 3), (64, 256, 4, 5), (128, 128, 4, 3),
+]  # fmt: skip
+DECODE_TILES = [
+    (16, 32, 1, 3), (16, 32, 2, 3), (16, 32, 2, 4), (16, 64, 2, 3), (16, 64, 4, 2), (16, 64, 4, 3), (16, 64, 4, 4),
+    (16, 128, 4, 2),
+]  # fmt: skip
+PREFILL_TILES = [
+    (64, 64, 4, 2), (64, 64, 4, 3), (64, 128, 4, 3), (128, 32, 4, 4), (128, 64, 4, 2), (128, 64, 8, 4),
+    (128, 128, 8, 2), (128, 128, 8, 3), (256, 64, 16, 3),
+]  # fmt: skip
+STREAM_TILES = [(4, 2), (8, 2), (4, 4), (8, 4), (16, 4), (4, 8), (8, 8), (16, 8)]
+THIN_TILES = [(16, 64, 512, 4, 3, 3), (16, 64, 256, 4, 4, 4), (16, 64, 128, 4, 6, 5)]
+WIDE_TILES = [
+    (64, 64, 128, 4, 4, 3), (64, 128, 128, 8, 4, 2), (128, 64, 64, 4, 4, 3), (128, 128, 64, 8, 5, 2),
+    (128, 128, 128, 8, 4, 1), (256, 128, 64, 8, 5, 1),
+]  # fmt: skip
+
 Calls = list[Callable[[], Any]]
-Trial = tuple[str, str, dict[str, Any], Callable[[], Calls]]  # case, candidate, what to patch, the calls to time
+Tiles = tuple[int, ...]
+Items = list[tuple[int, int]]  # for each row, its cached tokens and its new ones
+
+
+@dataclass
+class Trial:
+    case: str
+    candidate: str
+    make_calls: Callable[[], Calls]
+    patches: dict[str, Any] = field(default_factory=dict)  # by dotted name
 
 
 def randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
 
 
-def make_batch(items: list[tuple[int, int]], settings: Sampling) -> tuple[Batch, int]:
-    """Return a batch of (past, count) items with Llama 8B's heads, and the number of slots that it uses."""
-    sizes = [-(-(past + count) // 16) for past, count in items]
-    blocks, step = iter(random.Random(0).sample(range(sum(sizes)), sum(sizes))), Step()
-    for row, ((past, count), size) in enumerate(zip(items, sizes, strict=True)):
-        fields = {"token_ids": list(range(past + count)), "blocks": list(itertools.islice(blocks, size))}
-        fields |= {"num_prompt_tokens": past // 2, "num_computed": past, "sampling": settings, "embeds": None}
-        step.new_rows.append(RowStart(row=row, **fields))
-        step.rows, step.counts, step.starts = [*step.rows, row], [*step.counts, count], [*step.starts, past]
-    step.actions = [SAMPLE] * len(items)
-    state = Rows(len(items), max(sizes) * 16 + 1, 16, 128256, DEVICE)
+def always(rule: Callable[..., Any], tiles: Any) -> dict[str, Any]:
+    """Return the patch that makes a rule choose these tiles."""
+    return {f"{rule.__module__}.{rule.__name__}": lambda *_: tiles}
+
+
+def num_cold_copies(num_bytes: int) -> int:
+    return COLD_BYTES // num_bytes + 2
+
+
+def make_batch(items: Items, settings: Sampling) -> tuple[Batch, int]:
+    """Return a batch with Llama 8B's heads, and the number of slots that it uses."""
+    sizes = [math.ceil((past + count) / BLOCK_SIZE) for past, count in items]
+    blocks = iter(random.Random(0).sample(range(sum(sizes)), sum(sizes)))
+    step = Step()
+    for row, (past, count) in enumerate(items):
+        start = RowStart(
+            row=row,
+            token_ids=list(range(past + count)),
+            blocks=list(itertools.islice(blocks, sizes[row])),
+            num_prompt_tokens=past // 2,
+            num_computed=past,
+            sampling=settings,
+            embeds=None,
+        )
+        step.new_rows.append(start)
+        step.rows.append(row)
+        step.counts.append(count)
+        step.starts.append(past)
+        step.actions.append(SAMPLE)
+    state = Rows(len(items), max(sizes) * BLOCK_SIZE + 1, BLOCK_SIZE, VOCAB_SIZE, DEVICE)
     state.update(step)
     shape = Shape(sum(step.counts), len(items), max(step.counts) == 1)
-    inputs = StepInputs(shape, state.tables, 16, attention.attention_work(32, randn(1, 2, 8, 128), torch.bfloat16))
+    work = attention.attention_work(32, randn(1, 2, 8, 128), torch.bfloat16)
+    inputs = StepInputs(shape, state.tables, BLOCK_SIZE, work)
     inputs.write(step, shape)
-    rows.locate_tokens(batch := inputs.batch(shape))
-    return batch, sum(sizes) * 16
+    batch = inputs.batch(shape)
+    rows.locate_tokens(batch)
+    return batch, sum(sizes) * BLOCK_SIZE
 
 
-def products(num_rows: int, rule: str, candidates: list[tuple[int, ...]]) -> Iterator[Trial]:
-    for shape in WEIGHTS:
+def dense_calls(num_rows: int, shape: tuple[int, int], product: Callable[..., Any] = linear.linear) -> Calls:
+    x = randn(num_rows, shape[1])
+    weights = randn(num_cold_copies(2 * math.prod(shape)), *shape)
+    return [partial(product, x, weight) for weight in weights]
 
-        def calls(product: Callable[..., Any] = linear.linear, shape: tuple[int, int] = shape) -> Calls:
-            x, weights = randn(num_rows, shape[1]), randn(COLD_BYTES // 2 // shape[0] // shape[1] + 2, *shape)
-            return [lambda weight=weight: product(x, weight) for weight in weights]
 
+def dense_trials(num_rows: int, rule: Callable[..., Any], candidates: list[Tiles]) -> Iterator[Trial]:
+    for shape in DENSE_WEIGHTS:
         case = f"{num_rows} x {shape}"
-        yield case, "cuBLAS", {}, lambda calls=calls: calls(torch.nn.functional.linear)
-        yield case, "current", {}, calls
+        calls = partial(dense_calls, num_rows, shape)
+        yield Trial(case, "cuBLAS", partial(calls, torch.nn.functional.linear))
+        yield Trial(case, "current", calls)
         for tiles in candidates:
             if tiles[1] <= shape[1]:
-                yield case, str(tiles), {f"{linear.__name__}.{rule}": lambda *_, tiles=tiles: tiles}, calls
+                yield Trial(case, str(tiles), calls, always(rule, tiles))
 
 
-def quantized_products(kind: str, num_rows: int, rule: str, candidates: list[tuple[int, ...]]) -> Iterator[Trial]:
-    for shape in QWEN_7B_WEIGHTS if kind == "int4" else WEIGHTS[:4]:
+def quantized_weight(kind: str, num_outputs: int, num_inputs: int) -> QuantizedWeight:
+    if kind == "fp8":
+        codes = randn(num_outputs, num_inputs).to(torch.float8_e4m3fn)
+        return QuantizedWeight(codes, randn(num_outputs, 1).float(), None, 8, None, True)
+    codes = randn(num_outputs, num_inputs // 4).view(torch.int32)
+    scales = randn(num_outputs, num_inputs // 128)
+    return QuantizedWeight(codes, scales, scales.clone(), 4)
 
-        def weight(shape: tuple[int, int] = shape) -> QuantizedWeight:
-            if kind == "fp8":
-                return QuantizedWeight(
-                    randn(*shape).to(torch.float8_e4m3fn), randn(shape[0], 1).float(), None, 8, None, True
-                )
-            scales = randn(shape[0], shape[1] // 128)
-            return QuantizedWeight(randn(shape[0], shape[1] // 4).view(torch.int32), scales, scales.clone(), 4)
 
-        def calls(shape: tuple[int, int] = shape, weight: Callable[[], QuantizedWeight] = weight) -> Calls:
-            x, weights = randn(num_rows, shape[1]), [weight() for _ in range(COLD_BYTES // shape[0] // shape[1] + 2)]
-            return [lambda each=each: quantized.quantized_linear(x, each) for each in weights]
+def quantized_calls(
+    kind: str, num_rows: int, shape: tuple[int, int], product: Callable[..., Any] = quantized_stream.quantized_linear
+) -> Calls:
+    x = randn(num_rows, shape[1])
+    return [partial(product, x, quantized_weight(kind, *shape)) for _ in range(num_cold_copies(math.prod(shape)))]
 
-        case, module = f"{kind} {num_rows} x {shape}", quantized.__name__
-        yield case, "cuBLAS", {f"{module}._MAX_FUSED_ROWS": 0, f"{module}._MAX_FUSED_FP8_ROWS": 0}, calls
-        yield case, "current", {}, calls
+
+def quantized_trials(kind: str, num_rows: int) -> Iterator[Trial]:
+    if num_rows == 1:
+        rule = quantized_stream._stream_tiles
+        candidates = STREAM_TILES
+    else:
+        rule = quantized._rows_tiles
+        candidates = [quantized._Tiles(*tiles) for tiles in (WIDE_TILES if num_rows > 16 else THIN_TILES)]
+    never_fused = {f"{quantized.__name__}.{limit}": 0 for limit in ("_MAX_FUSED_ROWS", "_MAX_FUSED_FP8_ROWS")}
+    for shape in QWEN_7B_LAYER if kind == "int4" else LLAMA_8B_LAYER:
+        case = f"{kind} {num_rows} x {shape}"
+        calls = partial(quantized_calls, kind, num_rows, shape)
+        yield Trial(case, "cuBLAS", partial(calls, quantized.quantized_linear), never_fused)
+        yield Trial(case, "current", calls)
         for tiles in candidates:
-            chosen = quantized._Tiles(*tiles) if rule.endswith("rows_tiles") else tiles
-            yield case, str(tiles), {rule: lambda *_, chosen=chosen: chosen}, calls
+            yield Trial(case, str(tuple(tiles)), calls, always(rule, tiles))
 
 
-def attentions(
-    cases: dict[str, list[tuple[int, int]]], rule: str, candidates: list[tuple[int, ...]]
+def attention_calls(items: Items, attend: Callable[..., Any] = attention.attend) -> Calls:
+    batch, num_slots = make_batch(items, Sampling())
+    queries = randn(len(batch.slots), 48, 128)[:, :32]
+    caches = randn(min(num_cold_copies(SLOT_BYTES * num_slots), 64), num_slots, 2, 8, 128)
+    return [partial(attend, queries, cache, batch, AttentionSettings(0.088)) for cache in caches]
+
+
+def attention_trials(
+    cases: dict[str, Items], rule: Callable[..., Any], candidates: list[Tiles], program_counts: list[int]
 ) -> Iterator[Trial]:
-    for case, items in cases.items():
-
-        def calls(items: list[tuple[int, int]] = items) -> Calls:
-            batch, num_slots = make_batch(items, Sampling())
-            queries = randn(len(batch.slots), 48, 128)[:, :32]
-            caches = randn(min(COLD_BYTES // 4096 // num_slots + 2, 64), num_slots, 2, 8, 128)
-            return [
-                lambda cache=cache: attention.attend(queries, cache, batch, AttentionSettings(0.088))
-                for cache in caches
-            ]
-
-        case += f" ({sum(map(sum, items)) * 4096 / 1e6:.1f} MB of cache)"
-        yield case, "current", {}, calls
-        for *tiles, num_programs in candidates:
-            patches = {rule: lambda *_, tiles=tiles: attention._Tiles(*tiles)}
-            patches["attention_hopper.can_prefill"] = lambda *_: False
-            patches["_DECODE_PROGRAMS_PER_MULTIPROCESSOR"] = num_programs
-            yield case, f"{tiles} x{num_programs}", {f"{attention.__name__}.{k}": v for k, v in patches.items()}, calls
+    for name, items in cases.items():
+        num_tokens = sum(past + count for past, count in items)
+        case = f"{name} ({num_tokens * SLOT_BYTES / 1e6:.1f} MB of cache)"
+        calls = partial(attention_calls, items)
+        yield Trial(case, "current", partial(calls, attention_hopper.attend))
+        for tiles, num_programs in itertools.product(candidates, program_counts):
+            patches = always(rule, attention._Tiles(*tiles))
+            patches[f"{attention.__name__}._DECODE_PROGRAMS_PER_MULTIPROCESSOR"] = num_programs
+            yield Trial(case, f"{tiles} x{num_programs}", calls, patches)
 
 
-def draws() -> Iterator[Trial]:
-    options = {"greedy": {"temperature": 0}, "plain": {}, "top_p": {"top_p": 0.95}}
-    options |= {"top_k+top_p": {"top_k": 20, "top_p": 0.95}, "penalty": {"temperature": 0, "repetition_penalty": 1.1}}
-    for size, name in itertools.product((1, 256), options):
+def sampling_calls(num_rows: int, settings: Sampling) -> Calls:
+    batch, _ = make_batch([(1000 + row, 1) for row in range(num_rows)], settings)
+    logits = randn(num_rows, VOCAB_SIZE).float() * 4
 
-        def calls(size: int = size, name: str = name) -> Calls:
-            batch, _ = make_batch(
-                [(1000 + row, 1) for row in range(size)], Sampling(**{"temperature": 0.8} | options[name])
-            )
-            inputs = randn(size, 128256).float() * 4, batch.rows, batch.next_positions, batch.tables
-            return [lambda: (logit_edits.edit_logits(*inputs), sampling.sample(*inputs, batch.slots))] * 4
+    def edit_and_sample() -> None:
+        logit_edits.edit_logits(logits, batch.rows, batch.next_positions, batch.tables)
+        sampling.sample(logits, batch.rows, batch.next_positions, batch.tables, batch.slots)
 
-        yield f"sample {size}", name, {}, calls
+    return [edit_and_sample]
+
+
+def sampling_trials() -> Iterator[Trial]:
+    settings = {
+        "greedy": Sampling(temperature=0),
+        "plain": Sampling(temperature=0.8),
+        "top_p": Sampling(temperature=0.8, top_p=0.95),
+        "top_k+top_p": Sampling(temperature=0.8, top_k=20, top_p=0.95),
+        "penalty": Sampling(temperature=0, repetition_penalty=1.1),
+    }
+    for num_rows, name in itertools.product((1, 256), settings):
+        yield Trial(f"sample {num_rows}", name, partial(sampling_calls, num_rows, settings[name]))
 
 
 def trials(names: list[str]) -> list[Trial]:
     lengths = random.Random(0)
-    decodes = {"decode 1": [(400, 1)], "decode 1 long": [(32000, 1)], "decode 16": [(640, 1)] * 16}
-    decodes["decode 200"] = [(lengths.randint(200, 1600), 1) for _ in range(200)]
+    decodes = {
+        "decode 1": [(400, 1)],
+        "decode 1 long": [(32000, 1)],
+        "decode 16": [(640, 1)] * 16,
+        "decode 200": [(lengths.randint(200, 1600), 1) for _ in range(200)],
+    }
     prefills = {"prefill 2 x 4096 (275 GFLOP)": [(0, 4096)] * 2, "prefill 16 x 512": [(0, 512)] * 16}
-    vector = [(2, 1024, 4), (2, 2048, 4), (2, 4096, 8), (4, 512, 2), (4, 1024, 4), (4, 2048, 8), (8, 512, 4)]
-    vector += [(8, 1024, 4), (8, 1024, 8), (16, 512, 8), (1, 1024, 2), (1, 2048, 4), (4, 2048, 4), (16, 1024, 8)]
-    few = [(16, 256, 2, 5), (16, 512, 2, 4), (32, 128, 4, 6), (32, 256, 2, 4), (32, 256, 4, 6), (32, 512, 4, 4)]
-    few += [(64, 128, 4, 4), (64, 256, 4, 3), (64, 256, 4, 5), (16, 1024, 2, 3), (128, 128, 4, 3)]
-    decode = [
-        (16, *tiles, n)
-        for tiles in [(32, 2, 3), (32, 2, 4), (64, 4, 2), (64, 4, 3), (64, 4, 4), (64, 2, 3), (128, 4, 2), (32, 1, 3)]
-        for n in (2, 4, 8)
-    ]
-    prefill = [
-        (128, 64, 8, 4),
-        (128, 128, 8, 3),
-        (128, 128, 8, 2),
-        (64, 64, 4, 3),
-        (64, 64, 4, 2),
-        (128, 64, 4, 2),
-        (64, 128, 4, 3),
-        (128, 32, 4, 4),
-        (256, 64, 16, 3),
-    ]
-    streams = [(4, 2), (8, 2), (4, 4), (8, 4), (16, 4), (4, 8), (8, 8), (16, 8)]
-    thin = [(16, 64, 512, 4, 3, 3), (16, 64, 256, 4, 4, 4), (16, 64, 128, 4, 6, 5)]
-    wide = [(64, 128, 128, 8, 4, 2), (64, 64, 128, 4, 4, 3), (128, 128, 128, 8, 4, 1), (128, 64, 64, 4, 4, 3)]
-    wide += [(256, 128, 64, 8, 5, 1), (128, 128, 64, 8, 5, 2)]
-    stream_rule, rows_rule = f"{quantized_stream.__name__}._stream_tiles", f"{quantized.__name__}._rows_tiles"
     suites = {
-        "int4_stream": quantized_products("int4", 1, stream_rule, streams),
-        "fp8_stream": quantized_products("fp8", 1, stream_rule, streams),
-        "int4_rows": itertools.chain(
-            *(quantized_products("int4", n, rows_rule, wide if n > 16 else thin) for n in (16, 64, 128, 256))
-        ),
-        "fp8_rows": quantized_products("fp8", 16, rows_rule, thin),
-        "vector": products(1, "_vector_tiles", vector),
-        "few_rows": products(16, "_few_rows_tiles", few),
-        "decode": attentions(decodes, "_decode_tiles", decode),
-        "prefill": attentions(prefills, "_prefill_tiles", [(*tiles, 4) for tiles in prefill]),
-        "sample": draws(),
+        "int4_stream": quantized_trials("int4", 1),
+        "fp8_stream": quantized_trials("fp8", 1),
+        "int4_rows": itertools.chain.from_iterable(quantized_trials("int4", n) for n in (16, 64, 128, 256)),
+        "fp8_rows": quantized_trials("fp8", 16),
+        "vector": dense_trials(1, linear._vector_tiles, VECTOR_TILES),
+        "few_rows": dense_trials(16, linear._few_rows_tiles, FEW_ROWS_TILES),
+        "decode": attention_trials(decodes, attention._decode_tiles, DECODE_TILES, [2, 4, 8]),
+        "prefill": attention_trials(prefills, attention._prefill_tiles, PREFILL_TILES, [4]),
+        "sample": sampling_trials(),
     }
     return [trial for name in names or suites for trial in suites[name]]
 
 
-def time_us(trial: Trial, only_compile: bool = False) -> float:
+@contextlib.contextmanager
+def compiled(trial: Trial) -> Iterator[Calls]:
+    """Yield the trial's calls with its patches in force, or no calls if it cannot run."""
     with contextlib.ExitStack() as stack:
-        for target, value in trial[2].items():
+        for target, value in trial.patches.items():
             stack.enter_context(mock.patch(target, value))
-        calls = trial[3]()
+        calls = trial.make_calls()
         try:
             calls[0]()
         except Exception as error:  # such as tiles too large for shared memory
-            print(trial[:2], repr(error)[:120], file=sys.stderr)
-            return torch.inf
-        if only_compile:
-            return 0
+            print(trial.case, trial.candidate, repr(error)[:120], file=sys.stderr)
+            calls = []
+        yield calls
+
+
+def time_us(trial: Trial) -> float:
+    with compiled(trial) as calls:
+        if not calls:
+            return math.inf
+        repeated = calls * math.ceil(MIN_CALLS / len(calls))
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin()
-            for call in calls * -(-16 // len(calls)):
+            for call in repeated:
                 call()
             graph.capture_end()
     torch.cuda.synchronize()
@@ -202,19 +279,25 @@ def time_us(trial: Trial, only_compile: bool = False) -> float:
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
-    num_calls = len(calls) * -(-16 // len(calls))
-    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1000 / num_calls
+    replay_ms = statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(marks))
+    return replay_ms * 1000 / len(repeated)
 
 
 def compile_share(share: int, num_shares: int) -> None:
     for trial in trials(sys.argv[1:])[share::num_shares]:
-        time_us(trial, only_compile=True)
+        with compiled(trial):
+            pass
+
+
+def main() -> None:
+    num_shares = min(multiprocessing.cpu_count(), 16)
+    with multiprocessing.get_context("spawn").Pool(num_shares) as pool:
+        pool.starmap(compile_share, [(share, num_shares) for share in range(num_shares)])
+    for case, its_trials in itertools.groupby(trials(sys.argv[1:]), lambda trial: trial.case):
+        times = {trial.candidate: time_us(trial) for trial in its_trials}
+        fastest_first = sorted(times, key=times.__getitem__)
+        print(f"{case}:", ", ".join(f"{name} {times[name]:.1f}" for name in fastest_first))
 
 
 if __name__ == "__main__":
-    count = min(multiprocessing.cpu_count(), 16)
-    with multiprocessing.get_context("spawn").Pool(count) as pool:
-        pool.starmap(compile_share, [(share, count) for share in range(count)])
-    for case, its_trials in itertools.groupby(trials(sys.argv[1:]), lambda trial: trial[0]):
-        times = {trial[1]: time_us(trial) for trial in its_trials}
-        print(f"{case}:", ", ".join(f"{name} {times[name]:.1f}" for name in sorted(times, key=times.__getitem__)))
+    main()

@@ -1,4 +1,4 @@
-"""Real rank processes over gloo, against one process. Each start is slow, so each test asks for many features."""
+"""Real ranks, over gloo or NCCL, against one process. Each start is slow, so each test asks for many features."""
 
 import os
 import subprocess
