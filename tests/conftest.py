@@ -38,7 +38,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("slow") and "TOKENMILL_TEST_EVERYTHING" not in os.environ:
-        pytest.skip("takes minutes; set TOKENMILL_TEST_EVERYTHING=1")
+        pytest.skip("is slow; set TOKENMILL_TEST_EVERYTHING=1")
 
 
 @pytest.fixture(autouse=True)

@@ -10,11 +10,12 @@ HERE = Path(__file__).parent
 
 
 # Each takes about two minutes. sm_86 is left out: it has the instructions of sm_80, and the shared memory of sm_89.
-OTHER_CARDS = [pytest.param(*card, marks=pytest.mark.slow) for card in [(80, 163), (89, 99), (100, 227), (120, 99)]]
+CARDS = [(80, 163), (89, 99), (90, 227), (100, 227), (120, 99)]
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("capability", "shared_kib"), [(90, 227), *OTHER_CARDS])
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "shared_kib"), CARDS)
 def test_every_kernel_compiles_within_the_cards_shared_memory(capability, shared_kib):
     path = os.pathsep.join([str(HERE.parent), *sys.path])
     env = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}

@@ -57,7 +57,7 @@ class Case:
         return "-".join(filter(None, parts)).replace(" ", "_")
 
 
-# Each drafter runs once on a single rank, because ranks that share a GPU have no graphs.
+# Each drafter runs once on a single rank, where the test can watch its graphs.
 CASES = [
     Case("ngram", "qwen3_moe", "w4a16"),
     Case("draft model", "llama", "fp8-channel", has_fp8_cache=True),

@@ -28,7 +28,9 @@ def test_the_docs_show_these_cases():
     assert PAGE.read_text() == updated_page(), "Run `PYTHONPATH=tests python -m matrix.page`."
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] if case.is_split else []) for case in CASES], ids=str
+)
 def test_each_pair_takes_effect_and_gives_the_references_result(case, tmp_path, monkeypatch):
     checkpoint, witness, replays = save_case(tmp_path, case), Witness(monkeypatch, case.drafter), []
     if torch.cuda.device_count() < 4:

@@ -37,6 +37,7 @@ def _has_mooncake():
         pytest.skip("needs etcd, and Mooncake with libibverbs")
 
 
+@pytest.mark.slow
 def test_a_tp2_server_takes_500_requests_at_once(model):
     prompts = [random_ids(48, index % 5) + random_ids(1 + index % 7, index) for index in range(500)]
     llm = start(model, skip_tokenizer_init=False)
@@ -72,6 +73,7 @@ def engine_of(server):
 
 @pytest.mark.usefixtures("_has_mooncake")
 @on_loopback_only
+@pytest.mark.slow
 def test_mooncake_with_etcd_survives_its_producer(model, tmp_path):
     etcd_url, settings = f"http://127.0.0.1:{free_port()}", tmp_path / "mooncake.json"
     file = {
@@ -145,6 +147,7 @@ def test_mooncake_with_etcd_survives_its_producer(model, tmp_path):
 
 @pytest.mark.usefixtures("_has_mooncake")
 @on_loopback_only
+@pytest.mark.slow
 def test_the_example_over_mooncake_without_etcd(model):
     script, port = Path(__file__).parents[2] / "examples/disaggregated.sh", free_port()
     env = os.environ | {

@@ -93,6 +93,7 @@ def test_a_split_that_cannot_work_names_those_that_can(tiny):
         start(tiny.folder, tensor_parallel_size=3)
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_in_a_step_is_named(tiny, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("""
 import sys, time

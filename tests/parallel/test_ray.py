@@ -10,6 +10,7 @@ ray = pytest.importorskip("ray")
 
 
 @on_loopback_only
+@pytest.mark.slow
 def test_two_nodes_each_hold_a_stage(tiny, monkeypatch):
     from ray.cluster_utils import Cluster
 

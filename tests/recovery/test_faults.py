@@ -77,7 +77,7 @@ def await_progress(server):
 @pytest.mark.timeout(300 * NUM_FAULTS)
 @pytest.mark.parametrize(
     ("victim", "flags"),
-    [("tokenmill.engine.process", []), ("tokenmill.executor.rank", ["-tp", "2"])],
+    [("tokenmill.engine.process", []), pytest.param("tokenmill.executor.rank", ["-tp", "2"], marks=pytest.mark.slow)],
     ids=["engine", "rank"],
 )
 def test_streams_outlive_a_killed_or_frozen_process(tiny, victim, flags):
@@ -102,6 +102,7 @@ def test_streams_outlive_a_killed_or_frozen_process(tiny, victim, flags):
 
 
 @pytest.mark.parametrize("poison", ["abort", pytest.param("illegal", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_deadly_request_gets_500_and_failed_starts_end_the_server(tiny, tmp_path, monkeypatch, poison):
     arm(tmp_path, monkeypatch)
     with serving(tiny.folder, *FLAGS) as server:

@@ -96,7 +96,7 @@ def test_every_kind_of_request_goes_on_where_it_was(tmp_path, monkeypatch):
     [
         ("decode", {"crashed": 2}),
         ("kill", {"killed": 3}),  # the first could have come from outside
-        ("hang", {"hung": 2}),
+        pytest.param("hang", {"hung": 2}, marks=pytest.mark.slow),
         pytest.param("illegal", None, marks=pytest.mark.gpu),  # torch may raise, or abort
     ],
 )
@@ -131,6 +131,7 @@ def test_a_suspect_that_hangs_up_gets_nobody_else_blamed(tiny, tmp_path, monkeyp
     assert tokens_of(outputs) == [reference_greedy(tiny.model, PROMPTS[0], 200)]
 
 
+@pytest.mark.slow
 def test_an_engine_that_starts_but_cannot_step_is_given_up(tiny, tmp_path, monkeypatch):
     arm(tmp_path, monkeypatch)
     llm = start_child(tiny.folder)[0]
@@ -200,6 +201,7 @@ def test_steps_shrink_until_they_fit_in_memory(tiny, monkeypatch, caplog):
     assert sizes == [200]  # one hopeless request has not left the steps tiny
 
 
+@pytest.mark.slow
 def test_ranks_that_run_out_of_memory_restart_with_smaller_steps(tiny, tmp_path, monkeypatch):
     arm(tmp_path, monkeypatch)
     monkeypatch.setenv("TOKENMILL_SHARE_GPUS", "1")

@@ -157,6 +157,7 @@ def test_a_model_that_drafts_for_itself_is_right(tiny, temperature):
 
 
 @pytest.mark.skipif("TOKENMILL_TEST_MODEL" in os.environ, reason="needs the network")
+@pytest.mark.slow
 def test_the_small_smollm_drafts_for_the_larger():
     name, options = "HuggingFaceTB/SmolLM2-360M-Instruct", {"skip_tokenizer_init": False, "max_model_len": 128}
     prompts = ["The capital of France is", "def fibonacci(n):", "A mill is"]
