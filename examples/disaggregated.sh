@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Starts a prefill server, a decode server and the proxy on this machine. Ctrl+C stops all three.
+# If the prefill server is lost, the decode server computes the prompts itself, so the other two go on.
 #
 #   examples/disaggregated.sh [MODEL [FLAGS FOR BOTH SERVERS...]]
 #
@@ -20,8 +21,10 @@ for index in 0 1; do
     tokenmill serve "$model" --host 127.0.0.1 --port $((port + 1 + index)) --kv-transfer-config "$transfer" \
     --gpu-memory-utilization "$( ((${#devices[@]} > 1)) && echo 0.9 || echo 0.45)" --disable-uvicorn-access-log "${@:2}" &
 done
+decode=$!
 tokenmill proxy --host 127.0.0.1 --port "$port" \
   --prefill "http://127.0.0.1:$((port + 1))" --decode "http://127.0.0.1:$((port + 2))" &
+proxy=$!
 
 for each in $((port + 1)) $((port + 2)) "$port"; do
   until curl --silent --fail --noproxy '*' "http://127.0.0.1:$each/health" >/dev/null; do
@@ -31,4 +34,7 @@ for each in $((port + 1)) $((port + 2)) "$port"; do
 done
 sleep 1  # the proxy checks its servers once a second
 echo "Ready. Try: curl 127.0.0.1:$port/v1/completions -d '{\"prompt\": \"The capital of France is\"}'"
-wait -n
+while kill -0 "$decode" 2>/dev/null && kill -0 "$proxy" 2>/dev/null; do
+  sleep 0.5
+done
+exit 1

@@ -16,7 +16,12 @@ from tokenmill.core.outputs import (
     RequestOutput,
 )
 from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
-from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from tokenmill.core.sampling_params import (
+    BeamSearchParams,
+    RepetitionDetectionParams,
+    RequestOutputKind,
+    SamplingParams,
+)
 from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 from tokenmill.core.version import VERSION
 from tokenmill.settings.args import AsyncEngineArgs, EngineArgs
@@ -45,6 +50,7 @@ __all__ = [
     "PoolingParams",
     "PromptAdapterRequest",
     "PromptType",
+    "RepetitionDetectionParams",
     "RequestFailedError",
     "RequestMetrics",
     "RequestOutput",

@@ -114,7 +114,7 @@ CHAIN = "start: a0\n" + "".join(f'a{n}: a{n + 1} "x"\n' for n in range(20000)) +
     [
         ({"regex": "("}, "not valid"),
         ({"json": "{"}, "not valid"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "list"}}, "not valid"),
         ({"grammar": "start: missing"}, "not valid"),
         ({"grammar": CHAIN}, "too deep"),  # it overflows llguidance's stack
         ({"regex": "a" * 2**20}, "at most 1048576 characters"),

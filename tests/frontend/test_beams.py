@@ -1,6 +1,7 @@
 """Beam search, against transformers'."""
 
 import asyncio
+import itertools
 import json
 
 import pytest
@@ -116,8 +117,8 @@ def test_one_penalised_beam_is_greedy(llm, penalty):
 @pytest.mark.parametrize("mode", ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"])
 def test_logprobs_follow_the_mode_and_the_search_does_not(terse, mode):
     llm = start(terse.folder, logprobs_mode=mode, max_logprobs=2)
-    for bias in (0.0, 3.0):
-        params = beams(logprobs=2, logprob_token_ids=[9], prompt_logprobs=0, logit_bias={77: bias} if bias else None)
+    for bias, named in itertools.product((0.0, 3.0), (None, [9])):
+        params = beams(logprobs=2, logprob_token_ids=named, prompt_logprobs=0, logit_bias={77: bias} if bias else None)
         [result] = llm.generate([PROMPT], params, use_tqdm=False)
         assert found(result.outputs) == reference(terse.model, PROMPT, sequence_bias={(77,): bias})
         assert [list(each) for each in result.prompt_logprobs[1:]] == [[token] for token in PROMPT[1:]]
@@ -126,7 +127,7 @@ def test_logprobs_follow_the_mode_and_the_search_does_not(terse, mode):
             logits[:, 77] += bias * mode.startswith("processed")
             rows = logits.log_softmax(-1) if mode.endswith("logprobs") else logits
             for token, row, got in zip(beam.token_ids, rows, beam.logprobs, strict=True):
-                assert got.keys() == {token, 9, *row.topk(2).indices.tolist()}
+                assert got.keys() == {token, *(named or row.topk(2).indices.tolist())}
                 assert [each.logprob for each in got.values()] == pytest.approx(row[list(got)].tolist(), abs=1e-3)
                 assert [each.rank for each in got.values()] == [(row > row[each]).sum() + 1 for each in got]
 

@@ -85,7 +85,7 @@ def plain_edits(logits, prompt, output, sampling):
     edited = []
     for token, logit in enumerate(logits):
         is_banned = (
-            (sampling.allowed_token_ids is not None and token not in sampling.allowed_token_ids)
+            (sampling.allowed_tokens is not None and not int.from_bytes(sampling.allowed_tokens, "little") >> token & 1)
             or (len(output) < sampling.min_tokens and token in sampling.masked_until_min_tokens)
             or any(word == [*output, token][-len(word) :] for word in sampling.bad_words)
         )
@@ -108,7 +108,7 @@ def test_edits_follow_their_definitions(kernels):
             "frequency_penalty": 0.4,
             "presence_penalty": -0.7,
             "logit_bias": {token: rng.uniform(-3, 3) for token in rng.sample(range(vocab_size), 9)},
-            "allowed_token_ids": rng.sample(range(vocab_size), 50),
+            "allowed_tokens": sum(1 << token for token in rng.sample(range(vocab_size), 50)).to_bytes(12, "little"),
             "bad_words": [rng.choices(range(4), k=rng.randint(1, 3)) for _ in range(4)],
             "min_tokens": 3,
         }

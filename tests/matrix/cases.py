@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from itertools import combinations
 
 DRAFTERS = ("ngram", "draft model", "EAGLE-3", "MTP")
-OPTIONS = ("embeddings", "LoRA", "prompt adapter", "grammar", "penalties", "logprobs", "n", "beam search")
+OPTIONS = (
+    "embeddings", "LoRA", "prompt adapter", "grammar", "penalties", "logprobs", "n", "beam search",
+    "repetition detection",
+)  # fmt: skip
 EVENTS = ("chunking", "prefix hits", "preemption", "host tier", "disaggregation")
 BUILDS = ("quantized weights", "FP8 cache", "experts", "latent attention", "TP", "PP")
 FEATURES = OPTIONS + EVENTS + DRAFTERS + BUILDS

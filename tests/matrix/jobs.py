@@ -9,31 +9,39 @@ from matrix.cases import OPTIONS
 from matrix.checkpoints import LETTERS
 from support import EOS, HIDDEN_SIZE, VOCAB_SIZE, random_ids
 
-from tokenmill import LoRARequest, PromptAdapterRequest, SamplingParams, StructuredOutputsParams
+from tokenmill import (
+    LoRARequest,
+    PromptAdapterRequest,
+    RepetitionDetectionParams,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
 STEP_TOKENS = 48
 # A prompt has a part that all share, a part that it keeps from wave to wave, and a tail that is too long for one step.
 NUM_COMMON, NUM_KEPT, _NUM_IN_TAIL = 9, 21, STEP_TOKENS + 2
 # The letters that the grammar allows in each place. Then the text must end.
 _PLACES, _BEAM_PLACES = ["abc", "cde", "af"] * 4, ["abc", "cde", "af", "bdf"]
+_LOOP = ["b"] * 3  # no other places allow a letter three times in a row
 _FEW = [LETTERS[letter] for letter in "abcde"]  # among so few, even a drafter of random weights is often right
 _PENALTIES = {"repetition_penalty": 1.6, "frequency_penalty": 0.7, "presence_penalty": 0.9}
 # No token's embedding is among these, so only the caller's tensor can give the right result.
 _VECTORS = torch.randn(VOCAB_SIZE, HIDDEN_SIZE, generator=torch.Generator().manual_seed(0)) * 0.2
 
-# A column for each of OPTIONS. Any two meet at least twice, and each comes with and without each other.
+# A column for each of OPTIONS. Any two meet, and each comes with and without each other.
+# The exception is repetition detection, which always has a grammar, which leads the output into a loop.
 _MIXES = [
-    "........",
-    "xxxxxxx.",
-    "xx...x..",
-    ".xx.x...",
-    "x.xx....",
-    "...xxx..",
-    "x...x.x.",
-    "..x..xx.",
-    "xxx..xxx",
-    ".x.xx.xx",
-    "x.xxxx.x",
+    ".........",
+    "xxxxxxx.x",
+    "xx...x...",
+    ".xx.x....",
+    "x.xx....x",
+    "...xxx...",
+    "x...x.x..",
+    "..x..xx..",
+    "xxx..xxx.",
+    ".x.xx.xxx",
+    "x.xxxx.x.",
 ]
 
 
@@ -60,7 +68,17 @@ class Job:
 
     @property
     def places(self):
-        return (_BEAM_PLACES if "beam search" in self.options else _PLACES) if "grammar" in self.options else None
+        if "grammar" not in self.options:
+            return None
+        places = _BEAM_PLACES if "beam search" in self.options else _PLACES
+        return places[:-1] + _LOOP if "repetition detection" in self.options else places
+
+    @property
+    def ending(self):
+        """Return the length of each output, and its finish reason."""
+        if "repetition detection" in self.options:
+            return len(self.places), "repetition"
+        return (len(self.places) + 1, "stop") if self.places else (self.params.max_tokens, "length")
 
     def allowed_after(self, output):
         if self.places:
@@ -82,6 +100,9 @@ class Job:
             settings["structured_outputs"] = StructuredOutputsParams(regex=regex)
         else:
             settings |= {"ignore_eos": True, "allowed_token_ids": None if has("beam search") else _FEW}
+        if has("repetition detection"):
+            settings["repetition_detection"] = RepetitionDetectionParams(max_pattern_size=1, min_count=len(_LOOP))
+            settings["max_tokens"] = len(self.places) + 1
         if has("logprobs"):
             settings |= {"logprobs": 2, "prompt_logprobs": 1 if self.scores_prompt else None}
         return SamplingParams(**settings, **_PENALTIES if has("penalties") else {})

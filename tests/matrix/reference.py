@@ -50,7 +50,8 @@ class Reference:
     def search(self, job):
         """Return the best beams, which are all equally long, and the least margin by which one was preferred."""
         params, beams, totals, margin = job.params, [[]], torch.zeros(1), torch.inf
-        for _ in range(params.max_tokens):
+        length, _ = job.ending
+        for _ in range(length):
             rows = self._logits(job, beams)[1][:, -1]
             gains = torch.stack([_edit(job, row, beam) for row, beam in zip(rows, beams, strict=True)]).log_softmax(1)
             best, picks = (totals[:, None] + gains).flatten().topk(params.best_of + 1)

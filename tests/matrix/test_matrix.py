@@ -107,8 +107,7 @@ def check(reference, job, result, seeds):
     """Assert that the result is right, and return its error."""
     params, tolerance = job.params, FP8_TOLERANCE if reference.has_fp8_cache else TOLERANCE
     assert result.error is None
-    ending = (len(job.places) + 1, "stop") if job.places else (params.max_tokens, "length")
-    assert [(len(each.token_ids), each.finish_reason) for each in result.outputs] == [ending] * params.n, job
+    assert [(len(each.token_ids), each.finish_reason) for each in result.outputs] == [job.ending] * params.n, job
     error = reference.error(job, result, seeds)
     assert error < tolerance, job
     if params.use_beam_search:
@@ -121,8 +120,8 @@ def check(reference, job, result, seeds):
 
 def effective_options(reference, job, result, seeds, error):
     """Return the job's options that show in its result: a reference that lacks one of them must disagree."""
-    shown = job.options & {"logprobs", "beam search"}  # `check` has read their figures
+    shown = job.options & {"logprobs", "beam search", "repetition detection"}  # `check` has seen their effects
     if len({tuple(each.token_ids) for each in result.outputs}) > 1:
         shown |= {"n"}
-    others = job.options - {"logprobs", "beam search", "n"}
+    others = job.options - shown - {"n"}
     return shown | {each for each in others if reference.error(job.without(each), result, seeds) > error + 0.05}

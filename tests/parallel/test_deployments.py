@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from isolation import on_loopback_only
@@ -145,24 +146,36 @@ def test_mooncake_with_etcd_survives_its_producer(model, tmp_path):
             assert server.process.wait(20) == 0
 
 
+@contextlib.contextmanager
+def running_example(model, connector):
+    """Yield the script's process, its proxy and its decode server."""
+    script = Path(__file__).parents[2] / "examples/disaggregated.sh"
+    port = free_port()
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = os.environ | {"CONNECTOR": connector, "PORT": str(port), "PATH": path}
+    with running("bash", script, model, "--dtype", "float32", env=env, stdout=subprocess.PIPE, text=True) as process:
+        assert any("Ready" in line for line in process.stdout)
+        yield process, *(Server(None, None, f"http://127.0.0.1:{each}") for each in (port, port + 2))
+
+
 @pytest.mark.usefixtures("_has_mooncake")
 @on_loopback_only
 @pytest.mark.slow
 def test_the_example_over_mooncake_without_etcd(model):
-    script, port = Path(__file__).parents[2] / "examples/disaggregated.sh", free_port()
-    env = os.environ | {
-        "CONNECTOR": "MooncakeConnector",
-        "PORT": str(port),
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-    }
-    with running("bash", script, model, "--dtype", "float32", env=env, stdout=subprocess.PIPE, text=True) as process:
-        assert any("Ready" in line for line in process.stdout)
-        proxy, consumer, ids = (
-            Server(None, None, f"http://127.0.0.1:{port}"),
-            Server(None, None, f"http://127.0.0.1:{port + 2}"),
-            random_ids(70, 0),
-        )
+    with running_example(model, "MooncakeConnector") as (_, proxy, consumer):
+        ids = random_ids(70, 0)
         body = {"prompt": ids, "temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
         got = [token for event in proxy.events("/v1/completions", body) for token in event["choices"][0]["token_ids"]]
         assert [got] == tokens_of(start(model).generate(ids, greedy(8)))
         assert consumer.metric(HITS) == 64
+
+
+@pytest.mark.slow
+def test_the_example_outlives_its_prefill_server(model):
+    with running_example(model, "TcpConnector") as (script, proxy, _):
+        [producer] = [each for each in psutil.Process(script.pid).children() if "kv_producer" in str(each.cmdline())]
+        producer.kill()
+        wait_until(lambda: not producer.is_running())
+        body = {"prompt": random_ids(70, 0), "max_tokens": 200, "ignore_eos": True}
+        assert proxy.json("/v1/completions", body)["usage"]["completion_tokens"] == 200
+        assert script.poll() is None

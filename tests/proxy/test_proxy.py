@@ -218,6 +218,15 @@ def test_a_clients_transfer_parameters_never_arrive(proxy):
     assert [list(request.body) for request in seen(proxy.decode)] == [["prompt"]] * 10
 
 
+def test_a_clients_token_ids_reach_both_servers(proxy):
+    script(proxy.prefill, extra={"kv_transfer_params": TRANSFER})
+    token_ids = {"prompt_token_ids": [4, 5]}
+    proxy.json("/v1/chat/completions", {"messages": CHAT, "kv_transfer_params": token_ids | {"remote_host": "b"}})
+    [prefill], [decode] = seen(proxy.prefill), seen(proxy.decode)
+    assert (token_ids | {"remote_host": None}).items() <= prefill.body["kv_transfer_params"].items()
+    assert decode.body["kv_transfer_params"] == TRANSFER | token_ids
+
+
 def test_it_sees_the_fields_that_a_server_would():
     whole = b' {"a": [1, 2.5e3, NaN],\t"\\u0062" : {"c": "}\\",\\ud800"},\r\n"d":-Infinity, "a": null } '
     for rng in cases(2000):

@@ -108,3 +108,15 @@ def test_a_stored_result_is_known_by_the_id_that_the_manual_describes(tmp_path):
         main(["run-batch", "/no/model", "-i", f"{tmp_path}/in", "-o", f"{tmp_path}/out"]) == 0
     )  # nothing is left to run
     assert (tmp_path / "out").read_text() == stored
+
+
+def test_a_full_disk_gets_one_message_and_loses_nothing(wordy, tmp_path, run):
+    (tmp_path / "in").write_text("\n".join(line(str(index), prompt="Hi", max_tokens=1) for index in range(20)))
+    command = [sys.executable, "-m", "tokenmill", "run-batch", wordy, "-i", tmp_path / "in", "-o", tmp_path / "out"]
+    stopped = subprocess.run(["prlimit", "--fsize=3000", *command, *FLAGS], capture_output=True, text=True)
+    assert (stopped.returncode, stopped.stderr.count("cannot be written")) == (1, 1), stopped.stderr
+    assert "Traceback" not in stopped.stderr
+    kept = read(tmp_path / "out")
+    assert run() == 0
+    results = read(tmp_path / "out")
+    assert kept and results[: len(kept)] == kept and len(results) == 20

@@ -87,7 +87,7 @@ def test_responses(client, expected):
     assert (whole.output_text, whole.status, whole.usage.output_tokens) == (expected, "incomplete", 7)
     with client.responses.stream(**options) as stream:
         events = list(stream)
-        assert stream.get_final_response().output_text == expected
+    assert (events[-1].type, events[-1].response.output_text) == ("response.incomplete", expected)
     assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == expected
     assert [event.sequence_number for event in events] == list(range(len(events)))
     with pytest.raises(openai.BadRequestError, match="previous_response_id needs stored"):

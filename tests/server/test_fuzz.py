@@ -84,6 +84,8 @@ def test_no_request_gets_a_500(quick_server, path):
     for _ in range(NUM_REQUESTS):
         names = rng.sample(sorted(fields), rng.randint(1, min(4, len(fields))))
         body = STARTS[path] | {name: draw(rng, fields[name], components) for name in names}
+        if body.get("padding") == "max_length":  # a CPU would take minutes for this model's whole context
+            continue
         if "stream" in fields and rng.random() < 0.3:
             body["stream"] = True
         status, _, data = quick_server.request(path, body)

@@ -21,7 +21,8 @@ from servers import serving, wait_until
 
 from tokenmill.cli import parsing, serve
 from tokenmill.cli.main import main
-from tokenmill.web.guard import check_nesting
+from tokenmill.settings.server import ServerArgs
+from tokenmill.web.json_bodies import checked_text
 from tokenmill.web.wire import HttpError
 
 ENDLESS = {"prompt": "Hi", "max_tokens": 150_000, "ignore_eos": True, "temperature": 0}
@@ -95,9 +96,10 @@ def test_nesting_is_measured_without_parsing(value):
             else 1 + max(map(depth, node.values() if isinstance(node, dict) else node), default=0)
         )
 
-    check_nesting(json.dumps(value), depth(value))
+    data = json.dumps([[value]]).encode()
+    checked_text(data, ServerArgs(max_json_depth=depth(value) + 2))
     with pytest.raises(HttpError):
-        check_nesting(json.dumps(value), depth(value) - 1)
+        checked_text(data, ServerArgs(max_json_depth=depth(value) + 1))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])

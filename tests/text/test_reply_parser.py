@@ -84,7 +84,7 @@ def parse_both_ways(text, tools="none", state=OFF):
         (OPEN, "So 1 < 2.\n\nYes.\n</think>\n\nIt is. ", [Reasoning("So 1 < 2.\n\nYes."), Content("It is. ")]),
         (OPEN, "\n<think>\na</think>b</think>", [Reasoning("a"), Content("b</think>")]),
         (OPEN, "cut off </thi", [Reasoning("cut off </thi")]),
-        (OPEN, f"{HERMES}</think>", [Reasoning(HERMES)]),
+        (OPEN, "I could use <tool_call> tags.</think>", [Reasoning("I could use <tool_call> tags.")]),
         (OPTIONAL, "\n<think>\n\n</think>\n\nHi", [Content("Hi")]),
         (OPTIONAL, "<think> cut off\n", [Reasoning("cut off")]),
         (OPTIONAL, "\n a <think>b</think>", [Content("\n a <think>b</think>")]),

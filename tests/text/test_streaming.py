@@ -43,7 +43,7 @@ def stream(tokenizer, token_ids, skips):
 @given(text=TEXTS, skips=st.booleans())
 def test_no_character_is_split_and_no_space_is_lost(byte_level, byte_fallback, text, skips):
     for tokenizer in (byte_level, byte_fallback):
-        *pieces, rest = stream(tokenizer, tokenizer.encode(text, add_special_tokens=False), skips)
+        *pieces, rest = stream(tokenizer, tokenizer.encode(text), skips)
         assert "".join(pieces) == (text.replace("<|im_end|>", "") if skips else text)
         assert rest == ""
 

@@ -46,14 +46,15 @@ def test_an_uncased_tokenizer_is_read_only_once(tmp_path, monkeypatch):
     monkeypatch.setattr(PreTrainedTokenizerFast, "from_pretrained", None)
 
     tokenizer = Tokenizer.load(tmp_path, trust_remote_code=False)
-    assert tokenizer.decode(tokenizer.encode("The  MILL", add_special_tokens=False)) == "the mill"
+    assert tokenizer.decode(tokenizer.encode("The  MILL")) == "the mill"
 
 
 def test_a_tokenizer_whose_own_file_loses_text_keeps_its_class(tmp_path):
     save_bert(tmp_path, ["mill"])
     tokenizer = Tokenizer.load(tmp_path, trust_remote_code=False)
     assert isinstance(tokenizer.hf, BertTokenizer)
-    assert tokenizer.decode(tokenizer.encode("The MILL")) == "[CLS] [UNK] mill [SEP]"
+    before, after = tokenizer.added_around
+    assert tokenizer.decode(before + tokenizer.encode("The MILL") + after) == "[CLS] [UNK] mill [SEP]"
 
 
 def test_a_vocabulary_that_refuses_unknown_words_loads(tmp_path):

@@ -113,9 +113,11 @@ def test_best_of_keeps_the_likeliest(tiny_llm):
     ]
 
 
-def test_logprobs_come_from_untouched_logits(tiny, tiny_llm):
+@pytest.mark.parametrize("named", [None, [9]])
+def test_logprobs_come_from_untouched_logits(tiny, tiny_llm, named):
     tiny_llm.generate(PROMPT, greedy(1))  # a cached prompt must still be scored
-    params = seeded(5, logprobs=3, prompt_logprobs=2, logprob_token_ids=[9], logit_bias={9: 2}, repetition_penalty=1.5)
+    options = {"logprobs": 3, "prompt_logprobs": 2, "logprob_token_ids": named}
+    params = seeded(5, **options, logit_bias={9: 2}, repetition_penalty=1.5)
     result, _ = tiny_llm.generate([PROMPT, PROMPT[:5]], [params, seeded(6, logprobs=1)])
     output = result.outputs[0]
     tokens = PROMPT + output.token_ids
@@ -123,7 +125,7 @@ def test_logprobs_come_from_untouched_logits(tiny, tiny_llm):
     expected = reference_logits(tiny.model, tokens[:-1]).log_softmax(-1)
     for place, (got, row) in enumerate(zip(result.prompt_logprobs[1:] + output.logprobs, expected, strict=True), 1):
         order = row.argsort(descending=True).tolist()
-        assert got.keys() == {tokens[place], *(order[:2] if place < len(PROMPT) else [9, *order[:3]])}
+        assert got.keys() == {tokens[place], *(order[:2] if place < len(PROMPT) else named or order[:3])}
         for token, entry in got.items():
             assert (entry.logprob, entry.rank) == (pytest.approx(row[token].item(), abs=1e-4), order.index(token) + 1)
     total = sum(position[token].logprob for position, token in zip(output.logprobs, output.token_ids, strict=True))

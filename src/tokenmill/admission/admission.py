@@ -2,9 +2,12 @@
 
 import hashlib
 import itertools
+import math
 import random
 import secrets
+from dataclasses import dataclass
 
+import numpy as np
 from msgspec.structs import replace
 
 from tokenmill.admission import embeds
@@ -15,12 +18,25 @@ from tokenmill.core.config import MAX_LOGIT_RULES, EngineInfo
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.log import warn_once
 from tokenmill.core.messages import Grammar, Lora, NewRequest, Pooling, Sampling
-from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.core.sampling_params import SamplingParams, too_many_rules
 from tokenmill.settings.translate import FrontendConfig
+from tokenmill.text.reasoning import ReasoningState
 from tokenmill.text.tokenizer import Tokenizer
 
 _MAX_NAMED_LOGPROBS = 128
+_MAX_BAD_WORD_CHARACTERS = 64 * MAX_LOGIT_RULES  # in all. Longer words would be too many tokens anyway
 _UNSUPPORTED = ("thinking_token_budget",)
+
+
+@dataclass(frozen=True)
+class CheckedParams:
+    """All that follows from sampling parameters alone. The prompts and samples that have the same ones share it."""
+
+    params: SamplingParams
+    sampling: Sampling
+    stop_token_ids: frozenset[int]
+    prefilled_by: str
+    grammars: dict[ReasoningState, Grammar]  # empty if the output is free
 
 
 class Admission:
@@ -35,25 +51,36 @@ class Admission:
         self.eos_ids = [token for token in eos_ids if token is not None and 0 <= token < info.vocab_size]
         self.primary_eos = next(iter(self.eos_ids), None)  # it ends a text without being given as the reason
 
+    def check(self, params: SamplingParams) -> CheckedParams:
+        """Check parameters against the model. The result has no grammars yet."""
+        for name in _UNSUPPORTED:
+            value = getattr(params, name)
+            if value is not None and value is not False:
+                raise InvalidRequestError(f"{name} is not supported. Leave it out.", name)
+        stop_ids = frozenset(checks.token_ids("stop_token_ids", params.stop_token_ids, self._info.vocab_size))
+        if not params.ignore_eos:
+            stop_ids = stop_ids.union(self.eos_ids)
+        sampling = self._sampling(params, sorted(stop_ids.union(self.eos_ids[:1])))
+        return CheckedParams(params, sampling, stop_ids, prefilled_by(params.extra_args), grammars={})
+
     def sequences(
         self,
         prompt: Prompt,
-        params: SamplingParams,
+        checked: CheckedParams,
         priority: int,
         grammar: Grammar | None,
         pooling: Pooling | None,
         lora: Lora | None,
     ) -> list[NewRequest]:
         """Return one sequence for each sample."""
-        self._check_supported(params, pooling)
+        if not pooling and not self._info.can_generate:
+            raise InvalidRequestError("This checkpoint has no output layer, so it can embed but not generate.", "model")
+        params = checked.params
+        sampling = checked.sampling
         priority = self._priority(priority)
-        stop_ids = checks.token_ids("stop_token_ids", params.stop_token_ids, self._info.vocab_size)
-        if not params.ignore_eos:
-            stop_ids += self.eos_ids
         room = 1 if pooling else self._info.max_model_len - len(prompt.token_ids)
         if params.min_tokens > room:
             raise checks.refuse("min_tokens", f"at most the {room} tokens left in the context", params.min_tokens)
-        sampling = self._sampling(params, sorted({*stop_ids, *self.eos_ids[:1]}))
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
         digests = []
         if prompt.embeds:
@@ -64,11 +91,11 @@ class Admission:
             token_ids=prompt.token_ids,
             max_tokens=min(params.max_tokens or room, room),
             sampling=replace(sampling, seed=_sample_seed(seed, 0)),
-            stop_token_ids=stop_ids,
+            stop_token_ids=checked.stop_token_ids,
             embeds=prompt.embeds,
             embed_digests=digests,
             cache_salt=self._cache_salt(prompt),
-            prefilled_by=prefilled_by(params.extra_args),
+            prefilled_by=checked.prefilled_by,
             lora_key=lora.key if lora else b"",
             priority=priority,
             exports_logits=bool(params.logits_processors),
@@ -88,14 +115,6 @@ class Admission:
             for index in range(1, num_samples)
         ]
         return [first, *others]
-
-    def _check_supported(self, params: SamplingParams, pooling: Pooling | None) -> None:
-        if not pooling and not self._info.can_generate:
-            raise InvalidRequestError("This checkpoint has no output layer, so it can embed but not generate.", "model")
-        for name in _UNSUPPORTED:
-            value = getattr(params, name)
-            if value is not None and value is not False:
-                raise InvalidRequestError(f"{name} is not supported. Leave it out.", name)
 
     def _priority(self, priority: int) -> int:
         priority = checks.integer("priority", priority, -(2**63), 2**63 - 1)
@@ -121,7 +140,7 @@ class Admission:
             raise InvalidRequestError("With skip_tokenizer_init, use stop_token_ids instead of stop strings.", "stop")
         num_logprobs = self._num_logprobs("logprobs", params.logprobs)
         ranks_samples = (params.best_of or 1) > params.n
-        if num_logprobs is None and (named_ids or ranks_samples):
+        if named_ids or (num_logprobs is None and ranks_samples):  # named ids take the place of the likeliest
             num_logprobs = 0
         sampling = Sampling(
             temperature=params.temperature,
@@ -134,7 +153,7 @@ class Admission:
             min_tokens=params.min_tokens,
             masked_until_min_tokens=stop_token_ids if params.min_tokens else [],
             logit_bias=params.logit_bias or {},
-            allowed_token_ids=params.allowed_token_ids,
+            allowed_tokens=token_mask(params.allowed_token_ids, vocab_size) if params.allowed_token_ids else None,
             bad_words=self._bad_words(params.bad_words or []),
             num_logprobs=num_logprobs,
             num_prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
@@ -142,7 +161,7 @@ class Admission:
         )
         num_rules = len(sampling.logit_bias) + len(sampling.masked_until_min_tokens) + sum(map(len, sampling.bad_words))
         if num_rules > MAX_LOGIT_RULES:
-            raise _too_many_rules("bad_words" if sampling.bad_words else "logit_bias")
+            raise too_many_rules("bad_words" if sampling.bad_words else "logit_bias")
         return sampling
 
     def _num_logprobs(self, name: str, requested: int | None) -> int | None:
@@ -159,26 +178,24 @@ class Admission:
             return []
         if self._tokenizer is None:
             raise InvalidRequestError("With skip_tokenizer_init, use logit_bias instead of bad_words.", "bad_words")
-        if len(words) > MAX_LOGIT_RULES:
-            raise _too_many_rules("bad_words")
+        if len(words) > MAX_LOGIT_RULES or sum(map(len, words)) > _MAX_BAD_WORD_CHARACTERS:
+            raise too_many_rules("bad_words")
         texts = []
         for word in words:
             if word.strip():
                 texts += [word.lstrip(), f" {word.lstrip()}"]
             else:
                 texts.append(word)
-        spellings = dict.fromkeys(tuple(self._tokenizer.encode(text, add_special_tokens=False)) for text in texts)
+        spellings = dict.fromkeys(tuple(self._tokenizer.encode(text)) for text in texts)
         return [checks.token_ids("bad_words", spelling, self._info.vocab_size) for spelling in spellings if spelling]
+
+
+def token_mask(token_ids: list[int], vocab_size: int) -> bytes:
+    bits = np.zeros(math.ceil(vocab_size / 32) * 32, np.bool_)
+    bits[token_ids] = True
+    return np.packbits(bits, bitorder="little").tobytes()
 
 
 def _sample_seed(request_seed: int, sample_index: int) -> int:
     digest = hashlib.sha256(f"{request_seed} {sample_index}".encode()).digest()
     return int.from_bytes(digest[:8])
-
-
-def _too_many_rules(param: str) -> InvalidRequestError:
-    return InvalidRequestError(
-        f"logit_bias, bad_words and (with min_tokens) stop_token_ids may name {MAX_LOGIT_RULES} tokens in all. "
-        "To rule out more, use allowed_token_ids.",
-        param,
-    )

@@ -1,25 +1,15 @@
-"""Turns a conversation into a prompt, splicing in any embeddings among its parts."""
+"""Turns a rendered conversation into a prompt, splicing in any embeddings among its parts."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from tokenmill.admission import embeds
-from tokenmill.admission.prompts import check_length
+from tokenmill.admission.truncation import check_length
 from tokenmill.core.config import EngineInfo
-from tokenmill.text.chat import Message, render_chat_pieces
 from tokenmill.text.tokenizer import Tokenizer
 
 
-def chat_prompt(
-    tokenizer: Tokenizer,
-    info: EngineInfo,
-    messages: Sequence[Message],
-    template: str | None,
-    options: dict[str, Any],
-    content_format: str,
-) -> dict[str, Any]:
+def chat_prompt(pieces: list[Any], tokenizer: Tokenizer, info: EngineInfo) -> dict[str, Any]:
     """Return a prompt dict. Its text is to be tokenized without special tokens, which the template has written."""
-    pieces = render_chat_pieces(tokenizer, messages, template, options, content_format)
     texts = pieces[::2]
     tensors = [embeds.check_shape(tensor, info) for tensor in pieces[1::2]]
     if not tensors:
@@ -38,7 +28,7 @@ def _splice(texts: list[str], tensors: list[Any], tokenizer: Tokenizer, info: En
     uses_id = []
     no_rows = torch.zeros(0, info.hidden_size)
     for text, tensor in zip(texts, [*tensors, no_rows], strict=True):
-        ids = tokenizer.encode(text, add_special_tokens=False)
+        ids = tokenizer.encode(text)
         token_ids += ids + [0] * len(tensor)
         uses_id += [True] * len(ids) + [False] * len(tensor)
         check_length(info, num_tokens=len(token_ids))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
 from tokenmill.admission import embeds
+from tokenmill.admission.truncation import check_length, padding_for, read_truncation, tokenize
 from tokenmill.core import checks
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import InvalidRequestError, suggestion
@@ -33,10 +34,11 @@ class EmbedsPrompt(TypedDict):
 
 PromptType = str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt
 
-_MAX_CHARACTERS_PER_TOKEN = 64  # on average; prose has about four
-_EVERYTHING = slice(None)
+_MAX_SALT_CHARACTERS = 4096
 _KEYS = EmbedsPrompt.__annotations__.keys()
-_TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side", "truncation", "max_length")
+_TOKENIZATION_KEYS = (
+    "add_special_tokens", "truncate_prompt_tokens", "truncation_side", "truncation", "max_length", "padding",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,9 @@ class Prompt:
     token_ids: list[int]  # EMBEDDED where the next row of `embeds` stands in
     embeds: memoryview | None
     cache_salt: str
-    num_virtual: int = 0  # how many of the first tokens are a prompt adapter's
+    num_virtual: int  # how many of the first tokens are a prompt adapter's
+    written: slice  # the tokens that stand for what the caller wrote
+    is_truncated: bool
 
 
 @dataclass(frozen=True)
@@ -70,48 +74,45 @@ def read_prompt(
     num_virtual = soft_prompt.num_tokens if soft_prompt else 0
     num_reserved = 1 if needs_room else 0
     max_length = max(info.max_model_len - num_reserved - num_virtual, 1)
-    kept = _kept_range(tokenization, max_length, default_side="right" if info.is_encoder else "left")
+    truncation = read_truncation(tokenization, max_length, info)
+    if truncation and truncation.limit > info.max_model_len:  # what it would cut is too long anyway
+        truncation = None
+    kept = truncation.kept() if truncation else slice(None)
 
     text = fields.get("prompt")
-    rows = None
-    if "prompt_embeds" in fields:
-        rows = embeds.check_shape(fields["prompt_embeds"], info)
-        token_ids = _interleaved_ids(fields, len(rows), info)
-    elif "prompt_token_ids" in fields:
-        token_ids = checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], info.vocab_size)
+    data = None
+    if "prompt_embeds" in fields or "prompt_token_ids" in fields:
+        rows = embeds.check_shape(fields["prompt_embeds"], info) if "prompt_embeds" in fields else None
+        all_ids = _given_ids(fields, rows, info)
+        token_ids = all_ids[kept]
+        written = slice(0, len(token_ids))
+        is_truncated = len(token_ids) < len(all_ids)
+        check_length(info, num_tokens=len(token_ids))
+        data = None if rows is None else _used_embeds(rows[kept], token_ids, info)
     elif text is None:
         raise checks.refuse("prompt", "a dict with prompt, prompt_token_ids or prompt_embeds", given)
     elif tokenizer is None:
         raise InvalidRequestError("With skip_tokenizer_init, give prompt_token_ids instead of text.", "prompt")
     else:
-        token_ids = _tokenize(text, tokenizer, tokenization.get("add_special_tokens", True), kept, info)
+        adds_special = tokenization.get("add_special_tokens", True)
+        token_ids, written, is_truncated = tokenize(text, tokenizer, adds_special, truncation, info)
+        checks.token_ids("prompt", token_ids, info.vocab_size)
 
-    token_ids = token_ids[kept]
     if not token_ids:
         raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
     check_length(info, num_tokens=num_virtual + len(token_ids), num_reserved=num_reserved)
-    data = None if rows is None else _used_embeds(rows[kept], token_ids, info)
+    padding = padding_for(len(token_ids), tokenization, max_length, tokenizer)
+    checks.token_ids("padding", padding[:1], info.vocab_size)
     if soft_prompt:
         data = memoryview(b"".join([soft_prompt.embeds, data])) if data else soft_prompt.embeds
     return Prompt(
         text=text,
-        token_ids=[EMBEDDED] * num_virtual + token_ids,
+        token_ids=[EMBEDDED] * num_virtual + token_ids + padding,
         embeds=data,
         cache_salt=fields.get("cache_salt", ""),
         num_virtual=num_virtual,
-    )
-
-
-def check_length(info: EngineInfo, *, num_tokens: int = 0, text: str = "", num_reserved: int = 0) -> None:
-    """Refuse a prompt past the context. Overlong text is refused before it takes seconds to tokenize."""
-    fits = num_tokens + num_reserved <= info.max_model_len
-    if fits and len(text) <= info.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
-        return
-    size = f"{len(text)} characters" if fits else f"{num_tokens} tokens"
-    raise InvalidRequestError(
-        f"The prompt has {size}, but the maximum context length is {info.max_model_len} tokens, output included. "
-        "Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
-        "prompt",
+        written=slice(num_virtual + written.start, num_virtual + written.stop),
+        is_truncated=is_truncated,
     )
 
 
@@ -132,17 +133,15 @@ def _fields(given: Any) -> dict[str, Any]:
     for key in ("prompt", "cache_salt"):
         if not isinstance(fields.get(key, ""), str):
             raise checks.refuse(key, "a string", fields[key])
+    if len(fields.get("cache_salt", "")) > _MAX_SALT_CHARACTERS:
+        raise checks.refuse("cache_salt", f"at most {_MAX_SALT_CHARACTERS} characters long", fields["cache_salt"])
     return fields
 
 
-def _tokenize(text: str, tokenizer: Tokenizer, add_special_tokens: bool, kept: slice, info: EngineInfo) -> list[int]:
-    if kept == _EVERYTHING:
-        check_length(info, text=text)
-    token_ids = checks.token_ids("prompt", tokenizer.encode(text, add_special_tokens), info.vocab_size)
-    # An encoder was trained with a marker at each end, so both survive truncation.
-    if info.is_encoder and add_special_tokens and len(token_ids[kept]) > 1:
-        return [token_ids[0], *token_ids[kept][1:-1], token_ids[-1]]
-    return token_ids
+def _given_ids(fields: dict[str, Any], rows: Any, info: EngineInfo) -> list[int]:
+    if rows is None:
+        return checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], info.vocab_size)
+    return _interleaved_ids(fields, len(rows), info)
 
 
 def _used_embeds(rows: Any, token_ids: list[int], info: EngineInfo) -> memoryview | None:
@@ -167,18 +166,3 @@ def _interleaved_ids(fields: dict[str, Any], length: int, info: EngineInfo) -> l
     used = [token if use else 0 for token, use in zip(ids, uses_id, strict=True)]
     used = checks.token_ids("prompt_token_ids", used, info.vocab_size)
     return [token if use else EMBEDDED for token, use in zip(used, uses_id, strict=True)]
-
-
-def _kept_range(tokenization: Mapping[str, Any], max_length: int, default_side: str) -> slice:
-    """Return the tokens that truncation keeps. The side is the one that is cut."""
-    limit = tokenization.get("truncate_prompt_tokens")
-    if limit is None and tokenization.get("truncation"):  # transformers' spelling, which keeps the start
-        limit = tokenization.get("max_length") or -1
-        default_side = "right"
-    if limit is None:
-        return _EVERYTHING
-    limit = max_length if limit == -1 else checks.integer("truncate_prompt_tokens", limit, 1)
-    side = tokenization.get("truncation_side") or default_side
-    if side not in ("left", "right"):
-        raise checks.refuse("truncation_side", "left or right", side)
-    return slice(-limit, None) if side == "left" else slice(limit)

@@ -3,12 +3,15 @@
 import functools
 import threading
 
+from msgspec.structs import replace
+
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.messages import Grammar, Vocabulary
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 from tokenmill.engine.grammar import Guides
 from tokenmill.link.client import EngineClient
 from tokenmill.settings.translate import FrontendConfig
+from tokenmill.text.call_grammar import OptionalCalls
 from tokenmill.text.grammars import Grammars
 from tokenmill.text.reasoning import THINK_END, THINK_START, ReasoningState
 from tokenmill.text.tokenizer import Tokenizer
@@ -23,12 +26,11 @@ class StructuredOutputs:
         vocab_size: int,
         eos_ids: list[int],
     ) -> None:
-        self._config = config
         self._client = client
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
-        self._grammars = Grammars()
+        self._grammars = Grammars(config.compact_json)
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
 
@@ -46,20 +48,25 @@ class StructuredOutputs:
                 )
                 self._client.send([self._vocabulary])
 
-    def grammar(self, params: StructuredOutputsParams, reasoning: ReasoningState) -> Grammar:
+    def grammars(
+        self, params: StructuredOutputsParams | None, calls: OptionalCalls | None
+    ) -> dict[ReasoningState, Grammar]:
+        """Return the grammar for each state in which a prompt may end."""
         self.share_vocabulary()
         if self._tokenizer is None or self._vocabulary is None:
             message = "Structured output needs a tokenizer.json, and a model with an end-of-sequence token."
             raise InvalidRequestError(message, "structured_outputs")
-        text = self._grammars.compile(params, self._config.compact_json)
-        if reasoning is ReasoningState.OFF:
-            return Grammar(text)
-        start = self._tokenizer.encode(THINK_START, add_special_tokens=False)
-        end = self._tokenizer.encode(THINK_END, add_special_tokens=False)
-        is_open = reasoning is ReasoningState.OPEN
+        text = self._grammars.compile(params, calls, self._tokenizer)
+        encode = self._tokenizer.encode
+        call_starts = [encode(marker) for marker in calls.format.start_markers] if calls else []
+        after_reasoning = Grammar(text, reasoning_end=encode(THINK_END), call_starts=call_starts)
         # The first piece of a marker that is spelt in several tokens would let any text through.
-        may_open = not is_open and len(start) == 1
-        return Grammar(text, starts_in_reasoning=is_open, reasoning_start=start if may_open else [], reasoning_end=end)
+        start = encode(THINK_START)
+        return {
+            ReasoningState.OFF: Grammar(text),
+            ReasoningState.OPEN: replace(after_reasoning, starts_in_reasoning=True),
+            ReasoningState.OPTIONAL: replace(after_reasoning, reasoning_start=start if len(start) == 1 else []),
+        }
 
     def mask_after(self, grammar: Grammar, token_ids: list[int]) -> bytes:
         """Return one bit per token that may follow. For beams, which outlive the engine's sequences."""

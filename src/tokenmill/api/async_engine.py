@@ -13,12 +13,18 @@ from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.outputs import RequestOutput
 from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import BeamSearchParams, SamplingParams, to_sampling_params
+from tokenmill.core.threads import run_on_thread
 from tokenmill.frontend.frontend import Frontend
 from tokenmill.frontend.request import Request
 from tokenmill.frontend.streams import Stream, Streams
 from tokenmill.settings.args import EngineArgs
 
 _MAX_INLINE_CHARACTERS = 4096
+_MAX_INLINE_SAMPLES = 16
+# The options whose checks take time that grows with their size.
+_SIZED_OPTIONS = (
+    "structured_outputs", "guided_decoding", "allowed_token_ids", "bad_words", "logit_bias", "stop_token_ids",
+)  # fmt: skip
 
 
 class AsyncLLMEngine:
@@ -64,7 +70,7 @@ class AsyncLLMEngine:
         else:
             request = prepare()
         with contextlib.closing(self._open(request)) as stream:
-            async for [(_, output)] in stream:
+            async for [(_, output)] in stream.outputs():
                 yield output
 
     def beam_search(
@@ -88,7 +94,7 @@ class AsyncLLMEngine:
         )
         request = await self._prepare_on_thread(request_id, prepare)
         with contextlib.closing(self._open(request)) as stream:
-            async for _ in stream:
+            async for _ in stream.deltas():
                 if request.pooled is not None:  # it was not aborted
                     yield self.frontend.embedding_of(request, pooling_params)
 
@@ -143,14 +149,15 @@ class AsyncLLMEngine:
     async def _prepare_on_thread(self, request_id: str, prepare: Callable[[], Request]) -> Request:
         self._is_aborted[request_id] = False
         try:
-            return await asyncio.to_thread(prepare)
+            return await run_on_thread(prepare)
         except BaseException:
             self._is_aborted.pop(request_id, None)
             raise
 
     def _open(self, request: Request) -> Stream:
         was_aborted = self._is_aborted.pop(request.id, False)
-        stream = self.streams.open([request])
+        stream = Stream(self.streams)
+        stream.submit([request])
         if was_aborted:
             self.streams.abort([request.id])
         return stream
@@ -159,5 +166,9 @@ class AsyncLLMEngine:
 def _is_slow_to_prepare(prompt: object, params: object) -> bool:
     """Whether it could stall the event loop. Neither argument has been checked yet."""
     is_short_text = isinstance(prompt, str) and len(prompt) <= _MAX_INLINE_CHARACTERS
-    has_grammar = getattr(params, "structured_outputs", None) or getattr(params, "guided_decoding", None)
-    return not is_short_text or bool(has_grammar)
+    if not is_short_text or not isinstance(params, SamplingParams):
+        return True
+    has_few_samples = params.n in range(_MAX_INLINE_SAMPLES) and params.best_of is None
+    options = [getattr(params, name) for name in _SIZED_OPTIONS]
+    has_sized_option = any(not isinstance(option, list | None) or bool(option) for option in options)
+    return has_sized_option or not has_few_samples

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from tokenmill.admission.chat_prompt import chat_prompt
+from tokenmill.admission.admission import CheckedParams
 from tokenmill.admission.prompts import PromptType
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Metric, Vector, to_metrics
@@ -19,7 +19,8 @@ from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, 
 from tokenmill.frontend.beams import BeamSearch
 from tokenmill.frontend.request import Request
 from tokenmill.settings.args import EngineArgs
-from tokenmill.text.chat import Message, check_content_format, read_chat_template
+from tokenmill.text.chat import Rendering, check_content_format, read_chat_template
+from tokenmill.text.chat_messages import Message
 
 
 class LLM:
@@ -63,14 +64,16 @@ class LLM:
         loras = _one_each("lora_request", lora_request or None, len(all_prompts))
         soft_prompts = _one_each("prompt_adapter_request", prompt_adapter_request or None, len(all_prompts))
 
+        checked: dict[int, CheckedParams] = {}  # by identity, so that prompts with the same parameters share the work
+
         def prepare(request_id: str, index: int) -> Request:
-            params = copy.copy(all_params[index])
-            if isinstance(params, SamplingParams):
-                params.output_kind = RequestOutputKind.FINAL_ONLY
+            given = all_params[index]
+            if id(given) not in checked:
+                checked[id(given)] = self.frontend.check_params(_final_only(given))
             return self.frontend.prepare(
                 request_id,
                 all_prompts[index],
-                params,
+                checked[id(given)],
                 priority=priorities[index],
                 tokenization=tokenization_kwargs,
                 lora_request=loras[index],
@@ -93,13 +96,14 @@ class LLM:
         """Return each prompt's best sequences, in order."""
         all_prompts = _list_prompts(prompts)
         sampling = to_sampling_params(params)
+        checked = self.frontend.check_params(sampling)
         loras = _one_each("lora_request", lora_request, len(all_prompts))
         if concurrency_limit is None:  # enough to fill the engine; more would evict each other's blocks between rounds
             concurrency_limit = max(2 * self.frontend.info.capacity.num_rows // sampling.n, 1)
         max_open = checks.integer("concurrency_limit", concurrency_limit, 1)
 
         def prepare(request_id: str, index: int) -> Request:
-            return self.frontend.prepare(request_id, all_prompts[index], sampling, lora_request=loras[index])
+            return self.frontend.prepare(request_id, all_prompts[index], checked, lora_request=loras[index])
 
         def finish(search: Request, _: int) -> BeamSearchOutput:
             return cast(BeamSearch, search).beams()
@@ -150,7 +154,6 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
         check_content_format(chat_template_content_format)
-        tokenizer = self.frontend.require_tokenizer()
         template = read_chat_template(chat_template) or self._chat_template
         options = {
             "add_generation_prompt": add_generation_prompt,
@@ -158,10 +161,8 @@ class LLM:
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        prompts: list[Any] = [
-            chat_prompt(tokenizer, self.frontend.info, conversation, template, options, chat_template_content_format)
-            for conversation in _list_conversations(messages)
-        ]
+        rendering = Rendering(template, options, chat_template_content_format)
+        prompts: list[Any] = [self.frontend.chat_prompt(each, rendering) for each in _list_conversations(messages)]
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}  # the template has written them
         return self.generate(
             prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request, tokenization_kwargs=tokenization
@@ -182,6 +183,14 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         return self.llm_engine.reset_prefix_cache()
+
+
+def _final_only(params: Any) -> Any:
+    if not isinstance(params, SamplingParams):
+        return params
+    changed = copy.copy(params)
+    changed.output_kind = RequestOutputKind.FINAL_ONLY
+    return changed
 
 
 def _list_prompts(prompts: Any) -> list[Any]:
@@ -217,4 +226,4 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
         return [value] * count
     if len(value) != count:
         raise InvalidRequestError(f"There are {count} prompts but {len(value)} {name}. Give one, or one each.", name)
-    return value
+    return list(value)

@@ -79,6 +79,8 @@ class OfflineCalls:
                     self._engine.undelivered[request.id] = request
             finished = unfinished.intersection(changed)
             unfinished.difference_update(finished)
+            for request in finished:
+                request.decode_scores()  # now, while the engine is busy with the others
             progress.update(len(finished), frontend.stats)
 
     def _keep_partial_results(

@@ -21,7 +21,12 @@ from tokenmill.core.outputs import (
     RequestOutput,
 )
 from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
-from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from tokenmill.core.sampling_params import (
+    BeamSearchParams,
+    RepetitionDetectionParams,
+    RequestOutputKind,
+    SamplingParams,
+)
 from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 from tokenmill.settings.args import AsyncEngineArgs, EngineArgs
 from tokenmill.settings.kv_transfer import KVTransferConfig
@@ -42,7 +47,12 @@ MODULES = {
     "v1.metrics.reader": _named(Metric, Counter, Gauge, Vector),
     "entrypoints.llm": _named(LLM),
     "sampling_params": _named(
-        SamplingParams, BeamSearchParams, RequestOutputKind, StructuredOutputsParams, GuidedDecodingParams
+        SamplingParams,
+        BeamSearchParams,
+        RepetitionDetectionParams,
+        RequestOutputKind,
+        StructuredOutputsParams,
+        GuidedDecodingParams,
     ),
     "beam_search": _named(BeamSearchOutput, BeamSearchSequence),
     "lora.request": _named(LoRARequest),

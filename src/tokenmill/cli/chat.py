@@ -6,7 +6,7 @@ import sys
 
 from tokenmill.cli import replies
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.text.chat import Message
+from tokenmill.text.chat_messages import Message
 
 USAGE = "tokenmill chat MODEL [options]"
 

@@ -15,7 +15,10 @@ _ORIGIN = re.compile(
     r"(?:[\w-]+(?:\.[\w-]+)*\.?|\[[\da-fA-F:.]+\])"  # a name, an IPv4 address, or an IPv6 address in brackets
     r"(?::(?P<port>\d{1,5}))?/?"
 )
-_SERVER_FLAGS = ("host", "port", "max_body_bytes", "max_json_depth", "disable_uvicorn_access_log")
+_SERVER_FLAGS = (
+    "host", "port", "max_body_bytes", "max_json_depth", "max_json_values", "max_json_objects",
+    "disable_uvicorn_access_log",
+)  # fmt: skip
 _DURATION_FLAGS = {
     "prefill_timeout": (30, "seconds that one prefill may take"),
     "health_interval": (1, "seconds between checks of a server's /health"),

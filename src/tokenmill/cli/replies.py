@@ -7,7 +7,8 @@ import uuid
 from tokenmill.cli import shared
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.settings import flags
-from tokenmill.text.chat import Message, read_chat_template, render_chat_pieces
+from tokenmill.text.chat import Rendering, read_chat_template
+from tokenmill.text.chat_messages import Message
 
 _SAMPLING_FLAGS = {
     "max_tokens": "the most tokens to generate",
@@ -41,8 +42,8 @@ class Replies:
         self._params = SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
 
     def render(self, messages: list[Message]) -> str:
-        [text] = render_chat_pieces(self._tokenizer, messages, self._template, {"add_generation_prompt": True})
-        return text
+        rendering = Rendering(self._template, {"add_generation_prompt": True})
+        return self._llm.frontend.chat_prompt(messages, rendering)["prompt"]
 
     def show(self, prompt: str | list[Message]) -> str:
         """Continue a text or answer a conversation. Print the reply as it comes, and return it."""

@@ -11,7 +11,7 @@ from tokenmill.core.errors import Cause, ConfigError, WorkerLostError, is_out_of
 # Stands in a prompt's token ids where the caller gave an embedding.
 EMBEDDED = -1
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
 Pooling = Literal["last", "first", "mean", "max"]
 
 
@@ -29,7 +29,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     min_tokens: int = 0
     masked_until_min_tokens: list[int] = []
     logit_bias: dict[int, float] = {}
-    allowed_token_ids: list[int] | None = None
+    allowed_tokens: bytes | None = None  # one bit per token, lowest first, in whole 32-bit words
     bad_words: list[list[int]] = []
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
@@ -43,6 +43,7 @@ class Grammar(Struct, frozen=True):
     starts_in_reasoning: bool = False
     reasoning_start: list[int] = []  # if given, the output may open with these tokens instead
     reasoning_end: list[int] = []
+    call_starts: list[list[int]] = []  # each of these ends the reasoning too, and is the first text of the grammar
 
 
 class Vocabulary(Struct, frozen=True, tag=True):
@@ -73,7 +74,7 @@ class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     token_ids: list[int]
     max_tokens: int
     sampling: Sampling
-    stop_token_ids: list[int] = []
+    stop_token_ids: frozenset[int] = frozenset()
     embeds: memoryview | None = None  # one row per EMBEDDED id, in the model's dtype
     embeds_of: int | None = None  # or the id of a request, earlier in the same message, that has them
     embed_digests: list[bytes] = []  # one per block of the prompt
@@ -91,7 +92,7 @@ class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
 
     def can_rule_out_everything(self) -> bool:
         """Whether it brings masks, or embeddings that may overflow, so that a draw without a token is its own doing."""
-        return bool(self.grammar or self.embeds or self.exports_logits or self.sampling.allowed_token_ids)
+        return bool(self.grammar or self.embeds or self.exports_logits or self.sampling.allowed_tokens)
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -134,11 +135,14 @@ class Stop(Struct, frozen=True, tag=True):
 
 
 class Scores(Struct, frozen=True, array_like=True, gc=False):
-    """The log-probabilities at one position. The position's own token comes first."""
+    """The log-probabilities at one position. The position's own token comes first.
 
-    token_ids: list[int]
-    logprobs: list[float]
-    ranks: list[int]
+    They are tuples because a reply can hold millions, and the garbage collector would walk through every list.
+    """
+
+    token_ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    ranks: tuple[int, ...]
 
 
 class Prefilled(Struct, frozen=True):

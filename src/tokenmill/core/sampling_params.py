@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tokenmill.core import checks
+from tokenmill.core.config import MAX_LOGIT_RULES
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 
@@ -24,6 +25,21 @@ class RequestOutputKind(enum.Enum):
     CUMULATIVE = 0  # each output holds everything so far
     DELTA = 1  # each output holds what is new
     FINAL_ONLY = 2
+
+
+@dataclass
+class RepetitionDetectionParams:
+    """End an output once its last tokens are a pattern, of a size in this range, `min_count` times in a row."""
+
+    max_pattern_size: int = 0  # 0 turns the detection off
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+    def __post_init__(self) -> None:
+        self.max_pattern_size = checks.integer("max_pattern_size", self.max_pattern_size, 0, 2**31)
+        self.min_pattern_size = checks.integer("min_pattern_size", self.min_pattern_size, 0, self.max_pattern_size)
+        if self.max_pattern_size:
+            self.min_count = checks.integer("min_count", self.min_count, 2, 2**31)
 
 
 @dataclass
@@ -65,6 +81,7 @@ class SamplingParams:
     use_beam_search: bool = False
     length_penalty: float = 1.0
     early_stopping: bool | str = False
+    repetition_detection: RepetitionDetectionParams | None = None
 
     def __post_init__(self) -> None:
         self._check_distribution()
@@ -81,6 +98,10 @@ class SamplingParams:
             self.logits_processors = checks.items("logits_processors", self.logits_processors, "callables")
             if not all(map(callable, self.logits_processors)):
                 raise checks.refuse("logits_processors", "a list of callables", self.logits_processors)
+        if self.repetition_detection is not None:
+            if not isinstance(self.repetition_detection, RepetitionDetectionParams):
+                raise checks.refuse("repetition_detection", "a RepetitionDetectionParams", self.repetition_detection)
+            self.repetition_detection = dataclasses.replace(self.repetition_detection)  # which checks it again
         if self.use_beam_search:
             self._check_beams()
 
@@ -181,6 +202,14 @@ def to_sampling_params(params: BeamSearchParams) -> SamplingParams:
     return SamplingParams(n=width, use_beam_search=True, logprobs=0, **shared)
 
 
+def too_many_rules(param: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"logit_bias, bad_words and (with min_tokens) stop_token_ids may name {MAX_LOGIT_RULES} tokens in all. "
+        "To rule out more, use allowed_token_ids.",
+        param,
+    )
+
+
 def _strings(name: str, value: Any) -> list[str]:
     if value is None:
         return []
@@ -193,6 +222,8 @@ def _strings(name: str, value: Any) -> list[str]:
 def _logit_bias(value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise checks.refuse("logit_bias", "a dict from token id to bias", value)
+    if len(value) > MAX_LOGIT_RULES:
+        raise too_many_rules("logit_bias")
     # JSON has only string keys.
     keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key for key in value]
     ban = float("-inf")

@@ -114,6 +114,8 @@ class Engine:
         guide = self._guides.make(spec.grammar, spec.output_ids) if self._guides and spec.grammar else None
         lora = self._loras[spec.lora_key] if spec.lora_key else None
         request = Request(spec, guide, lora)
+        if latest := next(reversed(self._requests.values()), None):
+            request.share_hashes_with(latest)
         self._requests[spec.id] = request
         if guide:  # it joins the queue once its grammar is compiled, so that nobody waits behind it
             self._compiling.append(request)
@@ -204,10 +206,10 @@ class Engine:
             if token_id < 0 or update.finish_reason:
                 break
             update.token_ids.append(token_id)
-            request.token_ids.append(token_id)
+            request.add_token(token_id)
             if update.scores is not None:
                 update.scores.append(result.scores[draw])
-            if token_id in request.stop_token_ids:
+            if token_id in request.spec.stop_token_ids:
                 update.finish_reason = "stop"
             elif len(request.token_ids) == request.max_length:
                 update.finish_reason = "length"

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,7 @@ from typing import Any
 
 from tokenmill.core.messages import Grammar, Vocabulary
 
+_MAX_MARKER_TOKENS = 64  # even if each byte is a token
 _SLOW_MASK_S = 0.005
 _MAX_SLOW_MASKS = 3  # the first masks of most grammars are slow, until llguidance's caches are warm
 
@@ -99,18 +101,34 @@ class Guide:
             self._read(self._unread.pop(0))
         mask = self._everything if self._is_reasoning else self._matcher.compute_bitmask()[: len(self._everything)]
         if self._matcher.is_error():
-            raise GrammarError(f"The grammar failed: {self._matcher.get_error()[:300]}")
+            raise GrammarError(_describe_failure(self._matcher.get_error()))
         return _also_allowing(mask, self._grammar.reasoning_start[0]) if self._may_reason else mask
 
     def _read(self, token_id: int) -> None:
         if self._may_reason and token_id == self._grammar.reasoning_start[0]:
             self._is_reasoning = True
         elif self._is_reasoning:
-            self._recent = [*self._recent, token_id][-len(self._grammar.reasoning_end) :]
-            self._is_reasoning = self._recent != self._grammar.reasoning_end
+            self._read_reasoning(token_id)
         elif not self._matcher.is_stopped():
             self._matcher.consume_token(token_id)
         self._may_reason = False
+
+    def _read_reasoning(self, token_id: int) -> None:
+        self._recent = [*self._recent, token_id][-_MAX_MARKER_TOKENS:]
+        for marker in self._grammar.call_starts:
+            if self._recent[-len(marker) :] == marker:
+                self._is_reasoning = False
+                self._matcher.consume_tokens(marker)
+                return
+        end = self._grammar.reasoning_end
+        self._is_reasoning = self._recent[-len(end) :] != end
+
+
+def _describe_failure(error: str) -> str:
+    """llguidance words its errors for its own authors."""
+    if unknown := re.search(r'unknown special token: "(.{1,100}?)"', error):
+        return f"The grammar failed: it names the token {unknown[1]}, which this model does not have."
+    return "The grammar failed: it leaves no way to go on, or too many to follow. Simplify it."
 
 
 def _allows(mask: bytes, token_id: int) -> bool:

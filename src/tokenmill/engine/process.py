@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import zmq
 
+from tokenmill.core import sharing
 from tokenmill.core.children import die_with_parent
 from tokenmill.core.log import configure_logging
 from tokenmill.core.messages import Command, Event, Pulse, Ready, Reply
@@ -23,7 +24,7 @@ class _Connection:
         self._events = context.socket(zmq.PUSH)
         self._events.hwm = 0
         self._events.connect(f"ipc://{socket_folder}/events")
-        self._decoder = msgspec.msgpack.Decoder(list[Command])
+        self._decoder = msgspec.msgpack.Decoder(list[Command | sharing.Sibling])
         self._send_lock = threading.Lock()
         self._is_waiting = False
         self._num_busy_beats = 0
@@ -32,7 +33,8 @@ class _Connection:
         arrived: list[Command] = []
         self._is_waiting = True
         while self._commands.poll(None if patience_s is None else round(patience_s * 1000)):
-            arrived += self._decoder.decode(self._commands.recv(copy=False).buffer)  # embeddings stay in the frame
+            packed = self._decoder.decode(self._commands.recv(copy=False).buffer)  # embeddings stay in the frame
+            arrived += sharing.unpack(packed)
             patience_s = 0
         self._is_waiting = False
         self._num_busy_beats = 0

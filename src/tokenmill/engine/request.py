@@ -27,10 +27,10 @@ class Request:
         self.guide = guide
         self.lora = lora
         self.rank = Rank(spec.priority, spec.id if spec.queues_as is None else spec.queues_as, spec.id)
-        self.token_ids = spec.token_ids + spec.output_ids
+        # Until it has output, a sample shares the list with the other samples of its prompt.
+        self.token_ids = spec.token_ids + spec.output_ids if spec.output_ids else spec.token_ids
         self.num_prompt_tokens = len(spec.token_ids)
         self.max_length = self.num_prompt_tokens + spec.max_tokens
-        self.stop_token_ids = frozenset(spec.stop_token_ids)
         self.finished = False
 
         # Held only while it runs.
@@ -57,10 +57,24 @@ class Request:
         self.arrived_at = time.monotonic()
         self.queued_s = 0.0 if spec.output_ids else None  # a prompt is counted when this is set
         self.num_cached_tokens = 0
-        self._hashes: list[bytes] = []
+        self._prompt_hashes: list[bytes] = []
+        self._hashes = self._prompt_hashes  # the same list, until a block holds output
 
     def __lt__(self, other: "Request") -> bool:
         return self.rank < other.rank
+
+    def add_token(self, token_id: int) -> None:
+        if self.token_ids is self.spec.token_ids:
+            self.token_ids = list(self.token_ids)
+        self.token_ids.append(token_id)
+
+    def share_hashes_with(self, other: "Request") -> None:
+        """If the other is a sample of the same prompt, hash the prompt's blocks only once for both."""
+        if self.spec.token_ids is not other.spec.token_ids:
+            return
+        if self.spec.embed_digests == other.spec.embed_digests and self._root_hash() == other._root_hash():
+            self._prompt_hashes = other._prompt_hashes
+            self._hashes = self._prompt_hashes
 
     def second_try(self) -> "Request":
         """Return a copy of a released request that no step in flight knows of, and that computes all its tokens."""
@@ -120,6 +134,8 @@ class Request:
     def block_hashes(self, num_blocks: int, block_size: int) -> list[bytes]:
         """Return at least `num_blocks` hashes, each of everything that its block's contents depend on."""
         digests = self.spec.embed_digests
+        if self._hashes is self._prompt_hashes and num_blocks * block_size > self.num_prompt_tokens:
+            self._hashes = list(self._prompt_hashes)
         for index in range(len(self._hashes), num_blocks):
             parent = self._hashes[-1] if index else self._root_hash()
             tokens = array("i", self.token_ids[index * block_size : (index + 1) * block_size]).tobytes()

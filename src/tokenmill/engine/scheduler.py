@@ -16,6 +16,9 @@ from tokenmill.engine.request import NO_ROW, Request
 from tokenmill.engine.step_size import StepSize
 from tokenmill.engine.waiting import WaitingQueue
 
+# A row's tokens are all written to the device, even if they are cached. This many take the host about 50 ms.
+_MAX_STARTED_TOKENS = 1 << 20
+
 
 class Scheduler:
     """Plans steps without waiting for the results of earlier ones.
@@ -136,6 +139,8 @@ class Scheduler:
 
     def _admit(self, request: Request, plan: Plan) -> bool:
         """Start the first waiting request, or hand it to the consumer. Return whether the next may follow."""
+        if plan.num_started_tokens >= _MAX_STARTED_TOKENS:
+            return False
         if not self.capacity.splits_prompts:
             if not plan.requests:  # alone, it runs however small steps have become
                 plan.budget = max(plan.budget, len(request.token_ids))
@@ -179,6 +184,7 @@ class Scheduler:
             embeds=request.spec.embeds,
         )
         plan.step.new_rows.append(start)
+        plan.num_started_tokens += len(request.token_ids)
 
     def _extend(self, request: Request, plan: Plan) -> bool:
         """Add as many of a running request's next tokens as fit. Return whether any did."""

@@ -13,12 +13,10 @@ def edit_logits(
 ) -> Logits:
     """Return the logits as the worker would have them before a draw."""
     logits = logits.copy()
-    if grammar_mask is not None:
-        is_allowed = np.unpackbits(np.frombuffer(grammar_mask, np.uint8), count=len(logits), bitorder="little")
-        logits[is_allowed == 0] = -np.inf
-    if sampling.allowed_token_ids:
-        is_listed = np.isin(np.arange(len(logits)), sampling.allowed_token_ids)
-        logits[~is_listed] = -np.inf
+    for mask in (grammar_mask, sampling.allowed_tokens):
+        if mask is not None:
+            is_allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(logits), bitorder="little")
+            logits[is_allowed == 0] = -np.inf
     logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
     if len(output_ids) < sampling.min_tokens:
         logits[sampling.masked_until_min_tokens] = -np.inf

@@ -59,7 +59,7 @@ class BeamSearch(Request):
         self._grammar = admitted.grammar
         self._prompt_ids = admitted.token_ids
         self._max_tokens = admitted.max_tokens
-        self._stop_ids = frozenset(admitted.stop_token_ids)
+        self._stop_ids = admitted.stop_token_ids
         self._width = len(self.sequences)
         # Each beam has enough choices for all beams to go on, even if its best ones end it.
         self._num_choices = min(self._width + max(self._width, len(self._stop_ids)), vocab_size)
@@ -203,9 +203,9 @@ class BeamSearch(Request):
             finish_reason = "length"
         tokens = [candidate.token, *candidate.reported]
         scores = Scores(
-            token_ids=[token.token_id for token in tokens],
-            logprobs=[token.logprob for token in tokens],
-            ranks=[token.rank for token in tokens],
+            token_ids=tuple(token.token_id for token in tokens),
+            logprobs=tuple(token.logprob for token in tokens),
+            ranks=tuple(token.rank for token in tokens),
         )
         beam = candidate.parent.fork()
         beam.extend(Update(self.first_id, [token_id], scores=[scores], finish_reason=finish_reason), now)

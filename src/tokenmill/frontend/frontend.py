@@ -1,15 +1,17 @@
 """What LLM, LLMEngine and AsyncLLMEngine share: an engine, and every open request's state on the caller's side."""
 
 import copy
+import dataclasses
 import functools
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from tokenmill.admission.adapters import Adapters
-from tokenmill.admission.admission import Admission
+from tokenmill.admission.admission import Admission, CheckedParams
+from tokenmill.admission.chat_prompt import chat_prompt
 from tokenmill.admission.hand_off import hand_off
 from tokenmill.admission.pooling import PoolingRecipe, read_pooling_recipe
 from tokenmill.admission.prompts import PromptType, read_prompt
@@ -34,14 +36,25 @@ from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.frontend.beams import BeamSearch
 from tokenmill.frontend.logits_processors import LogitsProcessors
 from tokenmill.frontend.request import Request
+from tokenmill.frontend.sample import TextRules
 from tokenmill.link.client import STOPPED
 from tokenmill.link.starting import start_engine
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.translate import translate
-from tokenmill.text.reasoning import ReasoningState, reasoning_state
+from tokenmill.text.call_grammar import OptionalCalls
+from tokenmill.text.chat import ChatTemplates, Rendering
+from tokenmill.text.chat_messages import Message
+from tokenmill.text.reasoning import THINK_END, THINK_START, ReasoningState, reasoning_after
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tool_formats import ToolFormat
 
-_NUM_TAIL_TOKENS = 16  # enough of a prompt's end to hold a reasoning marker
+
+@dataclasses.dataclass(frozen=True)
+class Parsing:
+    """Says that a reply will be split into reasoning, content and tool calls."""
+
+    tool_format: ToolFormat | None = None
+    is_continued: bool = False  # the prompt ends inside the reply
 
 
 class Observer(Protocol):
@@ -55,7 +68,7 @@ class Observer(Protocol):
 
 
 class Frontend:
-    """The `prepare` methods and `receive` may run on any thread. The other methods must not overlap."""
+    """Checking, rendering, preparing and `receive` may run on any thread. The other methods must not overlap."""
 
     def __init__(self, args: EngineArgs, offline: bool) -> None:
         configure_logging()
@@ -66,6 +79,8 @@ class Frontend:
         self.stats = Stats.at_start(self.info.capacity)
         self.requests: dict[str, Request] = {}
         self._by_sequence: dict[int, Request] = {}
+        self.num_sequences = 0  # that are open. A beam search counts for its width
+        self._templates = ChatTemplates(self.tokenizer) if self.tokenizer else None
         self._admission = Admission(config, self.info, self.tokenizer)
         self.adapters = Adapters(config, self.info)
         self._processors = LogitsProcessors(self._client)
@@ -82,40 +97,54 @@ class Frontend:
         except ConfigError as error:  # the model may still generate
             raise InvalidRequestError(str(error), "model") from error
 
+    def chat_prompt(self, messages: Sequence[Message], rendering: Rendering) -> dict[str, Any]:
+        tokenizer = self.require_tokenizer()
+        assert self._templates
+        return chat_prompt(self._templates.render(messages, rendering), tokenizer, self.info)
+
+    def check_params(self, params: SamplingParams, calls: OptionalCalls | None = None) -> CheckedParams:
+        """Do the work that any number of prompts with these parameters can share."""
+        if not isinstance(params, SamplingParams):
+            raise checks.refuse("sampling_params", "a SamplingParams", params)
+        params = copy.copy(params)
+        params.__post_init__()  # fields may have been set since; this also copies its lists
+        checked = self._admission.check(params)
+        structure = params.structured_outputs or params.guided_decoding
+        if not structure and not calls:
+            return checked
+        return dataclasses.replace(checked, grammars=self._structured.grammars(structure, calls))
+
     def prepare(
         self,
         request_id: str,
         prompt: PromptType | Mapping[str, Any],
-        params: SamplingParams,
+        params: SamplingParams | CheckedParams,
         priority: int = 0,
         tokenization: Mapping[str, Any] | None = None,
         lora_request: object = None,
         prompt_adapter_request: object = None,
         *,
-        markers: tuple[str, ...] = (),
+        parsing: Parsing | None = None,
         pooling: Pooling | None = None,
     ) -> Request:
         """Check and tokenize a request, without queueing it."""
         if not isinstance(request_id, str):
             raise checks.refuse("request_id", "a string", request_id)
-        if not isinstance(params, SamplingParams):
-            raise checks.refuse("sampling_params", "a SamplingParams", params)
-        params = copy.copy(params)
-        params.__post_init__()  # fields may have been set since; this also copies its lists
+        checked = params if isinstance(params, CheckedParams) else self.check_params(params)
+        params = checked.params
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **(tokenization or {})}
         adapter = self.adapters.lora(lora_request)
         soft_prompt = self.adapters.soft_prompt(prompt_adapter_request)
         parsed = read_prompt(
             prompt, self.info, self.tokenizer, tokenization, needs_room=not pooling, soft_prompt=soft_prompt
         )
-        grammar = None
-        if structure := params.structured_outputs or params.guided_decoding:
-            grammar = self._structured.grammar(structure, self.reasoning_after(parsed.token_ids))
+        rules = self._text_rules(parsed.token_ids, checked, parsing)
+        grammar = checked.grammars.get(rules.reasoning)
         lora = adapter.lora if adapter else None
-        sequences = self._admission.sequences(parsed, params, priority, grammar, pooling, lora)
+        sequences = self._admission.sequences(parsed, checked, priority, grammar, pooling, lora)
 
         kind = BeamSearch if params.use_beam_search else Request
-        request = kind(request_id, parsed, params, sequences, self.tokenizer, self._admission.primary_eos, markers)
+        request = kind(request_id, parsed, params, sequences, rules)
         request.hand_off = hand_off(params.extra_args, self.config.engine.kv_transfer)
         request.lora_request = lora_request
         request.adapter = adapter
@@ -168,13 +197,6 @@ class Frontend:
             num_cached_tokens=request.num_cached_tokens,
         )
 
-    def reasoning_after(self, token_ids: list[int]) -> ReasoningState:
-        """Return whether the reply to this prompt starts with reasoning."""
-        if not self.config.parses_reasoning or self.tokenizer is None:
-            return ReasoningState.OFF
-        tail = [token for token in token_ids[-_NUM_TAIL_TOKENS:] if token >= 0]
-        return reasoning_state(self.tokenizer.decode(tail))
-
     def submit(self, requests: list[Request]) -> None:
         self.check_alive()
         for request in requests:
@@ -182,6 +204,7 @@ class Frontend:
                 raise InvalidRequestError(f"The request id {request.id!r} is in use. Give a new one.", "request_id")
         for request in requests:
             self.requests[request.id] = request
+            self.num_sequences += request.num_places
             self._by_sequence.update(dict.fromkeys(request.samples, request))
         sequences = [sequence for request in requests for sequence in request.sequences]
         lora_commands = self.adapters.introduce(request.adapter for request in requests)
@@ -249,10 +272,6 @@ class Frontend:
         return list(changed.values())
 
     @property
-    def num_sequences(self) -> int:
-        return len(self._by_sequence)
-
-    @property
     def has_report(self) -> bool:
         return not self._client.events.empty()
 
@@ -278,6 +297,23 @@ class Frontend:
         self._death = self._death or STOPPED
         self._client.close()
         self._structured.close()
+        if self._templates:
+            self._templates.close()
+
+    def _text_rules(self, token_ids: list[int], checked: CheckedParams, parsing: Parsing | None) -> TextRules:
+        reasoning = ReasoningState.OFF
+        markers: tuple[str, ...] = ()
+        if self.config.parses_reasoning and self.tokenizer and (parsing or checked.grammars or checked.params.stop):
+            reasoning = reasoning_after(self.tokenizer, token_ids, is_continued=bool(parsing and parsing.is_continued))
+            markers = (THINK_START, THINK_END) if parsing else ()
+        tool_format = parsing.tool_format if parsing else None
+        return TextRules(
+            tokenizer=self.tokenizer if checked.params.detokenize else None,
+            primary_eos=self._admission.primary_eos,
+            reasoning=reasoning,
+            markers=markers + tool_format.markers if tool_format else markers,
+            call_markers=tool_format.start_markers if tool_format else (),
+        )
 
     def _fail(self, request: Request, error: RequestFailedError) -> list[Abort]:
         request.error = request.error or error  # a logits processor's own error says more than the engine's
@@ -287,6 +323,8 @@ class Frontend:
 
     def _end_sample(self, request: Request, update: Update) -> list[Abort]:
         self._forget(update.id)
+        request.num_places -= 1
+        self.num_sequences -= 1
         if request.finished:
             self._close(request, "stop")
         if update.finish_reason:
@@ -307,6 +345,7 @@ class Frontend:
         for sequence_id in request.samples:
             self._forget(sequence_id)
         del self.requests[request.id]
+        self.num_sequences -= request.num_places
         if self.observer:
             self.observer.on_close(request)
 

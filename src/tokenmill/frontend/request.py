@@ -6,11 +6,10 @@ from typing import Any
 
 from tokenmill.admission.adapters import Adapter
 from tokenmill.admission.prompts import Prompt
-from tokenmill.core.messages import EMBEDDED, FinishReason, NewRequest, Prefilled, Update
+from tokenmill.core.messages import EMBEDDED, FinishReason, NewRequest, Prefilled, Scores, Update
 from tokenmill.core.outputs import Logprob, RequestMetrics, RequestOutput
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
-from tokenmill.frontend.sample import Sample, to_logprobs
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.frontend.sample import Sample, SampleDelta, TextRules, to_logprobs
 
 
 class Request:
@@ -20,9 +19,7 @@ class Request:
         prompt: Prompt,
         params: SamplingParams,
         sequences: list[NewRequest],
-        tokenizer: Tokenizer | None,
-        primary_eos: int | None,
-        markers: tuple[str, ...] = (),  # special tokens that stay in the text, for a parser
+        rules: TextRules,
     ) -> None:
         self.id = request_id
         self.params = params
@@ -31,8 +28,12 @@ class Request:
         self.lora_request: object = None
         self.adapter: Adapter | None = None  # the engine keeps it while it is held here
         self.hand_off: dict[str, Any] | None = None
-        self._tokenizer = tokenizer if params.detokenize else None
+        self.num_places = len(sequences)  # that it holds in the queue
+        self.reasoning = rules.reasoning
+        self._tokenizer = rules.tokenizer
 
+        self._is_truncated = prompt.is_truncated
+        self.written = prompt.written
         self.prompt_text = prompt.text
         self.prompt_token_ids = prompt.token_ids
         if prompt.embeds:  # callers see a zero for each embedding
@@ -40,8 +41,9 @@ class Request:
         self.num_virtual = prompt.num_virtual
         self._has_embeds = EMBEDDED in prompt.token_ids[prompt.num_virtual :]
 
-        self.samples = {sequence.id: Sample(params, self._tokenizer, primary_eos, markers) for sequence in sequences}
-        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self.samples = {sequence.id: Sample(params, rules) for sequence in sequences}
+        self.prompt_scores: list[Scores] | None = None  # from the second token on, until they are decoded
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self.pooled: bytes | None = None
         self.error: Exception | None = None
         self.metrics = RequestMetrics(arrival_time=time.time())
@@ -58,15 +60,31 @@ class Request:
     @property
     def streams(self) -> bool:
         """Whether it has an output to show before its end. Prompt logprobs come with the first."""
-        is_scoring = self.params.prompt_logprobs is not None and self.prompt_logprobs is None
+        is_scoring = self.params.prompt_logprobs is not None and self.metrics.first_token_time is None
         return self._output_kind is not RequestOutputKind.FINAL_ONLY and not is_scoring
 
+    @property
+    def num_undecoded_scores(self) -> int:
+        """Return about how many logprobs the next output would have to make."""
+        lists = [self.prompt_scores, *(sample.new_scores for sample in self.samples.values())]
+        return sum(len(scores) * len(scores[0].token_ids) for scores in lists if scores)
+
+    def decode_scores(self) -> None:
+        """Do the slow part of `output` ahead of it. That needs no lock."""
+        if self.prompt_scores is not None:
+            logprobs = [to_logprobs(scores, self._tokenizer) for scores in self.prompt_scores]
+            self._prompt_logprobs = [None, *logprobs]  # nothing predicts the first token
+            self.prompt_scores = None
+        for sample in self.samples.values():
+            sample.decode_scores()
+
     def echo_text(self) -> str:
+        """Return what the caller wrote, as far as the model has seen it."""
         if self._has_embeds or self._tokenizer is None:
             return self.prompt_text or ""
-        if self.prompt_text is not None and self.params.truncate_prompt_tokens is None:
+        if self.prompt_text is not None and not self._is_truncated:
             return self.prompt_text
-        return self._tokenizer.decode(self.prompt_token_ids[self.num_virtual :])
+        return self._tokenizer.decode_long(self.prompt_token_ids[self.written])
 
     def extend(self, update: Update, now: float) -> Sample:
         if update.prefilled and update.id == self.first_id:
@@ -94,17 +112,15 @@ class Request:
 
     def output(self) -> RequestOutput:
         """Return the request as it stands, or what is new in it if that is the output kind."""
-        samples = list(self.samples.values())
-        if len(samples) > self.params.n:
-            samples.sort(key=_likelihood, reverse=True)
+        self.decode_scores()
         only_new = self._output_kind is RequestOutputKind.DELTA
         outputs = [
             sample.output(index, only_new)
-            for index, sample in enumerate(samples[: self.params.n])
+            for index, sample in enumerate(self._shown_samples())
             if sample.has_news or not only_new
         ]
-        prompt_logprobs = None if only_new and self._has_shown_prompt else self.prompt_logprobs
-        self._has_shown_prompt = self.prompt_logprobs is not None
+        prompt_logprobs = None if only_new and self._has_shown_prompt else self._prompt_logprobs
+        self._has_shown_prompt = self._prompt_logprobs is not None
         return RequestOutput(
             request_id=self.id,
             prompt=self.prompt_text,
@@ -119,14 +135,23 @@ class Request:
             error=self.error,
         )
 
+    def deltas(self) -> list[SampleDelta]:
+        """Return what is new, for a reader that never calls `output`."""
+        return [sample.delta(index) for index, sample in enumerate(self._shown_samples()) if sample.has_news]
+
+    def _shown_samples(self) -> list[Sample]:
+        samples = list(self.samples.values())
+        if len(samples) > self.params.n:
+            samples.sort(key=_likelihood, reverse=True)
+        return samples[: self.params.n]
+
     def _note_prefill(self, prefilled: Prefilled, now: float) -> None:
         self.num_cached_tokens = prefilled.num_cached_tokens
         self.metrics.time_in_queue = prefilled.queued_s
         self.metrics.first_scheduled_time = self.metrics.arrival_time + prefilled.queued_s
         self.metrics.first_token_time = now
         if self.params.prompt_logprobs is not None:
-            logprobs = [to_logprobs(scores, self._tokenizer) for scores in prefilled.scores]
-            self.prompt_logprobs = [None, *logprobs]  # nothing predicts the first token
+            self.prompt_scores = prefilled.scores
 
 
 def _likelihood(sample: Sample) -> float:

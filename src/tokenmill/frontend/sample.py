@@ -1,14 +1,41 @@
 """One sample of a request, as it grows: tokens, text and log-probabilities."""
 
 import copy
+from dataclasses import dataclass
 from typing import Self
 
 from tokenmill.core.messages import FinishReason, Scores, Update
 from tokenmill.core.outputs import CompletionOutput, Logprob
 from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.frontend.repetition import RepetitionDetector
 from tokenmill.text.detokenizer import Detokenizer
+from tokenmill.text.reasoning import THINK_END, AnswerFinder, ReasoningState
 from tokenmill.text.stop_strings import StopScanner
 from tokenmill.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class TextRules:
+    """How the samples of one request turn tokens into text."""
+
+    tokenizer: Tokenizer | None
+    primary_eos: int | None  # it ends a text without being given as the reason
+    reasoning: ReasoningState = ReasoningState.OFF
+    markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser
+    call_markers: tuple[str, ...] = ()  # those that start a tool call, and so end the reasoning
+
+
+@dataclass(slots=True)
+class SampleDelta:
+    """What is new in a sample. Unlike a CompletionOutput, it makes no object for each log-probability."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    scores: list[Scores] | None
+    text_ends: list[int]  # with scores: the length of the sample's text after each token, before a stop string cuts it
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None
 
 
 def to_logprobs(scores: Scores, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
@@ -20,49 +47,44 @@ def to_logprobs(scores: Scores, tokenizer: Tokenizer | None) -> dict[int, Logpro
 
 
 class Sample:
-    def __init__(
-        self, params: SamplingParams, tokenizer: Tokenizer | None, primary_eos: int | None, markers: tuple[str, ...]
-    ) -> None:
+    def __init__(self, params: SamplingParams, rules: TextRules) -> None:
         self._params = params
-        self._tokenizer = tokenizer
-        self._primary_eos = primary_eos
+        self._rules = rules
         self._detokenizer = None
-        if tokenizer:
-            skipped = tokenizer.special_ids_except(markers) if params.skip_special_tokens else frozenset()
-            self._detokenizer = Detokenizer(tokenizer, skipped, params.spaces_between_special_tokens)
+        if rules.tokenizer:
+            skipped = rules.tokenizer.special_ids_except(rules.markers) if params.skip_special_tokens else frozenset()
+            self._detokenizer = Detokenizer(rules.tokenizer, skipped, params.spaces_between_special_tokens)
+        stops = params.stop if isinstance(params.stop, list) else []
+        self._stops = StopScanner(stops, params.include_stop_str_in_output)
+        # Stop strings apply to the answer only, unless one is meant to end the reasoning.
+        self._answer_finder = None
+        if stops and rules.reasoning is not ReasoningState.OFF and not any(THINK_END in stop for stop in stops):
+            self._answer_finder = AnswerFinder(rules.reasoning, rules.call_markers)
+        self._repetition = RepetitionDetector(params.repetition_detection) if params.repetition_detection else None
+
         self.last_token_time: float | None = None
-        self._stops = StopScanner(list(params.stop or ()), params.include_stop_str_in_output)
         self.token_ids: list[int] = []
         self.cumulative_logprob: float | None = None
         self.finish_reason: FinishReason | None = None
         self._stop_reason: int | str | None = None
         self._pieces: list[str] = []  # of the text
-        self._logprobs: list[dict[int, Logprob]] | None = None
-        if params.logprobs is not None or params.logprob_token_ids:
-            self._logprobs = []
+        self._text_length = 0
+        self._shows_logprobs = params.logprobs is not None or bool(params.logprob_token_ids)
+        self.new_scores: list[Scores] = []  # until they are decoded, or taken in a delta
+        self._text_ends: list[int] = []
+        self._logprobs: list[dict[int, Logprob]] = []
         self._num_shown = 0
         self.has_news = False  # since the last output
 
     def extend(self, update: Update, now: float) -> None:
-        """Take in new tokens, up to a stop string if they complete one."""
+        """Take in new tokens, up to the one that completes a stop string or a repetition."""
         self.has_news = True
         self.last_token_time = now
         for index, token_id in enumerate(update.token_ids):
-            self.token_ids.append(token_id)
-            if update.scores:
-                self._add_scores(update.scores[index])
-            is_stop_token = update.finish_reason == "stop" and index == len(update.token_ids) - 1
-            if is_stop_token and (token_id != self._primary_eos or self._params.ignore_eos):
-                self._stop_reason = token_id
-            if self._detokenizer and (not is_stop_token or self._params.include_stop_str_in_output):
-                may_stop = len(self.token_ids) > self._params.min_tokens
-                new_text = self._detokenizer.add(token_id)
-                safe_text, stop = self._stops.add(new_text, may_stop)
-                self._pieces.append(safe_text)
-                if stop is not None:
-                    self.finish_reason = "stop"
-                    self._stop_reason = stop
-                    return
+            finish_reason = update.finish_reason if index == len(update.token_ids) - 1 else None
+            self._add_token(token_id, update.scores[index] if update.scores else None, finish_reason)
+            if self.finish_reason:
+                return
         if update.finish_reason:
             self.finish(update.finish_reason)
 
@@ -71,8 +93,12 @@ class Sample:
         fork = copy.copy(self)
         fork.token_ids = list(self.token_ids)
         fork._pieces = list(self._pieces)
-        fork._logprobs = copy.copy(self._logprobs)
+        fork.new_scores = list(self.new_scores)
+        fork._text_ends = list(self._text_ends)
+        fork._logprobs = list(self._logprobs)
         fork._stops = copy.copy(self._stops)
+        fork._answer_finder = copy.copy(self._answer_finder)
+        fork._repetition = copy.copy(self._repetition)
         if self._detokenizer:
             fork._detokenizer = self._detokenizer.fork()
         return fork
@@ -80,10 +106,19 @@ class Sample:
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
         self.has_news = True
+        if self._answer_finder and self._add_answer(self._answer_finder.flush()):
+            return
         if self._detokenizer:
             self._pieces += [self._stops.flush(), self._detokenizer.flush()]
 
+    def decode_scores(self) -> None:
+        """Turn the new scores into logprobs. The sample may grow meanwhile, on another thread."""
+        scores = self.new_scores[:]
+        self._logprobs += [to_logprobs(each, self._rules.tokenizer) for each in scores]
+        del self.new_scores[: len(scores)]
+
     def output(self, index: int, only_new: bool) -> CompletionOutput:
+        self.decode_scores()
         text = "".join(self._pieces)
         first = self._num_shown if only_new else 0
         self._pieces = [] if only_new else [text]
@@ -94,12 +129,69 @@ class Sample:
             text=text,
             token_ids=self.token_ids[first:],
             cumulative_logprob=self.cumulative_logprob,
-            logprobs=None if self._logprobs is None else self._logprobs[first:],
+            logprobs=self._logprobs[first:] if self._shows_logprobs else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )
 
+    def delta(self, index: int) -> SampleDelta:
+        delta = SampleDelta(
+            index=index,
+            text="".join(self._pieces),
+            token_ids=self.token_ids[self._num_shown :],
+            scores=self.new_scores if self._shows_logprobs else None,
+            text_ends=self._text_ends,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
+        self._pieces = []
+        self.new_scores = []
+        self._text_ends = []
+        self._num_shown = len(self.token_ids)
+        self.has_news = False
+        return delta
+
+    @property
+    def _may_stop(self) -> bool:
+        return len(self.token_ids) > self._params.min_tokens
+
+    def _add_token(self, token_id: int, scores: Scores | None, finish_reason: FinishReason | None) -> None:
+        self.token_ids.append(token_id)
+        is_stop_token = finish_reason == "stop"
+        if is_stop_token and (token_id != self._rules.primary_eos or self._params.ignore_eos):
+            self._stop_reason = token_id
+        if not is_stop_token or self._params.include_stop_str_in_output:
+            self._add_text_of(token_id)
+        if scores:
+            self._add_scores(scores)
+        is_looping = self._repetition and self._repetition.add(token_id)
+        if is_looping and self._may_stop and not finish_reason and not self.finish_reason:
+            self._stop_reason = "repetition_detected"
+            self.finish("repetition")
+
+    def _add_text_of(self, token_id: int) -> None:
+        if not self._detokenizer:
+            return
+        text = self._detokenizer.add(token_id)
+        self._text_length += len(text)
+        if self._answer_finder and self._rules.tokenizer:
+            if not text:
+                self._answer_finder.see_marker(self._rules.tokenizer.added_tokens.get(token_id, ""))
+            reasoning, text = self._answer_finder.split(text)
+            self._pieces.append(reasoning)
+        self._add_answer(text)
+
+    def _add_answer(self, text: str) -> bool:
+        """Return whether a stop string ended the sample."""
+        safe_text, stop = self._stops.add(text, self._may_stop)
+        self._pieces.append(safe_text)
+        if stop is not None:
+            self.finish_reason = "stop"
+            self._stop_reason = stop
+        return stop is not None
+
     def _add_scores(self, scores: Scores) -> None:
         self.cumulative_logprob = (self.cumulative_logprob or 0.0) + scores.logprobs[0]
-        if self._logprobs is not None:
-            self._logprobs.append(to_logprobs(scores, self._tokenizer))
+        if self._shows_logprobs:
+            self.new_scores.append(scores)
+            self._text_ends.append(self._text_length)

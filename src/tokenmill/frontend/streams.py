@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
+import itertools
 import threading
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import TypeVar
 
 from tokenmill.core.errors import EngineDeadError
 from tokenmill.core.log import logger
 from tokenmill.core.outputs import RequestOutput
 from tokenmill.frontend.frontend import Frontend
 from tokenmill.frontend.request import Request
+from tokenmill.frontend.sample import SampleDelta
+
+_MAX_INLINE_SCORES = 10_000  # more are decoded on a thread
+News = TypeVar("News")
 
 
 class Streams:
@@ -21,14 +26,6 @@ class Streams:
         self.lock = threading.RLock()  # guards the frontend, its requests and the streams
         self.readers: dict[Request, Stream] = {}
         threading.Thread(target=self._listen, name="tokenmill-streams", daemon=True).start()
-
-    def open(self, requests: list[Request]) -> "Stream":
-        """Submit the requests. The caller must close the stream."""
-        stream = Stream(self, requests)
-        with self.lock:
-            self.frontend.submit(requests)
-            self.readers.update(dict.fromkeys(requests, stream))
-        return stream
 
     def abort(self, request_ids: Iterable[str]) -> None:
         with self.lock:
@@ -62,28 +59,37 @@ class Streams:
 
 
 class Stream:
-    """Yields the outputs of some requests, each with its request's index. A slow reader gets fewer, larger ones."""
+    """Yields what is new in some requests, each with its request's index. A slow reader gets fewer, larger items."""
 
-    def __init__(self, streams: Streams, requests: list[Request]) -> None:
+    def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._open = {request: index for index, request in enumerate(requests)}
+        self._open: dict[Request, int] = {}
+        self._indices = itertools.count()
         self.loop = asyncio.get_running_loop()
         self.has_news = asyncio.Event()
         self.changed: dict[Request, None] = {}  # an ordered set
 
-    def __aiter__(self) -> Self:
-        return self
+    def submit(self, requests: list[Request]) -> None:
+        """The caller must close the stream afterwards."""
+        with self._streams.lock:
+            self._streams.frontend.submit(requests)
+            self._streams.readers.update(dict.fromkeys(requests, self))
+            self._open.update(zip(requests, self._indices, strict=False))
 
-    async def __anext__(self) -> list[tuple[int, RequestOutput]]:
-        outputs: list[tuple[int, RequestOutput]] = []
-        while self._open and not outputs:
+    async def outputs(self) -> AsyncIterator[list[tuple[int, RequestOutput]]]:
+        while self._open:
             await self.has_news.wait()
-            with self._streams.lock:
-                self.has_news.clear()
-                outputs = self._take_outputs()
-        if not outputs:
-            raise StopAsyncIteration
-        return outputs
+            for request in list(self._open):
+                if request.num_undecoded_scores > _MAX_INLINE_SCORES:
+                    await asyncio.to_thread(request.decode_scores)
+            if outputs := self._take(Request.output):
+                yield outputs
+
+    async def deltas(self) -> AsyncIterator[list[tuple[int, list[SampleDelta]]]]:
+        while self._open:
+            await self.has_news.wait()
+            if deltas := self._take(Request.deltas):
+                yield deltas
 
     def close(self) -> None:
         """Abort whatever has not finished."""
@@ -94,20 +100,22 @@ class Stream:
             self._open = {}
             self.changed = {}
 
-    def _take_outputs(self) -> list[tuple[int, RequestOutput]]:
-        changed = self.changed
-        self.changed = {}
-        outputs = []
-        for request in changed:
-            if not request.finished:
-                self._streams.frontend.check_alive()
-            elif request.error:
-                raise request.error
-            outputs.append((self._open[request], request.output()))
-            if request.finished:
-                del self._open[request]
-                del self._streams.readers[request]
-        return outputs
+    def _take(self, read: Callable[[Request], News]) -> list[tuple[int, News]]:
+        news = []
+        with self._streams.lock:
+            self.has_news.clear()
+            changed = self.changed
+            self.changed = {}
+            for request in changed:
+                if not request.finished:
+                    self._streams.frontend.check_alive()
+                elif request.error:
+                    raise request.error
+                news.append((self._open[request], read(request)))
+                if request.finished:
+                    del self._open[request]
+                    del self._streams.readers[request]
+        return news
 
 
 def _set_all(events: list[asyncio.Event]) -> None:

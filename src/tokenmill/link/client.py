@@ -11,7 +11,7 @@ from typing import Protocol
 import msgspec
 import zmq
 
-from tokenmill.core import timeouts
+from tokenmill.core import sharing, timeouts
 from tokenmill.core.children import Origin, describe_exit, make_socket_folder, start_child
 from tokenmill.core.messages import Action, Command, Died, Event, Pulse, Reply, Stop
 from tokenmill.core.timeouts import FIRST_WORD_S, SILENCE, START, STEP
@@ -109,7 +109,7 @@ class ProcessClient:
         self._process = start_child("tokenmill.engine.process", self._folder, origin=origin)
 
     def send(self, commands: list[Command]) -> None:
-        message = msgspec.msgpack.encode(commands)
+        message = msgspec.msgpack.encode(sharing.pack(commands))
         with self._send_lock:
             if not self._is_closed:
                 self._commands.send(message, copy=False)

@@ -20,7 +20,7 @@ _HAND_OFF_REQUEST = {
     "remote_port": None,
 }
 _PREFILL_OVERRIDES: dict[str, Fields] = {
-    **{path: {"max_tokens": b"1", TRANSFER: json.dumps(_HAND_OFF_REQUEST).encode()} for path in HAND_OFF_PATHS},
+    **{path: {"max_tokens": b"1"} for path in HAND_OFF_PATHS},
     "/v1/messages": {"max_tokens": b"1"},
     "/v1/responses": {"max_output_tokens": b"1"},
 }
@@ -29,13 +29,13 @@ _OUTPUT_FIELDS = {
     "n", "best_of", "use_beam_search", "length_penalty", "early_stopping", "min_tokens", "max_completion_tokens",
     "logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids", "echo", "return_token_ids", "stream_options",
     "response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
-    "guided_whitespace_pattern",
+    "guided_whitespace_pattern", "include",
 }  # fmt: skip
-_PROMPT_FIELDS = ("tools", "system", "instructions", "prompt_embeds", "prompt", "messages", "input")
+_PROMPT_FIELDS = (TRANSFER, "tools", "system", "instructions", "prompt_embeds", "prompt", "messages", "input")
 
 # The servers' parser: with a stricter one, a field could pass unseen in a body that has a NaN. It only has to find
-# where values end, so `len` stands in for the slow conversion of numbers.
-_DECODER = json.JSONDecoder(parse_float=len, parse_int=len)
+# where values end, so it converts no numbers. Other threads can run while it is in these functions.
+_DECODER = json.JSONDecoder(parse_float=lambda _: None, parse_int=lambda _: None)
 _PUNCTUATION = re.compile(r"[ \t\r\n]*([{:,])[ \t\r\n]*")
 _END_OF_OBJECT = re.compile(r"[ \t\r\n]*}[ \t\r\n]*")
 
@@ -60,11 +60,26 @@ def write(fields: Fields) -> bytes:
     return b"{%b}" % b",".join(members)
 
 
+def without_peers(fields: Fields) -> Fields:
+    """A client must not tell a server where to connect, so of its kv_transfer_params only the prompt's ids stay."""
+    token_ids = read(fields[TRANSFER].decode()).get("prompt_token_ids")
+    others = {name: value for name, value in fields.items() if name != TRANSFER}
+    return others | {TRANSFER: write({"prompt_token_ids": token_ids})} if token_ids else others
+
+
+def with_transfer(fields: Fields, transfer: bytes) -> Fields:
+    """Add a JSON object's members to the request's kv_transfer_params."""
+    members = [each.strip()[1:-1].strip() for each in (transfer, fields.get(TRANSFER, b"{}"))]
+    return fields | {TRANSFER: b"{%b}" % b",".join(filter(None, members))}
+
+
 def for_prefill(path: str, fields: Fields) -> bytes | None:
     """Return a request that computes the same prompt and one token, if the route generates."""
     if not fields or path not in _PREFILL_OVERRIDES:
         return None
     kept = {name: value for name, value in fields.items() if name not in _OUTPUT_FIELDS}
+    if path in HAND_OFF_PATHS:
+        kept = with_transfer(kept, json.dumps(_HAND_OFF_REQUEST).encode())
     return write(kept | {"stream": b"false"} | _PREFILL_OVERRIDES[path])
 
 

@@ -1,6 +1,7 @@
 """The way of a request through the proxy: a prefill server if one answers, then a decode server."""
 
 import contextlib
+import functools
 import itertools
 import uuid
 from collections.abc import AsyncIterator
@@ -12,8 +13,10 @@ from starlette.types import Receive, Scope, Send
 from tokenmill.core.log import logger
 from tokenmill.proxy import bodies
 from tokenmill.proxy.upstreams import FAILURES, Pool, Upstream
+from tokenmill.web.encoding import encode
 from tokenmill.web.guard import BODY_TEXT
-from tokenmill.web.wire import DONE, HttpError, encode, error_body, error_response, event
+from tokenmill.web.off_loop import off_loop
+from tokenmill.web.wire import DONE, HttpError, error_body, error_response, event
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -57,14 +60,14 @@ class Proxy:
         """Return a whole reply, or pass a stream on and return None."""
         if not any(name == b"x-request-id" for name, _ in scope["headers"]):
             scope["headers"].append((b"x-request-id", uuid.uuid4().hex.encode()))
-        fields = bodies.read(scope.pop(BODY_TEXT))
-        if bodies.TRANSFER in fields:  # a client must not tell a server where to connect
-            del fields[bodies.TRANSFER]
+        fields = await off_loop(lambda: bodies.read(scope.pop(BODY_TEXT)), len(body))
+        if bodies.TRANSFER in fields:
+            fields = await off_loop(functools.partial(bodies.without_peers, fields), len(body))
             body = bodies.write(fields)
         key = bodies.cache_key(fields)
         transfer = await self._prefill(scope, key, fields)
         if transfer is not None:
-            body = bodies.write(fields | {bodies.TRANSFER: transfer})
+            body = bodies.write(bodies.with_transfer(fields, transfer))
         return await self._decode(scope, key, body, send)
 
     async def _prefill(self, scope: Scope, key: bodies.CacheKey, fields: bodies.Fields) -> bytes | None:
@@ -195,15 +198,16 @@ async def _read_transfer(path: str, reply: aiohttp.ClientResponse) -> bytes | No
 
 async def _whole_events(reply: aiohttp.ClientResponse, delimiters: tuple[bytes, ...]) -> AsyncIterator[bytes]:
     """Hold back an unfinished event, which would garble an error that follows it. The last item may be empty."""
-    held = b""
+    held = bytearray()
     while data := await reply.content.readany():
+        searched = max(len(held) - max(map(len, delimiters)), 0)  # or a long event would take quadratic time
         held += data
         end = 0
         for delimiter in delimiters:
-            position = held.rfind(delimiter)
+            position = held.rfind(delimiter, searched)
             if position >= 0:
                 end = max(end, position + len(delimiter))
         if end:
-            yield held[:end]
-            held = held[end:]
-    yield held
+            yield bytes(held[:end])
+            del held[:end]
+    yield bytes(held)

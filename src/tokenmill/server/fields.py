@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.core.sampling_params import RepetitionDetectionParams, SamplingParams
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 
 # Without fail_fast, a long list of wrong items makes one error for each.
 TokenIds = Annotated[list[int], Field(fail_fast=True, strict=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
+StopStrings = Annotated[list[str], Field(fail_fast=True, max_length=256)]
 
 
 class Body(BaseModel):
@@ -54,9 +55,15 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
+class RepetitionDetection(Body):
+    max_pattern_size: int = 0
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+
 class PromptFields(Body):
     model: str | None = None
-    request_id: str | None = None
+    request_id: str | None = Field(None, max_length=4096)  # every chunk of a stream repeats it
     priority: int = 0
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = None
@@ -69,6 +76,8 @@ class PromptFields(Body):
 
 class SamplingFields(PromptFields):
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    echo: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -85,13 +94,13 @@ class SamplingFields(PromptFields):
     presence_penalty: float | None = None
     seed: int | None = None
     min_tokens: int | None = None
-    stop: str | Annotated[Strings, Field(max_length=256)] | None = None
+    stop: str | StopStrings | None = None
     stop_token_ids: TokenIds | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, Any] | None = None  # checked once it is known to be short
     allowed_token_ids: TokenIds | None = None
     bad_words: Strings | None = None
     prompt_logprobs: int | None = None
@@ -99,6 +108,7 @@ class SamplingFields(PromptFields):
     use_beam_search: bool = False
     length_penalty: float | None = None
     early_stopping: bool | Literal["never"] | None = None
+    repetition_detection: RepetitionDetection | None = None
     thinking_token_budget: int | None = None
     kv_transfer_params: dict[str, Any] | None = None
     logits_processors: Annotated[list[Any], Field(max_length=0)] | None = None  # a request cannot name code to run
@@ -113,12 +123,26 @@ class SamplingFields(PromptFields):
 
     def sampling(self) -> dict[str, Any]:
         """Return the fields of SamplingParams that this request sets."""
-        given = {name: value for name in _SAMPLING_PARAMS_FIELDS if (value := getattr(self, name)) is not None}
+        given = {name: getattr(self, name) for name in _SAMPLING_PARAMS_FIELDS & self.model_fields_set}
+        if self.max_completion_tokens is not None:
+            given["max_tokens"] = self.max_completion_tokens
+        if self.repetition_detection:
+            given["repetition_detection"] = RepetitionDetectionParams(**self.repetition_detection.model_dump())
         if self.kv_transfer_params:
             given["extra_args"] = {"kv_transfer_params": self.kv_transfer_params}
         if self.logit_bias:
-            given["logit_bias"] = {token: min(max(bias, -100), 100) for token, bias in self.logit_bias.items()}
+            given["logit_bias"] = {token: _clamped(bias) for token, bias in self.logit_bias.items()}
         return given | {"structured_outputs": self.structure()}
+
+    def shows_prompt(self) -> bool:
+        return self.echo or self.return_token_ids or self.prompt_logprobs is not None
+
+    def prefilled_token_ids(self) -> Any:
+        """Return the ids that a router passes on from a prefill server, to stand in for the prompt."""
+        return (self.kv_transfer_params or {}).get("prompt_token_ids")
+
+    def has_structure(self) -> bool:
+        return self.structure() is not None
 
     def structure(self) -> StructuredOutputsParams | None:
         given: dict[str, Any] = {
@@ -129,7 +153,8 @@ class SamplingFields(PromptFields):
             "grammar": self.guided_grammar,
         }
         if self.structured_outputs:
-            given |= self.structured_outputs.model_dump(by_alias=True, exclude_defaults=True)
+            fields = self.structured_outputs
+            given |= {name.replace("json_schema", "json"): getattr(fields, name) for name in fields.model_fields_set}
         if self.response_format and self.response_format.type == "json_schema":
             if self.response_format.json_schema is None:
                 raise InvalidRequestError("A response_format of type json_schema needs json_schema.", "response_format")
@@ -137,6 +162,14 @@ class SamplingFields(PromptFields):
         elif self.response_format and self.response_format.type == "json_object" and given["json"] is None:
             given["json_object"] = True  # old clients send it beside a schema, and then the schema wins
         return StructuredOutputsParams.from_optional(**given)
+
+
+def _clamped(bias: Any) -> Any:
+    """OpenAI's range. What is no number is left for SamplingParams to refuse."""
+    try:
+        return min(max(float(bias), -100), 100)
+    except (TypeError, ValueError, OverflowError):
+        return bias
 
 
 # The request's fields that SamplingParams has under the same name.

@@ -33,7 +33,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             uvloop.run(_run(service, listener))
         finally:
             service.engine.shutdown()
-    if service.is_preparing:  # a normal exit would wait for the preparing thread, which nothing can interrupt
+    if service.intake.is_preparing:  # a normal exit would wait for the preparing thread, which nothing can interrupt
         logging.shutdown()
         os._exit(0)
 

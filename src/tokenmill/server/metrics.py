@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from tokenmill.api.metrics import draft_totals, peer_totals, restarts_by_cause
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.log import logger
-from tokenmill.core.messages import Report, Stats
+from tokenmill.core.messages import FinishReason, Report, Stats
 from tokenmill.frontend.frontend import Frontend
 from tokenmill.frontend.request import Request
 
@@ -56,7 +57,7 @@ class Metrics:
         ends = Counter(
             "vllm:request_success", "Ended sequences.", [*_LABELS, "finished_reason"], registry=self.registry
         )
-        self._ends = {reason: ends.labels(*self._labels, reason) for reason in ("stop", "length", "abort", "error")}
+        self._ends = {reason: ends.labels(*self._labels, reason) for reason in get_args(FinishReason)}
         self._last_reported = Stats()
         self._last_logged = Stats()
         self._logged_at = time.monotonic()

@@ -1,13 +1,12 @@
 """The one path from any protocol to the engine."""
 
 import asyncio
+import functools
 import itertools
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import fastapi
 
@@ -16,61 +15,38 @@ from tokenmill.core import checks
 from tokenmill.core.adapters import AdapterRequest, LoRARequest
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
-from tokenmill.core.outputs import CompletionOutput, RequestOutput
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.core.threads import stop_if_abandoned
+from tokenmill.frontend.frontend import Parsing
 from tokenmill.frontend.request import Request
 from tokenmill.frontend.streams import Stream
 from tokenmill.server.fields import PromptFields, SamplingFields
+from tokenmill.server.generation import Generation
+from tokenmill.server.intake import Intake, Lane
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.server import ServerArgs, named_adapters
+from tokenmill.text.call_grammar import OptionalCalls
 from tokenmill.text.chat import read_chat_template
 from tokenmill.text.tool_formats import TOOL_FORMATS
 from tokenmill.web.wire import HttpError, Json
 
 Result = TypeVar("Result")
-Prompts = Callable[[], list[dict[str, Any]]]  # called on a thread, since decoding and templates take time
+Prepare = Callable[[str, dict[str, Any]], Request]  # from an id and a prompt
+
+_MAX_SUBMITTED_TOKENS = 1 << 17  # at once, since other streams wait meanwhile
 
 
-@dataclass(frozen=True)
-class Piece:
-    """What is new in one choice. Without streaming, each choice comes as a single piece."""
+class Prompts(NamedTuple):
+    """A request's prompts, which are counted before any work is done on them."""
 
-    index: int
-    is_first: bool
-    new: CompletionOutput
-    request: RequestOutput
+    num_prompts: int
+    read: Callable[[], list[dict[str, Any]]]  # called on a thread, since decoding and templates take time
+    brings_template: bool = False
 
-
-@dataclass
-class Generation:
-    id: str
-    model: str
-    requests: list[Request]
-    stream: Stream
-    created: int = field(default_factory=lambda: int(time.time()))
-    num_generated: dict[int, int] = field(default_factory=dict)  # by choice
-
-    async def pieces(self) -> AsyncIterator[list[Piece]]:
-        n = self.requests[0].params.n
-        async for outputs in self.stream:
-            pieces = []
-            for prompt_index, output in outputs:
-                for new in output.outputs:
-                    index = prompt_index * n + new.index
-                    is_first = index not in self.num_generated
-                    pieces.append(Piece(index=index, is_first=is_first, new=new, request=output))
-                    self.num_generated[index] = self.num_generated.get(index, 0) + len(new.token_ids)
-            yield pieces
-
-    def usage(self) -> Json:
-        num_prompt = sum(len(request.prompt_token_ids) for request in self.requests)
-        num_generated = sum(self.num_generated.values())
-        return {
-            "prompt_tokens": num_prompt,
-            "completion_tokens": num_generated,
-            "total_tokens": num_prompt + num_generated,
-            "prompt_tokens_details": {"cached_tokens": sum(request.num_cached_tokens for request in self.requests)},
-        }
+    def lane(self, has_grammar: bool = False) -> Lane:
+        if self.brings_template:
+            return "template"
+        return "grammar" if has_grammar else "plain"
 
 
 class Service:
@@ -100,10 +76,7 @@ class Service:
             raise ConfigError(str(error)) from None
         self.started = int(time.time())
         self._ids = itertools.count()
-        self._preparing: set[Future[Any]] = set()
-        # Grammars have threads of their own, so that slow ones cannot hold up other requests.
-        self._threads = ThreadPoolExecutor(32, "tokenmill-prepare")
-        self._grammar_threads = ThreadPoolExecutor(16, "tokenmill-prepare-grammar")
+        self.intake = Intake(self.frontend, args.max_queued_requests)
 
     async def generate(
         self,
@@ -113,75 +86,68 @@ class Service:
         overrides: Mapping[str, Any],
         *,
         default_max_tokens: int | None = None,
-        markers: tuple[str, ...] = (),
+        calls: OptionalCalls | None = None,
+        parsing: Parsing | None = None,
     ) -> Generation:
         """Start generating. `overrides` are the fields of SamplingParams that the protocol spells in its own way."""
-        output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
-        given: Json = {**body.sampling(), **overrides, "output_kind": output_kind}
-        params = self._sampling_params(given, default_max_tokens, body.use_beam_search)
-        tokenization = body.tokenization()
         lora, prompt_adapter = self.adapters_of(body.model)
-        if body.truncate_prompt_tokens == -1:  # keep what fits beside the output
-            tokenization["truncate_prompt_tokens"] = self._prompt_room(prompt_adapter, given.get("max_tokens", 1))
+        if token_ids := body.prefilled_token_ids():
+            if prompts.num_prompts > 1:
+                raise checks.refuse("kv_transfer_params", "without prompt_token_ids, beside several prompts", token_ids)
+            prompts = Prompts(1, lambda: [{"prompt_token_ids": token_ids}])
 
-        def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
-            request = self.frontend.prepare(
-                request_id, prompt, params, body.priority, tokenization, lora, prompt_adapter, markers=markers
-            )
-            self._check_context_length(len(request.prompt_token_ids), given.get("max_tokens", 0))
-            return request
+        def start_preparing() -> Prepare:
+            output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+            given: Json = {**body.sampling(), **overrides, "output_kind": output_kind}
+            params = self._sampling_params(given, default_max_tokens, body.use_beam_search)
+            checked = self.frontend.check_params(params, calls)
+            tokenization = body.tokenization()
+            if body.truncate_prompt_tokens == -1:  # keep what fits beside the output
+                tokenization["truncate_prompt_tokens"] = self._prompt_room(prompt_adapter, given.get("max_tokens", 1))
 
-        return await self.submit(id_prefix, body, prompts, prepare, params)
+            def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
+                request = self.frontend.prepare(
+                    request_id, prompt, checked, body.priority, tokenization, lora, prompt_adapter, parsing=parsing
+                )
+                self._check_context_length(len(request.prompt_token_ids), given.get("max_tokens", 0))
+                return request
+
+            return prepare
+
+        has_grammar = bool(calls or overrides.get("structured_outputs") or body.has_structure())
+        return await self.submit(id_prefix, body, prompts, start_preparing, self._num_samples(body), has_grammar)
 
     async def submit(
         self,
         id_prefix: str,
         body: PromptFields,
         prompts: Prompts,
-        prepare: Callable[[str, dict[str, Any]], Request],
-        params: SamplingParams | None = None,
+        start_preparing: Callable[[], Prepare],  # does the work that the prompts share
+        num_samples: int = 1,
+        has_grammar: bool = False,
     ) -> Generation:
         """Prepare every prompt, and only then queue them all."""
         model = self.check_model(body.model)
-
-        def prepare_all() -> list[Request]:
-            all_prompts = prompts()
-            sequences_per_prompt = max(params.n, params.best_of or 1) if params else 1
-            self.check_count(len(all_prompts) * sequences_per_prompt)
-            requests = []
-            for prompt in all_prompts:
-                request_id = str(next(self._ids))
-                requests.append(prepare(request_id, prompt | {"cache_salt": body.cache_salt}))
-            return requests
-
-        has_grammar = bool(params and params.structured_outputs)
-        requests = await self.on_thread(prepare_all, has_grammar)
-        stream = self.engine.streams.open(requests)
+        num_sequences = prompts.num_prompts * num_samples
+        self._check_count(num_sequences)
+        generation_id = id_prefix + (body.request_id or uuid.uuid4().hex)
+        stream = Stream(self.engine.streams)
         task = asyncio.current_task()
         assert task
         task.add_done_callback(lambda _: stream.close())
-        generation_id = id_prefix + (body.request_id or uuid.uuid4().hex)
-        generation = Generation(id=generation_id, model=model, requests=requests, stream=stream)
-        self._log(generation)
-        return generation
+        with self.intake.reserve(num_sequences):
+            prepare_all = functools.partial(self._prepare_all, generation_id, body, prompts, start_preparing)
+            requests = await self.intake.prepare(prepare_all, prompts.lane(has_grammar))
+            for index, batch in enumerate(_in_batches(requests)):
+                if index:
+                    await asyncio.sleep(0)
+                stream.submit(batch)
+        return Generation(id=generation_id, model=model, requests=requests, stream=stream)
 
-    @property
-    def is_preparing(self) -> bool:
-        return bool(self._preparing)
-
-    async def on_thread(self, work: Callable[[], Result], has_grammar: bool = False) -> Result:
-        """Do a request's slow work away from the event loop, if the queue has room for it."""
-        self.frontend.check_alive()
-        num_waiting = self.frontend.num_sequences + len(self._preparing) - self.frontend.info.capacity.num_rows
-        if num_waiting >= self.args.max_queued_requests:
-            raise HttpError(
-                429, f"The queue is full, at {num_waiting} requests. Try again, or raise --max-queued-requests."
-            )
-        threads = self._grammar_threads if has_grammar else self._threads
-        future = threads.submit(work)
-        self._preparing.add(future)  # a thread cannot be stopped, so it counts as queued even after a hang-up
-        future.add_done_callback(self._preparing.discard)
-        return await asyncio.wrap_future(future)
+    async def on_thread(self, work: Callable[[], Result], lane: Lane = "plain") -> Result:
+        """Do the slow work of a request that needs no engine, if the queue has room for it."""
+        with self.intake.reserve(1):
+            return await self.intake.prepare(work, lane)
 
     def check_model(self, name: str | None) -> str:
         """Refuse an unknown `model`, and return the name that the reply carries."""
@@ -202,7 +168,24 @@ class Service:
         adapter = self.adapter_named(self.check_model(name))
         return (adapter, None) if isinstance(adapter, LoRARequest) else (None, adapter)
 
-    def check_count(self, num_sequences: int) -> None:
+    def _prepare_all(
+        self, generation_id: str, body: PromptFields, prompts: Prompts, start_preparing: Callable[[], Prepare]
+    ) -> list[Request]:
+        prepare = start_preparing()
+        requests = []
+        for prompt in prompts.read():
+            stop_if_abandoned()
+            requests.append(prepare(str(next(self._ids)), prompt | {"cache_salt": body.cache_salt}))
+        self._log(generation_id, requests)
+        return requests
+
+    def _num_samples(self, body: SamplingFields) -> int:
+        for name, count in (("n", body.n), ("best_of", body.best_of or 1)):
+            if count > self.args.max_n:
+                raise checks.refuse(name, f"at most {self.args.max_n} (--max-n)", count)
+        return max(body.n, body.best_of or 1, 1)
+
+    def _check_count(self, num_sequences: int) -> None:
         if not num_sequences:
             raise InvalidRequestError("The request has no prompt. Give at least one.", "prompt")
         limit = self.args.max_prompts_per_request
@@ -218,11 +201,7 @@ class Service:
         if is_beam_search:  # the model's other defaults are about drawing tokens, which a search does not do
             defaults = {name: value for name, value in defaults.items() if name in ("max_tokens", "repetition_penalty")}
         settings: Json = {"max_tokens": default_max_tokens, **defaults, **given}
-        params = SamplingParams(**settings)
-        for name, count in (("n", params.n), ("best_of", params.best_of or 1)):
-            if count > self.args.max_n:
-                raise checks.refuse(name, f"at most {self.args.max_n} (--max-n)", count)
-        return params
+        return SamplingParams(**settings)
 
     def _prompt_room(self, prompt_adapter: object, max_tokens: int) -> int:
         soft_prompt = self.frontend.adapters.soft_prompt(prompt_adapter)
@@ -238,11 +217,24 @@ class Service:
                 "max_tokens",
             )
 
-    def _log(self, generation: Generation) -> None:
+    def _log(self, generation_id: str, requests: list[Request]) -> None:
         if self.engine_args.enable_log_requests or self.engine_args.disable_log_requests is False:
-            for request in generation.requests:
+            for request in requests:
                 prompt = (request.prompt_text or request.prompt_token_ids)[: self.engine_args.max_log_len]
-                logger.info("Request %r: %r", generation.id, prompt)  # as literals, which cannot forge a log line
+                logger.info("Request %r: %r", generation_id, prompt)  # as literals, which cannot forge a log line
+
+
+def _in_batches(requests: list[Request]) -> Iterator[list[Request]]:
+    batch: list[Request] = []
+    num_tokens = 0
+    for request in requests:
+        if num_tokens >= _MAX_SUBMITTED_TOKENS:
+            yield batch
+            batch = []
+            num_tokens = 0
+        batch.append(request)
+        num_tokens += len(request.prompt_token_ids)
+    yield batch
 
 
 async def _service(request: fastapi.Request) -> Service:

@@ -1,19 +1,26 @@
-"""Turns a request's tools into the format to parse and, when a call is forced, a grammar."""
+"""Turns a request's tools into the format to parse and, where calls must be well formed, a grammar."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from pydantic import Field
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 from tokenmill.server.fields import Body
 from tokenmill.text import tool_formats
+from tokenmill.text.call_grammar import OptionalCalls, call_schema
 from tokenmill.web.wire import Json
+
+# With one of these, a schema may name arguments elsewhere than in its own `properties`.
+_OPENING_KEYWORDS = {"oneOf", "anyOf", "allOf", "$ref", "patternProperties", "propertyNames"}
 
 
 class Function(Body):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = Field(None, exclude=True)  # it is for the server, and stays out of the prompt
 
 
 class Tool(Body):
@@ -27,37 +34,43 @@ ToolChoice = Literal["none", "auto", "required"] | Tool
 @dataclass(frozen=True)
 class ToolPlan:
     format: tool_formats.ToolFormat | None = None
-    structure: StructuredOutputsParams | None = None
+    structure: StructuredOutputsParams | None = None  # of a reply that must be calls
+    calls: OptionalCalls | None = None  # of a reply that may be
 
 
-def plan_tools(tools: list[Tool], choice: ToolChoice | None, format_name: str | None, allows_several: bool) -> ToolPlan:
+def plan_tools(
+    tools: list[Tool], choice: ToolChoice | None, format_name: str | None, allows_several: bool, has_structure: bool
+) -> ToolPlan:
+    """With `has_structure`, the request also says what form a reply without calls must have."""
     if choice == "none" or (not tools and choice in (None, "auto")):
         return ToolPlan()
     if not tools:
         raise InvalidRequestError("tool_choice forces a call, but there are no tools. Give some.", "tool_choice")
+    functions = {tool.function.name: tool.function for tool in tools}
     if isinstance(choice, Tool):
-        chosen = next((tool.function for tool in tools if tool.function.name == choice.function.name), None)
-        if chosen is None:
-            raise InvalidRequestError(
-                f"tool_choice names {choice.function.name!r}, which is not in tools.", "tool_choice"
-            )
-        schema = _arguments_schema(chosen)
-        return ToolPlan(format=tool_formats.named(chosen.name), structure=_structure(schema))
+        name = choice.function.name
+        if name not in functions:
+            raise InvalidRequestError(f"tool_choice names {name[:200]!r}, which is not in tools.", "tool_choice")
+        return ToolPlan(format=tool_formats.named(name), structure=_structure(_arguments_schema(functions[name])))
     if choice == "required":
-        schema = _calls_schema(tools, allows_several)
-        return ToolPlan(format=tool_formats.REQUIRED, structure=_structure(schema))
+        return ToolPlan(format=tool_formats.REQUIRED, structure=_structure(_calls_schema(functions, allows_several)))
     if format_name is None:
         raise InvalidRequestError(
             "The chat template shows no known format for tool calls. Start the server with --tool-call-parser and a "
             "template that lists tools, or set tool_choice to 'required' or a function.",
             "tool_choice",
         )
-    return ToolPlan(format=tool_formats.TOOL_FORMATS[format_name])
+    tool_format = tool_formats.TOOL_FORMATS[format_name]
+    if not has_structure and not any(function.strict for function in functions.values()):
+        return ToolPlan(format=tool_format)
+    arguments = {
+        name: _arguments_schema(function) if function.strict else {"type": "object"}
+        for name, function in functions.items()
+    }
+    return ToolPlan(format=tool_format, calls=OptionalCalls(tool_format, arguments, allows_several))
 
 
 def _structure(schema: Json) -> StructuredOutputsParams:
-    # Tools come from ordinary Python types. A keyword that llguidance lacks, such as uniqueItems, is left unenforced.
-    schema = schema | {"x-guidance": {"lenient": True}}
     return StructuredOutputsParams(json=schema, disable_any_whitespace=True)
 
 
@@ -65,36 +78,15 @@ def _arguments_schema(function: Function) -> Json:
     if not function.parameters:
         return {"type": "object", "properties": {}, "additionalProperties": False}
     schema: Json = {"type": "object"}
-    if "properties" in function.parameters:  # an argument that the function does not name would make its caller fail
+    # An argument that the function does not name would make its caller fail.
+    if "properties" in function.parameters and not function.parameters.keys() & _OPENING_KEYWORDS:
         schema["additionalProperties"] = False
     schema |= function.parameters
     schema.pop("$id", None)
     return schema
 
 
-def _calls_schema(tools: list[Tool], allows_several: bool) -> Json:
-    calls = []
-    definitions = {}
-    for index, tool in enumerate(tools):
-        key = f"tool{index}"
-        reference = f"#/$defs/{key}"
-        definitions[key] = _rebased(_arguments_schema(tool.function), reference)
-        properties = {"name": {"const": tool.function.name}, "parameters": {"$ref": reference}}
-        calls.append(
-            {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-        )
-    schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions}
+def _calls_schema(functions: dict[str, Function], allows_several: bool) -> Json:
+    call = call_schema({name: _arguments_schema(function) for name, function in functions.items()}, "parameters")
+    schema = {"type": "array", "items": {"anyOf": call["anyOf"]}, "minItems": 1, "$defs": call["$defs"]}
     return schema if allows_several else schema | {"maxItems": 1}
-
-
-def _rebased(node: Any, base: str) -> Any:
-    """Return a schema that can stand at `base` inside another: its references to itself follow it there."""
-    if isinstance(node, list):
-        return [_rebased(item, base) for item in node]
-    if not isinstance(node, dict):
-        return node
-    rebased = {key: _rebased(value, base) for key, value in node.items()}
-    target = node.get("$ref")
-    if isinstance(target, str) and target.startswith("#"):
-        rebased["$ref"] = base + target[1:]
-    return rebased

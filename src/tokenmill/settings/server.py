@@ -71,6 +71,8 @@ class ServerArgs:
 
     max_body_bytes: int | str = used("64M", "larger requests get 413")
     max_json_depth: int = used(64, "more deeply nested requests get 400")
+    max_json_values: int = used(8_000_000, "requests with more numbers, other values and escapes get 413")
+    max_json_objects: int = used(300_000, "requests with more objects, arrays and strings get 413")
     max_n: int = used(128, "the largest n or best_of")
     max_prompts_per_request: int = used(2048, "prompts or inputs in one request, times n")
     max_queued_requests: int = used(4096, "sequences that may wait beyond max_num_seqs, before requests get 429")
@@ -96,7 +98,7 @@ def settle(args: ServerArgs) -> ServerArgs:
     _warn_of_unknown_variables()
     args = check_values(args)
     keys = _clean_keys(args.api_key or []) or _clean_keys([os.environ.get("VLLM_API_KEY", "")])
-    if not keys and (args.api_key or "VLLM_API_KEY" in os.environ):
+    if not keys and (args.api_key is not None or "VLLM_API_KEY" in os.environ):
         logger.warning("The API key is blank, so the server is open to anyone who can reach it.")
     return dataclasses.replace(args, api_key=keys)
 
@@ -125,7 +127,7 @@ def _check_numbers(args: ServerArgs) -> None:
     checks.integer("ssl_cert_reqs", args.ssl_cert_reqs, 0, 2)
     checks.integer("max_json_depth", args.max_json_depth, 1, 200)
     checks.number("shutdown_timeout", args.shutdown_timeout, 0)
-    for name in ("max_n", "max_prompts_per_request", "max_queued_requests"):
+    for name in ("max_json_values", "max_json_objects", "max_n", "max_prompts_per_request", "max_queued_requests"):
         checks.integer(name, getattr(args, name), 1)
 
 

@@ -1,20 +1,37 @@
-"""Renders a conversation through a chat template."""
+"""Renders a conversation through a chat template, so that the text of every message reaches the prompt."""
 
+import contextlib
+import functools
 import json
 import os
-import re
-import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenmill.core.checks import items, refuse
+from tokenmill.core.checks import refuse
 from tokenmill.core.errors import InvalidRequestError
+from tokenmill.text import template_probe, template_renderer
+from tokenmill.text.chat_messages import Message, Placeholders, Turn, read_turns
+from tokenmill.text.helper_processes import HelperLostError, HelperProcesses
+from tokenmill.text.template_probe import TemplateProbe
 from tokenmill.text.tokenizer import Tokenizer
 
-Message = Mapping[str, Any]
+_MAX_ROLES = 16
+_MAX_ROLE_CHARACTERS = 256
+_SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
 
-_LOOP_OVER_CONTENT = re.compile(r"""for \w+ in \w+(\.content\b|\[["']content["']\])""")
+
+@dataclass(frozen=True)
+class Rendering:
+    template: str | None  # None stands for the model's own
+    options: dict[str, Any]  # those of transformers' apply_chat_template
+    content_format: str = "auto"
+    is_trusted: bool = True  # otherwise it runs in a helper process, within limits
+
+
+class _TemplateError(Exception):
+    pass
 
 
 def check_content_format(name: str) -> None:
@@ -33,105 +50,132 @@ def read_chat_template(template_or_path: str | os.PathLike[str] | None) -> str |
         raise InvalidRequestError(message, "chat_template") from error
 
 
-def render_chat_pieces(
-    tokenizer: Tokenizer,
-    messages: Sequence[Message],
-    template: str | None,
-    options: dict[str, Any],
-    content_format: str = "auto",
-) -> list[Any]:
-    """Return text, with the data of each prompt_embeds part between two pieces of it.
+class ChatTemplates:
+    """Any number of threads may render at once."""
 
-    `options` are those of transformers' apply_chat_template.
-    """
-    if template is None and not tokenizer.hf.chat_template:
-        raise InvalidRequestError("This model has no chat template. Give one, or send plain prompts.", "messages")
-    if options.get("continue_final_message") and options.get("add_generation_prompt"):
-        raise InvalidRequestError("continue_final_message needs add_generation_prompt=False.", "continue_final_message")
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise refuse("messages", "a list of at least one message", messages)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._hf = tokenizer.hf
+        self._renderers = HelperProcesses(template_renderer.__file__)
+        self._findings_about = functools.lru_cache(maxsize=64)(_no_findings)
 
-    source = str(template or tokenizer.hf.chat_template)
-    wants_parts = _loops_over_parts(source) if content_format == "auto" else content_format == "openai"
-    placeholders = _Placeholders()
-    conversation = [_for_template(message, placeholders, wants_parts) for message in messages]
-    if "developer" not in source:  # OpenAI's newer name for the system role
-        for message in conversation:
-            if message["role"] == "developer":
-                message["role"] = "system"
-    options = options | {"tokenize": False}
-    try:
-        text = tokenizer.hf.apply_chat_template(conversation, chat_template=template, **options)
-    except Exception as error:
-        raise InvalidRequestError(f"The chat template refused the messages: {error}", "messages") from error
-    return placeholders.split(text)
+    def render(self, messages: Sequence[Message], rendering: Rendering) -> list[Any]:
+        """Return text, with the data of each prompt_embeds part between two pieces of it."""
+        options = rendering.options
+        if rendering.template is None and not self._hf.chat_template:
+            raise InvalidRequestError("This model has no chat template. Give one, or send plain prompts.", "messages")
+        if options.get("continue_final_message") and options.get("add_generation_prompt"):
+            message = "continue_final_message needs add_generation_prompt=False."
+            raise InvalidRequestError(message, "continue_final_message")
+        placeholders = Placeholders()
+        turns = read_turns(messages, placeholders)
+        _check_roles(turns)
+        probe = self._probe(rendering)
+        turns = _with_calls_apart(_with_system_messages_placed(turns, probe), probe)
+        try:
+            text = self._apply([probe.write(turn) for turn in turns], rendering, options)
+        except _TemplateError as error:
+            raise InvalidRequestError(f"The chat template refused the messages: {error}", "messages") from error
+        missing = _roles_missing(turns, text, probe)
+        if any(map(probe.may_want_parts, missing)):
+            with contextlib.suppress(_TemplateError):
+                other_text = self._apply([probe.write(turn, guesses_parts=True) for turn in turns], rendering, options)
+                if len(_roles_missing(turns, other_text, probe)) < len(missing):
+                    text = other_text
+        if role := next(filter(probe.drops, missing), None):
+            is_auto = rendering.content_format == "auto"
+            fix = "Use another role or template" if is_auto else "Set its content format to auto"
+            raise InvalidRequestError(f"The chat template leaves out the text of {role!r} messages. {fix}.", "messages")
+        return placeholders.split(text)
 
+    def close(self) -> None:
+        self._renderers.close()
 
-class _Placeholders:
-    """Text that stands in for embeddings while a template renders."""
+    def _probe(self, rendering: Rendering) -> TemplateProbe:
+        has_tools = bool(rendering.options.get("tools"))
+        options = rendering.options | {"add_generation_prompt": False, "continue_final_message": False}
+        options["tools"] = [template_probe.TOOL] if has_tools else None
 
-    def __init__(self) -> None:
-        self._marker = secrets.token_hex()  # no message can hold it, by chance or by design
-        self._embeds: list[Any] = []
+        def render(conversation: list[dict[str, Any]]) -> str | None:
+            try:
+                return self._apply(conversation, rendering, options)
+            except _TemplateError:
+                return None
 
-    def add(self, embeds: Any) -> str:
-        index = len(self._embeds)
-        self._embeds.append(embeds)
-        return f"{self._marker}{index}{self._marker}"
+        source = str(rendering.template or self._hf.chat_template)
+        key = (source, rendering.content_format, has_tools, hash(frozenset(options)))
+        return TemplateProbe(render, rendering.content_format, self._findings_about(key))
 
-    def split(self, text: str) -> list[Any]:
-        """Cut the text at each placeholder, and put its embeddings there."""
-        pieces: list[Any] = text.split(self._marker)
-        pieces[1::2] = [self._embeds[int(index)] for index in pieces[1::2]]
-        return pieces
+    def _apply(self, conversation: list[dict[str, Any]], rendering: Rendering, options: dict[str, Any]) -> str:
+        if not rendering.is_trusted:
+            return self._apply_in_helper([conversation, rendering.template, self._hf.special_tokens_map | options])
+        try:
+            return template_renderer.apply_template(self._hf, conversation, rendering.template, options)
+        except Exception as error:
+            raise _TemplateError(str(error)) from error
 
-
-def _loops_over_parts(template: str) -> bool:
-    """Whether a template takes content only as a list of parts."""
-    return bool(_LOOP_OVER_CONTENT.search(template)) and "is string" not in template
-
-
-def _text_of(part: Any, placeholders: _Placeholders) -> str:
-    text = part
-    if isinstance(part, Mapping):
-        if part.get("type") == "prompt_embeds":
-            return placeholders.add(part.get("data"))
-        text = part.get("text", part.get("refusal"))
-    if not isinstance(text, str):
-        raise refuse("messages", "made of text and prompt_embeds parts only", part)
-    return text
-
-
-def _for_template(message: Message, placeholders: _Placeholders, wants_parts: bool) -> dict[str, Any]:
-    """Turn a message as OpenAI's clients write it into one as chat templates expect it."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise refuse("messages", "dicts with a role and a content", message)
-    if message["role"] == "user" and "content" not in message:  # a misspelt key would make an empty prompt
-        raise refuse("messages", "dicts with a role and a content", message)
-    content = message.get("content") or ""
-    if not isinstance(content, str | list):
-        raise refuse("messages", "dicts whose content is a string or a list of parts", message)
-    texts = [content] if isinstance(content, str) else [_text_of(part, placeholders) for part in content]
-
-    converted = {key: value for key, value in message.items() if value is not None}
-    if wants_parts:
-        converted["content"] = [{"type": "text", "text": text} for text in texts]
-    else:
-        converted["content"] = "\n".join(texts)
-    if reasoning := converted.get("reasoning") or converted.get("reasoning_content"):
-        converted |= {"reasoning": reasoning, "reasoning_content": reasoning}
-    calls = converted.pop("tool_calls", None)
-    if calls:
-        converted["tool_calls"] = [_with_parsed_arguments(call) for call in items("tool_calls", calls, "tool calls")]
-    return converted
+    def _apply_in_helper(self, question: list[Any]) -> str:
+        try:
+            answer = self._renderers.ask(json.dumps(question))
+        except HelperLostError as lost:
+            is_slow = lost.ran_out_of_time
+            answer = {"excess": f"takes over {template_renderer.TIME_LIMIT_S} s" if is_slow else "crashes its process"}
+        if "excess" in answer:
+            raise InvalidRequestError(f"The request's chat_template {answer['excess']}. Simplify it.", "chat_template")
+        if "error" in answer:
+            raise _TemplateError(answer["error"])
+        return answer["text"]
 
 
-def _with_parsed_arguments(call: Any) -> Any:
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
-        return call
-    try:
-        arguments = json.loads(function["arguments"] or "{}")
-    except (ValueError, RecursionError):  # what a model wrote badly goes back to it as it was
-        return call
-    return {**call, "function": {**function, "arguments": arguments}}
+def _no_findings(key: Hashable) -> dict[Hashable, Any]:
+    return {}
+
+
+def _check_roles(turns: list[Turn]) -> None:
+    """The template is probed for each role."""
+    roles = {turn["role"] for turn in turns}
+    if len(roles) > _MAX_ROLES or max(map(len, roles)) > _MAX_ROLE_CHARACTERS:
+        raise refuse("messages", f"of at most {_MAX_ROLES} roles, of {_MAX_ROLE_CHARACTERS} characters each", roles)
+
+
+def _with_system_messages_placed(turns: list[Turn], probe: TemplateProbe) -> list[Turn]:
+    """A system message that the template would not show where it stands joins the one at the start."""
+    placed: list[Turn] = []
+    moved_texts = []
+    is_leading = True
+    for turn in turns:
+        role = turn["role"]
+        if role == "developer" and not probe.knows_role(role):
+            role = "system"
+        is_leading = is_leading and role in _SYSTEM_ROLES
+        if placed and role in _SYSTEM_ROLES and not probe.shows_after(role, is_leading):
+            moved_texts.append("\n".join(turn["content"]))
+        else:
+            placed.append(turn | {"role": role})
+    if moved_texts:
+        if placed[0]["role"] in _SYSTEM_ROLES:
+            moved_texts.insert(0, "\n".join(placed[0]["content"]))
+        else:
+            placed.insert(0, {"role": "system"})
+        placed[0]["content"] = ["\n\n".join(moved_texts)]
+    if [turn["role"] for turn in placed[:2]] == ["system", "user"] and probe.drops("system"):
+        system = placed.pop(0)
+        placed[0]["content"] = ["\n".join(system["content"]) + "\n\n" + "\n".join(placed[0]["content"])]
+    return placed
+
+
+def _with_calls_apart(turns: list[Turn], probe: TemplateProbe) -> list[Turn]:
+    parted = []
+    for turn in turns:
+        if "tool_calls" in turn and any(turn["content"]) and probe.needs_calls_apart():
+            parted.append({key: value for key, value in turn.items() if key != "tool_calls"})
+            parted.append({"role": turn["role"], "content": [""], "tool_calls": turn["tool_calls"]})
+        else:
+            parted.append(turn)
+    return parted
+
+
+def _roles_missing(turns: list[Turn], text: str, probe: TemplateProbe) -> list[str]:
+    """Of the roles that the probe casts doubt on, return those whose last text is not in the prompt."""
+    last_texts = {turn["role"]: max(turn["content"], key=len) for turn in turns if any(turn["content"])}
+    doubted = [role for role in last_texts if probe.drops(role) or probe.may_want_parts(role)]
+    return [role for role in doubted if last_texts[role].strip() not in text]

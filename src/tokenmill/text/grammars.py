@@ -1,35 +1,55 @@
 """Checks structured-output constraints, and turns them into the grammars that the engine follows."""
 
-import contextlib
 import functools
 import json
-import signal
-import subprocess
+import re
 from typing import Any
 
 from tokenmill.core import checks
-from tokenmill.core.children import start_python
 from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.log import warn_once
 from tokenmill.core.structured_outputs import StructuredOutputsParams
-from tokenmill.text import grammar_compiler
+from tokenmill.text import grammar_compiler, schemas
+from tokenmill.text.call_grammar import ANSWER, OptionalCalls, call_grammar
+from tokenmill.text.helper_processes import HelperLostError, HelperProcesses
+from tokenmill.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
-_MAX_IDLE_COMPILERS = 4
 _PARAM = "structured_outputs"
+_COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+Part = tuple[str, str, Any]  # a name, a kind, and the constraint
+
+# llguidance words its errors for its own users. The first of these that matches says it for ours.
+_PLAIN_ERRORS = [
+    (r"(?s).*regex parse error:.*\nerror: ([^\n]*).*", r"a regular expression has this fault: \1"),
+    (r"(?s).*lookarounds not supported.*", "a regular expression has an anchor or a word boundary in its middle"),
+    (r"(?s).*Resource '(.*)' is not present.*", r"it refers to \1, but only references within the schema work"),
+    (r"(?s).*Failed to convert the grammar from GBNF to Lark: (.*)", r"it is neither Lark nor GBNF: \1"),
+    (r"(?s).*(fuel|too (large|big|many)|limit).*", "it is too large to follow"),
+    (r"(?s).*(guidance|lenient|lexe[mr]|earley|serde|panic).*", "it uses something that a grammar cannot express"),
+]
 
 
 class Grammars:
-    """Any number of threads may compile at once. Each gets a compiler process of its own, and waits only for it."""
+    """Any number of threads may compile at once."""
 
-    def __init__(self) -> None:
-        self._idle: list[subprocess.Popen[str]] = []
+    def __init__(self, compact_json: bool) -> None:
+        self._compact_json = compact_json
+        self._compilers = HelperProcesses(grammar_compiler.__file__)
         self._compile_cached = functools.lru_cache(maxsize=128)(self._compile_line)
 
-    def compile(self, params: StructuredOutputsParams, compact_json: bool = False) -> str:
-        kind, constraint = _checked_constraint(params)
-        options = _json_options(params, compact_json) if kind == "json" else {}
+    def compile(self, params: StructuredOutputsParams | None, calls: OptionalCalls | None, tokenizer: Tokenizer) -> str:
+        """With `calls`, the reply is either tool calls or what `params` describe."""
+        parts: list[tuple[str, str, Any, Any]] = []
+        if calls:
+            text, call_schemas = call_grammar(calls, tokenizer, has_answer=params is not None)
+            parts.append(("reply", "lark", text, None))
+            parts += [(name, "json", schema, _COMPACT) for name, schema in call_schemas.items()]
+        if params:
+            parts.append((ANSWER, *_checked_constraint(params), _json_options(params, self._compact_json)))
         try:
-            line = json.dumps([kind, constraint, options])
+            line = json.dumps(parts)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(f"The schema is not plain JSON: {error}", _PARAM) from None
         if len(line) > MAX_GRAMMAR_CHARACTERS:
@@ -37,32 +57,21 @@ class Grammars:
         return self._compile_cached(line)
 
     def close(self) -> None:
-        while self._idle:
-            _stop(self._idle.pop())
+        self._compilers.close()
 
     def _compile_line(self, line: str) -> str:
+        parts: list[Part] = [
+            (name, kind, _for_compiler(constraint, options) if kind == "json" else constraint)
+            for name, kind, constraint, options in json.loads(line)
+        ]
         try:
-            compiler = self._idle.pop()
-        except IndexError:
-            compiler = _start()
-        assert compiler.stdin and compiler.stdout
-        answer = ""
-        try:
-            with contextlib.suppress(BrokenPipeError):
-                print(line, file=compiler.stdin, flush=True)
-                answer = compiler.stdout.readline()
-        finally:
-            if answer and len(self._idle) < _MAX_IDLE_COMPILERS:
-                self._idle.append(compiler)
-            else:
-                _stop(compiler)
-        if not answer:
-            is_slow = compiler.returncode == -signal.SIGALRM
+            result = self._compilers.ask(json.dumps(parts))
+        except HelperLostError as lost:
+            is_slow = lost.ran_out_of_time
             cause = f"takes over {grammar_compiler.TIME_LIMIT_S} s to compile" if is_slow else "is too deep to compile"
-            raise InvalidRequestError(f"The grammar {cause}. Simplify it.", _PARAM)
-        result = json.loads(answer)
+            raise InvalidRequestError(f"The grammar {cause}. Simplify it.", _PARAM) from None
         if "error" in result:
-            raise InvalidRequestError(f"The schema or grammar is not valid: {result['error'][:500]}", _PARAM)
+            raise _not_valid(_in_plain_words(result["error"][:2000]))
         return result["grammar"]
 
 
@@ -89,17 +98,33 @@ def _json_options(params: StructuredOutputsParams, compact_json: bool) -> dict[s
     if params.whitespace_pattern:
         return {"whitespace_pattern": params.whitespace_pattern}
     if compact_json or params.disable_any_whitespace or params.whitespace_pattern == "":
-        return {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        return _COMPACT
     return {}
 
 
-def _start() -> subprocess.Popen[str]:
-    """Run it as a file, which spares it importing the package. It ends when its input closes."""
-    pipe = subprocess.PIPE
-    return start_python(grammar_compiler.__file__, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
+def _for_compiler(given: schemas.Schema | str, options: dict[str, Any]) -> schemas.Schema:
+    try:
+        schema = json.loads(given) if isinstance(given, str) else given
+        if not isinstance(schema, dict):
+            raise ValueError("it must be a JSON object")
+        schema, unenforced = schemas.enforceable(schema)
+    except ValueError as error:
+        raise _not_valid(str(error)) from None
+    except RecursionError:
+        raise _not_valid("it is nested too deeply") from None
+    for keyword in sorted(unenforced):
+        warn_once(f"A schema uses {keyword} in a way that a grammar cannot enforce, so replies may not satisfy it.")
+    own_options = schema.get("x-guidance")
+    return schema | {"x-guidance": options | (own_options if isinstance(own_options, dict) else {})}
 
 
-def _stop(compiler: subprocess.Popen[str]) -> None:
-    compiler.kill()
-    with contextlib.suppress(BrokenPipeError):
-        compiler.communicate()
+def _in_plain_words(error: str) -> str:
+    for pattern, replacement in _PLAIN_ERRORS:
+        if found := re.fullmatch(pattern, error):
+            return found.expand(replacement)
+    first_line = error.partition("\n")[0]
+    return re.sub(r"^at (\d+)\((\d+)\)", r"at line \1, column \2", first_line)
+
+
+def _not_valid(reason: str) -> InvalidRequestError:
+    return InvalidRequestError(f"The schema or grammar is not valid: {reason[:500].rstrip('.')}.", _PARAM)

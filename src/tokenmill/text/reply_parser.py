@@ -18,7 +18,11 @@ class ReplyParser:
         self._cursor = Cursor()
         self._parts: list[Part] = []
         self._content = _Prose(Content, self._parts.append)
-        self._reading = self._read(reasoning, tools, tool_names)
+        self._tools = tools
+        self._calls = CallReader(self._cursor, self._add_call_part, tools.markers if tools else (), tool_names)
+        self._has_call = False
+        self.is_in_markup = False  # of a call that is not over
+        self._reading = self._read(reasoning)
 
     def feed(self, text: str) -> list[Part]:
         """Return the parts that this text makes certain."""
@@ -29,34 +33,52 @@ class ReplyParser:
         return parts
 
     def finish(self) -> list[Part]:
-        """Return what was held back, now that no more text will come."""
+        """Return what was held back, now that the model has ended its reply.
+
+        For a reply that was cut off, do not call this. What is held back then may be the start of markup.
+        """
         self._cursor.ended = True
         return self.feed("")
 
-    def _read(self, reasoning: ReasoningState, tools: ToolFormat | None, tool_names: Collection[str]) -> Read[None]:
+    def _read(self, reasoning: ReasoningState) -> Read[None]:
         if reasoning is not ReasoningState.OFF:
             has_start_marker = yield from self._cursor.take(THINK_START)
             if has_start_marker or reasoning is ReasoningState.OPEN:
-                has_end_marker = yield from self._read_reasoning()
-                if not has_end_marker:
+                has_ended = yield from self._read_reasoning()
+                if not has_ended:
                     return
-        if tools is None:
+        if self._tools is None:
             yield from self._read_content()
         else:
-            yield from self._read_with_tools(tools, tool_names)
+            yield from self._read_with_tools(self._tools)
 
     def _read_reasoning(self) -> Read[bool]:
-        """Return whether the reasoning ended before the reply did."""
+        """Return whether the reasoning ended before the reply did. A tool call ends it, as THINK_END does."""
         cursor = self._cursor
         reasoning = _Prose(Reasoning, self._parts.append)
-        yield from cursor.spaces()
-        marker = yield from cursor.until((THINK_END,), reasoning.write)
-        if not marker:
-            return False
-        yield from cursor.take(THINK_END)
+        call_markers = self._tools.start_markers if self._tools else ()
         yield from cursor.spaces()
         cursor.release()
-        return True
+        while True:
+            marker = yield from cursor.until((THINK_END, *call_markers), reasoning.write)
+            if not marker:
+                return False
+            yield from cursor.take(marker)
+            if marker == THINK_END:
+                yield from cursor.spaces()
+                cursor.release()
+                return True
+            yield from self._read_calls()
+            if self._has_call:
+                yield from self._calls.drop(THINK_END)  # a model may write it after the call
+                return True
+            reasoning.write(cursor.release())
+
+    def _read_calls(self) -> Read[None]:
+        assert self._tools
+        self.is_in_markup = True
+        yield from self._tools.read(self._calls)
+        self.is_in_markup = False
 
     def _read_content(self) -> Read[None]:
         indent = self._cursor.release()  # whitespace that was passed in the search for THINK_START
@@ -64,24 +86,24 @@ class ReplyParser:
             self._parts.append(Content(indent))
         yield from self._cursor.until((), lambda text: self._parts.append(Content(text)))
 
-    def _read_with_tools(self, tools: ToolFormat, tool_names: Collection[str]) -> Read[None]:
+    def _read_with_tools(self, tools: ToolFormat) -> Read[None]:
         cursor = self._cursor
         content = self._content
-        calls = CallReader(cursor, self._add_call_part, tools.markers, tool_names)
         if tools.may_start_bare:
-            yield from tools.read(calls)
+            yield from self._read_calls()
         content.write(cursor.release())
         while True:
             marker = yield from cursor.until(tools.start_markers, content.write)
             if not marker:
                 break
             yield from cursor.take(marker)
-            yield from tools.read(calls)
+            yield from self._read_calls()
             content.write(cursor.release())
         content.finish()
 
     def _add_call_part(self, part: Part) -> None:
         if isinstance(part, ToolCall):
+            self._has_call = True
             self._content.interrupt()
         self._parts.append(part)
 

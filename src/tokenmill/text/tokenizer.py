@@ -3,11 +3,12 @@
 import copy
 import functools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tokenmill.core.errors import ConfigError, InvalidRequestError
-from tokenmill.text import tokenizer_files
+from tokenmill.text import long_texts, tokenizer_files
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -34,7 +35,9 @@ class Tokenizer:
             self._backend.no_truncation()
             self._backend.no_padding()
         # Some tokenizers drop the space that starts a text. Tokens are decoded after this word, to keep theirs.
-        self.lead_in = self.encode("a", add_special_tokens=False)[-1:]
+        word = self._encode("a")
+        self.lead_in = word[-1:]
+        self.added_around = _tokens_around(word, self._encode("a", add_special_tokens=True))  # such as a BOS
         self._token_texts: dict[int, str] = {}
         self._skipped: dict[tuple[str, ...], frozenset[int]] = {}
 
@@ -47,16 +50,18 @@ class Tokenizer:
             advice = tokenizer_files.advice(folder)
             raise ConfigError(f"The tokenizer in {folder} could not be loaded: {error}\n{advice}") from error
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str) -> list[int]:
+        """Return a text's own tokens, without those that the tokenizer adds around them."""
+        return [token_id for run in self.encode_in_runs(text) for token_id in run]
+
+    def encode_in_runs(self, text: str) -> Iterator[list[int]]:
+        """The same, a few thousand tokens at a time."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             message = f"The text is not valid Unicode: it has a lone surrogate at index {error.start}."
             raise InvalidRequestError(message, "prompt") from None
-        if self._backend is not None:  # it tracks no offsets, and lets other threads run
-            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-            return encoding.ids
-        return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return long_texts.encode_in_runs(self._encode, text)
 
     def decode(self, token_ids: list[int]) -> str:
         """Decode every token as it is. Ids that only pad the model's vocabulary give no text."""
@@ -100,6 +105,18 @@ class Tokenizer:
             self._token_texts[token_id] = text.removeprefix(self.decode(self.lead_in))
         return self._token_texts[token_id]
 
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        if self._backend is not None:  # it tracks no offsets, and lets other threads run
+            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return encoding.ids
+        return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
     @functools.cached_property
     def _size(self) -> int:
         return len(self.hf)
+
+
+def _tokens_around(inner: list[int], outer: list[int]) -> tuple[list[int], list[int]]:
+    """Return the tokens that `outer` has before and after `inner`."""
+    starts = [start for start in range(len(outer) + 1) if outer[start : start + len(inner)] == inner]
+    return outer[: starts[-1]], outer[starts[-1] + len(inner) :]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tokenmill.text.call_reader import CallReader
@@ -17,9 +17,27 @@ _DEEPSEEK_OTHERS = (_DEEPSEEK_CALLS_END, _DEEPSEEK_CALL, _DEEPSEEK_CALL_END, _DE
 _SPARE_BRACES = re.compile(r"[\s}]*")
 
 
+# In a layout, these stand for the parts of a call. Whitespace stands for a little of it, or none.
+NAME = "NAME"
+ARGUMENTS = "ARGUMENTS"
+JSON_CALL = "JSON_CALL"  # an object with the name and the arguments
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the calls after a start marker are written, for a grammar to enforce."""
+
+    call: tuple[str, ...]
+    opening: tuple[str, ...] = ()
+    between: tuple[str, ...] | None = None  # without it, each call has a start marker of its own
+    closing: tuple[str, ...] = ()
+    arguments_key: str = "arguments"
+
+
 @dataclass(frozen=True)
 class ToolFormat:
     read: Callable[[CallReader], Read[None]]  # reads the calls that follow a start marker
+    layouts: tuple[Layout, ...] = ()
     start_markers: tuple[str, ...] = ()
     other_markers: tuple[str, ...] = ()
     may_start_bare: bool = False  # calls that begin the reply need no start marker
@@ -82,11 +100,32 @@ def _deepseek(calls: CallReader, fenced: bool) -> Read[None]:
 def _deepseek_format(fenced: bool) -> ToolFormat:
     """V3 puts the arguments in a Markdown fence, and V3.1 does not."""
     read = partial(_deepseek, fenced=fenced)
-    return ToolFormat(read, start_markers=(_DEEPSEEK_CALLS,), other_markers=_DEEPSEEK_OTHERS)
+    call: tuple[str, ...] = (NAME, _DEEPSEEK_SEPARATOR, ARGUMENTS)
+    if fenced:
+        call = ("function", _DEEPSEEK_SEPARATOR, NAME, "\n```json\n", ARGUMENTS, "\n```")
+    layout = Layout((_DEEPSEEK_CALL, *call, _DEEPSEEK_CALL_END), between=("\n",), closing=(_DEEPSEEK_CALLS_END,))
+    return ToolFormat(read, (layout,), start_markers=(_DEEPSEEK_CALLS,), other_markers=_DEEPSEEK_OTHERS)
 
 
+_HERMES = ToolFormat(
+    _hermes,
+    layouts=(Layout((JSON_CALL,), opening=("\n",), closing=("\n", "</tool_call>")),),
+    start_markers=("<tool_call>",),
+    other_markers=("</tool_call>",),
+)
+_MISTRAL = ToolFormat(
+    _mistral,
+    layouts=(
+        Layout((JSON_CALL,), opening=(" ", "["), between=(",", " "), closing=("]",)),
+        Layout((NAME, "[ARGS]", ARGUMENTS)),
+    ),
+    start_markers=("[TOOL_CALLS]",),
+    other_markers=("[ARGS]", "[CALL_ID]"),
+)
+_LLAMA_LAYOUT = Layout((JSON_CALL,), between=(";", " "), arguments_key="parameters")
 _LLAMA = ToolFormat(
     _llama,
+    layouts=(_LLAMA_LAYOUT, replace(_LLAMA_LAYOUT, closing=("<|python_end|>",))),
     start_markers=("<|python_tag|>", "<|python_start|>"),
     other_markers=("<|python_end|>",),
     may_start_bare=True,
@@ -94,10 +133,10 @@ _LLAMA = ToolFormat(
 
 # The keys are vLLM's names for --tool-call-parser.
 TOOL_FORMATS: dict[str, ToolFormat] = {
-    "hermes": ToolFormat(_hermes, start_markers=("<tool_call>",), other_markers=("</tool_call>",)),
+    "hermes": _HERMES,
     "llama3_json": _LLAMA,
     "llama4_json": _LLAMA,
-    "mistral": ToolFormat(_mistral, start_markers=("[TOOL_CALLS]",), other_markers=("[ARGS]", "[CALL_ID]")),
+    "mistral": _MISTRAL,
     "deepseek_v3": _deepseek_format(fenced=True),
     "deepseek_v31": _deepseek_format(fenced=False),
 }

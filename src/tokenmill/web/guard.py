@@ -3,41 +3,19 @@
 import asyncio
 import hashlib
 import hmac
-import json
 import uuid
 
-import numpy as np
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.settings.server import ServerArgs
+from tokenmill.web.json_bodies import checked_text
+from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import HttpError, error_response, json_response
 
 BODY_TEXT = "tokenmill.body_text"  # the key in a request's scope under which the guard leaves the text that it checked
 
 _OPEN_PATHS = frozenset({"/health", "/ready", "/ping", "/metrics"})
-_ALL_BUT_QUOTES_AND_BRACKETS = bytes(set(range(256)) - set(b'"[]{}'))
-_MAX_INLINE_BYTES = 1 << 16  # a larger body is checked on a thread
-
-
-def checked_text(data: bytes, max_depth: int) -> str:
-    """Decode JSON and check its depth. Parse the text that is returned, so that the parser sees what the check saw."""
-    text = data.decode(json.detect_encoding(data))
-    check_nesting(text, max_depth)
-    return text
-
-
-def check_nesting(text: str, limit: int) -> None:
-    """Refuse JSON that is nested past the limit, without parsing it."""
-    unescaped = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_QUOTES_AND_BRACKETS), np.uint8)
-    is_quote = marks == ord('"')
-    is_outside_strings = np.cumsum(is_quote, dtype=np.uint8) % 2 == 0
-    brackets = marks[is_outside_strings & ~is_quote]
-    is_opening = (brackets == ord("[")) | (brackets == ord("{"))
-    depths = np.cumsum(np.where(is_opening, np.int8(1), np.int8(-1)), dtype=np.int32)
-    if depths.max(initial=0) > limit:
-        raise HttpError(400, f"The JSON is nested more than {limit} deep. Flatten it, or raise --max-json-depth.")
 
 
 class Guard:
@@ -60,9 +38,11 @@ class Guard:
             await response(scope, receive, send)
             return
         try:
-            body = await self._read_body(headers, receive)
+            # Anyone may reach the open paths, and none of them has a use for a body.
+            body = b"" if path in _OPEN_PATHS else await self._read_body(headers, receive)
             if body is None:
                 return
+            body_bytes.set(len(body))
             scope[BODY_TEXT] = await self._decode_body(body)
         except HttpError as error:
             response = error_response(error)
@@ -106,9 +86,7 @@ class Guard:
         if not body:
             return ""
         try:
-            if len(body) > _MAX_INLINE_BYTES:
-                return await asyncio.to_thread(checked_text, body, self._args.max_json_depth)
-            return checked_text(body, self._args.max_json_depth)
+            return await off_loop(lambda: checked_text(body, self._args), len(body))
         except UnicodeDecodeError as error:
             raise HttpError(400, f"The body is not valid JSON: {error}. Send it as UTF-8.") from None
 
@@ -117,7 +95,7 @@ class Guard:
         messages: asyncio.Queue[Message] = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": body})
         route = asyncio.ensure_future(self._app(scope, messages.get, send))
-        hang_up = asyncio.ensure_future(receive())
+        hang_up = asyncio.ensure_future(_wait_for_hang_up(receive))
         try:
             await asyncio.wait([route, hang_up], return_when=asyncio.FIRST_COMPLETED)
             if route.done():
@@ -125,6 +103,14 @@ class Guard:
         finally:
             route.cancel()
             hang_up.cancel()
+
+
+async def _wait_for_hang_up(receive: Receive) -> None:
+    """A body that was left unread is thrown away as it comes."""
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            return
 
 
 def _with_request_id(send: Send, request_id: str) -> Send:

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import logging
 import signal
 import socket
 import ssl
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from tokenmill.settings.server import ServerArgs
 
 _ERROR_GRACE_S = 1  # time for the requests that are cut off to send their error
 _KEEP_ALIVE_S = 75  # longer than load balancers keep an idle connection, or they would reuse one as it closes
+_THREAD_TURN_S = 0.001  # the event loop waits this long for a busy thread, after each of its system calls
 
 
 class HttpServer(uvicorn.Server):
@@ -47,6 +50,8 @@ class HttpServer(uvicorn.Server):
         self._end_requests = end_requests
 
     def start(self, listener: socket.socket, name: str) -> asyncio.Task[None]:
+        sys.setswitchinterval(_THREAD_TURN_S)
+        gc.freeze()  # or each full collection would stop all streams to walk through the imported modules
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._drain, self._args.shutdown_timeout)
         loop.add_signal_handler(signal.SIGINT, self._drain, 0)

@@ -1,11 +1,10 @@
 """How replies and errors are written: JSON bodies and server-sent events."""
 
-import json
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 from typing import Any
 
-import msgspec
 import pydantic
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -13,11 +12,13 @@ from starlette.responses import Response, StreamingResponse
 
 from tokenmill.core.errors import EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.log import logger
+from tokenmill.web.encoding import encode_in_pieces
 
 Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_WRITE_BYTES = 1 << 20
 
 
 class HttpError(Exception):
@@ -27,24 +28,26 @@ class HttpError(Exception):
         self.param = param
 
 
-def encode(content: object) -> bytes:
-    try:
-        return msgspec.json.encode(content)
-    except (UnicodeEncodeError, OverflowError):  # a client's lone surrogate is echoed as the escape that it came in
-        return json.dumps(content).encode()
-
-
 def event(content: Json, name: str | None = None) -> bytes:
-    name_line = f"event: {name}\n".encode() if name else b""
-    return name_line + b"data: " + encode(content) + b"\n\n"
+    return b"".join(event_pieces(content, name))
+
+
+def event_pieces(content: Json, name: str | None = None) -> list[bytes]:
+    start = f"event: {name}\ndata: ".encode() if name else b"data: "
+    return [start, *encode_in_pieces(content), b"\n\n"]
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(encode(content), status, headers, "application/json")
+    pieces = encode_in_pieces(content)
+    size = sum(map(len, pieces))
+    if size <= _WRITE_BYTES:
+        return Response(b"".join(pieces), status, headers, "application/json")
+    headers = (headers or {}) | {"Content-Length": str(size)}
+    return StreamingResponse(_writes(pieces), status, headers, "application/json")
 
 
 def stream_response(
-    chunks: AsyncIterator[bytes],
+    batches: AsyncIterator[list[bytes]],
     on_error: Callable[[Json], bytes],
     end: bytes = b"",
     media_type: str = "text/event-stream",
@@ -53,14 +56,30 @@ def stream_response(
 
     async def guarded() -> AsyncIterator[bytes]:
         try:
-            async for chunk in chunks:
-                yield chunk
+            async for pieces in batches:
+                if sum(map(len, pieces)) > _WRITE_BYTES:
+                    async for data in _writes(pieces):
+                        yield data
+                elif pieces:
+                    yield b"".join(pieces)
         except Exception as error:
             yield on_error(error_body(error))
         if end:
             yield end
 
     return StreamingResponse(guarded(), headers=_STREAM_HEADERS, media_type=media_type)
+
+
+async def _writes(pieces: list[bytes]) -> AsyncIterator[bytes]:
+    """Join pieces only as the client takes them, and let other requests in between."""
+    gathered = bytearray()
+    for piece in pieces:
+        gathered += piece
+        if len(gathered) >= _WRITE_BYTES:
+            yield bytes(gathered)
+            gathered.clear()
+            await asyncio.sleep(0)
+    yield bytes(gathered)
 
 
 def error_response(error: Exception) -> Response:
@@ -106,10 +125,7 @@ def _error_type(status: int) -> str:
 def _describe_validation(problems: list[Any]) -> tuple[str, str | None]:
     """Return a message for one of pydantic's problems, and the top-level field that it is about."""
     # Of a union's members, the one that got furthest is the one that the client meant.
-    problem = max(problems[:50], key=lambda each: len(each["loc"]))
-    if problem["type"] == "json_invalid":
-        reason = problem.get("ctx", {}).get("error", "")
-        return f"The body is not valid JSON: {reason}", None
+    problem = max(problems[:50], key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
     location = problem["loc"]
     if location[:1] == ("body",):
         location = location[1:]

@@ -111,7 +111,7 @@ class Rows:
             "prompt_length": start.num_prompt_tokens,
             "min_length": start.num_prompt_tokens + sampling.min_tokens,
             "top_k": sampling.top_k,
-            "has_allowed": sampling.allowed_token_ids is not None,
+            "has_allowed": sampling.allowed_tokens is not None,
             "num_rules": num_rules,
         }
         floats = {name: getattr(sampling, name) for name in _FLOAT_SETTINGS}
@@ -132,10 +132,8 @@ class Rows:
             lists["rules"] = rules.rules
             lists["rule_prefixes"] = rules.prefixes
             lists["rule_biases"] = _float_words(rules.biases)
-        if sampling.allowed_token_ids is not None:
-            bits = np.zeros(self._layout["allowed"].width * 32, np.bool_)
-            bits[sampling.allowed_token_ids] = True
-            lists["allowed"] = np.packbits(bits, bitorder="little").view(np.int32)
+        if sampling.allowed_tokens is not None:
+            lists["allowed"] = np.frombuffer(sampling.allowed_tokens, np.int32)
         return lists
 
 

@@ -28,7 +28,7 @@ class PendingScores:
         positions = zip(self.token_ids.tolist(), self.logprobs.tolist(), self.ranks.tolist(), strict=True)
         for ids, logprobs, ranks in positions:
             first = int(ids[0] == EMBEDDED)  # an embedding has no probability
-            scores.append(Scores(ids[first:], logprobs[first:], (ranks + top_ranks)[first:]))
+            scores.append(Scores(tuple(ids[first:]), tuple(logprobs[first:]), tuple(ranks + top_ranks)[first:]))
         return scores
 
 

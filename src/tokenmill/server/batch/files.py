@@ -1,6 +1,7 @@
 """Reads an OpenAI batch file, and keeps its results so that a rerun can go on where the last one ended."""
 
 import codecs
+import contextlib
 import fcntl
 import hashlib
 import json
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import Self
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.web.wire import Json, encode
+from tokenmill.web.encoding import encode
+from tokenmill.web.wire import Json
 
 _ID_PREFIX = "batch_req_"
 
@@ -72,11 +74,18 @@ class Results:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # every result is flushed as it is added, so `add` has reported it
+            self._file.close()
 
     def add(self, result: Json) -> None:
-        self._file.write(encode(result) + b"\n")
-        self._file.flush()
+        try:
+            self._file.write(encode(result) + b"\n")
+            self._file.flush()
+        except OSError as error:
+            raise ConfigError(
+                f"The output file cannot be written: {error}. The results so far are kept, so once that is mended, "
+                "run the same command again."
+            ) from None
 
     def _lock(self) -> None:
         fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -107,9 +116,12 @@ class Results:
         """Replace the file in one move, so that a kill at this point loses nothing."""
         target = path.resolve()
         draft = target.with_name(f".{target.name}.{os.getpid()}")
-        draft.write_bytes(content)
-        draft.chmod(target.stat().st_mode)
-        draft.replace(target)
+        try:
+            draft.write_bytes(content)
+            draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
         self._file.close()
         self._file = target.open("ab")
         self._lock()

@@ -19,7 +19,7 @@ from tokenmill.server.routes.embeddings import EmbeddingRequest, embed
 from tokenmill.server.service import Service
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.server import ServerArgs, settle
-from tokenmill.web.guard import checked_text
+from tokenmill.web.json_bodies import checked_text
 from tokenmill.web.wire import HttpError, Json, error_body
 
 _ROUTES: dict[str, tuple[type[Body], Callable[[Service, Any], Awaitable[Json]]]] = {
@@ -104,7 +104,7 @@ def _parse(line: Line, args: ServerArgs) -> Any:
     if len(line.data) > int(args.max_body_bytes):
         raise HttpError(413, "The line is larger than --max-body-bytes.")
     try:
-        return json.loads(checked_text(line.data, args.max_json_depth))
+        return json.loads(checked_text(line.data, args))
     except json.JSONDecodeError as error:  # its own text would say "line 1" of every line
         raise InvalidRequestError(f"Each line must be one JSON object: {error.msg}, column {error.colno}") from None
     except (ValueError, RecursionError) as error:

@@ -1,63 +1,75 @@
-"""Log-probabilities in the shapes of OpenAI's two protocols."""
+"""Log-probabilities in the shapes of OpenAI's protocols."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from tokenmill.core.outputs import Logprob
+from tokenmill.core.messages import Scores
+from tokenmill.frontend.request import Request
 from tokenmill.server.fields import SamplingFields
 from tokenmill.server.service import Service
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.web.encoding import LongArray
 from tokenmill.web.wire import Json
 
-Position = dict[int, Logprob] | None
 _FLOOR = -9999.0  # JSON has no -inf
+_ENTRIES_PER_RUN = 4096
+
+
+class Columns(NamedTuple):
+    """A completion's logprobs."""
+
+    tokens: LongArray
+    token_logprobs: LongArray
+    top_logprobs: LongArray
+    text_offset: LongArray
+
+    def followed_by(self, other: "Columns") -> "Columns":
+        return Columns(*map(LongArray.joined, zip(self, other, strict=True)))
 
 
 class LogprobWriter:
-    def __init__(self, service: Service, body: SamplingFields, num_top: int) -> None:
+    def __init__(self, service: Service, body: SamplingFields) -> None:
         self._tokenizer = service.frontend.tokenizer
-        self._requested_ids = body.logprob_token_ids or ()
-        self._num_top = service.frontend.info.vocab_size if num_top == -1 else num_top
+        self._names_ids = bool(body.logprob_token_ids)
         self._as_ids = body.return_tokens_as_token_ids
         if self._as_ids is None:
             self._as_ids = service.args.return_tokens_as_token_ids
 
-    def for_completion(self, token_ids: Sequence[int], positions: Sequence[Position], offset: int) -> Json:
-        result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token_id, position in zip(token_ids, positions, strict=True):
-            text = self._text(token_id)
-            result["tokens"].append(text)
-            result["token_logprobs"].append(_value(position[token_id]) if position else None)
-            result["top_logprobs"].append(self._top_by_text(position, token_id) if position else None)
-            result["text_offset"].append(offset)
-            offset += len(text)
-        return result
+    def for_completion(
+        self,
+        token_ids: Sequence[int],
+        positions: Sequence[Scores | None],
+        offsets: Iterable[int],
+        num_top: int | None = None,  # if the positions hold more than are wanted
+    ) -> Columns:
+        tops = (scores and self._top_by_text(scores, num_top) for scores in positions)
+        return Columns(
+            tokens=LongArray.of(map(self._text, token_ids), _ENTRIES_PER_RUN),
+            token_logprobs=LongArray.of((each and _floored(each.logprobs[0]) for each in positions), _ENTRIES_PER_RUN),
+            top_logprobs=LongArray.of(tops, _positions_per_run(positions)),
+            text_offset=LongArray.of(offsets, _ENTRIES_PER_RUN),
+        )
 
-    def for_chat(self, token_ids: Sequence[int], positions: Sequence[dict[int, Logprob]]) -> Json:
-        content = []
-        for token_id, position in zip(token_ids, positions, strict=True):
-            entry = self._chat_entry(token_id, position[token_id])
-            entry["top_logprobs"] = [self._chat_entry(top_id, logprob) for top_id, logprob in self._top(position)]
-            content.append(entry)
-        return {"content": content}
+    def for_chat(self, positions: Sequence[Scores]) -> LongArray:
+        return LongArray.of(map(self._chat_position, positions), _positions_per_run(positions))
 
-    def _chat_entry(self, token_id: int, logprob: Logprob) -> Json:
+    def _chat_position(self, scores: Scores) -> Json:
+        first = 0 if self._names_ids else 1  # the likeliest tokens need not include the sampled one
+        top = dict(zip(scores.token_ids[first:], scores.logprobs[first:], strict=True))
+        entry = self._chat_entry(scores.token_ids[0], scores.logprobs[0])
+        return entry | {"top_logprobs": [self._chat_entry(token_id, logprob) for token_id, logprob in top.items()]}
+
+    def _chat_entry(self, token_id: int, logprob: float) -> Json:
         data = list(self._tokenizer.token_bytes(token_id)) if self._tokenizer else None
-        return {"token": self._text(token_id), "logprob": _value(logprob), "bytes": data}
+        return {"token": self._text(token_id), "logprob": _floored(logprob), "bytes": data}
 
-    def _top_by_text(self, position: dict[int, Logprob], sampled_id: int) -> dict[str, float]:
+    def _top_by_text(self, scores: Scores, num_top: int | None) -> dict[str, float]:
+        """The position's own token comes first. Of others with the same text, the likeliest is shown."""
+        end = None if num_top is None else 1 + num_top
         top: dict[str, float] = {}
-        for token_id, logprob in self._top(position, sampled_id):
-            top.setdefault(self._text(token_id), _value(logprob))  # of tokens with the same text, the likeliest
+        for token_id, logprob in zip(scores.token_ids[:end], scores.logprobs, strict=False):
+            top.setdefault(self._text(token_id), _floored(logprob))
         return top
-
-    def _top(self, position: dict[int, Logprob], sampled_id: int | None = None) -> list[tuple[int, Logprob]]:
-        """Return the likeliest tokens, and after them the sampled one and those of `logprob_token_ids`."""
-        ranked = sorted(position.items(), key=lambda item: item[1].rank or 0)
-        extra = [
-            (token_id, logprob)
-            for token_id, logprob in ranked[self._num_top :]
-            if token_id == sampled_id or token_id in self._requested_ids
-        ]
-        return ranked[: self._num_top] + extra
 
     def _text(self, token_id: int) -> str:
         if self._as_ids or self._tokenizer is None:
@@ -65,17 +77,38 @@ class LogprobWriter:
         return self._tokenizer.token_text(token_id)
 
 
-def prompt_logprobs(positions: Sequence[Position]) -> list[Json | None]:
-    """vLLM's own shape: a map from token id at each position."""
+def prompt_fields(request: Request, body: SamplingFields, tokenizer: Tokenizer | None) -> Json:
+    """Return what vLLM adds to a reply about its prompt. Clients read these keys even when they are null."""
 
-    def write(position: dict[int, Logprob]) -> Json:
+    def write(scores: Scores | None) -> Json | None:
+        if scores is None:
+            return None
         return {
-            str(token_id): {"logprob": _value(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
-            for token_id, entry in position.items()
+            str(token_id): {
+                "logprob": _floored(logprob),
+                "rank": rank,
+                "decoded_token": tokenizer.token_text(token_id) if tokenizer else None,
+            }
+            for token_id, logprob, rank in zip(scores.token_ids, scores.logprobs, scores.ranks, strict=True)
         }
 
-    return [None if position is None else write(position) for position in positions]
+    fields: Json = {"prompt_logprobs": None, "prompt_token_ids": None}
+    if body.prompt_logprobs is not None:
+        positions = prompt_positions(request)
+        fields["prompt_logprobs"] = LongArray.of(map(write, positions), _positions_per_run(positions))
+    if body.return_token_ids:
+        fields["prompt_token_ids"] = LongArray.of(request.prompt_token_ids, _ENTRIES_PER_RUN)
+    return fields
 
 
-def _value(entry: Logprob) -> float:
-    return entry.logprob if entry.logprob > _FLOOR else _FLOOR
+def prompt_positions(request: Request) -> list[Scores | None]:
+    return [None, *(request.prompt_scores or ())]  # nothing predicts the first token
+
+
+def _positions_per_run(positions: Sequence[Scores | None]) -> int:
+    width = len(positions[-1].token_ids) if positions and positions[-1] else 0
+    return _ENTRIES_PER_RUN // (width + 1) + 1
+
+
+def _floored(logprob: float) -> float:
+    return logprob if logprob > _FLOOR else _FLOOR

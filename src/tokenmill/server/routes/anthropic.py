@@ -1,20 +1,23 @@
 """POST /v1/messages: Anthropic's protocol, translated to and from a chat request."""
 
-import contextlib
-import json
+import functools
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from starlette.responses import Response
 
-from tokenmill.server.conversation import BOUNDED, ChatRequest, Conversation, Objects
-from tokenmill.server.fields import Body, Strings
-from tokenmill.server.replies.content_blocks import Block, Blocks
-from tokenmill.server.routes.tokens import tokenize_conversation
+from tokenmill.server.choices import parse_arguments
+from tokenmill.server.conversation import BOUNDED, ChatRequest, Objects, thinking_options
+from tokenmill.server.fields import Body, StopStrings
+from tokenmill.server.generation import Generation
+from tokenmill.server.replies.content_blocks import Block, Blocks, Change
+from tokenmill.server.routes import tokens
 from tokenmill.server.routing import make_router
-from tokenmill.server.service import Generation, TheService
-from tokenmill.web.wire import Json, event, json_response, stream_response
+from tokenmill.server.service import RequestId, TheService
+from tokenmill.web.encoding import LongArray
+from tokenmill.web.off_loop import body_bytes, off_loop
+from tokenmill.web.wire import Json, event, event_pieces, json_response, stream_response
 
 router = make_router()
 
@@ -46,6 +49,7 @@ class ToolDefinition(Body):
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
+    strict: bool | None = None
 
 
 class ToolChoice(Body):
@@ -64,9 +68,12 @@ class OutputFormat(Body):
 
 class OutputConfig(Body):
     format: OutputFormat | None = None
+    effort: str | None = None
 
 
 class CountRequest(Body):
+    model_config = Body.model_config | {"extra": "allow"}  # the fields of a chat request pass through to it
+
     model: str | None = None
     messages: Annotated[list[Turn], BOUNDED, Field(min_length=1)]
     system: str | Objects | None = None
@@ -80,7 +87,7 @@ class CountRequest(Body):
 class MessagesRequest(CountRequest):
     max_tokens: int
     stream: bool = False
-    stop_sequences: Strings | None = Field(None, serialization_alias="stop")
+    stop_sequences: StopStrings | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -90,17 +97,22 @@ def _to_chat(body: CountRequest) -> ChatRequest:
     messages = [{"role": "system", "content": body.system}] if body.system else []
     for turn in body.messages:
         messages += _to_messages(turn)
-    chat = body.model_dump(by_alias=True, exclude={"messages", "system", "tools"})
+    chat = dict(body)
     chat["messages"] = messages
-    chat["tools"] = [{"function": tool.model_dump() | {"parameters": tool.input_schema}} for tool in body.tools]
+    chat["tools"] = [{"function": dict(tool) | {"parameters": tool.input_schema}} for tool in body.tools]
     chat["tool_choice"] = _to_tool_choice(body.tool_choice)
-    chat["parallel_tool_calls"] = not body.tool_choice.disable_parallel_tool_use
+    if body.tool_choice.disable_parallel_tool_use:
+        chat["parallel_tool_calls"] = False
+    if chat.get("stop_sequences"):
+        chat["stop"] = chat["stop_sequences"]
+    if body.output_config.effort:
+        chat["reasoning_effort"] = body.output_config.effort
     if body.output_config.format:
         chat["guided_json"] = body.output_config.format.json_schema
     if body.thinking:
-        chat["chat_template_kwargs"].setdefault("enable_thinking", body.thinking.type != "disabled")
-    if body.messages[-1].role == "assistant":  # the reply goes on from it
-        chat |= {"add_generation_prompt": False, "continue_final_message": True}
+        chat["chat_template_kwargs"] = thinking_options(body.thinking.type != "disabled") | body.chat_template_kwargs
+    if body.messages[-1].role == "assistant" and not chat.get("add_generation_prompt"):  # the reply goes on from it
+        chat = {"add_generation_prompt": False, "continue_final_message": True} | chat
     return ChatRequest.model_validate(chat)
 
 
@@ -136,25 +148,18 @@ def _to_tool_call(block: ContentBlock) -> Json:
 
 def _content_block(block: Block) -> Json:
     if block.kind == "text":
-        return {"type": "text", "text": block.text}
+        logprobs = {"logprobs": LongArray.joined(block.logprobs)} if block.logprobs else {}
+        return {"type": "text", "text": block.text} | logprobs
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    arguments = None
-    with contextlib.suppress(ValueError, RecursionError):  # they are not there yet, or max_tokens cut them short
-        arguments = json.loads(block.text)
-    return {
-        "type": "tool_use",
-        "id": block.id,
-        "name": block.name,
-        "input": arguments if isinstance(arguments, dict) else {},
-    }
+    return {"type": "tool_use", "id": block.id, "name": block.name, "input": parse_arguments(block.text) or {}}
 
 
 def _stop_fields(blocks: Blocks) -> Json:
-    if isinstance(blocks.stop_reason, str):
-        return {"stop_reason": "stop_sequence", "stop_sequence": blocks.stop_reason}
-    if blocks.finish_reason == "length":
+    if blocks.is_cut_short:
         reason = "max_tokens"
+    elif isinstance(blocks.stop_reason, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": blocks.stop_reason}
     elif any(block.kind == "call" for block in blocks.all):
         reason = "tool_use"
     else:
@@ -172,38 +177,48 @@ def _usage(generation: Generation) -> Json:
     return {"input_tokens": counts["prompt_tokens"], "output_tokens": counts["completion_tokens"]}
 
 
-def _event(name: str, **fields: object) -> bytes:
-    return event({"type": name, **fields}, name)
+def _event(name: str, **fields: object) -> list[bytes]:
+    return event_pieces({"type": name, **fields}, name)
 
 
-async def _events(generation: Generation, blocks: Blocks) -> AsyncIterator[bytes]:
+def _change_event(change: Change) -> list[bytes]:
+    block = change.block
+    if change.kind == "open":
+        return _event("content_block_start", index=block.index, content_block=_content_block(block))
+    if change.kind == "close":
+        return _event("content_block_stop", index=block.index)
+    delta_type, key = _DELTAS[block.kind]
+    logprobs = {"logprobs": change.logprobs} if change.logprobs.pieces else {}
+    return _event("content_block_delta", index=block.index, delta={"type": delta_type, key: change.text} | logprobs)
+
+
+async def _events(blocks: Blocks) -> AsyncIterator[list[bytes]]:
+    generation = blocks.generation
     empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(generation)}
     yield _event("message_start", message=_envelope(generation) | empty)
-    async for change, block, text in blocks.changes():
-        if change == "open":
-            yield _event("content_block_start", index=block.index, content_block=_content_block(block))
-        elif change == "grow":
-            delta_type, key = _DELTAS[block.kind]
-            yield _event("content_block_delta", index=block.index, delta={"type": delta_type, key: text})
-        else:
-            yield _event("content_block_stop", index=block.index)
-    yield _event("message_delta", delta=_stop_fields(blocks), usage=_usage(generation)) + _event("message_stop")
+    async for events in blocks.written(_change_event):
+        yield events
+    ending = await blocks.ending(lambda extras: {"delta": _stop_fields(blocks), "usage": _usage(generation)} | extras)
+    yield _event("message_delta", **ending) + _event("message_stop")
+
+
+def _whole_message(blocks: Blocks, extras: Json) -> Json:
+    """A call that was cut off is left out, since its input would be made up."""
+    content = [_content_block(block) for block in blocks.all if not (block.kind == "call" and block.is_cut_off)]
+    message = _envelope(blocks.generation) | {"content": content, "usage": _usage(blocks.generation)}
+    return message | _stop_fields(blocks) | extras
 
 
 @router.post("/v1/messages")
-async def create_message(body: MessagesRequest, service: TheService) -> Response:
-    conversation = await Conversation.start(service, _to_chat(body))
-    generation = conversation.generation
-    blocks = Blocks(conversation)
+async def create_message(body: MessagesRequest, service: TheService, request_id: RequestId = None) -> Response:
+    blocks = await Blocks.start(service, functools.partial(_to_chat, body), request_id)
     if body.stream:
-        return stream_response(_events(generation, blocks), on_error=lambda error: _event("error", **error))
+        return stream_response(_events(blocks), on_error=lambda error: event({"type": "error"} | error, "error"))
     await blocks.wait_until_finished()
-    content = [_content_block(block) for block in blocks.all]
-    message = _envelope(generation) | {"content": content, "usage": _usage(generation)} | _stop_fields(blocks)
-    return json_response(message)
+    return json_response(await blocks.ending(functools.partial(_whole_message, blocks)))
 
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountRequest, service: TheService) -> Response:
-    token_ids = await tokenize_conversation(service, _to_chat(body))
-    return json_response({"input_tokens": len(token_ids)})
+    chat = await off_loop(functools.partial(_to_chat, body), body_bytes.get())
+    return json_response({"input_tokens": await tokens.count_tokens(service, chat)})

@@ -2,9 +2,10 @@
 
 from starlette.responses import Response
 
-from tokenmill.server.conversation import ChatRequest, ChoiceDelta, Conversation, new_call_id
+from tokenmill.server.conversation import ChatRequest, Conversation, new_call_id
+from tokenmill.server.generation import Piece
 from tokenmill.server.replies import logprobs
-from tokenmill.server.replies.openai_stream import envelope, stream_chunks
+from tokenmill.server.replies.openai_stream import streamed_reply, whole_reply
 from tokenmill.server.routing import make_router
 from tokenmill.server.service import RequestId, Service, TheService
 from tokenmill.text.reply_parser import Content, Part, Reasoning, ToolCall
@@ -37,75 +38,67 @@ def _message(parts: list[Part]) -> Json:
 class _ChoiceWriter:
     def __init__(self, service: Service, body: ChatRequest, conversation: Conversation) -> None:
         self._body = body
-        self._request = conversation.generation.requests[0]
-        self._logprobs = logprobs.LogprobWriter(service, body, body.top_logprobs)
-        last = body.messages[-1]
-        self._role = service.args.response_role if body.add_generation_prompt else last["role"]
-        is_echoed = body.echo and last["role"] == self._role and isinstance(last.get("content"), str)
-        self._echo: list[Part] = [Content(last["content"])] if is_echoed else []
+        self._conversation = conversation
+        self._tokenizer = service.frontend.tokenizer
+        self._logprobs = logprobs.LogprobWriter(service, body)
+        self.prompt_fields: Json = {}  # they are written with the first choice
 
-    def whole_choice(self, delta: ChoiceDelta) -> Json:
-        choice = self._choice(delta, "message")
+    def whole_choice(self, piece: Piece) -> Json:
+        choice = self._choice(piece, "message")
         message = choice["message"]
-        for call in message.get("tool_calls", ()):
+        calls = message.pop("tool_calls", [])
+        if self._conversation.choices[piece.index].has_unfinished_call:  # a client would try to run it
+            calls.pop()
+        for call in calls:
             del call["index"]
+        if calls:
+            message["tool_calls"] = calls
         defaults = {
-            "role": self._role,
+            "role": self._conversation.role,
             "content": None if message else "",
             "reasoning": None,
             "reasoning_content": None,
         }
-        choice["message"] = defaults | message
-        return choice
+        return choice | {"message": defaults | message}
 
-    def chunks(self, deltas: list[ChoiceDelta]) -> list[Json]:
-        chunks = []
-        for delta in deltas:
-            # The role is sent with the first token and no sooner, because benchmarks time the first chunk.
-            if delta.piece.is_first:
-                chunks.append(self._opening_chunk(delta.piece.index))
-            choice = self._choice(delta, "delta")
-            if choice["delta"] or delta.finish_reason or self._body.logprobs or self._body.return_token_ids:
-                chunks.append({"choices": [choice]})
+    def chunks(self, piece: Piece) -> list[Json]:
+        choice = self._choice(piece, "delta")
+        # The role is sent with the first token and no sooner, because benchmarks time the first chunk.
+        chunks = [self._opening_chunk(piece.index)] if piece.is_first else []
+        if choice["delta"] or choice["finish_reason"] or choice["logprobs"] or choice["token_ids"]:
+            chunks.append({"choices": [choice]})
         return chunks
 
-    def prompt_fields(self) -> Json:
-        fields: Json = {}
-        if self._body.return_token_ids:
-            fields["prompt_token_ids"] = self._request.prompt_token_ids
-        if self._body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = logprobs.prompt_logprobs(self._request.prompt_logprobs or [])
-        return fields
-
     def _opening_chunk(self, index: int) -> Json:
-        choice = {"index": index, "delta": {"role": self._role, "content": ""}, "finish_reason": None, "logprobs": None}
-        chunk: Json = {"choices": [choice]}
-        if index == 0:
-            chunk |= self.prompt_fields()
-        return chunk
+        delta = {"role": self._conversation.role, "content": ""}
+        choice = {"index": index, "delta": delta, "finish_reason": None, "logprobs": None, "token_ids": None}
+        return {"choices": [choice]} | (self.prompt_fields if index == 0 else {})
 
-    def _choice(self, delta: ChoiceDelta, message_key: str) -> Json:
-        new = delta.piece.new
-        parts = self._echo + delta.parts if delta.piece.is_first else delta.parts
-        choice: Json = {
-            "index": delta.piece.index,
+    def _choice(self, piece: Piece, message_key: str) -> Json:
+        new = piece.new
+        parser = self._conversation.choices[piece.index]
+        parts = parser.feed(new.text)
+        if piece.is_first:
+            parts = parser.echo + parts
+            if piece.index == 0:
+                self.prompt_fields = logprobs.prompt_fields(piece.request, self._body, self._tokenizer)
+        if new.finish_reason:
+            parts += parser.finish(new)
+        return {
+            "index": piece.index,
             message_key: _message(parts),
-            "logprobs": None if new.logprobs is None else self._logprobs.for_chat(new.token_ids, new.logprobs),
-            "finish_reason": delta.finish_reason,
+            "logprobs": None if new.scores is None else {"content": self._logprobs.for_chat(new.scores)},
+            "finish_reason": parser.finish_reason,
             "stop_reason": new.stop_reason,
+            "token_ids": new.token_ids if self._body.return_token_ids else None,
         }
-        if self._body.return_token_ids:
-            choice["token_ids"] = new.token_ids
-        return choice
 
 
 async def complete_chat(service: Service, body: ChatRequest) -> Json:
     conversation = await Conversation.start(service, body)
-    generation = conversation.generation
     writer = _ChoiceWriter(service, body, conversation)
-    choices = [writer.whole_choice(delta) async for deltas in conversation.deltas() for delta in deltas]
-    head = envelope(generation, "chat.completion")
-    return head | {"choices": choices, "usage": generation.usage()} | writer.prompt_fields()
+    reply = await whole_reply(body, conversation.generation, "chat.completion", writer.whole_choice)
+    return reply | writer.prompt_fields
 
 
 @router.post("/v1/chat/completions")
@@ -115,5 +108,4 @@ async def create_chat_completion(body: ChatRequest, service: TheService, request
         return json_response(await complete_chat(service, body))
     conversation = await Conversation.start(service, body)
     writer = _ChoiceWriter(service, body, conversation)
-    batches = (writer.chunks(deltas) async for deltas in conversation.deltas())
-    return stream_chunks(service, body, conversation.generation, "chat.completion.chunk", batches)
+    return streamed_reply(service, body, conversation.generation, "chat.completion.chunk", writer.chunks)

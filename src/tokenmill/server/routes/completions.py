@@ -1,18 +1,23 @@
 """POST /v1/completions."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 from starlette.responses import Response
 
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.messages import Scores
+from tokenmill.frontend.request import Request
+from tokenmill.frontend.sample import SampleDelta
 from tokenmill.server.fields import SamplingFields, Strings, TokenIds
+from tokenmill.server.generation import Generation, Piece
 from tokenmill.server.replies import logprobs
-from tokenmill.server.replies.openai_stream import envelope, stream_chunks
+from tokenmill.server.replies.openai_stream import streamed_reply, whole_reply
 from tokenmill.server.routing import make_router
-from tokenmill.server.service import Generation, Piece, RequestId, Service, TheService
+from tokenmill.server.service import Prompts, RequestId, Service, TheService
 from tokenmill.server.tensors import read_embeds, split_embeds
+from tokenmill.text.offsets import text_offsets
 from tokenmill.web.wire import Json, json_response
 
 router = make_router()
@@ -23,13 +28,18 @@ OneOrMorePrompts = str | Strings | TokenIds | Annotated[list[TokenIds], Field(fa
 class CompletionRequest(SamplingFields):
     prompt: OneOrMorePrompts | None = None
     prompt_embeds: str | list[Any] | None = None
-    echo: bool = False
     logprobs: int | None = None
     suffix: str | None = None
 
+    def only_echoes(self) -> bool:
+        return (self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens) == 0
 
-def list_prompts(service: Service, prompt: OneOrMorePrompts | None, prompt_embeds: Any = None) -> list[dict[str, Any]]:
-    """Return prompt dicts: first the embeddings, then the texts or ids."""
+    def scores_echo(self) -> bool:
+        return self.echo and (self.logprobs is not None or bool(self.logprob_token_ids))
+
+
+def list_prompts(prompt: OneOrMorePrompts | None, prompt_embeds: Any = None) -> Prompts:
+    """The embeddings come first, and then the texts or ids."""
     embeds = split_embeds(prompt_embeds)
     texts_or_ids: list[Any]
     if prompt is None or (embeds and not prompt):  # clients that require a prompt send an empty one beside embeddings
@@ -38,12 +48,15 @@ def list_prompts(service: Service, prompt: OneOrMorePrompts | None, prompt_embed
         texts_or_ids = [prompt]
     else:
         texts_or_ids = prompt
-    service.check_count(len(embeds) + len(texts_or_ids))
-    prompts = [{"prompt_embeds": read_embeds(each)} for each in embeds]
-    for each in texts_or_ids:
-        key = "prompt" if isinstance(each, str) else "prompt_token_ids"
-        prompts.append({key: each})
-    return prompts
+
+    def read() -> list[dict[str, Any]]:
+        prompts = [{"prompt_embeds": read_embeds(each)} for each in embeds]
+        for each in texts_or_ids:
+            key = "prompt" if isinstance(each, str) else "prompt_token_ids"
+            prompts.append({key: each})
+        return prompts
+
+    return Prompts(len(embeds) + len(texts_or_ids), read)
 
 
 async def start_completion(service: Service, body: CompletionRequest) -> Generation:
@@ -52,18 +65,25 @@ async def start_completion(service: Service, body: CompletionRequest) -> Generat
             "suffix is not supported. Write the model's fill-in tokens into the prompt.", "suffix"
         )
     overrides: Json = {"logprobs": body.logprobs}
-    if body.echo and body.logprobs is not None:
+    if body.scores_echo():
         if body.prompt_embeds:
             raise InvalidRequestError("Embeddings have no tokens to echo with logprobs. Use prompt_logprobs.", "echo")
-        counts = [body.logprobs, body.prompt_logprobs or 0]
+        counts = [body.logprobs or 0, body.prompt_logprobs or 0]
         overrides["prompt_logprobs"] = -1 if -1 in counts else max(counts)  # -1 asks for all tokens
-    if body.max_tokens == 0:
+    if body.only_echoes():
         if not body.echo:
             raise checks.refuse("max_tokens", "at least 1, unless echo is set", 0)
         overrides["max_tokens"] = 1  # the token is dropped
-    return await service.generate(
-        "cmpl-", body, lambda: list_prompts(service, body.prompt, body.prompt_embeds), overrides, default_max_tokens=16
-    )
+    prompts = list_prompts(body.prompt, body.prompt_embeds)
+    return await service.generate("cmpl-", body, prompts, overrides, default_max_tokens=16)
+
+
+class _WrittenPrompt(NamedTuple):
+    """What all the choices of a prompt show of it. It is written once."""
+
+    fields: Json
+    echo: str
+    echo_logprobs: logprobs.Columns | None
 
 
 class _ChoiceWriter:
@@ -72,58 +92,74 @@ class _ChoiceWriter:
     def __init__(self, service: Service, body: CompletionRequest, generation: Generation) -> None:
         self._body = body
         self._generation = generation
-        self._logprobs = logprobs.LogprobWriter(service, body, body.logprobs or 0)
-        self._text_offsets: dict[int, int] = {}  # by choice
+        self._tokenizer = service.frontend.tokenizer
+        self._logprobs = logprobs.LogprobWriter(service, body)
+        self._prompts: dict[Request, _WrittenPrompt] = {}
+        # By choice, and not counting the echo:
+        self._text_lengths: dict[int, int] = {}
+        self._next_offsets: dict[int, int] = {}
 
-    def chunks(self, pieces: list[Piece]) -> list[Json]:
-        return [{"choices": [self.choice(piece)]} for piece in pieces]
+    def chunks(self, piece: Piece) -> list[Json]:
+        return [{"choices": [self.choice(piece)]}]
 
     def choice(self, piece: Piece) -> Json:
-        body = self._body
         new = piece.new
-        choice: Json = {
+        if self._body.only_echoes():  # the engine had to generate one token
+            no_scores: list[Scores] | None = None if new.scores is None else []
+            new = SampleDelta(new.index, "", [], no_scores, [], finish_reason="length", stop_reason=None)
+            self._generation.num_generated[piece.index] = 0
+        if piece.request not in self._prompts:
+            self._prompts[piece.request] = self._write_prompt(piece.request)
+        prompt = self._prompts[piece.request]
+
+        columns = self._write_logprobs(piece.index, new, len(prompt.echo))
+        if columns and prompt.echo_logprobs and piece.is_first:
+            columns = prompt.echo_logprobs.followed_by(columns)
+        choice = {
             "index": piece.index,
             "finish_reason": new.finish_reason,
             "stop_reason": new.stop_reason,
-            "text": new.text,
-            "logprobs": None,
+            "text": prompt.echo + new.text if piece.is_first else new.text,
+            "logprobs": columns._asdict() if columns else None,
+            "token_ids": new.token_ids if self._body.return_token_ids else None,
         }
-        token_ids = new.token_ids
-        positions: list[logprobs.Position] = list(new.logprobs or ())
-        if body.max_tokens == 0:  # only the echo is wanted, but the engine had to generate one token
-            choice |= {"finish_reason": "length", "stop_reason": None, "text": ""}
-            token_ids = []
-            positions = []
-            self._generation.num_generated[piece.index] = 0
-        if body.return_token_ids:
-            choice["token_ids"] = token_ids
-            choice["prompt_token_ids"] = piece.request.prompt_token_ids if piece.is_first else None
-        if piece.is_first:
-            request = self._generation.requests[piece.index // body.n]
-            prompt_positions = request.prompt_logprobs or []
-            if body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = logprobs.prompt_logprobs(prompt_positions)
-            if body.echo:
-                choice["text"] = request.echo_text() + choice["text"]
-                token_ids = piece.request.prompt_token_ids[request.num_virtual :] + token_ids
-                positions = [*prompt_positions[request.num_virtual :], *positions]
-        if new.logprobs is not None and len(token_ids) == len(positions):
-            choice["logprobs"] = self._write_logprobs(piece.index, token_ids, positions)
-        return choice
+        return choice | (prompt.fields if piece.is_first else dict.fromkeys(prompt.fields))
 
-    def _write_logprobs(self, index: int, token_ids: list[int], positions: list[logprobs.Position]) -> Json:
-        offset = self._text_offsets.get(index, 0)
-        result = self._logprobs.for_completion(token_ids, positions, offset)
-        self._text_offsets[index] = offset + sum(map(len, result["tokens"]))
-        return result
+    def _write_prompt(self, request: Request) -> _WrittenPrompt:
+        body = self._body
+        echo = request.echo_text() if body.echo else ""
+        echo_logprobs = None
+        if body.scores_echo():
+            shown = slice(request.num_virtual, None)
+            echo_logprobs = self._logprobs.for_completion(
+                request.prompt_token_ids[shown],
+                logprobs.prompt_positions(request)[shown],
+                self._echo_offsets(request, echo)[shown],
+                num_top=None if body.logprobs == -1 else body.logprobs or 0,
+            )
+        return _WrittenPrompt(logprobs.prompt_fields(request, body, self._tokenizer), echo, echo_logprobs)
+
+    def _echo_offsets(self, request: Request, echo: str) -> list[int]:
+        """The tokens that the tokenizer added have no text."""
+        token_ids = request.prompt_token_ids
+        if self._tokenizer is None:
+            return [0] * len(token_ids)
+        offsets = text_offsets(self._tokenizer, token_ids[request.written], echo)
+        return [0] * request.written.start + offsets + [len(echo)] * (len(token_ids) - request.written.stop)
+
+    def _write_logprobs(self, index: int, new: SampleDelta, echo_length: int) -> logprobs.Columns | None:
+        if new.scores is None:
+            return None
+        *offsets, self._next_offsets[index] = [self._next_offsets.get(index, 0), *new.text_ends]
+        self._text_lengths[index] = self._text_lengths.get(index, 0) + len(new.text)
+        if new.finish_reason:  # a stop string may have cut the last tokens from the text
+            offsets = [min(offset, self._text_lengths[index]) for offset in offsets]
+        return self._logprobs.for_completion(new.token_ids, new.scores, [echo_length + offset for offset in offsets])
 
 
 async def complete(service: Service, body: CompletionRequest) -> Json:
     generation = await start_completion(service, body)
-    writer = _ChoiceWriter(service, body, generation)
-    choices = [writer.choice(piece) async for pieces in generation.pieces() for piece in pieces]
-    choices.sort(key=lambda choice: choice["index"])
-    return envelope(generation, "text_completion") | {"choices": choices, "usage": generation.usage()}
+    return await whole_reply(body, generation, "text_completion", _ChoiceWriter(service, body, generation).choice)
 
 
 @router.post("/v1/completions")
@@ -132,6 +168,4 @@ async def create_completion(body: CompletionRequest, service: TheService, reques
     if not body.stream:
         return json_response(await complete(service, body))
     generation = await start_completion(service, body)
-    writer = _ChoiceWriter(service, body, generation)
-    batches = (writer.chunks(pieces) async for pieces in generation.pieces())
-    return stream_chunks(service, body, generation, "text_completion", batches)
+    return streamed_reply(service, body, generation, "text_completion", _ChoiceWriter(service, body, generation).chunks)

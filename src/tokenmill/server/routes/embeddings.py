@@ -1,7 +1,7 @@
 """POST /v1/embeddings."""
 
-import asyncio
 import base64
+import itertools
 from typing import Any, Literal
 
 import numpy as np
@@ -15,9 +15,14 @@ from tokenmill.server.replies.openai_stream import envelope
 from tokenmill.server.routes.completions import OneOrMorePrompts, list_prompts
 from tokenmill.server.routing import make_router
 from tokenmill.server.service import RequestId, Service, TheService
+from tokenmill.web.encoding import LongArray
+from tokenmill.web.off_loop import off_loop
 from tokenmill.web.wire import Json, json_response
 
 router = make_router()
+
+_MAX_PADDED_TOKENS = 1 << 21  # in one request, since padding makes them from nothing
+_NUMBER_BYTES = 20
 
 
 class EmbeddingRequest(ConversationFields):
@@ -29,6 +34,7 @@ class EmbeddingRequest(ConversationFields):
     normalize: bool | None = None
     use_activation: bool | None = None
     add_generation_prompt: bool = False
+    padding: Literal["max_length", "do_not_pad"] | None = None
 
 
 async def embed(service: Service, body: EmbeddingRequest) -> Json:
@@ -39,26 +45,29 @@ async def embed(service: Service, body: EmbeddingRequest) -> Json:
     params = PoolingParams(dimensions=body.dimensions, normalize=body.normalize, use_activation=body.use_activation)
     lora, prompt_adapter = service.adapters_of(body.model)
 
-    def prompts() -> list[dict[str, Any]]:
-        return [body.render(service)] if body.messages else list_prompts(service, body.input)
+    tokenization = body.tokenization() | {"padding": body.padding}
+    prompts = body.prompts(service) if body.messages else list_prompts(body.input)
+    info = service.frontend.info
+    if body.padding == "max_length" and prompts.num_prompts > max(_MAX_PADDED_TOKENS // info.max_model_len, 1):
+        message = f"With padding, a request may have at most {_MAX_PADDED_TOKENS} tokens. Send fewer inputs."
+        raise InvalidRequestError(message, "padding")
 
     def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
         return service.frontend.prepare_pooling(
-            request_id, prompt, params, body.priority, body.tokenization(), lora, prompt_adapter
+            request_id, prompt, params, body.priority, tokenization, lora, prompt_adapter
         )
 
-    def write_all(requests: list[Request]) -> list[Json]:
-        data = []
-        for index, request in enumerate(requests):
-            vector = service.frontend.embedding_of(request, params).outputs.embedding
-            embedding = _to_base64(vector) if body.encoding_format == "base64" else vector
-            data.append({"index": index, "object": "embedding", "embedding": embedding})
-        return data
+    def write(index: int, request: Request) -> Json:
+        vector = service.frontend.embedding_of(request, params).outputs.embedding
+        embedding = _to_base64(vector) if body.encoding_format == "base64" else vector
+        return {"index": index, "object": "embedding", "embedding": embedding}
 
-    generation = await service.submit("embd-", body, prompts, prepare)
+    generation = await service.submit("embd-", body, prompts, lambda: prepare)
     async for _ in generation.pieces():
         pass
-    data = await asyncio.to_thread(write_all, generation.requests)
+    items = itertools.starmap(write, enumerate(generation.requests))
+    num_bytes = prompts.num_prompts * info.hidden_size * _NUMBER_BYTES
+    data = await off_loop(lambda: LongArray.of(items, run_length=8), num_bytes)
     return envelope(generation, "list") | {"data": data, "usage": generation.usage()}
 
 

@@ -1,5 +1,6 @@
 """POST /v1/responses, without storage: translated to and from a chat request."""
 
+import functools
 import itertools
 from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, Literal
@@ -8,13 +9,15 @@ from pydantic import Field
 from starlette.responses import Response
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.server.conversation import BOUNDED, ChatRequest, Conversation, Objects
-from tokenmill.server.fields import Body
+from tokenmill.server.conversation import BOUNDED, ChatRequest, Objects
+from tokenmill.server.fields import Body, Strings
 from tokenmill.server.replies.content_blocks import Block, Blocks, Change
 from tokenmill.server.routing import make_router
-from tokenmill.server.service import Service, TheService
+from tokenmill.server.service import RequestId, Service, TheService
 from tokenmill.server.tools import Function
-from tokenmill.web.wire import Json, event, json_response, stream_response
+from tokenmill.web.encoding import LongArray
+from tokenmill.web.off_loop import body_bytes, off_loop
+from tokenmill.web.wire import Json, event_pieces, json_response, stream_response
 
 router = make_router()
 
@@ -52,7 +55,7 @@ class ReasoningOptions(Body):
 
 
 class ResponsesRequest(Body):
-    model_config = Body.model_config | {"extra": "allow"}  # vLLM's sampling fields pass through to the chat request
+    model_config = Body.model_config | {"extra": "allow"}  # the fields of a chat request pass through to it
 
     model: str | None = None
     input: str | Annotated[list[InputItem], BOUNDED]
@@ -67,29 +70,32 @@ class ResponsesRequest(Body):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     metadata: dict[str, Any] | None = None
+    include: Strings = []
+    top_logprobs: int | None = None
 
 
 def _to_chat(body: ResponsesRequest) -> ChatRequest:
-    given = body.model_dump(exclude={"input"})
+    chat = dict(body)
     for name in _NEEDS_STORAGE:
-        if given.get(name):
+        if chat.get(name):
             raise InvalidRequestError(f"{name} needs stored responses. Send the whole conversation as input.", name)
-    if given.get("top_logprobs") or given.get("truncation") == "auto":
-        name = "top_logprobs" if given.get("top_logprobs") else "truncation"
-        raise InvalidRequestError(f"{name} is not supported here. Use /v1/chat/completions.", name)
-    tool_choice = given["tool_choice"]
+    if chat.get("truncation") == "auto":
+        raise InvalidRequestError("truncation is not supported. Use truncate_prompt_tokens.", "truncation")
+    chat["messages"] = _to_messages(body)
+    chat["tools"] = [{"function": dict(tool)} for tool in body.tools]
+    if isinstance(body.tool_choice, FunctionTool):
+        chat["tool_choice"] = {"function": dict(body.tool_choice)}
+    if body.max_output_tokens is not None:
+        chat["max_completion_tokens"] = body.max_output_tokens
     text_format = body.text.format
-    schema = None if text_format.json_schema is None else {"schema": text_format.json_schema}
-    translated = {
-        "messages": _to_messages(body),
-        "n": 1,
-        "max_tokens": body.max_output_tokens,
-        "tools": [{"function": tool} for tool in given["tools"]],
-        "tool_choice": tool_choice if isinstance(tool_choice, str) else {"function": tool_choice},
-        "response_format": {"type": text_format.type, "json_schema": schema},
-        "reasoning_effort": body.reasoning.effort,
-    }
-    return ChatRequest.model_validate(given | translated)
+    if text_format.type != "text":
+        schema = None if text_format.json_schema is None else {"schema": text_format.json_schema}
+        chat["response_format"] = {"type": text_format.type, "json_schema": schema}
+    if body.reasoning.effort:
+        chat["reasoning_effort"] = body.reasoning.effort
+    if body.top_logprobs or "message.output_text.logprobs" in body.include:
+        chat["logprobs"] = True
+    return ChatRequest.model_validate(chat)
 
 
 def _to_messages(body: ResponsesRequest) -> list[Json]:
@@ -99,7 +105,7 @@ def _to_messages(body: ResponsesRequest) -> list[Json]:
         if item.type == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
         elif item.type == "message" and item.role != "assistant":
-            messages.append({"role": "user" if item.role == "user" else "system", "content": item.content})
+            messages.append({"role": item.role, "content": item.content})
         else:
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": [], "tool_calls": []})
@@ -122,34 +128,38 @@ def _add_to_assistant_message(message: Json, item: InputItem) -> None:
 def _content_part(block: Block) -> Json:
     part: Json = {"type": _TEXT_EVENTS[block.kind], "text": block.text}
     if block.kind == "text":
-        part |= {"annotations": [], "logprobs": []}
+        part |= {"annotations": [], "logprobs": LongArray.joined(block.logprobs)}
     return part
 
 
-def _output_item(block: Block, status: str = "completed") -> Json:
-    head = {"id": f"item_{block.id}", "status": status}
+def _output_item(block: Block, is_open: bool = False) -> Json:
+    final_status = "incomplete" if block.is_cut_off else "completed"
+    head = {"id": f"item_{block.id}", "status": "in_progress" if is_open else final_status}
     if block.kind == "call":
         return head | {"type": "function_call", "call_id": block.id, "name": block.name, "arguments": block.text}
-    content = [_content_part(block)] if status == "completed" else []
+    content = [] if is_open else [_content_part(block)]
     if block.kind == "text":
         return head | {"type": "message", "role": "assistant", "content": content}
     return head | {"type": "reasoning", "summary": [], "content": content}
 
 
-def _block_events(change: Change, block: Block, text: str) -> Iterator[tuple[str, Json]]:
+def _block_events(change: Change) -> Iterator[tuple[str, Json]]:
     """Yield the name and the fields of each event that reports a change. A call has no content part."""
+    block = change.block
     is_call = block.kind == "call"
     name = _TEXT_EVENTS[block.kind]
     location: Json = {"output_index": block.index, "item_id": f"item_{block.id}"}
     if not is_call:
         location["content_index"] = 0
-    logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
-    if change == "open":
-        yield "output_item.added", {"output_index": block.index, "item": _output_item(block, "in_progress")}
+    logprobs: Json = {}
+    if block.kind == "text":
+        logprobs["logprobs"] = change.logprobs if change.kind == "grow" else LongArray.joined(block.logprobs)
+    if change.kind == "open":
+        yield "output_item.added", {"output_index": block.index, "item": _output_item(block, is_open=True)}
         if not is_call:
             yield "content_part.added", location | {"part": _content_part(block)}
-    elif change == "grow":
-        yield f"{name}.delta", location | logprobs | {"delta": text}
+    elif change.kind == "grow":
+        yield f"{name}.delta", location | logprobs | {"delta": change.text}
     else:
         if is_call:
             yield f"{name}.done", location | {"name": block.name, "arguments": block.text}
@@ -162,12 +172,13 @@ def _block_events(change: Change, block: Block, text: str) -> Iterator[tuple[str
 class _ResponseWriter:
     """Writes a conversation's reply as one response object, or as a stream of numbered events."""
 
-    def __init__(self, service: Service, body: ResponsesRequest, conversation: Conversation) -> None:
+    def __init__(self, service: Service, body: ResponsesRequest, blocks: Blocks) -> None:
         self._service = service
-        self._generation = conversation.generation
-        self._blocks = Blocks(conversation)
+        self._generation = blocks.generation
+        self._blocks = blocks
         self._sequence_numbers = itertools.count()
-        echoed = body.model_dump(by_alias=True, include=ResponsesRequest.model_fields.keys() - {"input", "stream"})
+        echoed_names = ResponsesRequest.model_fields.keys() - {"input", "stream", "include"}
+        echoed = body.model_dump(by_alias=True, include=echoed_names)
         self._in_progress: Json = echoed | {
             "id": self._generation.id.replace("chatcmpl-", "resp_"),
             "object": "response",
@@ -181,50 +192,60 @@ class _ResponseWriter:
 
     async def whole_response(self) -> Json:
         await self._blocks.wait_until_finished()
-        return self._finished()
+        return await self._blocks.ending(self._finished)
 
-    async def events(self) -> AsyncIterator[bytes]:
+    async def events(self) -> AsyncIterator[list[bytes]]:
         opening = {"response": self._in_progress}
-        yield self._event("created", opening) + self._event("in_progress", opening)
-        async for change, block, text in self._blocks.changes():
-            yield b"".join(self._event(name, fields) for name, fields in _block_events(change, block, text))
-        yield self._event("completed", {"response": self._finished()})  # vLLM's name, whatever the status
+        for name in ("created", "in_progress"):
+            yield await off_loop(functools.partial(self._event, name, opening), body_bytes.get())
+        async for events in self._blocks.written(self._change_events):
+            yield events
+        response = await self._blocks.ending(self._finished)
+        yield self._event(response["status"], {"response": response})
 
     def error_event(self, body: Json) -> bytes:
         error = {"code": "server_error", "message": body["error"]["message"]}
-        return self._event("failed", {"response": self._in_progress | {"status": "failed", "error": error}})
+        return b"".join(self._event("failed", {"response": self._in_progress | {"status": "failed", "error": error}}))
 
-    def _event(self, name: str, fields: Json) -> bytes:
+    def _change_events(self, change: Change) -> list[bytes]:
+        return [data for name, fields in _block_events(change) for data in self._event(name, fields)]
+
+    def _event(self, name: str, fields: Json) -> list[bytes]:
         event_type = f"response.{name}"
         number = next(self._sequence_numbers)
-        return event({"type": event_type, "sequence_number": number, **fields}, event_type)
+        return event_pieces({"type": event_type, "sequence_number": number, **fields}, event_type)
 
-    def _finished(self) -> Json:
+    def _finished(self, extras: Json) -> Json:
         counts = self._generation.usage()
-        is_cut_short = self._blocks.finish_reason == "length"
-        return self._in_progress | {
-            "status": "incomplete" if is_cut_short else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
-            "output": [_output_item(block) for block in self._blocks.all],
-            "usage": {
-                "input_tokens": counts["prompt_tokens"],
-                "input_tokens_details": counts["prompt_tokens_details"] | {"cache_write_tokens": 0},
-                "output_tokens": counts["completion_tokens"],
-                "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens()},
-                "total_tokens": counts["total_tokens"],
-            },
-        }
+        is_incomplete = self._blocks.is_cut_short or any(block.is_cut_off for block in self._blocks.all)
+        is_too_long = self._blocks.finish_reason == "length"  # the protocol has no name for the other reasons
+        return (
+            self._in_progress
+            | extras
+            | {
+                "status": "incomplete" if is_incomplete else "completed",
+                "incomplete_details": {"reason": "max_output_tokens"} if is_too_long else None,
+                "output": [_output_item(block) for block in self._blocks.all],
+                "usage": {
+                    "input_tokens": counts["prompt_tokens"],
+                    "input_tokens_details": counts["prompt_tokens_details"] | {"cache_write_tokens": 0},
+                    "output_tokens": counts["completion_tokens"],
+                    "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens()},
+                    "total_tokens": counts["total_tokens"],
+                },
+            }
+        )
 
     def _num_reasoning_tokens(self) -> int:
         reasoning = "".join(block.text for block in self._blocks.all if block.kind == "reasoning")
         tokenizer = self._service.frontend.require_tokenizer()
-        return len(tokenizer.encode(reasoning, add_special_tokens=False))
+        return len(tokenizer.encode(reasoning))
 
 
 @router.post("/v1/responses")
-async def create_response(body: ResponsesRequest, service: TheService) -> Response:
-    conversation = await Conversation.start(service, _to_chat(body))
-    writer = _ResponseWriter(service, body, conversation)
+async def create_response(body: ResponsesRequest, service: TheService, request_id: RequestId = None) -> Response:
+    blocks = await Blocks.start(service, functools.partial(_to_chat, body), request_id)
+    writer = await off_loop(functools.partial(_ResponseWriter, service, body, blocks), body_bytes.get())
     if body.stream:
         return stream_response(writer.events(), on_error=writer.error_event)
     return json_response(await writer.whole_response())

@@ -1,14 +1,20 @@
 """POST /tokenize and /detokenize."""
 
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
 from starlette.responses import Response
 
+from tokenmill.admission.truncation import read_truncation, tokenize
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.server.conversation import ConversationFields
 from tokenmill.server.fields import Body, TokenIds
 from tokenmill.server.routing import make_router
-from tokenmill.server.service import Service, TheService
-from tokenmill.web.wire import json_response
+from tokenmill.server.service import Prompts, Service, TheService
+from tokenmill.web.encoding import LongArray
+from tokenmill.web.wire import Json, json_response
 
 router = make_router()
 
@@ -23,34 +29,59 @@ class DetokenizeRequest(Body):
     tokens: TokenIds
 
 
-async def tokenize_conversation(service: Service, body: ConversationFields) -> list[int]:
-    def tokenize() -> list[int]:
-        prompt = body.render(service)
-        tokenizer = service.frontend.require_tokenizer()
-        return prompt.get("prompt_token_ids") or tokenizer.encode(prompt["prompt"], body.add_special_tokens)
-
+async def count_tokens(service: Service, body: ConversationFields) -> int:
+    prompts = body.prompts(service)
     service.check_model(body.model)
-    return await service.on_thread(tokenize)
+    return await service.on_thread(lambda: sum(map(len, _runs_of_tokens(service, body, prompts))), prompts.lane())
+
+
+def _runs_of_tokens(service: Service, body: ConversationFields, prompts: Prompts) -> Iterable[list[int]]:
+    """Unlike a prompt that is to be run, this one may be of any length, so its tokens are never held all at once."""
+    info = service.frontend.info
+    tokenizer = service.frontend.require_tokenizer()
+    [prompt] = prompts.read()
+    truncation = read_truncation(body.tokenization(), info.max_model_len, info)
+    if token_ids := prompt.get("prompt_token_ids"):
+        return [token_ids[truncation.kept()] if truncation else token_ids]
+    if truncation:
+        return [tokenize(prompt["prompt"], tokenizer, body.add_special_tokens, truncation, info).token_ids]
+    before, after = tokenizer.added_around if body.add_special_tokens else ([], [])
+    return itertools.chain([before], tokenizer.encode_in_runs(prompt["prompt"]), [after])
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeRequest, service: TheService) -> Response:
+async def tokenize_prompt(body: TokenizeRequest, service: TheService) -> Response:
     service.check_model(body.model)
     tokenizer = service.frontend.require_tokenizer()
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("Give either prompt or messages.", "prompt")
-    text = body.prompt
-    if text is None:
-        tokens = await tokenize_conversation(service, body)
-    else:
-        # The field's default of false is for conversations. For a prompt, the default is true.
-        adds_special = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
-        tokens = await service.on_thread(lambda: tokenizer.encode(text, adds_special))
-    strings = None
-    if body.return_token_strs:
-        strings = await service.on_thread(lambda: tokenizer.hf.convert_ids_to_tokens(tokens))
-    length = service.frontend.info.max_model_len
-    return json_response({"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": strings})
+    prompts = body.prompts(service)
+    if body.prompt is not None:
+        prompts = Prompts(1, lambda: [{"prompt": body.prompt}])
+        if "add_special_tokens" not in body.model_fields_set:  # the default of false is for conversations
+            body.add_special_tokens = True
+
+    def write() -> Json:
+        count = 0
+        tokens = []
+        strings = []
+        for run in _runs_of_tokens(service, body, prompts):
+            count += len(run)
+            tokens.append(_to_array(run))
+            if body.return_token_strs:
+                strings.append(_to_array(tokenizer.hf.convert_ids_to_tokens(run)))
+        return {
+            "count": count,
+            "max_model_len": service.frontend.info.max_model_len,
+            "tokens": LongArray.joined(tokens),
+            "token_strs": LongArray.joined(strings) if body.return_token_strs else None,
+        }
+
+    return json_response(await service.on_thread(write, prompts.lane()))
+
+
+def _to_array(items: list[Any]) -> LongArray:
+    return LongArray.of(items, run_length=1 << 16)
 
 
 @router.post("/detokenize")

@@ -1,0 +1,101 @@
+"""Checks messages as OpenAI's clients write them, and writes them as a chat template reads them."""
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tokenmill.core.checks import items, refuse
+
+Message = Mapping[str, Any]
+Turn = dict[str, Any]  # a checked message, whose content is a list of texts
+
+
+class CallForm(NamedTuple):
+    """How a template wants a message with tool calls."""
+
+    has_null_content: bool = False  # if the message has no text
+    has_text_arguments: bool = False
+
+
+class Placeholders:
+    """Text that stands in for embeddings while a template renders."""
+
+    def __init__(self) -> None:
+        self._marker = secrets.token_hex()  # no message can hold it, by chance or by design
+        self._embeds: list[Any] = []
+
+    def add(self, embeds: Any) -> str:
+        index = len(self._embeds)
+        self._embeds.append(embeds)
+        return f"{self._marker}{index}{self._marker}"
+
+    def split(self, text: str) -> list[Any]:
+        """Cut the text at each placeholder, and put its embeddings there."""
+        pieces: list[Any] = text.split(self._marker)
+        pieces[1::2] = [self._embeds[int(index)] for index in pieces[1::2]]
+        return pieces
+
+
+def read_turns(messages: Sequence[Message], placeholders: Placeholders) -> list[Turn]:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise refuse("messages", "a list of at least one message", messages)
+    return [_read_turn(message, placeholders) for message in messages]
+
+
+def for_template(turn: Turn, as_parts: bool, call_form: CallForm) -> dict[str, Any]:
+    message = dict(turn)
+    if as_parts:
+        message["content"] = [{"type": "text", "text": text} for text in turn["content"]]
+    else:
+        message["content"] = "\n".join(turn["content"])
+    if "tool_calls" in turn:
+        message["tool_calls"] = [_write_call(call, call_form.has_text_arguments) for call in turn["tool_calls"]]
+        if call_form.has_null_content and not any(turn["content"]):
+            message["content"] = None
+    return message
+
+
+def _read_turn(message: Message, placeholders: Placeholders) -> Turn:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise refuse("messages", "dicts with a role and a content", message)
+    if message["role"] == "user" and "content" not in message:  # a misspelt key would make an empty prompt
+        raise refuse("messages", "dicts with a role and a content", message)
+    content = message.get("content") or ""
+    if not isinstance(content, str | list):
+        raise refuse("messages", "dicts whose content is a string or a list of parts", message)
+
+    turn = {key: value for key, value in message.items() if value is not None}
+    turn["content"] = [content] if isinstance(content, str) else [_text_of(part, placeholders) for part in content]
+    if reasoning := turn.get("reasoning") or turn.get("reasoning_content"):
+        turn |= {"reasoning": reasoning, "reasoning_content": reasoning}
+    calls = turn.pop("tool_calls", None)
+    if calls:
+        turn["tool_calls"] = items("tool_calls", calls, "tool calls")
+    return turn
+
+
+def _text_of(part: Any, placeholders: Placeholders) -> str:
+    text = part
+    if isinstance(part, Mapping):
+        if part.get("type") == "prompt_embeds":
+            return placeholders.add(part.get("data"))
+        text = part.get("text", part.get("refusal"))
+    if not isinstance(text, str):
+        raise refuse("messages", "made of text and prompt_embeds parts only", part)
+    return text
+
+
+def _write_call(call: Any, has_text_arguments: bool) -> Any:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        return call
+    arguments = function.get("arguments") or "{}"
+    try:
+        if has_text_arguments and not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        elif not has_text_arguments and isinstance(arguments, str):
+            arguments = json.loads(arguments)
+    except (TypeError, ValueError, RecursionError):  # what a model wrote badly goes back to it as it was
+        pass
+    return {**call, "type": call.get("type", "function"), "function": {**function, "arguments": arguments}}
