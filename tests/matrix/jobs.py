@@ -102,7 +102,7 @@ class Job:
             settings |= {"ignore_eos": True, "allowed_token_ids": None if has("beam search") else _FEW}
         if has("repetition detection"):
             settings["repetition_detection"] = RepetitionDetectionParams(max_pattern_size=1, min_count=len(_LOOP))
-            settings["max_tokens"] = len(self.places) + 1
+            settings["max_tokens"] += 2  # so that the loop comes first
         if has("logprobs"):
             settings |= {"logprobs": 2, "prompt_logprobs": 1 if self.scores_prompt else None}
         return SamplingParams(**settings, **_PENALTIES if has("penalties") else {})

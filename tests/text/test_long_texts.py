@@ -37,6 +37,13 @@ def test_windows_give_the_tokens_of_the_whole(tokenizer, name):
     assert before + tokenizer.encode(text) + after == tokenizer.hf.encode(text, verbose=False)
 
 
+@pytest.mark.parametrize("name", ["prose", "mixed", "no spaces"])
+def test_runs_give_the_text_of_the_whole(tokenizer, name, monkeypatch):
+    monkeypatch.setattr(long_texts, "RUN_TOKENS", 7)
+    token_ids = tokenizer.encode(TEXTS[name][:5000])
+    assert tokenizer.decode_long(token_ids) == tokenizer.hf.backend_tokenizer.decode(token_ids, False)
+
+
 def test_memory_is_bounded_by_the_window():
     sizes = []
 

@@ -84,7 +84,7 @@ def read_prompt(
     if "prompt_embeds" in fields or "prompt_token_ids" in fields:
         rows = embeds.check_shape(fields["prompt_embeds"], info) if "prompt_embeds" in fields else None
         all_ids = _given_ids(fields, rows, info)
-        token_ids = all_ids[kept]
+        token_ids = all_ids[kept] if truncation else all_ids
         written = slice(0, len(token_ids))
         is_truncated = len(token_ids) < len(all_ids)
         check_length(info, num_tokens=len(token_ids))

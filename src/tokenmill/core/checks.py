@@ -3,10 +3,12 @@
 import math
 import numbers
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tokenmill.core.errors import InvalidRequestError
+
+_RUN_LENGTH = 1 << 16
 
 
 def refuse(name: str, rule: str, value: object) -> InvalidRequestError:
@@ -45,12 +47,25 @@ def items(name: str, value: Any, kind: str) -> list[Any]:
 
 def token_ids(name: str, value: Any, vocab_size: float = math.inf) -> list[int]:
     """Return a new list of ids within the vocabulary, from a list, an array or a tensor."""
-    ids = items(name, value.tolist() if hasattr(value, "tolist") else value, "token ids")
+    if not isinstance(value, list):
+        value = items(name, value.tolist() if hasattr(value, "tolist") else value, "token ids")
+    ids = []
+    for run in in_runs(value):
+        ids += _run_of_token_ids(name, run, vocab_size)
+    return ids
+
+
+def in_runs(values: list[Any]) -> Iterator[list[Any]]:
+    """Cut a long list, so that other threads get their turns while it is checked."""
+    return (values[start : start + _RUN_LENGTH] for start in range(0, len(values), _RUN_LENGTH))
+
+
+def _run_of_token_ids(name: str, ids: list[Any], vocab_size: float) -> list[int]:
     if not set(map(type, ids)) <= {int}:
         if not all(isinstance(token, numbers.Integral) for token in ids):
-            raise refuse(name, "a flat list of integer token ids", value)
+            raise refuse(name, "a flat list of integer token ids", ids)
         ids = [int(token) for token in ids]
-    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+    if not 0 <= min(ids) <= max(ids) < vocab_size:
         wrong = min(ids) if min(ids) < 0 else max(ids)
         raise refuse(name, f"token ids{_range(0, vocab_size - 1, above=False)} (the vocabulary)", wrong)
     return ids

@@ -3,14 +3,26 @@
 import dataclasses
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
+from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.sampling_params import RepetitionDetectionParams, SamplingParams
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 
+
+def _check_in_runs(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """pydantic would copy the whole list, and let no other thread run meanwhile."""
+    if not isinstance(value, list):
+        return check(value)
+    checked = []
+    for run in checks.in_runs(value):
+        checked += check(run)
+    return checked
+
+
 # Without fail_fast, a long list of wrong items makes one error for each.
-TokenIds = Annotated[list[int], Field(fail_fast=True, strict=True)]
+TokenIds = Annotated[list[int], Field(fail_fast=True, strict=True), WrapValidator(_check_in_runs)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 StopStrings = Annotated[list[str], Field(fail_fast=True, max_length=256)]
 

@@ -15,7 +15,11 @@ _MAX_WINDOW_CHARACTERS = 1 << 20
 _SEAM_TOKENS = 64  # the last tokens of a window, which the text after it may still change
 _MAX_SHIFTS = 128  # the cuts in a run of one character repeat with the length of its longest token
 
+RUN_TOKENS = 1 << 14
+_MAX_CHARACTER_BYTES = 4
+
 Encode = Callable[[str], list[int]]
+Decode = Callable[[list[int]], str]
 
 
 class _Start(NamedTuple):
@@ -47,6 +51,20 @@ def encode_in_runs(encode: Encode, text: str) -> Iterator[list[int]]:
                 "prompt",
             )
     yield encode(text[start.position :])[start.num_known :]
+
+
+def decode_in_runs(decode: Decode, token_ids: list[int], lead_in: list[int]) -> Iterator[str]:
+    """Yield the text that `decode` would give for all the tokens. After `lead_in`, a run keeps its first space."""
+    start = 0
+    while start < len(token_ids):
+        stop_if_abandoned()
+        before = lead_in if start else []
+        for end in range(start + RUN_TOKENS, start + RUN_TOKENS + _MAX_CHARACTER_BYTES):
+            text = decode(before + token_ids[start:end])
+            if not text.endswith("\N{REPLACEMENT CHARACTER}"):  # or the run may end inside a character
+                break
+        yield text.removeprefix(decode(before))
+        start = end
 
 
 def _find_overlap(encode: Encode, window: str, token_ids: list[int]) -> _Start | None:

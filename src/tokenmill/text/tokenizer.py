@@ -56,11 +56,7 @@ class Tokenizer:
 
     def encode_in_runs(self, text: str) -> Iterator[list[int]]:
         """The same, a few thousand tokens at a time."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            message = f"The text is not valid Unicode: it has a lone surrogate at index {error.start}."
-            raise InvalidRequestError(message, "prompt") from None
+        _check_unicode(text)
         return long_texts.encode_in_runs(self._encode, text)
 
     def decode(self, token_ids: list[int]) -> str:
@@ -72,9 +68,7 @@ class Tokenizer:
 
     def decode_long(self, token_ids: list[int]) -> str:
         """The same, without holding up other threads."""
-        if self._backend is None:
-            return self.decode(token_ids)
-        return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+        return "".join(long_texts.decode_in_runs(self.decode, token_ids, self.lead_in))
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return a token's bytes, even if they are only part of a character."""
@@ -114,6 +108,15 @@ class Tokenizer:
     @functools.cached_property
     def _size(self) -> int:
         return len(self.hf)
+
+
+def _check_unicode(text: str) -> None:
+    for start in range(0, len(text), long_texts.WINDOW_CHARACTERS):
+        try:
+            text[start : start + long_texts.WINDOW_CHARACTERS].encode()
+        except UnicodeEncodeError as error:
+            message = f"The text is not valid Unicode: it has a lone surrogate at index {start + error.start}."
+            raise InvalidRequestError(message, "prompt") from None
 
 
 def _tokens_around(inner: list[int], outer: list[int]) -> tuple[list[int], list[int]]:

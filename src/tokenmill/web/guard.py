@@ -75,7 +75,7 @@ class Guard:
             self._check_size(size)
             chunks.append(chunk)
             if not message.get("more_body", False):
-                return b"".join(chunks)
+                return await off_loop(lambda: b"".join(chunks), size)
 
     def _check_size(self, size: int) -> None:
         limit = int(self._args.max_body_bytes)
