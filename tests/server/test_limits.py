@@ -88,9 +88,11 @@ def test_every_protocol_limits_the_parts_of_a_message(server, protocol):
 
 
 def test_a_long_text_is_truncated_as_if_it_were_tokenized_whole(server, smol_tokenizer):
-    text = "Rivers run to the sea, 12 of them. " * 63_000
+    text = 'Rivers run to the "sea", 12 of them 🌊\n' * 55_000
     token_ids = smol_tokenizer.encode(text)
     assert server.json("/tokenize", {"prompt": text})["tokens"] == token_ids
+    start = token_ids[:99_000]
+    assert server.json("/detokenize", {"tokens": start})["prompt"] == smol_tokenizer.decode(start)
     body = {"prompt": text, "truncate_prompt_tokens": 5, "max_tokens": 1, "return_token_ids": True}
     assert server.json(COMPLETIONS, body)["choices"][0]["prompt_token_ids"] == token_ids[-5:]
 

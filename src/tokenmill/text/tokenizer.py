@@ -68,7 +68,10 @@ class Tokenizer:
 
     def decode_long(self, token_ids: list[int]) -> str:
         """The same, without holding up other threads."""
-        return "".join(long_texts.decode_in_runs(self.decode, token_ids, self.lead_in))
+        return "".join(self.decode_in_runs(token_ids))
+
+    def decode_in_runs(self, token_ids: list[int]) -> Iterator[str]:
+        return long_texts.decode_in_runs(self.decode, token_ids, self.lead_in)
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return a token's bytes, even if they are only part of a character."""

@@ -14,11 +14,28 @@ _PLACEHOLDER = secrets.token_hex()  # no client can know it
 _ENCODED_PLACEHOLDER = msgspec.json.encode(_PLACEHOLDER)
 
 
-class LongArray:
-    """An array that is encoded already. It can stand anywhere in a reply, and in many places at the cost of one."""
+class _LongValue:
+    """A value that is encoded already. It can stand anywhere in a reply, and in many places at the cost of one."""
+
+    opening: bytes
+    closing: bytes
 
     def __init__(self, pieces: list[bytes]) -> None:
-        self.pieces = pieces  # the items and their commas, without the brackets
+        self.pieces = pieces  # all that stands between the opening and the closing
+
+
+class LongString(_LongValue):
+    opening = b'"'
+    closing = b'"'
+
+    @classmethod
+    def of(cls, runs: Iterable[str]) -> "LongString":
+        return cls([encode(run)[1:-1] for run in runs])
+
+
+class LongArray(_LongValue):
+    opening = b"["
+    closing = b"]"
 
     @classmethod
     def of(cls, items: Iterable[Any], run_length: int = 256) -> "LongArray":
@@ -48,21 +65,21 @@ def encode(content: object) -> bytes:
 
 
 def encode_in_pieces(content: object) -> list[bytes]:
-    arrays: list[LongArray] = []
+    values: list[_LongValue] = []
 
-    def set_aside(array: LongArray) -> str:
-        arrays.append(array)
+    def set_aside(value: _LongValue) -> str:
+        values.append(value)
         return _PLACEHOLDER
 
     try:
         data = msgspec.json.encode(content, enc_hook=set_aside)
     except (UnicodeEncodeError, OverflowError):  # a client's lone surrogate is echoed as the escape that it came in
-        arrays.clear()
+        values.clear()
         data = json.dumps(content, default=set_aside).encode()
-    if not arrays:
+    if not values:
         return [data]
     first, *others = data.split(_ENCODED_PLACEHOLDER)
     pieces = [first]
-    for array, after in zip(arrays, others, strict=True):
-        pieces += [b"[", *array.pieces, b"]", after]
+    for value, after in zip(values, others, strict=True):
+        pieces += [value.opening, *value.pieces, value.closing, after]
     return pieces

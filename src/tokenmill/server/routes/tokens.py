@@ -13,7 +13,7 @@ from tokenmill.server.conversation import ConversationFields
 from tokenmill.server.fields import Body, TokenIds
 from tokenmill.server.routing import make_router
 from tokenmill.server.service import Prompts, Service, TheService
-from tokenmill.web.encoding import LongArray
+from tokenmill.web.encoding import LongArray, LongString
 from tokenmill.web.wire import Json, json_response
 
 router = make_router()
@@ -89,9 +89,9 @@ async def detokenize(body: DetokenizeRequest, service: TheService) -> Response:
     service.check_model(body.model)
     tokenizer = service.frontend.require_tokenizer()
 
-    def decode() -> str:
+    def decode() -> LongString:
         token_ids = checks.token_ids("tokens", body.tokens, service.frontend.info.vocab_size)
-        return tokenizer.decode_long(token_ids)
+        return LongString.of(tokenizer.decode_in_runs(token_ids))
 
     text = await service.on_thread(decode)
     return json_response({"prompt": text})
