@@ -23,7 +23,7 @@ RUNAWAY = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% 
 @pytest.fixture(scope="module")
 def server(wordy):
     flags = ["--max-num-seqs", "4", "--max-queued-requests", "20", "--trust-request-chat-template"]
-    flags += ["--max-json-values", "200000", "--max-json-objects", "150000"]
+    flags += ["--max-json-values", "400000", "--max-json-objects", "150000"]
     flags += ["--override-generation-config", '{"frequency_penalty": -2, "presence_penalty": -2, "num_beams": 2}']
     with serving(wordy, *flags, "--api-key", "key", key="key") as running:
         yield running
@@ -71,7 +71,7 @@ def test_a_body_without_a_key_is_not_read(server, path):
         ({"bad_words": ["a" * 2_200_000]}, 400, "2048 tokens"),
         ({"cache_salt": "a" * 4097}, 400, "4096"),
         ({"request_id": "a" * 4097}, 400, "4096"),
-        ({"ignored": [0] * 200_001}, 413, "--max-json-values"),
+        ({"ignored": [0] * 400_001}, 413, "--max-json-values"),
         ({"ignored": [[]] * 150_001}, 413, "--max-json-objects"),
     ],
     ids=["prompts", "stops", "biases", "bad word", "salt", "id", "values", "objects"],
