@@ -52,6 +52,11 @@ class Tree(BaseModel):
     left: "Tree | None" = None
 
 
+class Pack(BaseModel):
+    kind: Literal["pack"] = "pack"
+    members: Annotated[list[Annotated["Cat | Pack", Field(discriminator="kind")]], Field(max_length=1)]
+
+
 class Point(NamedTuple):
     x: int
     y: bool
@@ -82,6 +87,7 @@ ENFORCED = {
     "addresses": tuple[ipaddress.IPv4Address, pydantic.IPvAnyAddress],
     "paths and secrets": tuple[pathlib.Path, pydantic.SecretStr],
     "recursive": Tree,
+    "recursive tagged union": Pack,
     "named tuple": Point,
     "typed dict": Shelf,
     "anything": tuple[Any, pydantic.JsonValue],
@@ -91,6 +97,7 @@ SERVED = {
     "dates": tuple[datetime.date, datetime.datetime, pydantic.AwareDatetime],
     "times": tuple[datetime.time, datetime.timedelta],
     "decimal": decimal.Decimal,
+    "64 bits": Annotated[int, Field(ge=-(2**63), le=2**63 - 1)],
     "links": tuple[pydantic.AnyUrl, pydantic.HttpUrl],
     "networks": tuple[ipaddress.IPv4Network, ipaddress.IPv6Interface],
     "bounded decimal": Annotated[decimal.Decimal, Field(max_digits=5, decimal_places=2)],
@@ -108,6 +115,21 @@ WRITTEN = {
     "zod tuple": {"type": "array", "prefixItems": [{"const": 1}, {"type": "null"}], "items": False, "minItems": 2},
     "annotations": {"type": "boolean", "readOnly": True, "examples": [True], "x-order": 3, "nullable": False},
     "largest float": {"type": "number", "maximum": 1.7976931348623157e308},
+    "zod time": {"type": "string", "format": "time", "pattern": r"^[01][0-9]:[0-5][0-9]$"},
+    "other dialects": {"type": "string", "pattern": r"^{[^[\]\0]{1,2}}\<a\>\Z"},
+    "keys beyond a pattern": {"type": "object", "patternProperties": {"^x_": {"type": "null"}}, "required": ["id"]},
+    "reference into a union": {
+        "type": "object",
+        "properties": {
+            "a": {"oneOf": [{"const": 1}, {"type": "null"}]},
+            "b": {"$ref": "#/properties/value/properties/a/oneOf/0"},
+        },
+        "required": ["a", "b"],
+    },
+    "absent tag": {
+        "discriminator": {"propertyName": "kind"},
+        "oneOf": [{"type": "object", "additionalProperties": False}, {"type": "null"}],
+    },
 }
 ROOT_ONE_OF = {"type": "object", "properties": {}}
 ROOT_ONE_OF["oneOf"] = [{"properties": {name: {"const": 1}}, "required": [name]} for name in ("left", "right")]
@@ -162,6 +184,13 @@ def test_written_schemas(llm, name, use):
         schema = DRAFT | {"type": "object", "properties": {"value": WRITTEN[name]}, "required": ["value"]}
     for value in values_of(llm, schema, use):
         jsonschema.validate(value, schema)
+
+
+@pytest.mark.parametrize("use", ["format", "tool"])
+@pytest.mark.parametrize("model", [Tree, Pack])
+def test_a_model_that_refers_to_itself(llm, model, use):
+    for value in values_of(llm, model.model_json_schema(), use):
+        model.model_validate(value)
 
 
 def test_a_long_list_of_choices(llm):

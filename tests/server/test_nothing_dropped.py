@@ -31,7 +31,8 @@ ANSWER = 'Hm</think>{"wet": true}'
 PROSE = "Is it wet. Hm.</think>\n\nIt is wet. Very."
 LOOP = "</think>so ha" + "ha" * 20
 ACCENTS = "</think>né à Zug"
-SCRIPTS = [EVERYTHING, NAMED, REQUIRED, CALL_IN_REASONING, CALL, WRONG_CALL, ANSWER, PROSE, LOOP, ACCENTS]
+MENTION = 'Use <tool_call> tags? No.</think>{"wet": true}'
+SCRIPTS = [EVERYTHING, NAMED, REQUIRED, CALL_IN_REASONING, CALL, WRONG_CALL, ANSWER, PROSE, LOOP, ACCENTS, MENTION]
 # The markers of calls are spelt in bytes, so that a reply can be cut inside them.
 RECITER = Reciter(SCRIPTS, byte_tokenizer(markers=["<think>", "</think>"]))
 TEMPLATE = """{{ ' ' * spaces }}{% for m in messages %}{{ m.role }}: {{ m.content }}
@@ -94,16 +95,28 @@ def test_a_reply_that_is_cut_at_any_token_says_so_and_leaks_no_markup(
 
 
 @every_protocol
-def test_a_stop_string_inside_a_call_leaks_no_markup(server, protocol):
-    reply = ask(server, protocol, tools=TOOLS, stop=['"arguments'], **cue(EVERYTHING))
+@pytest.mark.parametrize(
+    "stop",
+    [{"stop": ['"arguments']}, {"stop": ["_call>"]}, {"stop_token_ids": RECITER.tokenizer.encode("P")[1:]}],
+    ids=["in the call", "in the marker", "token"],
+)
+def test_a_stop_inside_a_call_leaks_no_markup(server, protocol, stop):
+    reply = ask(server, protocol, tools=TOOLS, **stop, **cue(EVERYTHING))
     assert (reply.content, reply.calls) == ("I look.", [])
 
 
 @every_protocol
 @streamed_or_not
-def test_a_call_ends_the_reasoning(server, protocol, stream):
-    reply = ask(server, protocol, stream, tools=TOOLS, **cue(CALL_IN_REASONING))
+@pytest.mark.parametrize("tool_choice", ["auto", "required", "weather"])
+def test_a_call_ends_the_reasoning(server, protocol, stream, tool_choice):
+    reply = ask(server, protocol, stream, tools=TOOLS, tool_choice=tool_choice, **cue(CALL_IN_REASONING))
     assert (reply.reasoning, reply.content, reply.parsed_calls) == ("Rain?", "", [PARIS])
+
+
+@pytest.mark.parametrize("fields", [{}, {"schema": VERDICT}, {"stop": ["."]}], ids=["plain", "format", "stop"])
+def test_a_marker_that_is_only_mentioned_does_not(server, fields):
+    reply = ask(server, "chat", tools=TOOLS, **fields, **cue(MENTION))
+    assert reply == Reply("Use <tool_call> tags? No.", '{"wet": true}')
 
 
 @every_protocol
@@ -240,6 +253,19 @@ def test_text_offsets_index_the_text(server, stream, as_ids, echo):
     expected = RECITER.tokenizer(text, add_special_tokens=echo, return_offsets_mapping=True)["offset_mapping"]
     offsets = [offset for choice in choices for offset in choice["logprobs"]["text_offset"]]
     assert offsets == [start for start, _ in expected] + [len(text)]
+
+
+def test_streamed_text_offsets_stay_within_a_text_that_a_stop_string_cuts(server):
+    body = {
+        "prompt": prompt_for(PROSE, "</think>"),
+        "max_tokens": 99,
+        "temperature": 0,
+        "logprobs": 0,
+        "stop": "it wet",
+    }
+    choices = [chunk["choices"][0] for chunk in server.events("/v1/completions", body)]
+    assert "".join(choice["text"] for choice in choices) == "Is "
+    assert [offset for choice in choices for offset in choice["logprobs"]["text_offset"]] == [0, 1, 2] + [3] * 6
 
 
 def test_a_position_holds_its_own_token_first_and_only_the_named_others(server):

@@ -55,6 +55,34 @@ def test_a_text_that_would_be_left_out_is_an_error(render):
         render("{{ m.content[0].text }}", messages, content_format="string")
 
 
+def test_a_short_text_is_not_found_by_chance(render):
+    messages = [{"role": "user", "content": "Is 2+2 4?"}, {"role": "tool", "content": "4"}]
+    with pytest.raises(InvalidRequestError, match="leaves out the text of 'tool' messages"):
+        render("{{ m.content if m.role != 'tool' }}", messages)
+
+
+def test_parts_are_joined_for_a_template_that_reads_only_the_first(render):
+    parts = [{"type": "text", "text": text} for text in ("Rain?", "Snow?")]
+    assert render("{{ m.content[0].text }}", [{"role": "user", "content": parts}]) == "[user]Rain?\nSnow?"
+
+
+def test_a_system_message_that_is_shown_only_beside_a_last_question(render):
+    body = "{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content if m.role != 'system' }}"
+    texts = {"system": "Be brief.", "user": "Rain?", "assistant": "No."}
+    messages = [{"role": role, "content": text} for role, text in texts.items()]
+    assert render(body, messages[:2]) == "[system][user]Be brief.Rain?"
+    assert render(body, messages) == "[user]Be brief.\n\nRain?[assistant]No."
+
+
+def test_a_system_message_may_be_reworded(render):
+    messages = [{"role": "system", "content": "Be /quiet brief."}, {"role": "user", "content": "Rain?"}]
+    assert render("{{ m.content | replace('/quiet ', '') }}", messages) == "[system]Be brief.[user]Rain?"
+
+
+def test_a_refusal_is_a_messages_text(render):
+    assert render("{{ m.content }}", [{"role": "assistant", "content": None, "refusal": "No."}]) == "[assistant]No."
+
+
 def test_a_system_message_reaches_a_template_that_has_none(render):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain?"}]
     assert render("{{ m.content if m.role != 'system' }}", messages) == "[user]Be brief.\n\nRain?"

@@ -12,15 +12,18 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from tokenmill.core.errors import Cause
+from tokenmill.core.errors import Cause, ConfigError
 
 _PR_SET_PDEATHSIG = 1
 
 
 def make_socket_folder() -> str:
     """Only this user can enter it. A socket's path must stay under about 100 bytes."""
-    base = tempfile.gettempdir()
-    return tempfile.mkdtemp(prefix="tokenmill-", dir=base if len(base) < 70 else "/tmp")
+    try:
+        base = tempfile.gettempdir()
+        return tempfile.mkdtemp(prefix="tokenmill-", dir=base if len(base) < 70 else "/tmp")
+    except OSError as error:
+        raise ConfigError(f"No temporary folder can be made: {error}. Free some space, or set TMPDIR.") from None
 
 
 class Origin(NamedTuple):

@@ -43,7 +43,7 @@ class Grammar(Struct, frozen=True):
     starts_in_reasoning: bool = False
     reasoning_start: list[int] = []  # if given, the output may open with these tokens instead
     reasoning_end: list[int] = []
-    call_starts: list[list[int]] = []  # each of these ends the reasoning too, and is the first text of the grammar
+    call_starts: list[list[int]] = []  # each ends the reasoning too, if the grammar allows it and what follows it
 
 
 class Vocabulary(Struct, frozen=True, tag=True):

@@ -12,6 +12,7 @@ from typing import Any
 from tokenmill.core.messages import Grammar, Vocabulary
 
 _MAX_MARKER_TOKENS = 64  # even if each byte is a token
+_NUM_CALL_TOKENS = 2  # after a call's marker, which show that the reasoning does not merely mention it
 _SLOW_MASK_S = 0.005
 _MAX_SLOW_MASKS = 3  # the first masks of most grammars are slow, until llguidance's caches are warm
 
@@ -116,9 +117,10 @@ class Guide:
     def _read_reasoning(self, token_id: int) -> None:
         self._recent = [*self._recent, token_id][-_MAX_MARKER_TOKENS:]
         for marker in self._grammar.call_starts:
-            if self._recent[-len(marker) :] == marker:
+            start = self._recent[-len(marker) - _NUM_CALL_TOKENS :]
+            if start[:-_NUM_CALL_TOKENS] == marker and self._matcher.validate_tokens(start) == len(start):
                 self._is_reasoning = False
-                self._matcher.consume_tokens(marker)
+                self._matcher.consume_tokens(start)
                 return
         end = self._grammar.reasoning_end
         self._is_reasoning = self._recent[-len(end) :] != end

@@ -13,6 +13,7 @@ class Wanted:
     includes_reasoning: bool
     allows_several_calls: bool
     is_named_call: bool
+    stop_token_ids: list[int]
 
 
 class ChoiceParser:
@@ -29,8 +30,7 @@ class ChoiceParser:
 
     def finish(self, new: SampleDelta) -> list[Part]:
         """Return the last parts. A reply that was cut off has none: what the parser holds back may be markup."""
-        has_stop_string = isinstance(new.stop_reason, str)
-        is_cut_off = new.finish_reason != "stop" or (has_stop_string and self._parser.is_in_markup)
+        is_cut_off = new.finish_reason != "stop" or self._is_stopped_in_markup(new.stop_reason)
         parts = [] if is_cut_off else self._keep_wanted(self._parser.finish())
         self.finish_reason = new.finish_reason
         if self._last_arguments is not None:
@@ -39,6 +39,11 @@ class ChoiceParser:
             if new.finish_reason == "stop" and not self.has_unfinished_call and not self._wanted.is_named_call:
                 self.finish_reason = "tool_calls"
         return parts
+
+    def _is_stopped_in_markup(self, stop_reason: int | str | None) -> bool:
+        if isinstance(stop_reason, str):
+            return self._parser.would_be_in_markup(stop_reason)
+        return stop_reason in self._wanted.stop_token_ids and self._parser.would_be_in_markup("")
 
     def _keep_wanted(self, parts: list[Part]) -> list[Part]:
         kept = [part for part in parts if self._is_wanted(part)]

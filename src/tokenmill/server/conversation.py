@@ -103,6 +103,7 @@ class Conversation:
             includes_reasoning=body.include_reasoning,
             allows_several_calls=body.parallel_tool_calls,
             is_named_call=isinstance(body.tool_choice, Tool),
+            stop_token_ids=body.stop_token_ids or [],
         )
         reasoning = generation.requests[0].reasoning
         names = {tool.function.name for tool in body.tools}
@@ -137,6 +138,8 @@ def new_call_id() -> str:
 
 def _plan_tools(service: Service, body: ChatRequest) -> ToolPlan:
     format_name = _tool_format_name(service, body) if body.tools else None
+    if body.tool_choice not in (None, "auto") and not service.engine_args.reasoning_parser:
+        format_name = None  # a forced call can come in the model's own format only out of its reasoning
     return plan_tools(body.tools, body.tool_choice, format_name, body.parallel_tool_calls, body.has_structure())
 
 

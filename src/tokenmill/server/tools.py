@@ -1,6 +1,6 @@
 """Turns a request's tools into the format to parse and, where calls must be well formed, a grammar."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import Field
@@ -35,7 +35,7 @@ ToolChoice = Literal["none", "auto", "required"] | Tool
 class ToolPlan:
     format: tool_formats.ToolFormat | None = None
     structure: StructuredOutputsParams | None = None  # of a reply that must be calls
-    calls: OptionalCalls | None = None  # of a reply that may be
+    calls: OptionalCalls | None = None  # that a reply may have instead, in the model's own format
 
 
 def plan_tools(
@@ -51,9 +51,11 @@ def plan_tools(
         name = choice.function.name
         if name not in functions:
             raise InvalidRequestError(f"tool_choice names {name[:200]!r}, which is not in tools.", "tool_choice")
-        return ToolPlan(format=tool_formats.named(name), structure=_structure(_arguments_schema(functions[name])))
+        plan = ToolPlan(format=tool_formats.named(name), structure=_structure(_arguments_schema(functions[name])))
+        return _with_own_format(plan, format_name, {name: functions[name]}, allows_several=False)
     if choice == "required":
-        return ToolPlan(format=tool_formats.REQUIRED, structure=_structure(_calls_schema(functions, allows_several)))
+        plan = ToolPlan(format=tool_formats.REQUIRED, structure=_structure(_calls_schema(functions, allows_several)))
+        return _with_own_format(plan, format_name, functions, allows_several)
     if format_name is None:
         raise InvalidRequestError(
             "The chat template shows no known format for tool calls. Start the server with --tool-call-parser and a "
@@ -70,6 +72,18 @@ def plan_tools(
     return ToolPlan(format=tool_format, calls=OptionalCalls(tool_format, arguments, allows_several))
 
 
+def _with_own_format(
+    forced: ToolPlan, format_name: str | None, functions: dict[str, Function], allows_several: bool
+) -> ToolPlan:
+    """Let a forced call also follow the model's own marker, with which it may end its reasoning."""
+    if format_name is None or forced.format is None:
+        return forced
+    marked = replace(tool_formats.TOOL_FORMATS[format_name], may_start_bare=False)
+    arguments = {name: _arguments_schema(function) for name, function in functions.items()}
+    either = replace(marked, may_start_bare=True, read_bare=forced.format.read)
+    return replace(forced, format=either, calls=OptionalCalls(marked, arguments, allows_several))
+
+
 def _structure(schema: Json) -> StructuredOutputsParams:
     return StructuredOutputsParams(json=schema, disable_any_whitespace=True)
 
@@ -77,7 +91,7 @@ def _structure(schema: Json) -> StructuredOutputsParams:
 def _arguments_schema(function: Function) -> Json:
     if not function.parameters:
         return {"type": "object", "properties": {}, "additionalProperties": False}
-    schema: Json = {"type": "object"}
+    schema: Json = {} if "$ref" in function.parameters else {"type": "object"}
     # An argument that the function does not name would make its caller fail.
     if "properties" in function.parameters and not function.parameters.keys() & _OPENING_KEYWORDS:
         schema["additionalProperties"] = False

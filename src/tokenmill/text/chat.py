@@ -4,7 +4,8 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Hashable, Sequence
+import secrets
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ from tokenmill.text.tokenizer import Tokenizer
 _MAX_ROLES = 16
 _MAX_ROLE_CHARACTERS = 256
 _SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
+
+
+Write = Callable[[list[Turn], bool], str]  # the flag asks for parts, where the probe could not tell
 
 
 @dataclass(frozen=True)
@@ -71,17 +75,15 @@ class ChatTemplates:
         _check_roles(turns)
         probe = self._probe(rendering)
         turns = _with_calls_apart(_with_system_messages_placed(turns, probe), probe)
+
+        def write(turns: list[Turn], guesses_parts: bool) -> str:
+            return self._apply([probe.write(turn, guesses_parts) for turn in turns], rendering, options)
+
         try:
-            text = self._apply([probe.write(turn) for turn in turns], rendering, options)
+            text, lost_roles = _write_fullest(turns, write, probe)
         except _TemplateError as error:
             raise InvalidRequestError(f"The chat template refused the messages: {error}", "messages") from error
-        missing = _roles_missing(turns, text, probe)
-        if any(map(probe.may_want_parts, missing)):
-            with contextlib.suppress(_TemplateError):
-                other_text = self._apply([probe.write(turn, guesses_parts=True) for turn in turns], rendering, options)
-                if len(_roles_missing(turns, other_text, probe)) < len(missing):
-                    text = other_text
-        if role := next(filter(probe.drops, missing), None):
+        if role := next(filter(probe.drops, lost_roles), None):
             is_auto = rendering.content_format == "auto"
             fix = "Use another role or template" if is_auto else "Set its content format to auto"
             raise InvalidRequestError(f"The chat template leaves out the text of {role!r} messages. {fix}.", "messages")
@@ -157,10 +159,15 @@ def _with_system_messages_placed(turns: list[Turn], probe: TemplateProbe) -> lis
         else:
             placed.insert(0, {"role": "system"})
         placed[0]["content"] = ["\n\n".join(moved_texts)]
-    if [turn["role"] for turn in placed[:2]] == ["system", "user"] and probe.drops("system"):
-        system = placed.pop(0)
-        placed[0]["content"] = ["\n".join(system["content"]) + "\n\n" + "\n".join(placed[0]["content"])]
     return placed
+
+
+def _with_system_text_in_question(turns: list[Turn]) -> list[Turn]:
+    system, *others = turns
+    index = [turn["role"] for turn in others].index("user")
+    text = "\n".join(system["content"]) + "\n\n" + "\n".join(others[index]["content"])
+    others[index] = others[index] | {"content": [text]}
+    return others
 
 
 def _with_calls_apart(turns: list[Turn], probe: TemplateProbe) -> list[Turn]:
@@ -174,8 +181,34 @@ def _with_calls_apart(turns: list[Turn], probe: TemplateProbe) -> list[Turn]:
     return parted
 
 
-def _roles_missing(turns: list[Turn], text: str, probe: TemplateProbe) -> list[str]:
-    """Of the roles that the probe casts doubt on, return those whose last text is not in the prompt."""
-    last_texts = {turn["role"]: max(turn["content"], key=len) for turn in turns if any(turn["content"])}
-    doubted = [role for role in last_texts if probe.drops(role) or probe.may_want_parts(role)]
-    return [role for role in doubted if last_texts[role].strip() not in text]
+def _write_fullest(turns: list[Turn], write: Write, probe: TemplateProbe) -> tuple[str, list[str]]:
+    """Return the prompt that loses the least, and the roles whose text it still loses."""
+
+    def attempt(turns: list[Turn], guesses_parts: bool) -> tuple[str, list[str]]:
+        text = write(turns, guesses_parts)
+        return text, _lost_roles(turns, text, lambda marked: write(marked, guesses_parts), probe)
+
+    text, lost = attempt(turns, guesses_parts=False)
+    if any(map(probe.may_want_parts, lost)):
+        with contextlib.suppress(_TemplateError):
+            other_text, other_lost = attempt(turns, guesses_parts=True)
+            if len(other_lost) < len(lost):
+                return other_text, other_lost
+    # Some templates have no system message. Mistral's older ones show it only if the user has the last word.
+    if "system" in lost and turns[0]["role"] == "system" and any(turn["role"] == "user" for turn in turns):
+        return attempt(_with_system_text_in_question(turns), guesses_parts=False)
+    return text, lost
+
+
+def _lost_roles(turns: list[Turn], text: str, write: Callable[[list[Turn]], str], probe: TemplateProbe) -> list[str]:
+    """A template may reword a text, and a short one may be in the prompt by chance. So doubts are settled by marks."""
+    last_of_role = {turn["role"]: index for index, turn in enumerate(turns) if any(turn["content"])}
+    marked = list(turns)
+    marks = {}
+    for role, index in last_of_role.items():
+        *others, last = turns[index]["content"]
+        if probe.drops(role) or probe.may_want_parts(role) or (role == "system" and last.strip() not in text):
+            marks[role] = str(secrets.randbits(64))
+            marked[index] = turns[index] | {"content": [*others, last + marks[role]]}
+    marked_text = write(marked) if marks else ""
+    return [role for role, mark in marks.items() if mark not in marked_text]

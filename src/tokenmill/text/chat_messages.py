@@ -61,7 +61,7 @@ def _read_turn(message: Message, placeholders: Placeholders) -> Turn:
         raise refuse("messages", "dicts with a role and a content", message)
     if message["role"] == "user" and "content" not in message:  # a misspelt key would make an empty prompt
         raise refuse("messages", "dicts with a role and a content", message)
-    content = message.get("content") or ""
+    content = message.get("content") or message.get("refusal") or ""
     if not isinstance(content, str | list):
         raise refuse("messages", "dicts whose content is a string or a list of parts", message)
 

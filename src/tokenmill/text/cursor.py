@@ -27,6 +27,10 @@ class Cursor:
         self._text = self._text[self._position :] + text
         self._position = 0
 
+    @property
+    def unread(self) -> str:
+        return self._text[self._position :]
+
     def release(self) -> str:
         held = "".join(self._held)
         self._held = []

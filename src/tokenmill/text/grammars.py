@@ -27,7 +27,8 @@ _PLAIN_ERRORS = [
     (r"(?s).*Resource '(.*)' is not present.*", r"it refers to \1, but only references within the schema work"),
     (r"(?s).*Failed to convert the grammar from GBNF to Lark: (.*)", r"it is neither Lark nor GBNF: \1"),
     (r"(?s).*(fuel|too (large|big|many)|limit).*", "it is too large to follow"),
-    (r"(?s).*(guidance|lenient|lexe[mr]|earley|serde|panic).*", "it uses something that a grammar cannot express"),
+    (r"(?s).*circular references with sibling keys.*", "a $ref that leads back to itself has other keywords beside it"),
+    (r"(?s).*(guidance|lenient|lexe[mr]|earley|serde|panic|Some\().*", "it uses something that no grammar can express"),
 ]
 
 

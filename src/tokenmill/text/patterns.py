@@ -3,19 +3,24 @@
 import itertools
 import re
 
-# An escape, a class, the opening of a group, or any other character.
-_TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?(?:<?[=!]|:|P?<\w+>)|.", re.DOTALL)
+# An escape, a class, the opening of a group, a count, or any other character.
+_TOKEN = re.compile(
+    r"\\[pPux]\{[^}]*\}|\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?(?:<?[=!]|:|P?<\w+>)|\{\d+(?:, ?\d*)?\}|.", re.DOTALL
+)
 _LOOK_AROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 _BOUNDARIES = (r"\b", r"\B")
 _BACK_REFERENCE = re.compile(r"\\[1-9k]")
 _LITERAL = re.compile(r"\\\W|[^\\^$.|?*+()\[\]{}]")
 _ANY = "(?s:.)"
+# What JavaScript and Python write in another way than the grammar's regular expressions.
+_RESPELLINGS = {"{": r"\{", "[^]": _ANY, r"\Z": "$", r"\0": r"\x00", r"\<": "<", r"\>": ">"}
+_RESPELLINGS_IN_CLASS = {"[": r"\[", r"\0": r"\x00", r"\<": "<", r"\>": ">"}
 _MAX_PARTS = 16  # each one multiplies the states of the grammar's automaton
 
 
 def enforceable_patterns(pattern: str) -> tuple[list[str], bool]:
     """Return patterns that a text must all match, and whether that says as much as the given one."""
-    tokens = _TOKEN.findall(pattern)
+    tokens = [_respelt(token) for token in _TOKEN.findall(pattern)]
     if any(_BACK_REFERENCE.fullmatch(token) for token in tokens):
         return [], False
     # A look-ahead at the very start is a second condition on the whole text.
@@ -39,6 +44,12 @@ def enforceable_patterns(pattern: str) -> tuple[list[str], bool]:
     return ["".join(kept), *conditions], is_exact
 
 
+def _respelt(token: str) -> str:
+    if token in _RESPELLINGS or not token.startswith("["):
+        return _RESPELLINGS.get(token, token)
+    return "[" + re.sub(r"\\.|\[(?!:)", lambda found: _RESPELLINGS_IN_CLASS.get(found[0], found[0]), token[1:])
+
+
 class _GroupEnd:
     """Is false for the token that closes the group in which it starts."""
 
@@ -51,7 +62,7 @@ class _GroupEnd:
 
 
 def _change_of_depth(token: str) -> int:
-    return token.startswith("(") - (token == ")")
+    return (token.startswith("(") and token != _ANY) - (token == ")")
 
 
 def _has_alternatives(tokens: list[str]) -> bool:

@@ -12,6 +12,9 @@ REASONING_PARSERS = ("deepseek_r1", "qwen3")
 
 _NUM_TAIL_TOKENS = 16  # enough of a prompt's end to hold a marker
 _OPENS_WITH_REASONING = re.compile(rf"\w*\s*{THINK_START}")  # after the name of a role, if there is one
+_MAX_NAME_CHARACTERS = 64
+# What follows a call's marker, unless the reasoning merely mentions it: a bracket, perhaps after a tool's name.
+_CALL_OPENING = rf"(?:\s\s?|[\w-]{{0,{_MAX_NAME_CHARACTERS}}})[\[{{<]"
 
 
 class ReasoningState(enum.Enum):
@@ -64,8 +67,8 @@ class AnswerFinder:
 
     def __init__(self, state: ReasoningState, call_markers: tuple[str, ...]) -> None:
         self._state = state
-        self._ends = re.compile("|".join(map(re.escape, (THINK_END, *call_markers))))
-        self._longest_end = max(map(len, (THINK_END, *call_markers)))
+        self._ends = re.compile("|".join([THINK_END, *(re.escape(each) + _CALL_OPENING for each in call_markers)]))
+        self._longest_end = max(map(len, (THINK_END, *call_markers))) + _MAX_NAME_CHARACTERS
         self._undecided = ""  # the start of a reply, for as long as THINK_START may follow
         self._recent = ""  # the end of the reasoning so far
         self._skips_spaces = False

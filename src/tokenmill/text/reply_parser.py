@@ -21,7 +21,7 @@ class ReplyParser:
         self._tools = tools
         self._calls = CallReader(self._cursor, self._add_call_part, tools.markers if tools else (), tool_names)
         self._has_call = False
-        self.is_in_markup = False  # of a call that is not over
+        self._is_in_markup = False  # of a call that is not over
         self._reading = self._read(reasoning)
 
     def feed(self, text: str) -> list[Part]:
@@ -39,6 +39,12 @@ class ReplyParser:
         """
         self._cursor.ended = True
         return self.feed("")
+
+    def would_be_in_markup(self, following: str) -> bool:
+        """Whether a reply that is cut here, before this text, is cut inside a call or its marker."""
+        held = self._cursor.unread
+        markers = self._tools.start_markers if self._tools and held else ()
+        return self._is_in_markup or any(marker.startswith((held + following)[: len(marker)]) for marker in markers)
 
     def _read(self, reasoning: ReasoningState) -> Read[None]:
         if reasoning is not ReasoningState.OFF:
@@ -74,11 +80,12 @@ class ReplyParser:
                 return True
             reasoning.write(cursor.release())
 
-    def _read_calls(self) -> Read[None]:
+    def _read_calls(self, is_bare: bool = False) -> Read[None]:
         assert self._tools
-        self.is_in_markup = True
-        yield from self._tools.read(self._calls)
-        self.is_in_markup = False
+        read = self._tools.read_bare if is_bare and self._tools.read_bare else self._tools.read
+        self._is_in_markup = True
+        yield from read(self._calls)
+        self._is_in_markup = False
 
     def _read_content(self) -> Read[None]:
         indent = self._cursor.release()  # whitespace that was passed in the search for THINK_START
@@ -89,8 +96,8 @@ class ReplyParser:
     def _read_with_tools(self, tools: ToolFormat) -> Read[None]:
         cursor = self._cursor
         content = self._content
-        if tools.may_start_bare:
-            yield from self._read_calls()
+        if tools.may_start_bare and not self._has_call and not (yield from cursor.sees(*tools.start_markers)):
+            yield from self._read_calls(is_bare=True)
         content.write(cursor.release())
         while True:
             marker = yield from cursor.until(tools.start_markers, content.write)

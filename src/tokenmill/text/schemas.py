@@ -1,8 +1,10 @@
 """Rewrites a JSON schema into one that a grammar can enforce, and says what is left unenforced."""
 
+import copy
 import itertools
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.text.patterns import enforceable_patterns
@@ -17,15 +19,20 @@ _BEYOND_GRAMMARS = (
     "dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "contentSchema",
 )  # fmt: skip
 _BUILT_IN_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+# These say nothing about a value, but llguidance refuses them beside a reference that leads back to itself.
+_FOREIGN_NOTE = re.compile(r"discriminator|deprecated|nullable|x-(?!guidance).*")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-_MAX_BOUND = 2.0**63
+_MAX_BOUND = 9e18  # llguidance counts in 64 bits
 _MAX_LISTED_SETS = 400  # enough for every set of five choices, in every order
 _MAX_REFERENCE_HOPS = 16
 
 
 def enforceable(schema: Schema) -> tuple[Schema, set[str]]:
     """Return the schema for the grammar, and the keywords that it does not fully enforce."""
+    schema = copy.deepcopy(schema)
     rewriter = _Rewriter(schema)
+    for part in _parts_of(schema):
+        rewriter.require_tag(part)
     return rewriter.rewrite(schema), rewriter.unenforced
 
 
@@ -35,6 +42,17 @@ class _Rewriter:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self.unenforced: set[str] = set()
+
+    def require_tag(self, schema: Schema) -> None:
+        """Make a union's branches write their tag, even if it has a default, so that they can be told apart."""
+        branches = [self._resolve(branch) for branch in _as_list(schema.get("oneOf"))]
+        tag = self._tag(schema, branches)
+        if tag is None:
+            return
+        for branch in branches:
+            required = branch.setdefault("required", [])
+            if isinstance(required, list) and tag not in required:
+                required.append(tag)
 
     def rewrite(self, given: Any) -> Any:
         if isinstance(given, list):
@@ -58,7 +76,9 @@ class _Rewriter:
         self._rewrite_property_names(schema)
         self._rewrite_pattern(schema)
         self._rewrite_format(schema)
-        return schema
+        if isinstance(schema.get("$ref"), str):
+            schema["$ref"] = re.sub(r"/oneOf(?=/\d)", "/anyOf", schema["$ref"])
+        return {keyword: value for keyword, value in schema.items() if not _FOREIGN_NOTE.fullmatch(keyword)}
 
     def _drop(self, schema: Schema, keyword: str) -> None:
         del schema[keyword]
@@ -71,19 +91,16 @@ class _Rewriter:
             return
         del schema["oneOf"]
         resolved = [self._resolve(branch) for branch in branches]
-        tag = self._tag(schema, resolved)
-        if tag is not None:  # even a tag with a default: without it, nobody could tell which branch is meant
-            branches = [{"allOf": [branch, {"required": [tag]}]} for branch in branches]
-        elif not _have_distinct_types(resolved):
+        if self._tag(schema, resolved) is None and not _have_distinct_types(resolved):
             self.unenforced.add("oneOf")
         _require_too(schema, {"anyOf": branches})
 
     def _tag(self, schema: Schema, branches: list[Schema]) -> str | None:
         """Return the property whose value tells the branches apart, if there is one."""
         named = _as_dict(schema.get("discriminator")).get("propertyName", schema.get("discriminator"))
-        if isinstance(named, str):
-            return named
         all_properties = [_as_dict(branch.get("properties")) for branch in branches]
+        if isinstance(named, str) and all(named in properties for properties in all_properties):
+            return named
         for name in all_properties[0] if len(branches) > 1 else ():
             choices = [self._choices(properties.get(name)) for properties in all_properties]
             values = [repr(value) for each in choices for value in each]
@@ -115,7 +132,7 @@ class _Rewriter:
 
     def _rewrite_bounds(self, schema: Schema) -> None:
         for keyword in _BOUNDS:
-            if isinstance(schema.get(keyword), float) and not abs(schema[keyword]) < _MAX_BOUND:
+            if isinstance(schema.get(keyword), int | float) and not abs(schema[keyword]) < _MAX_BOUND:
                 self._drop(schema, keyword)
 
     def _rewrite_property_names(self, schema: Schema) -> None:
@@ -149,13 +166,15 @@ class _Rewriter:
 
     def _rewrite_pattern(self, schema: Schema) -> None:
         if isinstance(schema.get("pattern"), str):
+            if schema.get("format") in ("time", "date-time"):  # they need a zone, which zod's patterns may rule out
+                self._drop(schema, "format")
             for pattern in self._patterns(schema.pop("pattern")):
                 _require_too(schema, {"pattern": pattern})
         # pydantic means a dict's pattern for all its keys, though it leaves the others open.
         keyed = _as_dict(schema.get("patternProperties"))
         if keyed:
             schema["patternProperties"] = {self._name_pattern(key): value for key, value in keyed.items()}
-        if keyed and "properties" not in schema:
+        if keyed and not schema.keys() & {"properties", "required"}:
             schema.setdefault("additionalProperties", False)
 
     def _name_pattern(self, pattern: str) -> str:
@@ -204,6 +223,16 @@ class _Rewriter:
 
 
 _ALL_BUT_ARRAYS = {"type": ["null", "boolean", "number", "string", "object"]}
+
+
+def _parts_of(given: Any) -> Iterator[Schema]:
+    """Yield a schema and all those within it."""
+    if isinstance(given, dict):
+        yield given
+        named = [list(_as_dict(given.get(keyword)).values()) for keyword in _NAMED_SCHEMA_KEYWORDS]
+        given = [*map(given.get, _SCHEMA_KEYWORDS), *named]
+    for each in _as_list(given):
+        yield from _parts_of(each)
 
 
 def _require_too(schema: Schema, condition: Schema) -> None:

@@ -29,6 +29,7 @@ class _ContentForm(NamedTuple):
     as_parts: bool
     is_dropped: bool = False  # in every form
     is_guess: bool = False  # the template refused every probe
+    reads_one_part: bool = False
 
 
 class TemplateProbe:
@@ -42,6 +43,8 @@ class TemplateProbe:
     def write(self, turn: Turn, guesses_parts: bool = False) -> dict[str, Any]:
         call_form = self._call_form() if "tool_calls" in turn else CallForm()
         form = self._content_form(turn["role"])
+        if form.reads_one_part:
+            turn = turn | {"content": ["\n".join(turn["content"])]}
         return for_template(turn, form.as_parts or (guesses_parts and form.is_guess), call_form)
 
     def drops(self, role: str) -> bool:
@@ -89,12 +92,12 @@ class TemplateProbe:
             rendered_forms = []
             for as_parts in self._forms:
                 for before, after in _settings_for(role):
-                    sought = for_template(_turn(role), as_parts, CallForm())
+                    sought = for_template(_turn(role) | {"content": [_SOUGHT, _OTHER]}, as_parts, CallForm())
                     text = self._render_lower([*map(self.write, before), sought, *map(self.write, after)])
                     if text is not None:
                         rendered_forms.append(as_parts)
                         if _SOUGHT in text:
-                            return _ContentForm(as_parts)
+                            return _ContentForm(as_parts, reads_one_part=_OTHER not in text)
             if rendered_forms:
                 return _ContentForm(rendered_forms[0], is_dropped=True)
             guess = self._forms[0] if role == "user" else self._content_form("user").as_parts

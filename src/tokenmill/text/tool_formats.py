@@ -41,6 +41,7 @@ class ToolFormat:
     start_markers: tuple[str, ...] = ()
     other_markers: tuple[str, ...] = ()
     may_start_bare: bool = False  # calls that begin the reply need no start marker
+    read_bare: Callable[[CallReader], Read[None]] | None = None  # if those are written in another way
 
     @property
     def markers(self) -> tuple[str, ...]:

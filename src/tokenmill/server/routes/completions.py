@@ -1,5 +1,8 @@
 """POST /v1/completions."""
 
+import bisect
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
@@ -86,6 +89,16 @@ class _WrittenPrompt(NamedTuple):
     echo_logprobs: logprobs.Columns | None
 
 
+@dataclass
+class _Unwritten:
+    """A choice's tokens whose logprobs wait for their text, which may be the start of a stop string."""
+
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[Scores] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=lambda: [0])  # of each token, and of the one to come
+    text_length: int = 0  # that has been sent, not counting the echo
+
+
 class _ChoiceWriter:
     """Writes pieces as choices, the same way for a stream and for a whole reply."""
 
@@ -95,9 +108,7 @@ class _ChoiceWriter:
         self._tokenizer = service.frontend.tokenizer
         self._logprobs = logprobs.LogprobWriter(service, body)
         self._prompts: dict[Request, _WrittenPrompt] = {}
-        # By choice, and not counting the echo:
-        self._text_lengths: dict[int, int] = {}
-        self._next_offsets: dict[int, int] = {}
+        self._unwritten: dict[int, _Unwritten] = defaultdict(_Unwritten)  # by choice
 
     def chunks(self, piece: Piece) -> list[Json]:
         return [{"choices": [self.choice(piece)]}]
@@ -150,11 +161,20 @@ class _ChoiceWriter:
     def _write_logprobs(self, index: int, new: SampleDelta, echo_length: int) -> logprobs.Columns | None:
         if new.scores is None:
             return None
-        *offsets, self._next_offsets[index] = [self._next_offsets.get(index, 0), *new.text_ends]
-        self._text_lengths[index] = self._text_lengths.get(index, 0) + len(new.text)
-        if new.finish_reason:  # a stop string may have cut the last tokens from the text
-            offsets = [min(offset, self._text_lengths[index]) for offset in offsets]
-        return self._logprobs.for_completion(new.token_ids, new.scores, [echo_length + offset for offset in offsets])
+        waiting = self._unwritten[index]
+        waiting.token_ids += new.token_ids
+        waiting.scores += new.scores
+        waiting.offsets += new.text_ends
+        waiting.text_length += len(new.text)
+        count = len(waiting.token_ids)
+        if not new.finish_reason:
+            count = bisect.bisect_right(waiting.offsets, waiting.text_length, hi=count)
+        # A stop string may have cut the last tokens from the text.
+        offsets = [echo_length + min(offset, waiting.text_length) for offset in waiting.offsets[:count]]
+        columns = self._logprobs.for_completion(waiting.token_ids[:count], waiting.scores[:count], offsets)
+        for values in (waiting.token_ids, waiting.scores, waiting.offsets):
+            del values[:count]
+        return columns
 
 
 async def complete(service: Service, body: CompletionRequest) -> Json:

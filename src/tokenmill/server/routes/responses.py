@@ -105,6 +105,8 @@ def _to_messages(body: ResponsesRequest) -> list[Json]:
         if item.type == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
         elif item.type == "message" and item.role != "assistant":
+            if "content" not in item.model_fields_set:  # a misspelt key would make an empty prompt
+                raise InvalidRequestError(f"A {item.role} message has no content. Give it some.", "input")
             messages.append({"role": item.role, "content": item.content})
         else:
             if not messages or messages[-1]["role"] != "assistant":
