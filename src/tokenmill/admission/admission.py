@@ -153,7 +153,7 @@ class Admission:
             min_tokens=params.min_tokens,
             masked_until_min_tokens=stop_token_ids if params.min_tokens else [],
             logit_bias=params.logit_bias or {},
-            allowed_tokens=token_mask(params.allowed_token_ids, vocab_size) if params.allowed_token_ids else None,
+            allowed_tokens=_token_mask(params.allowed_token_ids, vocab_size) if params.allowed_token_ids else None,
             bad_words=self._bad_words(params.bad_words or []),
             num_logprobs=num_logprobs,
             num_prompt_logprobs=self._num_logprobs("prompt_logprobs", params.prompt_logprobs),
@@ -190,7 +190,7 @@ class Admission:
         return [checks.token_ids("bad_words", spelling, self._info.vocab_size) for spelling in spellings if spelling]
 
 
-def token_mask(token_ids: list[int], vocab_size: int) -> bytes:
+def _token_mask(token_ids: list[int], vocab_size: int) -> bytes:
     bits = np.zeros(math.ceil(vocab_size / 32) * 32, np.bool_)
     bits[token_ids] = True
     return np.packbits(bits, bitorder="little").tobytes()

@@ -9,7 +9,7 @@ from tokenmill.admission.prompts import Prompt
 from tokenmill.core.messages import EMBEDDED, FinishReason, NewRequest, Prefilled, Scores, Update
 from tokenmill.core.outputs import Logprob, RequestMetrics, RequestOutput
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
-from tokenmill.frontend.sample import Sample, SampleDelta, TextRules, to_logprobs
+from tokenmill.frontend.sample import Sample, SampleDelta, TextRules, count_logprobs, to_logprobs
 
 
 class Request:
@@ -66,8 +66,7 @@ class Request:
     @property
     def num_undecoded_scores(self) -> int:
         """Return about how many logprobs the next output would have to make."""
-        lists = [self.prompt_scores, *(sample.new_scores for sample in self.samples.values())]
-        return sum(len(scores) * len(scores[0].token_ids) for scores in lists if scores)
+        return count_logprobs([self.prompt_scores, *(sample.new_scores for sample in self.samples.values())])
 
     def decode_scores(self) -> None:
         """Do the slow part of `output` ahead of it. That needs no lock."""

@@ -38,6 +38,11 @@ class SampleDelta:
     stop_reason: int | str | None
 
 
+def count_logprobs(score_lists: list[list[Scores] | None]) -> int:
+    """Return about how many there are. The positions of one list are of nearly the same width."""
+    return sum(len(scores) * len(scores[0].token_ids) for scores in score_lists if scores)
+
+
 def to_logprobs(scores: Scores, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
     logprobs: dict[int, Logprob] = {}
     for token_id, logprob, rank in zip(scores.token_ids, scores.logprobs, scores.ranks, strict=True):

@@ -10,6 +10,7 @@ from typing import TypeVar
 from tokenmill.core.errors import EngineDeadError
 from tokenmill.core.log import logger
 from tokenmill.core.outputs import RequestOutput
+from tokenmill.core.threads import run_on_thread
 from tokenmill.frontend.frontend import Frontend
 from tokenmill.frontend.request import Request
 from tokenmill.frontend.sample import SampleDelta
@@ -81,7 +82,7 @@ class Stream:
             await self.has_news.wait()
             for request in list(self._open):
                 if request.num_undecoded_scores > _MAX_INLINE_SCORES:
-                    await asyncio.to_thread(request.decode_scores)
+                    await run_on_thread(request.decode_scores)
             if outputs := self._take(Request.output):
                 yield outputs
 

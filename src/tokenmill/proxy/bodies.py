@@ -19,6 +19,7 @@ _HAND_OFF_REQUEST = {
     "remote_host": None,
     "remote_port": None,
 }
+_ENCODED_HAND_OFF_REQUEST = json.dumps(_HAND_OFF_REQUEST).encode()
 _PREFILL_OVERRIDES: dict[str, Fields] = {
     **{path: {"max_tokens": b"1"} for path in HAND_OFF_PATHS},
     "/v1/messages": {"max_tokens": b"1"},
@@ -79,7 +80,7 @@ def for_prefill(path: str, fields: Fields) -> bytes | None:
         return None
     kept = {name: value for name, value in fields.items() if name not in _OUTPUT_FIELDS}
     if path in HAND_OFF_PATHS:
-        kept = with_transfer(kept, json.dumps(_HAND_OFF_REQUEST).encode())
+        kept = with_transfer(kept, _ENCODED_HAND_OFF_REQUEST)
     return write(kept | {"stream": b"false"} | _PREFILL_OVERRIDES[path])
 
 

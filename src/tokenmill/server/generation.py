@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tokenmill.frontend.request import Request
-from tokenmill.frontend.sample import SampleDelta
+from tokenmill.frontend.sample import SampleDelta, count_logprobs
 from tokenmill.frontend.streams import Stream
 from tokenmill.web.off_loop import off_loop
 from tokenmill.web.wire import Json
@@ -16,7 +16,7 @@ Written = TypeVar("Written")
 
 # Rough sizes in a reply, by which its writing is judged large or small.
 _PIECE_BYTES = 256
-_TOKEN_BYTES = 32
+TOKEN_BYTES = 32
 _LOGPROB_BYTES = 48
 
 
@@ -74,5 +74,4 @@ def _size_of(piece: Piece, shows_prompt: bool) -> int:
     if piece.is_first and shows_prompt:
         num_tokens += len(piece.request.prompt_token_ids)
         score_lists.append(piece.request.prompt_scores)
-    num_logprobs = sum(len(scores) * len(scores[0].token_ids) for scores in score_lists if scores)
-    return _PIECE_BYTES + num_tokens * _TOKEN_BYTES + num_logprobs * _LOGPROB_BYTES
+    return _PIECE_BYTES + num_tokens * TOKEN_BYTES + count_logprobs(score_lists) * _LOGPROB_BYTES

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from tokenmill.core import checks
 from tokenmill.core.messages import Scores
 from tokenmill.server.conversation import ChatRequest, Conversation, new_call_id
-from tokenmill.server.generation import Piece
+from tokenmill.server.generation import TOKEN_BYTES, Piece
 from tokenmill.server.replies.logprobs import LogprobWriter, prompt_fields
 from tokenmill.server.service import Service
 from tokenmill.text.reply_parser import Content, Part, Reasoning, ToolCall
@@ -18,7 +18,6 @@ from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import Json
 
 BlockKind = Literal["reasoning", "text", "call"]
-_TOKEN_BYTES = 32
 
 
 @dataclass
@@ -85,7 +84,7 @@ class Blocks:
     async def ending(self, write: Callable[[Json], Json]) -> Json:
         """Return what `write` makes of the finished blocks. It is given the fields that only vLLM has."""
         num_tokens = self.generation.usage()["total_tokens" if self._body.shows_prompt() else "completion_tokens"]
-        return await off_loop(functools.partial(self._write_ending, write), num_tokens * _TOKEN_BYTES)
+        return await off_loop(functools.partial(self._write_ending, write), num_tokens * TOKEN_BYTES)
 
     def _write_ending(self, write: Callable[[Json], Json]) -> Json:
         request = self.generation.requests[0]
