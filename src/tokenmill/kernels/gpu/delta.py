@@ -13,8 +13,9 @@ from tokenmill.kernels.gpu.delta_layer import (
     Layer,
     convolve,
     describe_layer,
-    gate_output,
     matrix_of,
+    normalise_output,
+    read_gain,
     read_item,
     read_scalars,
     remember_inputs,
@@ -44,12 +45,17 @@ def delta_net(inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, bat
     out = inputs.qkv.new_empty(len(inputs.qkv), shape.num_value_heads * shape.value_dim)
     if len(batch.states.long_items):
         run_long_items(layer, shape, batch.states, out)
-    num_warps = min(max(layer.TILE.value**2 // _NUMBERS_PER_WARP, 1), 16)
+    num_warps, max_registers = _short_tiles(layer.TILE.value)
     _run_short_items[(len(batch.rows) * shape.num_value_heads,)](
         layer, state.pending, state.pending.stride(0), out, batch.states.tables.max_short, *state.pending.shape[2:],
-        num_warps=num_warps, num_stages=1, **card_of(out.device).chaining,
+        max(num_warps, 4), num_warps=num_warps, num_stages=1, maxnreg=max_registers, **card_of(out.device).chaining,
     )  # fmt: skip
     return out
+
+
+def _short_tiles(tile: int) -> tuple[int, int]:
+    """Return the warps, and few enough registers for two programs to share a multiprocessor."""
+    return min(max(tile**2 // _NUMBERS_PER_WARP, 1), 16), 128
 
 
 @triton.jit(do_not_specialize=["num_items"])
@@ -75,7 +81,8 @@ def _locate_states(
 @triton.jit
 def _run_short_items(
     layer: Layer, pending: tl.tensor, pending_stride: int, out: tl.tensor,
-    MAX_SHORT: tl.constexpr, NUM_PENDING: tl.constexpr, UPDATE_WIDTH: tl.constexpr, CHAINED: tl.constexpr,
+    MAX_SHORT: tl.constexpr, NUM_PENDING: tl.constexpr, UPDATE_WIDTH: tl.constexpr, NUM_PARTS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per item and value head."""
     index = tl.program_id(0) // layer.NUM_VALUE_HEADS
@@ -108,8 +115,10 @@ def _run_short_items(
         tl.debug_barrier()  # other threads are about to overwrite the updates
 
     for offset in range(item.count if MAX_SHORT > 1 else 1):
-        query, key, value = _read_token(layer, item, offset, head)
+        # All loads come before the first barrier, so that their latencies overlap.
         strength, log_decay = read_scalars(layer, item, offset, head)
+        gain = read_gain(layer, item, offset, head, column)
+        query, key, value = _read_token(layer, item, offset, head, NUM_PARTS)
         decay = tl.exp(log_decay)
         correction = strength * (value - decay * tl.sum(matrix * key[:, None], 0))
         matrix = matrix * decay + key[:, None] * correction[None, :]
@@ -120,17 +129,20 @@ def _run_short_items(
             tl.store(update + line, key, is_line)
             tl.store(update + layer.KEY_DIM + column, correction, is_column)
             tl.store(update + DECAY, decay)
-        result = gate_output(layer, item, offset, head, column, tl.sum(matrix * query[:, None], 0))
+        result = normalise_output(layer, tl.sum(matrix * query[:, None], 0)) * gain
         token = item.first_token + offset
         tl.store(out + (token * layer.NUM_VALUE_HEADS + head) * layer.VALUE_DIM + column, result, is_column)
 
 
 @triton.jit
-def _read_token(layer: Layer, item: Item, offset: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _read_token(
+    layer: Layer, item: Item, offset: tl.tensor, head: tl.tensor, NUM_PARTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return its query, key and value, and put their inputs in the ring, in a slot that this step does not read."""
     # As three vectors, each would be convolved again by every thread that needs it for the matrix.
+    # With a part for each warp, they get the matrix's layout, which Triton would otherwise change twice.
     key_head = head // layer.GROUP
-    part = tl.arange(0, 4)[:, None]
+    part = tl.arange(0, NUM_PARTS)[:, None]
     place = tl.arange(0, layer.TILE)[None, :]
     channel = part * layer.KEY_DIM + tl.where(part == 2, head % layer.GROUP * layer.VALUE_DIM, 0) + place
     is_channel = (part < 3) & (place < tl.where(part == 2, layer.VALUE_DIM, layer.KEY_DIM))

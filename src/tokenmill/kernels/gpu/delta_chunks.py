@@ -16,8 +16,9 @@ from tokenmill.kernels.gpu.delta_layer import (
     Item,
     Layer,
     convolve,
-    gate_output,
     matrix_of,
+    normalise_output,
+    read_gain,
     read_item,
     read_scalars,
     remember_inputs,
@@ -192,7 +193,8 @@ def _finish(layer: Layer, chunks: tl.tensor, num_chunks: int, out: tl.tensor, CH
         place = out + ((item.first_token + offset[:, None]) * layer.NUM_VALUE_HEADS + head) * layer.VALUE_DIM + column
         inside = is_column & (offset < item.count)[:, None]
         results = tl.load(place, inside, other=0).to(tl.float32)
-        tl.store(place, gate_output(layer, item, offset[:, None], head, column, results), inside)
+        gain = read_gain(layer, item, offset[:, None], head, column)
+        tl.store(place, normalise_output(layer, results) * gain, inside)
         if (tl.load(chunks + 2 * chunk + 1) == 0) & (head % layer.GROUP == 0):
             channel = tl.arange(0, triton.next_power_of_2(layer.HEAD_CHANNELS))
             for last in range(tl.maximum(item.count - layer.NUM_TAPS + 1, 0), item.count):

@@ -134,15 +134,18 @@ def read_scalars(layer: Layer, item: Item, offset: tl.tensor, head: tl.tensor) -
 
 
 @triton.jit
-def gate_output(
-    layer: Layer, item: Item, offset: tl.tensor, head: tl.tensor, column: tl.tensor, x: tl.tensor
-) -> tl.tensor:
+def read_gain(layer: Layer, item: Item, offset: tl.tensor, head: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Return what multiplies the normalised output: the norm's weight, times the activated gate."""
     is_column = column < layer.VALUE_DIM
     place = _place_in(layer.gates, item, offset, head // layer.GROUP) + head % layer.GROUP * layer.VALUE_DIM
     gate = tl.load(place + column, is_column & (offset < item.count), other=0).to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / layer.VALUE_DIM + layer.eps)
-    x *= tl.load(layer.gain + column, is_column, other=0) * sigmoid(gate)
-    return x * gate if layer.GATES_BY_SILU else x
+    gain = tl.load(layer.gain + column, is_column, other=0) * sigmoid(gate)
+    return gain * gate if layer.GATES_BY_SILU else gain
+
+
+@triton.jit
+def normalise_output(layer: Layer, x: tl.tensor) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / layer.VALUE_DIM + layer.eps)
 
 
 @triton.jit
