@@ -9,6 +9,7 @@ from tokenmill.kernels.recurrence import DeltaShape
 ODD = DeltaShape(num_key_heads=2, group=2, key_dim=24, value_dim=20, num_taps=4)
 SMALL = DeltaShape(num_key_heads=1, group=1, key_dim=8, value_dim=16, num_taps=3)
 REAL = DeltaShape(num_key_heads=1, group=3, key_dim=128, value_dim=128, num_taps=4)
+BOTH_KERNELS = [SMALL, pytest.param(REAL, marks=pytest.mark.gpu)]  # the one in Gluon takes only heads of 128
 
 pytestmark = pytest.mark.parametrize("kernels", [TWINS, TRITON], ids=["twin", "triton"])
 # The interpreter takes seconds for each, so it gets one dtype where another test has the others.
@@ -50,9 +51,10 @@ def test_a_token_that_repeats_without_decay_keeps_its_precision(kernels, dtype):
     check(layer, layer.run(kernels, {0: 128}))
 
 
+@pytest.mark.parametrize("shape", [ODD, pytest.param(REAL, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", MAIN_DTYPES)
-def test_rejected_drafts_leave_no_trace(kernels, dtype):
-    layer = Layer(ODD, dtype, num_rows=3, length=60, max_drafts=3)
+def test_rejected_drafts_leave_no_trace(kernels, dtype, shape):
+    layer = Layer(shape, dtype, num_rows=3, length=60, max_drafts=3)
     check(layer, layer.run(kernels, {0: 9, 1: 3}))
     for first, second in [(4, 1), (2, 4), (1, 3)]:
         kept = {0: first, 1: second, 2: 5}
@@ -63,15 +65,17 @@ def test_rejected_drafts_leave_no_trace(kernels, dtype):
 
 
 @pytest.mark.parametrize("max_drafts", [0, 2])
-def test_an_exported_token_can_be_computed_again(kernels, max_drafts):
-    layer = Layer(SMALL, torch.float32, num_rows=1, length=9, max_drafts=max_drafts)
+@pytest.mark.parametrize("shape", BOTH_KERNELS)
+def test_an_exported_token_can_be_computed_again(kernels, max_drafts, shape):
+    layer = Layer(shape, torch.float32, num_rows=1, length=9, max_drafts=max_drafts)
     for _ in range(6):
         layer.run(kernels, {0: 1}, EXPORT, spoiled=[(0, 0)])
         check(layer, layer.run(kernels, {0: 1}, SAMPLE))
 
 
-def test_a_drafter_goes_back_to_its_targets_length(kernels):
-    layer = Layer(SMALL, torch.float32, num_rows=1, length=40, max_drafts=3, is_drafter=True)
+@pytest.mark.parametrize("shape", BOTH_KERNELS)
+def test_a_drafter_goes_back_to_its_targets_length(kernels, shape):
+    layer = Layer(shape, torch.float32, num_rows=1, length=40, max_drafts=3, is_drafter=True)
     layer.final_lengths += 6
     check(layer, layer.run(kernels, {0: 6}))
     for num_kept in (1, 4, 2, 3):

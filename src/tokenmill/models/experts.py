@@ -76,7 +76,7 @@ class Experts:
         if self._shared:
             shared = self._shared.partial_output(x)
             if self._shared_gate:
-                shared *= self._shared_gate(x).sigmoid_()
+                shared = self._kernels.gate(shared, self._shared_gate(x))
         return self._ranks.sum(self._run_and_mix(x, assignment, shared))
 
     def _run_and_mix(self, x: Tensor, assignment: Assignment, shared: Tensor | None) -> Tensor:

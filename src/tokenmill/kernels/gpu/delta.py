@@ -1,5 +1,7 @@
 """The gated delta rule. A short item takes one kernel, which reads and writes each matrix once for all its tokens."""
 
+from collections.abc import Callable
+
 import triton
 from torch import Tensor
 from triton import language as tl
@@ -39,23 +41,32 @@ def locate_states(batch: Batch) -> None:
 
 
 def delta_net(inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
+    return delta_net_with(run_short_items, inputs, weights, state, batch)
+
+
+def delta_net_with(
+    run_short: Callable[[Layer, int, Tensor, int, Tensor], None],
+    inputs: DeltaInputs,
+    weights: DeltaWeights,
+    state: DeltaState,
+    batch: Batch,
+) -> Tensor:
     assert batch.states
     shape = weights.shape
     layer = describe_layer(inputs, weights, state, batch)
     out = inputs.qkv.new_empty(len(inputs.qkv), shape.num_value_heads * shape.value_dim)
     if len(batch.states.long_items):
         run_long_items(layer, shape, batch.states, out)
-    num_warps, max_registers = _short_tiles(layer.TILE.value)
-    _run_short_items[(len(batch.rows) * shape.num_value_heads,)](
-        layer, state.pending, state.pending.stride(0), out, batch.states.tables.max_short, *state.pending.shape[2:],
-        max(num_warps, 4), num_warps=num_warps, num_stages=1, maxnreg=max_registers, **card_of(out.device).chaining,
-    )  # fmt: skip
+    run_short(layer, len(batch.rows), state.pending, batch.states.tables.max_short, out)
     return out
 
 
-def _short_tiles(tile: int) -> tuple[int, int]:
-    """Return the warps, and few enough registers for two programs to share a multiprocessor."""
-    return min(max(tile**2 // _NUMBERS_PER_WARP, 1), 16), 128
+def run_short_items(layer: Layer, num_items: int, pending: Tensor, max_short: int, out: Tensor) -> None:
+    num_warps = min(max(layer.TILE.value**2 // _NUMBERS_PER_WARP, 1), 16)
+    _run_short_items[(num_items * layer.NUM_VALUE_HEADS.value,)](
+        layer, pending, pending.stride(0), out, max_short, *pending.shape[2:], max(num_warps, 4),
+        num_warps=num_warps, num_stages=1, **card_of(out.device).chaining,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["num_items"])
@@ -146,7 +157,7 @@ def _read_token(
     place = tl.arange(0, layer.TILE)[None, :]
     channel = part * layer.KEY_DIM + tl.where(part == 2, head % layer.GROUP * layer.VALUE_DIM, 0) + place
     is_channel = (part < 3) & (place < tl.where(part == 2, layer.VALUE_DIM, layer.KEY_DIM))
-    x = convolve(layer, item, offset, key_head, channel, is_channel)
+    x = convolve(layer, item, offset, key_head, channel, is_channel, True)
     remember_inputs(layer, item, offset, key_head, channel, is_channel & ((part == 2) | (head % layer.GROUP == 0)))
     x = tl.where(part == 2, x, to_unit_length(x))
     query = tl.sum(tl.where(part == 0, x * layer.KEY_DIM**-0.5, 0), 0)

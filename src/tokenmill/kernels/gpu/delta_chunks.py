@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 from triton import language as tl
 
-from tokenmill.kernels.gpu.card import await_inputs, card_of
+from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.delta_layer import (
     Item,
     Layer,
@@ -38,6 +38,14 @@ class _Scratch(NamedTuple):
     sums: Any  # [num_tokens, num_value_heads]: of the logarithms of the decays, from the chunk's start
 
 
+class _Tiles(NamedTuple):
+    convolve_warps: int
+    solve_warps: int
+    scan_warps: int
+    scan_columns: int
+    scan_stages: int
+
+
 def run_long_items(layer: Layer, shape: DeltaShape, work: StateWork, out: Tensor) -> None:
     card = card_of(out.device)
     num_tokens = len(out)
@@ -49,21 +57,24 @@ def run_long_items(layer: Layer, shape: DeltaShape, work: StateWork, out: Tensor
     )
     chunks = work.chunks, len(work.chunks)
     num_walkers = min(len(work.chunks), num_tokens // CHUNK_TOKENS + _SPARE_CHUNK_PROGRAMS)
-    is_narrow = out.itemsize == 2
+    tiles = _tiles(card, out.itemsize)
     _convolve[shape.num_key_heads * (2 + shape.group), num_walkers](
-        layer, scratch, *chunks, num_warps=8, **card.chaining
+        layer, scratch, *chunks, num_warps=tiles.convolve_warps, **card.chaining
     )
-    num_warps = 4 if is_narrow else 16  # exact products in float32 do without tensor cores
-    _solve[num_heads, num_walkers](
-        layer, scratch, *chunks, "tf32" if is_narrow else "ieee", num_warps=num_warps, **card.chaining
-    )
-    tile_columns = min(layer.TILE.value, 64 if is_narrow else 16)
+    _solve[num_heads, num_walkers](layer, scratch, *chunks, num_warps=tiles.solve_warps, **card.chaining)
+    tile_columns = min(layer.TILE.value, tiles.scan_columns)
     grid = triton.cdiv(shape.value_dim, tile_columns), num_heads, min(len(work.long_items), _MAX_ITEM_PROGRAMS)
     _scan[grid](
-        layer, scratch, work.long_items, len(work.long_items), out, tile_columns, num_warps=num_warps,
-        num_stages=2 if is_narrow and card.shared_bytes >= 160 << 10 else 1, **card.chaining,
+        layer, scratch, work.long_items, len(work.long_items), out, tile_columns, tiles.scan_stages,
+        num_warps=tiles.scan_warps, **card.chaining,
     )  # fmt: skip
     _finish[num_heads, num_walkers](layer, *chunks, out, num_warps=8, **card.chaining)
+
+
+def _tiles(card: Card, itemsize: int) -> _Tiles:
+    if itemsize > 2:  # exact products in float32 do without tensor cores
+        return _Tiles(8, 16, 16, 16, 1)
+    return _Tiles(8, 4, 4, 64, 2 if card.shared_bytes >= 160 << 10 else 1)
 
 
 @triton.jit(do_not_specialize=["num_chunks"])
@@ -78,7 +89,8 @@ def _convolve(layer: Layer, scratch: _Scratch, chunks: tl.tensor, num_chunks: in
     chunk = tl.program_id(1)
     while _is_listed(chunks, chunk, num_chunks, 2):
         item, offset = _read_chunk(layer, chunks, chunk)
-        x = convolve(layer, item, offset[:, None], key_head, channel, is_channel)
+        reaches_ring = tl.load(chunks + 2 * chunk + 1) == 0
+        x = convolve(layer, item, offset[:, None], key_head, channel, is_channel, reaches_ring)
         if part < 2:
             x = to_unit_length(x) * tl.where(part == 0, layer.KEY_DIM**-0.5, 1.0)
         place = _mixed_of(layer, scratch, item.first_token + offset, key_head)
@@ -87,9 +99,7 @@ def _convolve(layer: Layer, scratch: _Scratch, chunks: tl.tensor, num_chunks: in
 
 
 @triton.jit(do_not_specialize=["num_chunks"])
-def _solve(
-    layer: Layer, scratch: _Scratch, chunks: tl.tensor, num_chunks: int, PRECISION: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
+def _solve(layer: Layer, scratch: _Scratch, chunks: tl.tensor, num_chunks: int, CHAINED: tl.constexpr) -> None:
     head = tl.program_id(0)
     later = tl.arange(0, _CHUNK)[:, None]
     earlier = tl.arange(0, _CHUNK)[None, :]
@@ -108,30 +118,35 @@ def _solve(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * decays
         tl.store(squares + _CHUNK, scores, is_real[:, None])
         overlaps = tl.dot(keys, tl.trans(keys), input_precision="ieee") * decays * strengths[:, None]
-        inverse = _invert(tl.where(later > earlier, overlaps, 0), PRECISION)
+        # No entry of the inverse exceeds 1, so float16 has the range, and three more bits than bfloat16.
+        inverse = _invert(
+            tl.where(later > earlier, overlaps, 0), tl.float32 if keys.dtype == tl.float32 else tl.float16
+        )
         tl.store(squares, inverse * strengths[None, :], is_real[:, None])
         tl.store(scratch.sums + token * layer.NUM_VALUE_HEADS + head, sums, is_real)
         chunk += tl.num_programs(1)
 
 
 @triton.jit
-def _invert(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def _invert(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Invert the identity plus a strictly lower triangle, by joining the inverses of ever larger diagonal blocks.
 
     Summing the triangle's powers would take as many products, but they grow huge when a token repeats.
     """
     distance = tl.arange(0, _CHUNK)[:, None] ^ tl.arange(0, _CHUNK)[None, :]
-    inverse = tl.where(distance == 0, 1.0, tl.where(distance == 1, -lower, 0))
+    inverse = tl.where(distance == 0, 1.0, tl.where(distance == 1, -lower, 0)).to(dtype)
+    negated = (-lower).to(dtype)
     for level in range(1, _NUM_DOUBLINGS):
-        between = tl.where(distance >> level == 1, lower, 0)
-        inverse -= tl.dot(tl.dot(inverse, between, input_precision=PRECISION), inverse, input_precision=PRECISION)
+        between = tl.where(distance >> level == 1, negated, 0)
+        half = tl.dot(inverse, between, input_precision="ieee").to(dtype)
+        inverse += tl.dot(half, inverse, input_precision="ieee").to(dtype)  # where the inverse was 0 so far
     return inverse
 
 
 @triton.jit(do_not_specialize=["num_items"])
 def _scan(
     layer: Layer, scratch: _Scratch, items: tl.tensor, num_items: int, out: tl.tensor,
-    TILE_COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr, NUM_STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Everything here is transposed, with values down the side: then each product's left factor is in registers."""
     dtype: tl.constexpr = out.dtype.element_ty
@@ -148,7 +163,7 @@ def _scan(
         item = read_item(layer, index)
         stored = matrix_of(layer, item, head) + line * layer.VALUE_DIM + column
         matrix = tl.load(stored, inside & (tl.load(layer.spans + 2 * index) > 0), other=0)
-        for start in range(0, item.count, _CHUNK):
+        for start in tl.range(0, item.count, _CHUNK, num_stages=NUM_STAGES):
             offset = start + tl.arange(0, _CHUNK)
             token = item.first_token + offset
             is_real = offset < item.count

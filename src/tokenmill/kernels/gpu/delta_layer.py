@@ -9,9 +9,9 @@ from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu.card import constants
 from tokenmill.kernels.gpu.layers import sigmoid
 from tokenmill.kernels.recurrence import DeltaInputs, DeltaState, DeltaWeights
-from tokenmill.kernels.twins.delta import UNIT_EPS
+from tokenmill.kernels.twins import delta as twin
 
-_UNIT_EPS = tl.constexpr(UNIT_EPS)
+UNIT_EPS = tl.constexpr(twin.UNIT_EPS)
 
 
 class Strided(NamedTuple):
@@ -88,36 +88,41 @@ def read_item(layer: Layer, index: tl.tensor) -> Item:
 
 @triton.jit
 def convolve(
-    layer: Layer, item: Item, offset: tl.tensor, key_head: tl.tensor, channel: tl.tensor, is_channel: tl.tensor
-) -> tl.tensor:
+    layer: Layer, item: Item, offset: tl.tensor, key_head: tl.tensor, channel: tl.tensor, is_channel: tl.tensor,
+    reaches_ring: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     """Inputs from before the item come from the row's ring, and those from before the sequence are 0."""
     inside = is_channel & (offset < item.count)
-    taps = layer.taps + key_head * layer.HEAD_CHANNELS + channel
     total = tl.zeros(inside.shape, tl.float32)
     for back in tl.static_range(layer.NUM_TAPS):
-        earlier = offset - back
-        x = tl.load(_place_in(layer.qkv, item, earlier, key_head) + channel, inside & (earlier >= 0), other=0)
-        if back > 0:
-            is_recent = (earlier < 0) & (item.position + earlier >= 0)
-            x += tl.load(_place_in_ring(layer, item, earlier, key_head) + channel, inside & is_recent, other=0)
-        tap = tl.load(
-            taps + (layer.NUM_TAPS - 1 - back) * layer.NUM_KEY_HEADS * layer.HEAD_CHANNELS, is_channel, other=0
-        )
-        total += x.to(tl.float32) * tap
+        x = tl.load(place_in(layer.qkv, item, offset - back, key_head) + channel, inside & (offset >= back), other=0)
+        total += x.to(tl.float32) * load_tap(layer, back, key_head, channel, is_channel)
+    if reaches_ring:
+        for back in tl.static_range(1, layer.NUM_TAPS):
+            is_recent = inside & (offset < back) & (item.position + offset >= back)
+            recent = tl.load(place_in_ring(layer, item, offset - back, key_head) + channel, is_recent, other=0)
+            total += recent.to(tl.float32) * load_tap(layer, back, key_head, channel, is_channel)
     return total * sigmoid(total)
 
 
 @triton.jit
+def load_tap(layer: Layer, back: int, key_head: tl.tensor, channel: tl.tensor, is_channel: tl.tensor) -> tl.tensor:
+    """Return the weights of the input that lies so many tokens back."""
+    tap = layer.NUM_TAPS - 1 - back
+    return tl.load(layer.taps + (tap * layer.NUM_KEY_HEADS + key_head) * layer.HEAD_CHANNELS + channel, is_channel, 0)
+
+
+@triton.jit
 def to_unit_length(x: tl.tensor) -> tl.tensor:
-    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + _UNIT_EPS)
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + UNIT_EPS)
 
 
 @triton.jit
 def remember_inputs(
     layer: Layer, item: Item, offset: tl.tensor, key_head: tl.tensor, channel: tl.tensor, inside: tl.tensor
 ) -> None:
-    x = tl.load(_place_in(layer.qkv, item, offset, key_head) + channel, inside)
-    tl.store(_place_in_ring(layer, item, offset, key_head) + channel, x, inside)
+    x = tl.load(place_in(layer.qkv, item, offset, key_head) + channel, inside)
+    tl.store(place_in_ring(layer, item, offset, key_head) + channel, x, inside)
 
 
 @triton.jit
@@ -125,8 +130,8 @@ def read_scalars(layer: Layer, item: Item, offset: tl.tensor, head: tl.tensor) -
     """Return the strength and the logarithm of the decay, which are both 0 past the item's end."""
     inside = offset < item.count
     key_head = head // layer.GROUP
-    strength = tl.load(_place_in(layer.strengths, item, offset, key_head) + head % layer.GROUP, inside, other=0)
-    x = tl.load(_place_in(layer.time_steps, item, offset, key_head) + head % layer.GROUP, inside, other=0)
+    strength = tl.load(place_in(layer.strengths, item, offset, key_head) + head % layer.GROUP, inside, other=0)
+    x = tl.load(place_in(layer.time_steps, item, offset, key_head) + head % layer.GROUP, inside, other=0)
     x = x.to(tl.float32) + tl.load(layer.time_step_bias + head)
     time_step = tl.maximum(x, 0) + tl.log(1 + tl.exp(-tl.abs(x)))
     log_decay = time_step * tl.load(layer.decay_rates + head)
@@ -137,7 +142,7 @@ def read_scalars(layer: Layer, item: Item, offset: tl.tensor, head: tl.tensor) -
 def read_gain(layer: Layer, item: Item, offset: tl.tensor, head: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Return what multiplies the normalised output: the norm's weight, times the activated gate."""
     is_column = column < layer.VALUE_DIM
-    place = _place_in(layer.gates, item, offset, head // layer.GROUP) + head % layer.GROUP * layer.VALUE_DIM
+    place = place_in(layer.gates, item, offset, head // layer.GROUP) + head % layer.GROUP * layer.VALUE_DIM
     gate = tl.load(place + column, is_column & (offset < item.count), other=0).to(tl.float32)
     gain = tl.load(layer.gain + column, is_column, other=0) * sigmoid(gate)
     return gain * gate if layer.GATES_BY_SILU else gain
@@ -154,11 +159,11 @@ def matrix_of(layer: Layer, item: Item, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _place_in(tensor: Strided, item: Item, offset: tl.tensor, key_head: tl.tensor) -> tl.tensor:
+def place_in(tensor: Strided, item: Item, offset: tl.tensor, key_head: tl.tensor) -> tl.tensor:
     return tensor.data + (item.first_token + offset) * tensor.token_stride + key_head * tensor.head_stride
 
 
 @triton.jit
-def _place_in_ring(layer: Layer, item: Item, offset: tl.tensor, key_head: tl.tensor) -> tl.tensor:
+def place_in_ring(layer: Layer, item: Item, offset: tl.tensor, key_head: tl.tensor) -> tl.tensor:
     slot = tl.maximum(item.position + offset, 0) % layer.NUM_RECENT
     return layer.recent + item.row * layer.recent_stride + (slot * layer.NUM_KEY_HEADS + key_head) * layer.HEAD_CHANNELS

@@ -15,7 +15,7 @@ Operation = Callable[..., Any]
 
 _OPERATIONS = [name for name, member in vars(PortableKernels).items() if isinstance(member, staticmethod)]
 # Each of these modules has a faster form of some operations, under the same names.
-_VARIANTS = ("attention_gluon", "products_gluon")
+_VARIANTS = ("attention_gluon", "delta_gluon", "products_gluon")
 # The twins of the other modules read device values on the host, which a CUDA graph cannot.
 _WITH_CAPTURABLE_TWINS = {"layers", "linear", "quantized"}
 

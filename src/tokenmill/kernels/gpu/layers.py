@@ -35,19 +35,20 @@ def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
 def gate(x: Tensor, gates: Tensor) -> Tensor:
     num_tokens, width = x.shape
     grid = (num_tokens, triton.cdiv(width, _ACTIVATION_TILE))
-    _gate[grid](x, gates, gates.stride(0), width, _ACTIVATION_TILE, **card_of(x.device).chaining)
+    _gate[grid](x, gates, *gates.expand_as(x).stride(), width, _ACTIVATION_TILE, **card_of(x.device).chaining)
     return x
 
 
 @triton.jit
 def _gate(
-    x: tl.tensor, gates: tl.tensor, gate_stride: int, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
+    x: tl.tensor, gates: tl.tensor, token_stride: int, COLUMN_STRIDE: tl.constexpr, WIDTH: tl.constexpr,
+    TILE: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = column < WIDTH
     await_inputs(CHAINED)
-    factor = sigmoid(tl.load(gates + token * gate_stride + column, inside, other=0).to(tl.float32))
+    factor = sigmoid(tl.load(gates + token * token_stride + column * COLUMN_STRIDE, inside, other=0).to(tl.float32))
     place = x + token * WIDTH + column
     tl.store(place, tl.load(place, inside, other=0) * factor, inside)
 

@@ -39,6 +39,6 @@ def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
     return _ACTIVATIONS[activation](gate).mul_(up)
 
 
-def gate(x: Tensor, gates: Tensor) -> Tensor:  # both [num_tokens, width]
+def gate(x: Tensor, gates: Tensor) -> Tensor:  # x: [num_tokens, width]; gates: the same, or one for each token
     """Multiply by the sigmoid of the gates, in place."""
     return x.copy_(x * gates.float().sigmoid())
