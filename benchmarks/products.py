@@ -46,10 +46,10 @@ def run_layer(x: torch.Tensor, gain: torch.Tensor, weights: list[Weight]) -> Non
     """A short kernel stands between the products, as it does in a model."""
     qkv, output, gate_and_up, down = weights
     normalised = partial(KERNELS.add_and_normalise, x, None, gain, None, 1e-6)
-    if isinstance(down, torch.Tensor):
+    if isinstance(gate_and_up, torch.Tensor):
         KERNELS.linear(normalised(), qkv)
         KERNELS.linear(normalised(), output)
-        KERNELS.linear(KERNELS.activate(KERNELS.linear(normalised(), gate_and_up), "silu", is_gated=True), down)
+        KERNELS.linear(KERNELS.gated_linear(normalised(), gate_and_up, "silu"), down)
     else:
         KERNELS.quantized_linear(normalised(), qkv)
         KERNELS.quantized_linear(normalised(), output)

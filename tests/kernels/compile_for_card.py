@@ -59,7 +59,11 @@ for dtype, num_heads, num_kv_heads, head_dim, window in [
     TRITON.gate(x, x)
     for num_outputs in (1024, 4096, 28672):
         for num_rows in (1, 16) if dtype != torch.float32 else (1,):
-            TRITON.linear(x[:num_rows], x.new_empty(num_outputs, x.shape[1]))
+            weight = x.new_empty(num_outputs, x.shape[1])
+            if num_outputs == 4096:
+                TRITON.linear(x[:num_rows], weight)
+            else:
+                TRITON.gated_linear(x[:num_rows], weight, "silu")
 for dtype, cache_dtype in [(torch.bfloat16, None), (torch.float16, torch.float8_e5m2), (torch.float32, None)]:
     batch, cache = make_batch([(99, 20), (5, 1), (0, 9)], 128, (1, 1, 576), dtype, 16, 3, cache_dtype, expands=True)
     x, settings = torch.zeros(33, 128, 576, dtype=dtype), AttentionSettings(0.1, latent_rank=512)
@@ -98,9 +102,9 @@ for dtype, num_tokens, rank in [(torch.bfloat16, 8, 16), (torch.float16, 600, 25
     assignment = TRITON.assign_adapters(slots, 2)
     terms = TRITON.lora_down(x, x.new_empty(2, 3 * rank, 4096), assignment)
     TRITON.lora_up(terms, x.new_empty(2, 4096, rank), [2048, 1024, 1024], x, assignment)
-for dtype, max_drafts in [(torch.bfloat16, 0), (torch.float32, 3)]:
+for kernels, dtype, max_drafts in [(TRITON, torch.bfloat16, 0), (TRITON, torch.float32, 3), (PORTABLE, torch.half, 3)]:
     shape = DeltaShape(num_key_heads=16, group=2, key_dim=128, value_dim=128, num_taps=4)
-    delta_cases.Layer(shape, dtype, 2, 20, max_drafts, is_drafter=bool(max_drafts)).run(TRITON, {0: 20, 1: 1})
+    delta_cases.Layer(shape, dtype, 2, 20, max_drafts, is_drafter=bool(max_drafts)).run(kernels, {0: 20, 1: 1})
 card.launch_nothing()
 TRITON.locate_tokens(batch)
 TRITON.look_up_drafts(batch, 5)

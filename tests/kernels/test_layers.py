@@ -104,3 +104,17 @@ def test_linear(dtype, num_rows, num_outputs, num_inputs, is_head):
         results.append(kernels.linear(x, kernels.pack_weight(weight), bias, out))
         assert out is None or results[-1] is out
     assert_close(*results, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("num_rows", [1, 13, 40])
+@pytest.mark.parametrize(("width", "num_inputs"), [(35, 2400), (131, 64)])
+def test_gated_linear(dtype, num_rows, width, num_inputs):
+    x, weight = randn(num_rows, num_inputs, dtype=dtype), randn(2 * width, num_inputs, dtype=dtype) / num_inputs**0.5
+    assert_close(TRITON.gated_linear(x, weight, "silu"), TWINS.gated_linear(x, weight, "silu"), dtype)
+
+
+@pytest.mark.parametrize("num_gates", [1, 1500])
+def test_gate(num_gates):
+    x, gates = randn(3, 1500), randn(3, 1600)[:, :num_gates]
+    assert_close(TRITON.gate(x.clone(), gates), x * gates.sigmoid(), x.dtype)

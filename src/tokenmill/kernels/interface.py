@@ -28,6 +28,7 @@ class Kernels:
     advance_rows = staticmethod(rows.advance_rows)
     look_up_drafts = staticmethod(rows.look_up_drafts)
     pack_weight = staticmethod(linear.pack_weight)
+    gated_linear = staticmethod(linear.gated_linear)
     linear = staticmethod(linear.linear)
     quantized_linear = staticmethod(quantized.quantized_linear)
     quantized_mlp = staticmethod(quantized.quantized_mlp)

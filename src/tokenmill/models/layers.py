@@ -82,10 +82,10 @@ class Linear:
         return self._lora_layer.add(x, out) if self._lora_layer else out
 
     @property
-    def fusable_weight(self) -> QuantizedWeight | None:
-        """Its quantized weight, if a call in this step would do nothing but multiply by that."""
+    def fusable_weight(self) -> Weight | None:
+        """Its weight, if a call in this step would do nothing but multiply by that."""
         weight, bias = self._projections[0]
-        if isinstance(weight, Tensor) or bias is not None or len(self._projections) > 1 or self._gather_inputs:
+        if bias is not None or len(self._projections) > 1 or self._gather_inputs:
             return None
         is_adapted = self._lora_layer and self._lora_layer.assignment
         return None if is_adapted else weight
@@ -128,7 +128,11 @@ class Mlp:
     def partial_output(self, x: Tensor) -> Tensor:
         """Return this rank's term of the output, which is the sum over all ranks."""
         spec = self._spec
-        if spec.is_gated and (up := self.gate_and_up.fusable_weight) and (down := self.down.fusable_weight):
+        up = self.gate_and_up.fusable_weight if spec.is_gated else None
+        down = self.down.fusable_weight
+        if isinstance(up, Tensor):
+            return self.down(self._kernels.gated_linear(x, up, spec.activation))
+        if up is not None and isinstance(down, QuantizedWeight):
             return self._kernels.quantized_mlp(x, up, down, spec.activation)
         inner = self._kernels.activate(self.gate_and_up(x), spec.activation, spec.is_gated)
         return self.down(inner)

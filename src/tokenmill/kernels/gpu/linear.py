@@ -8,6 +8,9 @@ from triton import language as tl
 
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.choice import Product, choose_product
+from tokenmill.kernels.gpu.gating import activate_tile, own_outputs
+from tokenmill.kernels.gpu.layers import activate, activated
+from tokenmill.kernels.twins.layers import Activation
 
 _FEW_ROWS = 16
 
@@ -17,10 +20,7 @@ def pack_weight(weight: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    num_rows = len(x)
-    num_outputs, num_inputs = weight.shape
-    product = choose_product(x, weight)
-    if product is Product.CUBLAS:
+    if choose_product(x, weight) is Product.CUBLAS:
         if out is None:
             return functional.linear(x, weight, bias)
         if x.dtype == out.dtype:
@@ -28,21 +28,30 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
         else:
             torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
         return out if bias is None else out.add_(bias)
+    return _multiply(x, weight, bias, x.new_empty(len(x), len(weight)) if out is None else out, None)
 
-    out = x.new_empty(num_rows, num_outputs) if out is None else out
+
+def gated_linear(x: Tensor, gate_and_up: Tensor, activation: Activation) -> Tensor:
+    if choose_product(x, gate_and_up) is Product.CUBLAS:
+        return activate(functional.linear(x, gate_and_up), activation, is_gated=True)
+    return _multiply(x, gate_and_up, None, x.new_empty(len(x), len(gate_and_up) // 2), activation)
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gate: Activation | None) -> Tensor:
+    num_outputs, num_inputs = weight.shape
     chaining = card_of(x.device).chaining
-    if product is Product.VECTOR:
+    if choose_product(x, weight) is Product.VECTOR:
         tile_outputs, tile_inputs, num_warps = _vector_tiles(num_inputs)
         # Left alone, Triton 3.9 gives this tile 71 registers, and then only seven programs fit a multiprocessor.
         max_registers = 64 if tile_outputs == 2 and x.itemsize == 2 else None
         _matrix_vector[(triton.cdiv(num_outputs, tile_outputs),)](
-            x, weight, bias, out, num_outputs, num_inputs, tile_outputs, tile_inputs,
+            x, weight, bias, out, gate, num_outputs, num_inputs, tile_outputs, tile_inputs,
             num_warps=num_warps, maxnreg=max_registers, **chaining,
         )  # fmt: skip
     else:
         tile_outputs, tile_inputs, num_warps, num_stages = _few_rows_tiles(card_of(x.device), num_outputs, num_inputs)
         _few_rows[(triton.cdiv(num_outputs, tile_outputs),)](
-            x, weight, bias, out, num_rows, num_outputs, num_inputs, _FEW_ROWS, tile_outputs, tile_inputs,
+            x, weight, bias, out, len(x), gate, num_outputs, num_inputs, _FEW_ROWS, tile_outputs, tile_inputs,
             num_warps=num_warps, num_stages=num_stages, **chaining,
         )  # fmt: skip
     return out
@@ -59,18 +68,22 @@ def _few_rows_tiles(card: Card, num_outputs: int, num_inputs: int) -> tuple[int,
     """A long product with a multiprocessor to itself needs more loads in flight."""
     has_room = card.shared_bytes >= 200 << 10 and num_inputs >= 4096
     if num_outputs >= 6144:
-        return 64, 128, 4, 6 if has_room and num_outputs <= 64 * card.num_multiprocessors else 4
+        programs_each = triton.cdiv(num_outputs, 64 * card.num_multiprocessors)
+        num_stages = {1: 6, 3: 3}.get(programs_each, 4) if has_room else 4  # with three stages, three run at once
+        return 64, 128, 4, num_stages
     is_long = has_room and num_inputs > 8192 and num_outputs <= 32 * card.num_multiprocessors
     return (32, 256, 4, 7 if is_long else 4) if num_outputs > 2048 else (16, 512, 2, 4)
 
 
 @triton.jit
 def _matrix_vector(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, GATE: tl.constexpr,
     NUM_OUTPUTS: tl.constexpr, NUM_INPUTS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     output = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    if GATE is not None:  # each gate is followed by what it multiplies
+        output = output // 2 + output % 2 * (NUM_OUTPUTS // 2)
     column = tl.arange(0, TILE_INPUTS)[None, :]
     weights = weight + (output % NUM_OUTPUTS).to(tl.int64)[:, None] * NUM_INPUTS + column
     # Weights are loaded one tile ahead, and the first while the kernel before this one still runs.
@@ -85,19 +98,23 @@ def _matrix_vector(
     result = tl.sum(total, 1)
     if bias is not None:
         result += tl.load(bias + output % NUM_OUTPUTS).to(tl.float32)
-    tl.store(out + output, result, output < NUM_OUTPUTS)
+    if GATE is not None:
+        gates, ups = result.reshape(TILE_OUTPUTS // 2, 2).split()
+        result = activated(gates, GATE) * ups
+    place = tl.program_id(0) * result.numel + tl.arange(0, result.numel)
+    tl.store(out + place, result, place < (NUM_OUTPUTS if GATE is None else NUM_OUTPUTS // 2))
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _few_rows(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, num_rows: int,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, num_rows: int, GATE: tl.constexpr,
     NUM_OUTPUTS: tl.constexpr, NUM_INPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    output = (tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[:, None]
+    own = own_outputs(tl.program_id(0), tl.arange(0, TILE_OUTPUTS)[:, None], NUM_OUTPUTS, GATE)
     row = tl.arange(0, TILE_ROWS)[None, :]
     column = tl.arange(0, TILE_INPUTS)
-    weights = weight + (output % NUM_OUTPUTS).to(tl.int64) * NUM_INPUTS + column[None, :]
+    weights = weight + own.to(tl.int64) * NUM_INPUTS + column[None, :]
     inputs = x + row * NUM_INPUTS + column[:, None]
     await_inputs(CHAINED)
     total = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
@@ -106,5 +123,9 @@ def _few_rows(
         tile = tl.load(weights + start, inside[None, :], other=0, eviction_policy="evict_first")
         total = tl.dot(tile, tl.load(inputs + start, inside[:, None] & (row < num_rows), other=0), total)
     if bias is not None:
-        total += tl.load(bias + output % NUM_OUTPUTS).to(tl.float32)
-    tl.store(out + row * NUM_OUTPUTS + output, total, (row < num_rows) & (output < NUM_OUTPUTS))
+        total += tl.load(bias + own).to(tl.float32)
+    if GATE is not None:
+        total = activate_tile(total, GATE)
+    WIDTH: tl.constexpr = NUM_OUTPUTS if GATE is None else NUM_OUTPUTS // 2
+    output = tl.program_id(0) * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
+    tl.store(out + row * WIDTH + output, total, (row < num_rows) & (output < WIDTH))

@@ -89,12 +89,16 @@ def _dense_tiles(card: Card, matrix: Matrix, tile_rows: int, is_gated: bool) -> 
     """Each program reads all of its inputs' rows, so a small tile costs traffic. Parts cost a kernel to add them."""
     num_outputs = matrix.NUM_OUTPUTS.value
     outputs_each = num_outputs / card.num_multiprocessors
-    if outputs_each >= 128 and tile_rows <= 16 and matrix.BITS.value == 8:
-        return _Tiles(128, 256, 4, 1, 2)
+    is_8_bits = matrix.BITS.value == 8
+    if outputs_each >= 128 and tile_rows <= 16:
+        return _Tiles(128, 256, 4, 1, 2) if is_8_bits else _Tiles(64, 128, 2, 2, 3)
     if is_gated or outputs_each >= 128:
         return _Tiles(64, 128, 4, 1, 4) if outputs_each >= 64 or tile_rows > 16 else _Tiles(32, 128, 1, 2, 3)
-    if tile_rows <= 16 and matrix.BITS.value == 8 and card.shared_bytes >= 160 << 10:
-        return _Tiles(16, 128, 1, 4 if outputs_each <= 32 else 2, 4)
+    if tile_rows <= 16 and card.shared_bytes >= 160 << 10:
+        if 16 < outputs_each <= 32 and (is_8_bits or matrix.NUM_INPUTS.value <= 8192):
+            return _Tiles(32, 128, 2, 4, 4)
+        if is_8_bits:
+            return _Tiles(16, 128, 1, 4 if outputs_each <= 32 else 2, 4)
     num_parts = min(2 * card.num_multiprocessors // triton.cdiv(num_outputs, 128), matrix.NUM_INPUTS.value // 256, 16)
     return _Tiles(128, 128, 4, 1, 4 if tile_rows <= 16 else 3, max(num_parts, 1))
 
@@ -103,6 +107,8 @@ def _expert_tiles(card: Card, matrix: Matrix, tile_rows: int, num_tokens: int, t
     warp_inputs = 64 if matrix.BITS.value == 16 else 128
     if num_tokens == 1 and top_k * matrix.NUM_OUTPUTS.value < 256 * card.num_multiprocessors:
         return _Tiles(32, warp_inputs, 1, 2, 4)
+    if tile_rows == 16 and matrix.NUM_INPUTS.value > 1024 and matrix.BITS.value < 16:
+        return _Tiles(512 // matrix.BITS.value, 256, 4, 1, 2)  # memory is quicker with longer pieces of a row
     if tile_rows > 8:
         return _Tiles(128, warp_inputs, 4, 1, 3)
     if matrix.NUM_INPUTS.value > 1024:

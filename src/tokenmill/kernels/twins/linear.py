@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenmill.kernels.twins.layers import Activation, activate
+
 _MAX_NARROW_ROWS = 3
 _SLICE_ELEMENTS = 1 << 20
 
@@ -33,6 +35,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
     else:
         product = functional.linear(x, weight, bias)
     return product if out is None else out.copy_(product)
+
+
+def gated_linear(x: Tensor, gate_and_up: Tensor, activation: Activation) -> Tensor:
+    """The first half of a gated MLP, so that kernels can fold the activation into the product."""
+    return activate(linear(x, gate_and_up), activation, is_gated=True)
 
 
 def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
