@@ -1,6 +1,6 @@
 """Times speculation and LoRA against the plain engine: python benchmarks/features.py MODEL CHECK...
 
-verify  What a step with four drafts costs, in plain steps. One request.
+verify  What a step with three drafts costs, in plain steps. One request.
 copy    The speed-up of n-gram drafts on a request that copies 600 tokens of code. Needs a real model.
 self    The share of drafts accepted when the model drafts for itself. Needs a real model.
 lora    Throughput with eight rank-16 adapters on every projection, over that without. 256 requests.
@@ -65,7 +65,7 @@ def step_ms(llm: LLM, context_len: int) -> float:
 
 
 def verify(model: str) -> None:
-    config = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
+    config = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
     plain = start(model, skip_tokenizer_init=True)
     drafting = start(model, skip_tokenizer_init=True, speculative_config=config)
     for context_len in (128, 7000):

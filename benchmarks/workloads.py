@@ -62,7 +62,7 @@ class Run(NamedTuple):
 
 
 class Benchmark:
-    def __init__(self, engine: str, model: str, workloads: list[Workload]) -> None:
+    def __init__(self, engine: str, model: str, workloads: list[Workload], **options: Any) -> None:
         self._engine = importlib.import_module(engine)
         self._config = AutoConfig.from_pretrained(model)
         has_only_config = Path(model).is_dir() and [path.name for path in Path(model).iterdir()] == ["config.json"]
@@ -74,17 +74,18 @@ class Benchmark:
             gpu_memory_utilization=0.9,
             load_format="dummy" if has_only_config else "auto",
             enable_prompt_embeds=any(workload.as_embeddings for workload in workloads),
+            **options,
         )
 
     def tokens_per_s(self, workload: Workload) -> float:
         warm_up = replace(workload, prompts=(32, 64), outputs=(8, 24), prefix_len=0)
-        self._run(warm_up)
-        runs = [self._run(workload)]
+        self.run(warm_up)
+        runs = [self.run(workload)]
         while len(runs) < MAX_RUNS and sum(run.seconds for run in runs) < ENOUGH_S:
-            runs.append(self._run(workload))
+            runs.append(self.run(workload))
         return statistics.median(run.num_tokens / run.seconds for run in runs)
 
-    def _run(self, workload: Workload) -> Run:
+    def run(self, workload: Workload) -> Run:
         """Lengths are the same in every run. Contents are not, so that no run finds another's in the cache."""
         rng = random.Random(0)
         lengths = [(rng.randint(*workload.prompts), rng.randint(*workload.outputs)) for _ in range(workload.count)]
