@@ -91,7 +91,7 @@ def _recur(
         strength, log_decay = read_scalars(layer, item, offset, head)
         gain = read_gain(layer, item, offset, head, column)
         gl.store(place_in_ring(layer, item, offset, key_head) + channel, x, is_own)  # a slot that is not in the window
-        convolved, window = _convolve(window, x, taps)
+        convolved, window = _convolve_token(window, x, taps)
         mixed.store(convolved)
         barrier()  # also, all threads have read the updates by now
 
@@ -137,7 +137,7 @@ def _load_window(layer: Layer, item: Item, key_head: gl.tensor, channel: gl.tens
 
 
 @gluon.jit
-def _convolve(window: gl.tuple, x: gl.tensor, taps: gl.tuple) -> tuple[gl.tensor, gl.tuple]:
+def _convolve_token(window: gl.tuple, x: gl.tensor, taps: gl.tuple) -> tuple[gl.tensor, gl.tuple]:
     """Return the activated convolution, and the next token's window."""
     window += (x,)
     total = window[0].to(gl.float32) * taps[0]
