@@ -138,11 +138,13 @@ class Request:
         digests = self.spec.embed_digests
         if self._hashes is self._prompt_hashes and num_blocks * block_size > self.num_prompt_tokens:
             self._hashes = list(self._prompt_hashes)
-        for index in range(len(self._hashes), num_blocks):
-            parent = self._hashes[-1] if index else self._root_hash()
-            tokens = array("i", self.token_ids[index * block_size : (index + 1) * block_size]).tobytes()
+        first = len(self._hashes)
+        new_ids = array("i", self.token_ids[first * block_size : num_blocks * block_size])
+        parent = self._hashes[-1] if first else self._root_hash()
+        for index, start in enumerate(range(0, len(new_ids), block_size), first):
             embeds = digests[index] if index < len(digests) else b""
-            self._hashes.append(hashlib.sha256(parent + tokens + embeds).digest())
+            parent = hashlib.sha256(parent + new_ids[start : start + block_size].tobytes() + embeds).digest()
+            self._hashes.append(parent)
         return self._hashes
 
     def _root_hash(self) -> bytes:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tokenmill.core.config import Capacity
 from tokenmill.core.step import NO_BLOCK, SNAPSHOT, Step
 from tokenmill.engine.cache.host import HostBlocks
-from tokenmill.engine.cache.keys import group_of, key_of
+from tokenmill.engine.cache.keys import group_of, key_of, keys_of
 from tokenmill.engine.cache.pool import BlockPool
 from tokenmill.engine.cache.search import PrefixSearch
 from tokenmill.engine.cache.snapshots import Snapshots
@@ -76,7 +76,7 @@ class KvCache:
         request.blocks = []
         for group, first in enumerate(request.num_trimmed):
             table = [NO_BLOCK] * first
-            table += [cached[key_of(block_hash, group)] for block_hash in match.hashes[first : match.length]]
+            table += [cached[key] for key in keys_of(match.hashes[first : match.length], group)]
             table += [self.pool.take() for _ in range(match.length, math.ceil(length / self._block_size))]
             request.blocks.append(table)
         if not self.snapshots or not match.length:

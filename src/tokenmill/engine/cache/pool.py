@@ -1,7 +1,7 @@
 """The cache's blocks, and the prefix cache that lets requests share them."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from tokenmill.core.step import Place
 from tokenmill.engine.cache.keys import group_of
@@ -38,12 +38,13 @@ class BlockPool:
     def place_of(self, key: bytes) -> Place:
         return Place(group_of(key), self.blocks_of(self._block_by_key[key]))
 
-    def count(self, blocks: Iterable[int]) -> int:
+    def count(self, blocks: Collection[int]) -> int:
         """Count these blocks, and those that they stand for."""
-        return sum(1 + len(self._followers.get(block, ())) for block in blocks)
+        snapshots = filter(self._followers.__contains__, blocks)
+        return len(blocks) + sum(len(self._followers[first]) for first in snapshots)
 
     def can_take(self, cached: Iterable[int], num_new: int) -> bool:
-        return num_new + self.count(filter(self._evictable.__contains__, cached)) <= self.num_free
+        return num_new + self.count(self._evictable.keys() & cached) <= self.num_free
 
     def share(self, cached: Iterable[int]) -> None:
         """Lend cached blocks. Do so before `take`, which could evict them."""

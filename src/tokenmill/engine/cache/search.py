@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tokenmill.core.config import Capacity
 from tokenmill.core.step import SNAPSHOT
-from tokenmill.engine.cache.keys import key_of
+from tokenmill.engine.cache.keys import key_of, keys_of
 
 
 class PrefixSearch:
@@ -25,7 +25,7 @@ class PrefixSearch:
         firsts = [self.first_needed(group, length * self._block_size) for group in range(len(self._windows))]
         keys = [key_of(hashes[length - 1], SNAPSHOT)] if self._has_state and length else []
         for group, first in enumerate(firsts):
-            keys += [key_of(block_hash, group) for block_hash in hashes[first:length]]
+            keys += keys_of(hashes[first:length], group)
         return keys
 
     def longest_attention_hit(self, hashes: list[bytes]) -> int:
@@ -33,8 +33,7 @@ class PrefixSearch:
         length = len(hashes)
         for group, window in enumerate(self._windows):
             if window is None:
-                keys = (key_of(block_hash, group) for block_hash in hashes[:length])
-                length = len(list(itertools.takewhile(self._is_cached, keys)))
+                length = len(list(itertools.takewhile(self._is_cached, keys_of(hashes[:length], group))))
         return self._cover_windows(hashes, length)
 
     def longest_hit(self, hashes: list[bytes], attention_hit: int) -> int:
