@@ -190,6 +190,7 @@ def test_the_mtp_head_gives_the_logits_of_its_definition(model_type, changes, tm
     monkeypatch.setattr(Sampler, "draw_from_logits", draw_and_look)
     drafting = {"method": "qwen3_next_mtp", "num_speculative_tokens": 3, "adaptive": False}
     llm = start(tmp_path, speculative_config=drafting, max_num_batched_tokens=16, enforce_eager=True)
+    seen.clear()  # on a GPU, the start rehearses drafting
     llm.generate(random_ids(37, 0), greedy(30, allowed_token_ids=[3, 4]), use_tqdm=False)
     assert len(seen) > 20 and metric(llm, "spec_decode_num_accepted_tokens") > 3
     for first in range(0, len(seen), 3):
@@ -235,6 +236,7 @@ def test_states_leave_room_for_prompts(hybrid, caplog):
         ({"kv_cache_memory_bytes": 20_000}, "No memory is left"),
     ],
 )
-def test_what_cannot_run_is_refused_by_name(hybrid, options, message):
+def test_what_cannot_run_is_refused_by_name(hybrid, options, message, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_SHARE_GPUS", "1")
     with pytest.raises(ConfigError, match=message):
         start(hybrid.folder, **options)

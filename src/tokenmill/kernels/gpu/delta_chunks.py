@@ -50,9 +50,11 @@ def run_long_items(layer: Layer, shape: DeltaShape, work: StateWork, out: Tensor
     card = card_of(out.device)
     num_tokens = len(out)
     num_heads = shape.num_value_heads
+    # No entry of the squares exceeds 1, so float16 has the range. In bfloat16, a token that repeats would be 6% off.
+    squares_dtype = torch.float16 if out.itemsize == 2 else out.dtype
     scratch = _Scratch(
         mixed=out.new_empty(num_tokens, shape.num_key_heads, shape.head_channels),
-        squares=out.new_empty(num_tokens, num_heads, 2, CHUNK_TOKENS),
+        squares=out.new_empty(num_tokens, num_heads, 2, CHUNK_TOKENS, dtype=squares_dtype),
         sums=out.new_empty(num_tokens, num_heads, dtype=torch.float32),
     )
     chunks = work.chunks, len(work.chunks)
@@ -118,10 +120,7 @@ def _solve(layer: Layer, scratch: _Scratch, chunks: tl.tensor, num_chunks: int, 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * decays
         tl.store(squares + _CHUNK, scores, is_real[:, None])
         overlaps = tl.dot(keys, tl.trans(keys), input_precision="ieee") * decays * strengths[:, None]
-        # No entry of the inverse exceeds 1, so float16 has the range, and three more bits than bfloat16.
-        inverse = _invert(
-            tl.where(later > earlier, overlaps, 0), tl.float32 if keys.dtype == tl.float32 else tl.float16
-        )
+        inverse = _invert(tl.where(later > earlier, overlaps, 0), scratch.squares.dtype.element_ty)
         tl.store(squares, inverse * strengths[None, :], is_real[:, None])
         tl.store(scratch.sums + token * layer.NUM_VALUE_HEADS + head, sums, is_real)
         chunk += tl.num_programs(1)
@@ -182,9 +181,9 @@ def _scan(
             keys = _load_heads(layer, scratch, token, is_real, head, layer.KEY_DIM)
             misses = values - tl.exp(sums) * tl.dot(rounded, tl.trans(keys), input_precision="ieee")
             inverse = tl.load(squares, is_real[:, None], other=0)
-            corrections = tl.dot(misses.to(dtype), tl.trans(inverse), input_precision="ieee")
+            corrections = tl.dot(misses.to(inverse.dtype), tl.trans(inverse), input_precision="ieee")
             scores = tl.load(squares + _CHUNK, is_real[:, None], other=0)
-            results = tl.dot(corrections.to(dtype), tl.trans(scores), results, input_precision="ieee")
+            results = tl.dot(corrections.to(scores.dtype), tl.trans(scores), results, input_precision="ieee")
             tl.store(
                 out + (token[None, :] * layer.NUM_VALUE_HEADS + head) * layer.VALUE_DIM + column, results, is_value
             )
