@@ -9,7 +9,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
 TABLE_START = "| Model | Workload |"
-TITLE = "tokenmill's speed as a multiple of vLLM 0.35's, side by side on one H200 (log scale)"
+TITLE = "tokenmill's speed as a multiple of vLLM 0.35's on an H200 (log scale)"
 FASTER_COLOUR = "#2f7bc8"
 SLOWER_COLOUR = "#d9600f"
 
