@@ -21,6 +21,7 @@ from tokenmill.core.messages import Grammar, Lora, NewRequest, Pooling, Sampling
 from tokenmill.core.sampling_params import SamplingParams, too_many_rules
 from tokenmill.settings.translate import FrontendConfig
 from tokenmill.text.reasoning import ReasoningState
+from tokenmill.text.reply_formats import ReplyFormat
 from tokenmill.text.tokenizer import Tokenizer
 
 _MAX_NAMED_LOGPROBS = 128
@@ -40,14 +41,17 @@ class CheckedParams:
 
 
 class Admission:
-    def __init__(self, config: FrontendConfig, info: EngineInfo, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, config: FrontendConfig, info: EngineInfo, tokenizer: Tokenizer | None, reply_format: ReplyFormat | None
+    ) -> None:
         self._config = config
         self._info = info
         self._tokenizer = tokenizer
         self._seeds = random.Random(config.seed)
         self.sequence_ids = itertools.count()
         tokenizer_eos = tokenizer.hf.eos_token_id if tokenizer else None
-        eos_ids = dict.fromkeys([tokenizer_eos, *info.eos_token_ids])
+        format_eos = map(tokenizer.added_ids.get, reply_format.stop_markers) if tokenizer and reply_format else ()
+        eos_ids = dict.fromkeys([tokenizer_eos, *info.eos_token_ids, *format_eos])
         self.eos_ids = [token for token in eos_ids if token is not None and 0 <= token < info.vocab_size]
         self.primary_eos = next(iter(self.eos_ids), None)  # it ends a text without being given as the reason
 

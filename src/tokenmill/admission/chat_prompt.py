@@ -5,17 +5,21 @@ from typing import Any
 from tokenmill.admission import embeds
 from tokenmill.admission.truncation import check_length
 from tokenmill.core.config import EngineInfo
+from tokenmill.text.chat_messages import SEAM
 from tokenmill.text.tokenizer import Tokenizer
 
 
 def chat_prompt(pieces: list[Any], tokenizer: Tokenizer, info: EngineInfo) -> dict[str, Any]:
     """Return a prompt dict. Its text is to be tokenized without special tokens, which the template has written."""
     texts = pieces[::2]
-    tensors = [embeds.check_shape(tensor, info) for tensor in pieces[1::2]]
-    if not tensors:
+    if len(texts) == 1:
         return {"prompt": texts[0]}
+    tensors = [None if piece is SEAM else embeds.check_shape(piece, info) for piece in pieces[1::2]]
+    num_rows = [len(tensor) for tensor in tensors if tensor is not None]
     whole_text = "".join(texts)
-    check_length(info, num_tokens=sum(map(len, tensors)), text=whole_text)
+    check_length(info, num_tokens=sum(num_rows), text=whole_text)
+    if not num_rows:
+        return {"prompt": whole_text, "prompt_token_ids": [token for text in texts for token in tokenizer.encode(text)]}
     return _splice(texts, tensors, tokenizer, info) | {"prompt": whole_text}
 
 
@@ -27,7 +31,8 @@ def _splice(texts: list[str], tensors: list[Any], tokenizer: Tokenizer, info: En
     token_ids = []
     uses_id = []
     no_rows = torch.zeros(0, info.hidden_size)
-    for text, tensor in zip(texts, [*tensors, no_rows], strict=True):
+    for text, given in zip(texts, [*tensors, None], strict=True):
+        tensor = no_rows if given is None else given
         ids = tokenizer.encode(text)
         token_ids += ids + [0] * len(tensor)
         uses_id += [True] * len(ids) + [False] * len(tensor)

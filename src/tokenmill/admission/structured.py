@@ -13,7 +13,9 @@ from tokenmill.link.client import EngineClient
 from tokenmill.settings.translate import FrontendConfig
 from tokenmill.text.call_grammar import OptionalCalls
 from tokenmill.text.grammars import Grammars
-from tokenmill.text.reasoning import THINK_END, THINK_START, ReasoningState
+from tokenmill.text.harmony.channels import Harmony
+from tokenmill.text.reasoning import ReasoningState
+from tokenmill.text.reply_formats import ReplyFormat
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -49,19 +51,26 @@ class StructuredOutputs:
                 self._client.send([self._vocabulary])
 
     def grammars(
-        self, params: StructuredOutputsParams | None, calls: OptionalCalls | None
+        self, params: StructuredOutputsParams | None, calls: OptionalCalls | None, reply_format: ReplyFormat | None
     ) -> dict[ReasoningState, Grammar]:
         """Return the grammar for each state in which a prompt may end."""
         self.share_vocabulary()
         if self._tokenizer is None or self._vocabulary is None:
             message = "Structured output needs a tokenizer.json, and a model with an end-of-sequence token."
             raise InvalidRequestError(message, "structured_outputs")
+        if isinstance(reply_format, Harmony):
+            return {
+                state: Grammar(self._grammars.compile_harmony(params, calls, self._tokenizer, state))
+                for state in ReasoningState
+            }
         text = self._grammars.compile(params, calls, self._tokenizer)
+        if reply_format is None:
+            return {ReasoningState.OFF: Grammar(text)}
         encode = self._tokenizer.encode
         call_starts = [encode(marker) for marker in calls.format.start_markers] if calls else []
-        after_reasoning = Grammar(text, reasoning_end=encode(THINK_END), call_starts=call_starts)
+        after_reasoning = Grammar(text, reasoning_end=encode(reply_format.end), call_starts=call_starts)
         # The first piece of a marker that is spelt in several tokens would let any text through.
-        start = encode(THINK_START)
+        start = encode(reply_format.start)
         return {
             ReasoningState.OFF: Grammar(text),
             ReasoningState.OPEN: replace(after_reasoning, starts_in_reasoning=True),

@@ -44,7 +44,8 @@ from tokenmill.settings.translate import translate
 from tokenmill.text.call_grammar import OptionalCalls
 from tokenmill.text.chat import ChatTemplates, Rendering
 from tokenmill.text.chat_messages import Message
-from tokenmill.text.reasoning import THINK_END, THINK_START, ReasoningState, reasoning_after
+from tokenmill.text.reasoning import ReasoningState
+from tokenmill.text.reply_formats import HARMONY
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tool_formats import ToolFormat
 
@@ -74,14 +75,16 @@ class Frontend:
         configure_logging()
         config = translate(args)
         self.config = config
-        self._client, self.info, self.tokenizer, self.sampling_defaults = start_engine(config, offline)
+        self._client, self.info, self.tokenizer, self.reply_format, self.sampling_defaults = start_engine(
+            config, offline
+        )
         self._death: Died | None = None
         self.stats = Stats.at_start(self.info.capacity)
         self.requests: dict[str, Request] = {}
         self._by_sequence: dict[int, Request] = {}
         self.num_sequences = 0  # that are open. A beam search counts for its width
-        self._templates = ChatTemplates(self.tokenizer) if self.tokenizer else None
-        self._admission = Admission(config, self.info, self.tokenizer)
+        self._templates = ChatTemplates(self.tokenizer, self.reply_format is HARMONY) if self.tokenizer else None
+        self._admission = Admission(config, self.info, self.tokenizer, self.reply_format)
         self.adapters = Adapters(config, self.info)
         self._processors = LogitsProcessors(self._client)
         eos_ids = self._admission.eos_ids
@@ -112,7 +115,7 @@ class Frontend:
         structure = params.structured_outputs or params.guided_decoding
         if not structure and not calls:
             return checked
-        return dataclasses.replace(checked, grammars=self._structured.grammars(structure, calls))
+        return dataclasses.replace(checked, grammars=self._structured.grammars(structure, calls, self.reply_format))
 
     def prepare(
         self,
@@ -303,13 +306,15 @@ class Frontend:
     def _text_rules(self, token_ids: list[int], checked: CheckedParams, parsing: Parsing | None) -> TextRules:
         reasoning = ReasoningState.OFF
         markers: tuple[str, ...] = ()
-        if self.config.parses_reasoning and self.tokenizer and (parsing or checked.grammars or checked.params.stop):
-            reasoning = reasoning_after(self.tokenizer, token_ids, is_continued=bool(parsing and parsing.is_continued))
-            markers = (THINK_START, THINK_END) if parsing else ()
+        if self.reply_format and self.tokenizer and (parsing or checked.grammars or checked.params.stop):
+            is_continued = bool(parsing and parsing.is_continued)
+            reasoning = self.reply_format.state_after(self.tokenizer, token_ids, is_continued)
+            markers = self.reply_format.markers if parsing else ()
         tool_format = parsing.tool_format if parsing else None
         return TextRules(
             tokenizer=self.tokenizer if checked.params.detokenize else None,
             primary_eos=self._admission.primary_eos,
+            reply_format=self.reply_format,
             reasoning=reasoning,
             markers=markers + tool_format.markers if tool_format else markers,
             call_markers=tool_format.start_markers if tool_format else (),

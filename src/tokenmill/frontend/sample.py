@@ -9,7 +9,8 @@ from tokenmill.core.outputs import CompletionOutput, Logprob
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.frontend.repetition import RepetitionDetector
 from tokenmill.text.detokenizer import Detokenizer
-from tokenmill.text.reasoning import THINK_END, AnswerFinder, ReasoningState
+from tokenmill.text.reasoning import AnswerFinder, ReasoningState
+from tokenmill.text.reply_formats import ReplyFormat
 from tokenmill.text.stop_strings import StopScanner
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -20,6 +21,7 @@ class TextRules:
 
     tokenizer: Tokenizer | None
     primary_eos: int | None  # it ends a text without being given as the reason
+    reply_format: ReplyFormat | None = None
     reasoning: ReasoningState = ReasoningState.OFF
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser
     call_markers: tuple[str, ...] = ()  # those that start a tool call, and so end the reasoning
@@ -51,6 +53,15 @@ def to_logprobs(scores: Scores, tokenizer: Tokenizer | None) -> dict[int, Logpro
     return logprobs
 
 
+def _answer_finder(rules: TextRules, stops: list[str]) -> AnswerFinder | None:
+    """Stop strings apply to the answer only, unless one is meant to end the reasoning."""
+    if not stops or rules.reply_format is None or rules.reasoning is ReasoningState.OFF:
+        return None
+    if any(rules.reply_format.end in stop for stop in stops):
+        return None
+    return rules.reply_format.answer_finder(rules.reasoning, rules.call_markers)
+
+
 class Sample:
     def __init__(self, params: SamplingParams, rules: TextRules) -> None:
         self._params = params
@@ -61,10 +72,7 @@ class Sample:
             self._detokenizer = Detokenizer(rules.tokenizer, skipped, params.spaces_between_special_tokens)
         stops = params.stop if isinstance(params.stop, list) else []
         self._stops = StopScanner(stops, params.include_stop_str_in_output)
-        # Stop strings apply to the answer only, unless one is meant to end the reasoning.
-        self._answer_finder = None
-        if stops and rules.reasoning is not ReasoningState.OFF and not any(THINK_END in stop for stop in stops):
-            self._answer_finder = AnswerFinder(rules.reasoning, rules.call_markers)
+        self._answer_finder = _answer_finder(rules, stops)
         self._repetition = RepetitionDetector(params.repetition_detection) if params.repetition_detection else None
 
         self.last_token_time: float | None = None

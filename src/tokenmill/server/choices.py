@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 
 from tokenmill.frontend.sample import SampleDelta
-from tokenmill.text.reply_parser import Part, Reasoning, ReplyParser, ToolArguments, ToolCall
+from tokenmill.text.reply_parser import Part, Reasoning, ToolArguments, ToolCall
+from tokenmill.text.stream_parser import StreamParser
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Wanted:
 
 
 class ChoiceParser:
-    def __init__(self, parser: ReplyParser, wanted: Wanted) -> None:
+    def __init__(self, parser: StreamParser, wanted: Wanted) -> None:
         self._parser = parser
         self._wanted = wanted
         self._last_arguments: list[str] | None = None

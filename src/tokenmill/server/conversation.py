@@ -17,8 +17,9 @@ from tokenmill.server.service import Prompts, Service
 from tokenmill.server.tensors import read_embeds
 from tokenmill.server.tools import Tool, ToolChoice, ToolPlan, plan_tools
 from tokenmill.text.chat import Rendering
-from tokenmill.text.reply_parser import Content, Part, ReplyParser
-from tokenmill.text.tool_formats import detect_tool_format
+from tokenmill.text.reply_formats import HARMONY, new_parser
+from tokenmill.text.reply_parser import Content, Part
+from tokenmill.text.tool_formats import HARMONY_PARSER, detect_tool_format
 from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import Json
 
@@ -107,7 +108,8 @@ class Conversation:
         )
         reasoning = generation.requests[0].reasoning
         schemas = {tool.function.name: tool.function.parameters or {} for tool in body.tools}
-        self.choices = [ChoiceParser(ReplyParser(reasoning, tools.format, schemas), wanted) for _ in range(body.n)]
+        parsers = [new_parser(service.frontend.reply_format, reasoning, tools.format, schemas) for _ in range(body.n)]
+        self.choices = [ChoiceParser(parser, wanted) for parser in parsers]
 
     @classmethod
     async def start(cls, service: Service, body: ChatRequest) -> "Conversation":
@@ -138,12 +140,14 @@ def new_call_id() -> str:
 
 def _plan_tools(service: Service, body: ChatRequest) -> ToolPlan:
     format_name = _tool_format_name(service, body) if body.tools else None
-    if body.tool_choice not in (None, "auto") and not service.engine_args.reasoning_parser:
+    if body.tool_choice not in (None, "auto", "none") and not service.frontend.reply_format:
         format_name = None  # a forced call can come in the model's own format only out of its reasoning
     return plan_tools(body.tools, body.tool_choice, format_name, body.parallel_tool_calls, body.has_structure())
 
 
 def _tool_format_name(service: Service, body: ChatRequest) -> str | None:
+    if service.frontend.reply_format is HARMONY:
+        return HARMONY_PARSER
     template = body.template(service) or service.frontend.require_tokenizer().hf.chat_template or ""
     if isinstance(template, dict):
         template = template.get("tool_use") or template.get("default", "")

@@ -42,7 +42,9 @@ def plan_tools(
     tools: list[Tool], choice: ToolChoice | None, format_name: str | None, allows_several: bool, has_structure: bool
 ) -> ToolPlan:
     """With `has_structure`, the request also says what form a reply without calls must have."""
-    if choice == "none" or (not tools and choice in (None, "auto")):
+    if choice == "none":
+        return _without_calls(format_name)
+    if not tools and choice in (None, "auto"):
         return ToolPlan()
     if not tools:
         raise InvalidRequestError("tool_choice forces a call, but there are no tools. Give some.", "tool_choice")
@@ -72,6 +74,14 @@ def plan_tools(
     return ToolPlan(format=tool_format.under_grammar(), calls=OptionalCalls(tool_format, arguments, allows_several))
 
 
+def _without_calls(format_name: str | None) -> ToolPlan:
+    """The prompt lists the tools all the same, so the model may try to call one."""
+    tool_format = tool_formats.TOOL_FORMATS.get(format_name or "")
+    if tool_format is None or not tool_format.is_reserved:
+        return ToolPlan()
+    return ToolPlan(calls=OptionalCalls(tool_format, arguments={}, allows_several=False))
+
+
 def _with_own_format(
     forced: ToolPlan, format_name: str | None, functions: dict[str, Function], allows_several: bool
 ) -> ToolPlan:
@@ -80,6 +90,8 @@ def _with_own_format(
         return forced
     marked = replace(tool_formats.TOOL_FORMATS[format_name].under_grammar(), may_start_bare=False)
     arguments = {name: _arguments_schema(function) for name, function in functions.items()}
+    if format_name == tool_formats.HARMONY_PARSER:  # there, bare JSON would be a message without a header
+        return ToolPlan(format=marked, calls=OptionalCalls(marked, arguments, allows_several, is_forced=True))
     either = replace(marked, may_start_bare=True, read_bare=forced.format.read)
     return replace(forced, format=either, calls=OptionalCalls(marked, arguments, allows_several))
 

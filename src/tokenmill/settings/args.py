@@ -52,7 +52,7 @@ class EngineArgs:
     max_logprobs: int = used(20, "the most logprobs per token that a request may ask for; -1 for any number")
     logprobs_mode: str = used("raw_logprobs", "raw_logprobs, raw_logits, processed_logprobs or processed_logits")
     use_tqdm_on_load: bool = used(True, "show a progress bar while weights load")
-    reasoning_parser: str | None = used(None, "deepseek_r1 or qwen3: split off <think>, and apply grammars after it")
+    reasoning_parser: str | None = used(None, "the format of reasoning; gpt-oss and Gemma 4 need none")
     structured_outputs_config: dict[str, Any] | None = used(None, "JSON: disable_any_whitespace, for all schemas")
     speculative_config: dict[str, Any] | None = used(None, "JSON: method, model, num_speculative_tokens and more")
     speculative_model: str | None = used(None, "short for its model; [ngram] means that method")

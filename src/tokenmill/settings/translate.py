@@ -14,7 +14,7 @@ from tokenmill.core.log import logger
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.kv_transfer import read_kv_transfer
 from tokenmill.settings.values import check_unused, read_choice, read_json_object, read_size
-from tokenmill.text.reasoning import REASONING_PARSERS
+from tokenmill.text.reply_formats import REPLY_FORMATS
 
 
 def _unchanged(*names: str) -> dict[str, Any]:
@@ -84,7 +84,8 @@ class FrontendConfig:
     uses_priorities: bool
     seed: int | None
     max_logprobs: int
-    parses_reasoning: bool
+    reasoning_parser: str | None
+    tool_call_parser: str | None
     compact_json: bool
     max_kept_adapters: int
 
@@ -256,7 +257,7 @@ def _without_none(values: dict[str, Any]) -> dict[str, Any]:
 
 def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
     structured = _read_config("structured_outputs_config", args.structured_outputs_config, _STRUCTURED_OUTPUTS_KEYS)
-    parses_reasoning = _parses_reasoning(args, structured)
+    reasoning_parser = _reasoning_parser(args, structured)
     shares_prefixes = _shares_prefixes(args, engine)
     return FrontendConfig(
         engine=engine,
@@ -269,7 +270,8 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
         uses_priorities=read_choice("scheduling_policy", args.scheduling_policy, _USES_PRIORITIES),
         seed=None if args.seed is None else checks.integer("seed", args.seed),
         max_logprobs=checks.integer("max_logprobs", args.max_logprobs, -1),
-        parses_reasoning=parses_reasoning,
+        reasoning_parser=reasoning_parser,
+        tool_call_parser=args.tool_call_parser or None,
         max_kept_adapters=max(read_size("max_cpu_loras", args.max_cpu_loras) or 8, engine.max_loras),
         compact_json=bool(structured.get("disable_any_whitespace")),
     )
@@ -283,13 +285,13 @@ def _read_config(name: str, given: Any, supported_keys: tuple[str, ...]) -> dict
     return config
 
 
-def _parses_reasoning(args: EngineArgs, structured: dict[str, Any]) -> bool:
+def _reasoning_parser(args: EngineArgs, structured: dict[str, Any]) -> str | None:
     parser = args.reasoning_parser or structured.get("reasoning_parser")
     if parser:
-        return read_choice("reasoning_parser", parser, dict.fromkeys(REASONING_PARSERS, True))
+        return read_choice("reasoning_parser", parser, {name: name for name in REPLY_FORMATS})
     if args.enable_reasoning:
-        raise ConfigError(f"enable_reasoning needs a reasoning_parser: {' or '.join(REASONING_PARSERS)}.")
-    return False
+        raise ConfigError(f"enable_reasoning needs a reasoning_parser: {' or '.join(REPLY_FORMATS)}.")
+    return None
 
 
 def _shares_prefixes(args: EngineArgs, engine: EngineConfig) -> bool:

@@ -3,21 +3,25 @@
 import json
 from dataclasses import dataclass
 
+from tokenmill.text.gemma_grammar import GEMMA_RULES, gemma_rules
+from tokenmill.text.gemma_reader import QUOTE
 from tokenmill.text.parameter_grammar import SHARED_RULES, parameter_rules
 from tokenmill.text.schemas import Schema, rebased
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_formats import ARGUMENTS, JSON_CALL, NAME, PARAMETERS, ToolFormat
+from tokenmill.text.tool_formats import ARGUMENTS, GEMMA_ARGUMENTS, JSON_CALL, NAME, PARAMETERS, ToolFormat
 
 ANSWER = "answer"  # the name of the grammar for a reply without calls
 _CALLS = "calls"
 _CALL_KEYS = '"(name|type|id|arguments|parameters)"'
+_SHARED_RULES = {ARGUMENTS: (), PARAMETERS: SHARED_RULES, GEMMA_ARGUMENTS: GEMMA_RULES}  # by the kind of arguments
 
 
 @dataclass(frozen=True)
 class OptionalCalls:
     format: ToolFormat
-    arguments: dict[str, Schema]  # by the tool's name
+    arguments: dict[str, Schema]  # by the tool's name. Without any, calls are ruled out
     allows_several: bool
+    is_forced: bool = False  # in harmony only. Elsewhere, bare JSON takes the place of the answer
 
 
 def call_schema(arguments: dict[str, Schema], arguments_key: str) -> Schema:
@@ -36,6 +40,8 @@ def call_schema(arguments: dict[str, Schema], arguments_key: str) -> Schema:
 
 def call_grammar(calls: OptionalCalls, tokenizer: Tokenizer, has_answer: bool) -> tuple[str, dict[str, Schema]]:
     """Return a grammar in Lark, and the schemas that it refers to. Without an answer's grammar, text is free."""
+    if not calls.arguments:  # no regular expression matches a special token
+        return f"start: @{ANSWER}" if has_answer else "start: /(?s:.*)/", {}
     writer = _Writer(calls, tokenizer)
     rules = writer.call_rules() + (writer.answer_or_calls() if has_answer else writer.text_and_calls())
     return "\n".join(rules), writer.schemas
@@ -95,19 +101,25 @@ class _Writer:
         if JSON_CALL in pieces:
             self.schemas[_CALLS] = call_schema(self._calls.arguments, arguments_key)
             return self._pieces(pieces, {JSON_CALL: f"@{_CALLS}"})
-        if PARAMETERS in pieces:
-            self._parameter_rules += SHARED_RULES
+        [kind] = [piece for piece in pieces if piece in _SHARED_RULES]
+        self._parameter_rules += _SHARED_RULES[kind]
         alternatives = []
         for index, (name, schema) in enumerate(self._calls.arguments.items()):
-            tool = f"tool{index}"
-            if PARAMETERS in pieces:
-                rules, schemas = parameter_rules(tool, schema)
-                self._parameter_rules += rules
-                self.schemas |= schemas
-            else:
-                self.schemas[tool] = schema
-            alternatives.append(self._pieces(pieces, {NAME: json.dumps(name), ARGUMENTS: f"@{tool}", PARAMETERS: tool}))
+            arguments = self._arguments(kind, f"tool{index}", schema)
+            alternatives.append(self._pieces(pieces, {NAME: json.dumps(name), kind: arguments}))
         return " | ".join(alternatives)
+
+    def _arguments(self, kind: str, tool: str, schema: Schema) -> str:
+        if kind == ARGUMENTS:
+            self.schemas[tool] = schema
+            return f"@{tool}"
+        if kind == PARAMETERS:
+            rules, schemas = parameter_rules(tool, schema)
+        else:
+            rules, schemas = gemma_rules(tool, schema, self._marker_ids.get(QUOTE))
+        self._parameter_rules += rules
+        self.schemas |= schemas
+        return tool
 
     def _pieces(self, pieces: tuple[str, ...], fillings: dict[str, str] | None = None) -> str:
         return " ".join((fillings or {}).get(piece) or self._piece(piece) for piece in pieces)

@@ -13,14 +13,14 @@ from typing import Any
 from tokenmill.core.checks import refuse
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.text import template_probe, template_renderer
-from tokenmill.text.chat_messages import Message, Placeholders, Turn, read_turns
+from tokenmill.text.chat_messages import SYSTEM_ROLES, Message, Placeholders, Turn, read_turns
+from tokenmill.text.harmony import prompt as harmony_prompt
 from tokenmill.text.helper_processes import HelperLostError, HelperProcesses
 from tokenmill.text.template_probe import TemplateProbe
 from tokenmill.text.tokenizer import Tokenizer
 
 _MAX_ROLES = 16
 _MAX_ROLE_CHARACTERS = 256
-_SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
 
 
 Write = Callable[[list[Turn], bool], str]  # the flag asks for parts, where the probe could not tell
@@ -57,24 +57,34 @@ def read_chat_template(template_or_path: str | os.PathLike[str] | None) -> str |
 class ChatTemplates:
     """Any number of threads may render at once."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, is_harmony: bool = False) -> None:
+        self._tokenizer = tokenizer
         self._hf = tokenizer.hf
+        self._is_harmony = is_harmony
+        # gpt-oss's template only approximates the format. That of a model derived from it may differ on purpose.
+        own_template = self._hf.chat_template
+        self._writes_harmony = is_harmony and (not own_template or harmony_prompt.IDENTITY in str(own_template))
         self._renderers = HelperProcesses(template_renderer.__file__)
         self._findings_about = functools.lru_cache(maxsize=64)(_no_findings)
 
     def render(self, messages: Sequence[Message], rendering: Rendering) -> list[Any]:
-        """Return text, with the data of each prompt_embeds part between two pieces of it."""
+        """Return text, with the data of each prompt_embeds part, or a seam, between two pieces of it."""
         options = rendering.options
-        if rendering.template is None and not self._hf.chat_template:
+        writes_harmony = self._writes_harmony and rendering.template is None
+        if rendering.template is None and not self._hf.chat_template and not writes_harmony:
             raise InvalidRequestError("This model has no chat template. Give one, or send plain prompts.", "messages")
         if options.get("continue_final_message") and options.get("add_generation_prompt"):
             message = "continue_final_message needs add_generation_prompt=False."
             raise InvalidRequestError(message, "continue_final_message")
         placeholders = Placeholders()
         turns = read_turns(messages, placeholders)
+        if writes_harmony:
+            return placeholders.split(harmony_prompt.write_prompt(turns, options, self._tokenizer, placeholders))
         _check_roles(turns)
         probe = self._probe(rendering)
         turns = _with_calls_apart(_with_system_messages_placed(turns, probe), probe)
+        if self._is_harmony:
+            turns = [_with_thinking(turn) for turn in turns]
 
         def write(turns: list[Turn], guesses_parts: bool) -> str:
             return self._apply([probe.write(turn, guesses_parts) for turn in turns], rendering, options)
@@ -148,13 +158,13 @@ def _with_system_messages_placed(turns: list[Turn], probe: TemplateProbe) -> lis
         role = turn["role"]
         if role == "developer" and not probe.knows_role(role):
             role = "system"
-        is_leading = is_leading and role in _SYSTEM_ROLES
-        if placed and role in _SYSTEM_ROLES and not probe.shows_after(role, is_leading):
+        is_leading = is_leading and role in SYSTEM_ROLES
+        if placed and role in SYSTEM_ROLES and not probe.shows_after(role, is_leading):
             moved_texts.append("\n".join(turn["content"]))
         else:
             placed.append(turn | {"role": role})
     if moved_texts:
-        if placed[0]["role"] in _SYSTEM_ROLES:
+        if placed[0]["role"] in SYSTEM_ROLES:
             moved_texts.insert(0, "\n".join(placed[0]["content"]))
         else:
             placed.insert(0, {"role": "system"})
@@ -179,6 +189,12 @@ def _with_calls_apart(turns: list[Turn], probe: TemplateProbe) -> list[Turn]:
         else:
             parted.append(turn)
     return parted
+
+
+def _with_thinking(turn: Turn) -> Turn:
+    """Templates for harmony have their own name for the reasoning, and refuse it beside both text and calls."""
+    has_both = "tool_calls" in turn and any(turn["content"])
+    return {"thinking": turn["reasoning"]} | turn if "reasoning" in turn and not has_both else turn
 
 
 def _write_fullest(turns: list[Turn], write: Write, probe: TemplateProbe) -> tuple[str, list[str]]:

@@ -6,9 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokenmill.core.checks import items, refuse
+from tokenmill.core.errors import InvalidRequestError
 
 Message = Mapping[str, Any]
 Turn = dict[str, Any]  # a checked message, whose content is a list of texts
+
+SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
+SEAM = object()  # in place of embeddings: the texts on its two sides are tokenized apart
+_MAX_SEAMS = 1 << 16
 
 
 class CallForm(NamedTuple):
@@ -29,6 +34,12 @@ class Placeholders:
         index = len(self._embeds)
         self._embeds.append(embeds)
         return f"{self._marker}{index}{self._marker}"
+
+    def add_seam(self) -> str:
+        """Return text that keeps the characters around it from being read as one special token."""
+        if len(self._embeds) >= _MAX_SEAMS:
+            raise InvalidRequestError(f"The messages spell over {_MAX_SEAMS} special tokens. Remove some.", "messages")
+        return self.add(SEAM)
 
     def split(self, text: str) -> list[Any]:
         """Cut the text at each placeholder, and put its embeddings there."""

@@ -11,14 +11,18 @@ from tokenmill.core.log import warn_once
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 from tokenmill.text import grammar_compiler, schemas
 from tokenmill.text.call_grammar import ANSWER, OptionalCalls, call_grammar
+from tokenmill.text.harmony.grammar import reply_grammar
 from tokenmill.text.helper_processes import HelperLostError, HelperProcesses
+from tokenmill.text.reasoning import ReasoningState
 from tokenmill.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 _PARAM = "structured_outputs"
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_COMPACT_OR_TIGHT = _COMPACT | {"item_separator": ", ?", "key_separator": ": ?"}  # gpt-oss writes no spaces
 
 Part = tuple[str, str, Any]  # a name, a kind, and the constraint
+GivenPart = tuple[str, str, Any, Any]  # the same before a schema is rewritten, with the options for its JSON
 
 # llguidance words its errors for its own users. The first of these that matches says it for ours.
 _PLAIN_ERRORS = [
@@ -42,11 +46,26 @@ class Grammars:
 
     def compile(self, params: StructuredOutputsParams | None, calls: OptionalCalls | None, tokenizer: Tokenizer) -> str:
         """With `calls`, the reply is either tool calls or what `params` describe."""
-        parts: list[tuple[str, str, Any, Any]] = []
-        if calls:
-            text, call_schemas = call_grammar(calls, tokenizer, has_answer=params is not None)
-            parts.append(("reply", "lark", text, None))
-            parts += [(name, "json", schema, _COMPACT) for name, schema in call_schemas.items()]
+        if calls is None:
+            return self._compile_parts([], params)
+        text, call_schemas = call_grammar(calls, tokenizer, has_answer=params is not None)
+        return self._compile_parts(_reply_parts(text, call_schemas, _COMPACT), params)
+
+    def compile_harmony(
+        self,
+        params: StructuredOutputsParams | None,
+        calls: OptionalCalls | None,
+        tokenizer: Tokenizer,
+        state: ReasoningState,
+    ) -> str:
+        """The same for a reply in harmony, with its reasoning, after a prompt that ends in this state."""
+        text, call_schemas = reply_grammar(state, calls, tokenizer, has_answer=params is not None)
+        return self._compile_parts(_reply_parts(text, call_schemas, _COMPACT_OR_TIGHT), params)
+
+    def close(self) -> None:
+        self._compilers.close()
+
+    def _compile_parts(self, parts: list[GivenPart], params: StructuredOutputsParams | None) -> str:
         if params:
             parts.append((ANSWER, *_checked_constraint(params), _json_options(params, self._compact_json)))
         try:
@@ -56,9 +75,6 @@ class Grammars:
         if len(line) > MAX_GRAMMAR_CHARACTERS:
             raise checks.refuse(_PARAM, f"at most {MAX_GRAMMAR_CHARACTERS} characters long", len(line))
         return self._compile_cached(line)
-
-    def close(self) -> None:
-        self._compilers.close()
 
     def _compile_line(self, line: str) -> str:
         parts: list[Part] = [
@@ -74,6 +90,10 @@ class Grammars:
         if "error" in result:
             raise _not_valid(_in_plain_words(result["error"][:2000]))
         return result["grammar"]
+
+
+def _reply_parts(text: str, call_schemas: dict[str, schemas.Schema], options: dict[str, Any]) -> list[GivenPart]:
+    return [("reply", "lark", text, None), *((name, "json", schema, options) for name, schema in call_schemas.items())]
 
 
 def _checked_constraint(params: StructuredOutputsParams) -> tuple[str, Any]:

@@ -17,12 +17,12 @@ _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 # Counting characters within BARE soon exhausts llguidance, so only a small least length can be enforced there.
 _PLAIN_KEYWORDS = {"type", "minLength"}
-_MAX_MIN_LENGTH = 16
-_MAX_PARAMETERS = 128
+MAX_MIN_LENGTH = 16
+MAX_PARAMETERS = 128
 _MAX_GROWTH = 16  # each parameter with a reference needs a copy of the tool's schema
 
 
-class _InexpressibleError(Exception):
+class InexpressibleError(Exception):
     """The schema asks for something that a grammar of bare text would not enforce."""
 
 
@@ -30,38 +30,63 @@ def parameter_rules(name: str, schema: Schema) -> tuple[list[str], dict[str, Sch
     """Return the rules of `name` and the schemas that they refer to. Where tags will not do, it is a JSON object."""
     writer = _Writer(name, schema)
     try:
-        return writer.rules(), writer.schemas
-    except _InexpressibleError:
+        return writer.rules(), writer.json_values.schemas
+    except InexpressibleError:
         return [f"{name}: @{name}_json GAP?"], {f"{name}_json": schema}
+
+
+class JsonValues:
+    """The schemas of those values of one tool that are written as JSON."""
+
+    def __init__(self, name: str, root: Schema) -> None:
+        self._name = name
+        self._root = root
+        self._root_size = len(json.dumps(root))
+        self._num_spare_characters = _MAX_GROWTH * self._root_size
+        self.schemas: dict[str, Schema] = {}
+
+    def add(self, schema: Schema) -> str:
+        """Return how a grammar refers to such a value."""
+        name = f"{self._name}_json{len(self.schemas)}"
+        source = json.dumps(schema)
+        has_reference = '"$ref"' in source
+        self.spend(len(source) + has_reference * self._root_size)
+        if has_reference:
+            schema = rebased(schema, "#/$defs/tool") | {"$defs": {"tool": rebased(self._root, "#/$defs/tool")}}
+        self.schemas[name] = schema
+        return f"@{name}"
+
+    def spend(self, num_characters: int) -> None:
+        """Keep the tool's grammar in proportion to its schema."""
+        self._num_spare_characters -= num_characters
+        need(self._num_spare_characters >= 0)
 
 
 class _Writer:
     def __init__(self, name: str, root: Schema) -> None:
         self._name = name
         self._root = root
-        self._root_size = len(json.dumps(root))
-        self._num_spare_characters = _MAX_GROWTH * self._root_size
         self._terminals: list[str] = []
-        self.schemas: dict[str, Schema] = {}
+        self.json_values = JsonValues(name, root)
 
     def rules(self) -> list[str]:
         leaves = self._leaves(self._root)
-        _need(len(leaves) == 1 and _has_only(leaves[0], _OBJECT_KEYWORDS) and leaves[0].get("type") == "object")
+        need(len(leaves) == 1 and has_only(leaves[0], _OBJECT_KEYWORDS) and leaves[0].get("type") == "object")
         properties = leaves[0].get("properties", {})
         required = leaves[0].get("required", [])
         others = leaves[0].get("additionalProperties", True)
-        _need(isinstance(properties, dict) and len(properties) <= _MAX_PARAMETERS and isinstance(others, bool))
-        _need(isinstance(required, list) and all(isinstance(key, str) and key in properties for key in required))
+        need(isinstance(properties, dict) and len(properties) <= MAX_PARAMETERS and isinstance(others, bool))
+        need(isinstance(required, list) and all(isinstance(key, str) and key in properties for key in required))
         parameters = []
         for key, schema in properties.items():
-            _need(re.fullmatch(f"{LABEL_CHARACTER}+", key) and isinstance(schema, dict))
-            parameter = f"({_literal(f'{PARAMETER}{key}>')} ({self._value(schema)}) GAP?)"
+            need(re.fullmatch(f"{LABEL_CHARACTER}+", key) and isinstance(schema, dict))
+            parameter = f"({literal(f'{PARAMETER}{key}>')} ({self._value(schema)}) GAP?)"
             parameters.append(parameter if key in required else f"{parameter}?")
         if others:
-            key = f"(KEY & ~({' | '.join(map(_literal, properties))}))" if properties else "KEY"
-            opening = self._terminal(f'{_literal(PARAMETER)} {key} ">"')
+            key = f"(KEY & ~({' | '.join(map(literal, properties))}))" if properties else "KEY"
+            opening = self._terminal(f'{literal(PARAMETER)} {key} ">"')
             parameters.append(f"({opening} {self._terminal(f'BARE {_END}')} GAP?)*")
-        return [f"{self._name}: {' '.join(parameters) or _literal('')}", *self._terminals]
+        return [f"{self._name}: {' '.join(parameters) or literal('')}", *self._terminals]
 
     def _value(self, schema: Schema) -> str:
         """Return the ways to write a value and its closing tag."""
@@ -84,77 +109,66 @@ class _Writer:
         texts = []
         for leaf in leaves:
             if listed_values(leaf):
-                _need(kinds_of(leaf) <= {"string", "null"})
+                need(kinds_of(leaf) <= {"string", "null"})
                 texts += _listed_texts(leaf)
             else:
-                _need(_has_only(leaf, _PLAIN_KEYWORDS))
+                need(has_only(leaf, _PLAIN_KEYWORDS))
                 texts += _words(leaf)
         lengths = [leaf.get("minLength", 0) for leaf in open_strings]
-        _need(all(type(length) is int and 0 <= length <= _MAX_MIN_LENGTH for length in lengths))
+        need(all(type(length) is int and 0 <= length <= MAX_MIN_LENGTH for length in lengths))
         if not min(lengths):
             return self._terminal(f"BARE {_END}")
-        alternatives = " | ".join([f"/(?s:.){{{min(lengths)},}}/", *map(_literal, texts)])
+        alternatives = " | ".join([f"/(?s:.){{{min(lengths)},}}/", *map(literal, texts)])
         return self._terminal(f'(("\\n" ({alternatives}) "\\n") & BARE) {_END}')
 
     def _leaves(self, schema: Schema) -> list[Schema]:
         """Return schemas of which a value must fit just one."""
         parts = branches(schema, self._root)
-        _need(all(is_leaf(part) or _merely_leads_on(part) for part in parts))
+        need(all(is_leaf(part) or _merely_leads_on(part) for part in parts))
         return list(filter(is_leaf, parts))
 
     def _json(self, schema: Schema) -> str:
-        name = f"{self._name}_json{len(self.schemas)}"
-        source = json.dumps(schema)
-        has_reference = '"$ref"' in source
-        self._spend(len(source) + has_reference * self._root_size)
-        if has_reference:
-            schema = rebased(schema, "#/$defs/tool") | {"$defs": {"tool": rebased(self._root, "#/$defs/tool")}}
-        self.schemas[name] = schema
-        return f'"\\n" @{name} "\\n" {_END}'
+        return f'"\\n" {self.json_values.add(schema)} "\\n" {_END}'
 
     def _one_of(self, texts: list[str]) -> list[str]:
         """Return one terminal for all these texts, if there are any."""
-        alternatives = " | ".join(map(_literal, texts))
+        alternatives = " | ".join(map(literal, texts))
         return [self._terminal(f'"\\n" ({alternatives}) "\\n" {_END}')] if texts else []
 
     def _terminal(self, body: str) -> str:
-        self._spend(len(body))
+        self.json_values.spend(len(body))
         name = f"{self._name.upper()}_{len(self._terminals)}"
         self._terminals.append(f"{name}: {body}")
         return name
 
-    def _spend(self, num_characters: int) -> None:
-        self._num_spare_characters -= num_characters
-        _need(self._num_spare_characters >= 0)
 
-
-def _need(condition: Any) -> None:
+def need(condition: Any) -> None:
     if not condition:
-        raise _InexpressibleError
+        raise InexpressibleError
 
 
-def _has_only(schema: Schema, keywords: set[str]) -> bool:
+def has_only(schema: Schema, keywords: set[str]) -> bool:
     return schema.keys() - _NOTES <= keywords
 
 
 def _merely_leads_on(schema: Schema) -> bool:
-    is_local_reference = _has_only(schema, {"$ref"}) and str(schema.get("$ref")).startswith("#")
-    return is_local_reference or _has_only(schema, {"anyOf"}) or _has_only(schema, {"oneOf"})
+    is_local_reference = has_only(schema, {"$ref"}) and str(schema.get("$ref")).startswith("#")
+    return is_local_reference or has_only(schema, {"anyOf"}) or has_only(schema, {"oneOf"})
 
 
 def _words(leaf: Schema) -> list[str]:
     """Return the ways to write true, false and null, for a schema that allows them without conditions."""
-    kinds = kinds_of(leaf) if _has_only(leaf, _PLAIN_KEYWORDS) else ()
+    kinds = kinds_of(leaf) if has_only(leaf, _PLAIN_KEYWORDS) else ()
     return [word for word, value in WORDS.items() if kind_of(value) in kinds]
 
 
 def _listed_texts(leaf: Schema) -> list[str]:
-    _need(_has_only(leaf, {"type", "enum"}) or _has_only(leaf, {"type", "const"}))
+    need(has_only(leaf, {"type", "enum"}) or has_only(leaf, {"type", "const"}))
     values = [value for value in listed_values(leaf) if kind_of(value) in kinds_of(leaf)]
     texts = [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
-    _need(texts and not any(re.search(_VALUE_END, f"\n{text}") for text in texts))
+    need(texts and not any(re.search(_VALUE_END, f"\n{text}") for text in texts))
     return texts + ["None"] * (None in values)
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)

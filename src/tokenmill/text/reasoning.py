@@ -2,74 +2,94 @@
 
 import enum
 import re
+from dataclasses import dataclass
 
 from tokenmill.text.tokenizer import Tokenizer
 
-THINK_START = "<think>"
-THINK_END = "</think>"
-# vLLM's names for --reasoning-parser. They behave alike here, because the prompt shows how the reply starts.
-REASONING_PARSERS = ("deepseek_r1", "qwen3")
-
-_NUM_TAIL_TOKENS = 16  # enough of a prompt's end to hold a marker
-_OPENS_WITH_REASONING = re.compile(rf"\w*\s*{THINK_START}")  # after the name of a role, if there is one
-_MAX_NAME_CHARACTERS = 64
+_NUM_TAIL_TOKENS = 24  # enough of a prompt's end to hold a marker
+_MAX_NAME_CHARACTERS = 80
+_MAX_END_CHARACTERS = 128  # of the text that shows that the reasoning is over
 # What follows a call's marker, unless the reasoning merely mentions it: a bracket, perhaps after a tool's name.
-_CALL_OPENING = rf"(?:\s\s?|[\w-]{{0,{_MAX_NAME_CHARACTERS}}})[\[{{<]"
+_CALL_OPENING = rf"(?:\s\s?|[\w.:-]{{0,{_MAX_NAME_CHARACTERS}}})[\[{{<]"
 
 
 class ReasoningState(enum.Enum):
     OFF = enum.auto()  # all of the reply is content
-    OPEN = enum.auto()  # the reply is reasoning until THINK_END
-    OPTIONAL = enum.auto()  # likewise, but only if it starts with THINK_START
+    OPEN = enum.auto()  # the reply is reasoning until its end marker
+    OPTIONAL = enum.auto()  # likewise, but only if it starts with its start marker
 
 
-def reasoning_state(prompt_tail: str) -> ReasoningState:
+@dataclass(frozen=True)
+class ReasoningTags:
+    """Reasoning that stands between two markers, at the start of a reply."""
+
+    start: str
+    end: str
+    label: str = ""  # a word after the start marker, which is no part of the reasoning
+    is_reserved: bool = False  # the markers are never mere text, so they count anywhere in a reply
+    stop_markers: tuple[str, ...] = ()  # tokens that end a reply, whether or not the checkpoint lists them
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.start, self.end)
+
+    def state_after(self, tokenizer: Tokenizer, token_ids: list[int], is_continued: bool) -> ReasoningState:
+        """Return the state at a prompt's end. With `is_continued`, the prompt is known to end inside a reply."""
+        state = reasoning_state(decode_prompt(tokenizer, token_ids[-_NUM_TAIL_TOKENS:]), self)
+        if state is not ReasoningState.OPTIONAL:
+            return state
+        # The reply may have been begun. A marker that a user merely mentions must not count, so look at its turn alone.
+        start = self._start_of_last_turn(tokenizer, token_ids)
+        opening = decode_prompt(tokenizer, token_ids[start : start + _NUM_TAIL_TOKENS])
+        opens_with_reasoning = re.match(rf"\w*\s*{re.escape(self.start)}", opening)  # after the name of any role
+        if not is_continued and not (start and opens_with_reasoning):
+            return ReasoningState.OPTIONAL
+        turn = decode_prompt(tokenizer, token_ids[start:])
+        if self.start not in turn and self.end not in turn:
+            return ReasoningState.OPTIONAL
+        return ReasoningState.OPEN if turn.rfind(self.start) > turn.rfind(self.end) else ReasoningState.OFF
+
+    def answer_finder(self, state: ReasoningState, call_markers: tuple[str, ...]) -> "AnswerFinder":
+        ends = [re.escape(self.end), *(re.escape(marker) + _CALL_OPENING for marker in call_markers)]
+        return AnswerFinder(state, (self.start,), re.compile("|".join(ends)))
+
+    def _start_of_last_turn(self, tokenizer: Tokenizer, token_ids: list[int]) -> int:
+        """Templates set turns apart with added tokens. Return 0 if there is none but a first one, such as a BOS."""
+        for index in range(len(token_ids) - 1, 0, -1):
+            text = tokenizer.added_tokens.get(token_ids[index], "")
+            if text.strip() and text not in self.markers:
+                return index + 1
+        return 0
+
+
+THINK = ReasoningTags("<think>", "</think>")
+GEMMA_THOUGHT = ReasoningTags(
+    "<|channel>", "<channel|>", label="thought", is_reserved=True, stop_markers=("<turn|>", "<|tool_response>")
+)
+
+
+def reasoning_state(prompt_tail: str, tags: ReasoningTags = THINK) -> ReasoningState:
     """Return the state in which a prompt leaves its reply, judging by its very end."""
     tail = prompt_tail.rstrip()
-    if tail.endswith(THINK_START):
+    if tail.endswith(tags.start + tags.label):
         return ReasoningState.OPEN
-    if tail.endswith(THINK_END):
+    if tail.endswith(tags.end):
         return ReasoningState.OFF
     return ReasoningState.OPTIONAL
 
 
-def reasoning_after(tokenizer: Tokenizer, token_ids: list[int], is_continued: bool) -> ReasoningState:
-    """Return the state at a prompt's end. With `is_continued`, the prompt is known to end inside a reply."""
-    state = reasoning_state(_decode(tokenizer, token_ids[-_NUM_TAIL_TOKENS:]))
-    if state is not ReasoningState.OPTIONAL:
-        return state
-    # The reply may have been begun. A marker that a user merely mentions must not count, so look at its turn alone.
-    start = _start_of_last_turn(tokenizer, token_ids)
-    opening = _decode(tokenizer, token_ids[start : start + _NUM_TAIL_TOKENS])
-    if not is_continued and not (start and _OPENS_WITH_REASONING.match(opening)):
-        return ReasoningState.OPTIONAL
-    turn = _decode(tokenizer, token_ids[start:])
-    if THINK_START not in turn and THINK_END not in turn:
-        return ReasoningState.OPTIONAL
-    return ReasoningState.OPEN if turn.rfind(THINK_START) > turn.rfind(THINK_END) else ReasoningState.OFF
-
-
-def _start_of_last_turn(tokenizer: Tokenizer, token_ids: list[int]) -> int:
-    """Templates set turns apart with added tokens. Return 0 if there is none but a first one, such as a BOS."""
-    for index in range(len(token_ids) - 1, 0, -1):
-        text = tokenizer.added_tokens.get(token_ids[index], "")
-        if text.strip() and text not in (THINK_START, THINK_END):
-            return index + 1
-    return 0
-
-
-def _decode(tokenizer: Tokenizer, token_ids: list[int]) -> str:
+def decode_prompt(tokenizer: Tokenizer, token_ids: list[int]) -> str:
     return tokenizer.decode_long([token for token in token_ids if token >= 0])  # the others stand for embeddings
 
 
 class AnswerFinder:
     """Follows a reply as it arrives, to tell its answer from the reasoning before it."""
 
-    def __init__(self, state: ReasoningState, call_markers: tuple[str, ...]) -> None:
+    def __init__(self, state: ReasoningState, starts: tuple[str, ...], end: re.Pattern[str]) -> None:
         self._state = state
-        self._ends = re.compile("|".join([THINK_END, *(re.escape(each) + _CALL_OPENING for each in call_markers)]))
-        self._longest_end = max(map(len, (THINK_END, *call_markers))) + _MAX_NAME_CHARACTERS
-        self._undecided = ""  # the start of a reply, for as long as THINK_START may follow
+        self._starts = starts
+        self._end = end
+        self._undecided = ""  # the start of a reply, for as long as it may become one of `starts`
         self._recent = ""  # the end of the reasoning so far
         self._skips_spaces = False
 
@@ -88,11 +108,10 @@ class AnswerFinder:
 
     def see_marker(self, marker: str) -> None:
         """Take note of a special token that is left out of the text."""
-        if marker == THINK_START and self._state is ReasoningState.OPTIONAL:
+        if marker in self._starts and self._state is ReasoningState.OPTIONAL:
             self._state = ReasoningState.OPEN
-        elif marker == THINK_END and self._state is ReasoningState.OPEN:
-            self._state = ReasoningState.OFF
-            self._skips_spaces = True
+        if self._state is ReasoningState.OPEN:
+            self._end_of_reasoning(marker)
 
     def flush(self) -> str:
         """Return what `split` has held back."""
@@ -103,9 +122,9 @@ class AnswerFinder:
     def _decide(self, text: str) -> str:
         self._undecided += text
         opening = self._undecided.lstrip()
-        if opening.startswith(THINK_START):
+        if opening.startswith(self._starts):
             self._state = ReasoningState.OPEN
-        elif THINK_START.startswith(opening):
+        elif any(start.startswith(opening) for start in self._starts):
             return ""
         else:
             self._state = ReasoningState.OFF
@@ -113,9 +132,9 @@ class AnswerFinder:
 
     def _end_of_reasoning(self, text: str) -> int:
         seen = self._recent + text
-        end = self._ends.search(seen)
+        end = self._end.search(seen)
         if end is None:
-            self._recent = seen[-self._longest_end :]
+            self._recent = seen[-_MAX_END_CHARACTERS:]
             return len(text)
         self._state = ReasoningState.OFF
         self._skips_spaces = True

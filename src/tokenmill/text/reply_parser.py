@@ -3,118 +3,109 @@
 from collections.abc import Callable, Mapping
 
 from tokenmill.text.call_reader import CallReader
-from tokenmill.text.cursor import Cursor, Read
-from tokenmill.text.reasoning import THINK_END, THINK_START, ReasoningState
+from tokenmill.text.cursor import Read, Sink
+from tokenmill.text.reasoning import THINK, ReasoningState, ReasoningTags
 from tokenmill.text.reply_parts import Content, Part, Reasoning, ToolArguments, ToolCall, merge_parts
 from tokenmill.text.schemas import Schema
+from tokenmill.text.stream_parser import StreamParser
 from tokenmill.text.tool_formats import ToolFormat
 
 __all__ = ["Content", "Part", "Reasoning", "ReplyParser", "ToolArguments", "ToolCall", "merge_parts"]
 
 
-class ReplyParser:
-    """Parses one reply. The merged parts are the same however its text is cut into pieces."""
+class ReplyParser(StreamParser):
+    """Parses a reply in which markers set the reasoning and the calls apart from the content."""
 
     def __init__(
-        self, reasoning: ReasoningState, tools: ToolFormat | None, schemas: Mapping[str, Schema] | None = None
+        self,
+        reasoning: ReasoningState,
+        tools: ToolFormat | None,
+        schemas: Mapping[str, Schema] | None = None,
+        tags: ReasoningTags = THINK,
     ) -> None:
         """`schemas` describe the arguments of each tool, by its name."""
-        self._cursor = Cursor()
-        self._parts: list[Part] = []
+        super().__init__(self._read(reasoning))
+        self._tags = tags
         self._content = _Prose(Content, self._parts.append)
         self._tools = tools
+        self._call_markers = tools.start_markers if tools else ()
         self._calls = CallReader(self._cursor, self._add_call_part, tools.markers if tools else (), schemas or {})
-        self._has_call = False
-        self._is_in_markup = False  # of a call that is not over
-        self._reading = self._read(reasoning)
-
-    def feed(self, text: str) -> list[Part]:
-        """Return the parts that this text makes certain."""
-        self._cursor.add(text)
-        next(self._reading, None)
-        parts = merge_parts(self._parts)
-        self._parts.clear()
-        return parts
-
-    def finish(self) -> list[Part]:
-        """Return what was held back, now that the model has ended its reply.
-
-        For a reply that was cut off, do not call this. What is held back then may be the start of markup.
-        """
-        self._cursor.ended = True
-        return self.feed("")
+        self._num_calls = 0
 
     def would_be_in_markup(self, following: str) -> bool:
-        """Whether a reply that is cut here, before this text, is cut inside a call or its marker."""
         held = self._cursor.unread
-        markers = self._tools.start_markers if self._tools and held else ()
+        markers = self._call_markers if held else ()
         return self._is_in_markup or any(marker.startswith((held + following)[: len(marker)]) for marker in markers)
 
     def _read(self, reasoning: ReasoningState) -> Read[None]:
         if reasoning is not ReasoningState.OFF:
-            has_start_marker = yield from self._cursor.take(THINK_START)
+            has_start_marker = yield from self._cursor.take(self._tags.start)
             if has_start_marker or reasoning is ReasoningState.OPEN:
-                has_ended = yield from self._read_reasoning()
+                has_ended = yield from self._read_reasoning(has_start_marker)
                 if not has_ended:
                     return
         if self._tools is None:
-            yield from self._read_content()
-        else:
-            yield from self._read_with_tools(self._tools)
+            yield from self._read_content(self._write_exactly)
+            return
+        may_be_bare = self._tools.may_start_bare and not self._num_calls
+        if may_be_bare and not (yield from self._cursor.sees(*self._call_markers)):
+            yield from self._read_calls(is_bare=True)
+        yield from self._read_content(self._content.write)
+        self._content.finish()
 
-    def _read_reasoning(self) -> Read[bool]:
-        """Return whether the reasoning ended before the reply did. A tool call ends it, as THINK_END does."""
+    def _read_reasoning(self, has_start_marker: bool) -> Read[bool]:
+        """Return whether the reasoning ended before the reply did. A tool call ends it, as its end marker does."""
         cursor = self._cursor
+        end = self._tags.end
         reasoning = _Prose(Reasoning, self._parts.append)
-        call_markers = self._tools.start_markers if self._tools else ()
+        num_earlier_calls = self._num_calls
+        if has_start_marker and self._tags.label:
+            yield from cursor.take(self._tags.label)
         yield from cursor.spaces()
         cursor.release()
         while True:
-            marker = yield from cursor.until((THINK_END, *call_markers), reasoning.write)
+            marker = yield from cursor.until((end, *self._call_markers), reasoning.write)
             if not marker:
                 return False
             yield from cursor.take(marker)
-            if marker == THINK_END:
+            if marker == end:
                 yield from cursor.spaces()
                 cursor.release()
                 return True
             yield from self._read_calls()
-            if self._has_call:
-                yield from self._calls.drop(THINK_END)  # a model may write it after the call
+            if self._num_calls > num_earlier_calls:
+                yield from self._calls.drop(end)  # a model may write it after the call
                 return True
             reasoning.write(cursor.release())
 
     def _read_calls(self, is_bare: bool = False) -> Read[None]:
-        assert self._tools
+        assert self._tools and self._tools.read
         read = self._tools.read_bare if is_bare and self._tools.read_bare else self._tools.read
         self._is_in_markup = True
         yield from read(self._calls)
         self._is_in_markup = False
 
-    def _read_content(self) -> Read[None]:
-        indent = self._cursor.release()  # whitespace that was passed in the search for THINK_START
-        if indent:
-            self._parts.append(Content(indent))
-        yield from self._cursor.until((), lambda text: self._parts.append(Content(text)))
-
-    def _read_with_tools(self, tools: ToolFormat) -> Read[None]:
+    def _read_content(self, write: Sink) -> Read[None]:
         cursor = self._cursor
-        content = self._content
-        if tools.may_start_bare and not self._has_call and not (yield from cursor.sees(*tools.start_markers)):
-            yield from self._read_calls(is_bare=True)
-        content.write(cursor.release())
-        while True:
-            marker = yield from cursor.until(tools.start_markers, content.write)
-            if not marker:
-                break
+        reasoning_markers = self._tags.markers if self._tags.is_reserved else ()
+        write(cursor.release())  # what was passed in the search for reasoning or a call
+        while marker := (yield from cursor.until(self._call_markers + reasoning_markers, write)):
             yield from cursor.take(marker)
-            yield from self._read_calls()
-            content.write(cursor.release())
-        content.finish()
+            if marker == self._tags.start:
+                yield from self._read_reasoning(has_start_marker=True)
+            elif marker == self._tags.end:
+                cursor.release()
+            else:
+                yield from self._read_calls()
+            write(cursor.release())
+
+    def _write_exactly(self, text: str) -> None:
+        if text:
+            self._parts.append(Content(text))
 
     def _add_call_part(self, part: Part) -> None:
         if isinstance(part, ToolCall):
-            self._has_call = True
+            self._num_calls += 1
             self._content.interrupt()
         self._parts.append(part)
 

@@ -76,11 +76,12 @@ class TemplateProbe:
         return self._remember(("after", role, is_leading), find)
 
     def needs_calls_apart(self) -> bool:
-        """Whether it shows both the text and the calls of a message only if they are two messages."""
+        """Whether it shows a message's text and calls, both before their result, only if they are two messages."""
 
         def shows_both(*turns: Turn) -> bool:
-            text = self._render_turns([_QUESTION, *turns, _RESULT]) or ""
-            return _SOUGHT in text and _ARGUMENT in text
+            text = self._render_turns([_QUESTION, *turns, _turn("tool", _OTHER)]) or ""
+            before_result = text.partition(_OTHER)[0]
+            return _SOUGHT in before_result and _ARGUMENT in before_result
 
         def find() -> bool:
             return not shows_both(_CALLING | _turn("assistant")) and shows_both(_turn("assistant"), _CALLING)

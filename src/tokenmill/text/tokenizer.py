@@ -27,6 +27,7 @@ class Tokenizer:
     def __init__(self, hf: Any) -> None:
         self.hf = hf
         self.added_tokens: dict[int, str] = {index: token.content for index, token in hf.added_tokens_decoder.items()}
+        self.added_ids = {text: index for index, text in self.added_tokens.items()}
         flagged = {index for index, token in hf.added_tokens_decoder.items() if token.special}
         self.special_ids = frozenset(flagged | set(hf.all_special_ids))
         # A copy, because transformers sets truncation and padding on its own whenever a caller asks for them.

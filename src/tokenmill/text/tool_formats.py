@@ -7,6 +7,7 @@ from functools import partial
 
 from tokenmill.text.call_reader import CallReader
 from tokenmill.text.cursor import Read
+from tokenmill.text.gemma_reader import GEMMA_CALL, GEMMA_CALL_END, NAME_PREFIX, QUOTE, read_gemma_call
 from tokenmill.text.parameter_reader import CALL, CALL_END, FUNCTION, FUNCTION_END, PARAMETER, read_functions
 
 _DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>"  # noqa: RUF001
@@ -22,6 +23,7 @@ _SPARE_BRACES = re.compile(r"[\s}]*")
 NAME = "NAME"
 ARGUMENTS = "ARGUMENTS"
 PARAMETERS = "PARAMETERS"  # the arguments as bare text, each in tags of its own
+GEMMA_ARGUMENTS = "GEMMA_ARGUMENTS"  # an object with bare keys and unescaped strings
 JSON_CALL = "JSON_CALL"  # an object with the name and the arguments
 
 
@@ -38,13 +40,14 @@ class Layout:
 
 @dataclass(frozen=True)
 class ToolFormat:
-    read: Callable[[CallReader], Read[None]]  # reads the calls that follow a start marker
+    read: Callable[[CallReader], Read[None]] | None  # reads the calls that follow a start marker
     layouts: tuple[Layout, ...] = ()
     start_markers: tuple[str, ...] = ()
     other_markers: tuple[str, ...] = ()
     may_start_bare: bool = False  # calls that begin the reply need no start marker
     read_bare: Callable[[CallReader], Read[None]] | None = None  # if those are written in another way
     read_bound: Callable[[CallReader], Read[None]] | None = None  # if a grammar allows another way
+    is_reserved: bool = False  # its calls make no sense as text, so a grammar rules out those that are not wanted
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -144,6 +147,16 @@ _QWEN_XML = ToolFormat(
     other_markers=(CALL_END,),
     read_bound=partial(read_functions, is_bound=True),
 )
+_GEMMA = ToolFormat(
+    read_gemma_call,
+    layouts=(Layout((NAME_PREFIX, NAME, GEMMA_ARGUMENTS), closing=(GEMMA_CALL_END,)),),
+    start_markers=(GEMMA_CALL,),
+    other_markers=(GEMMA_CALL_END, QUOTE),
+    is_reserved=True,
+)
+# Here a call is a message like any other, so harmony's own parser and grammar see to it.
+HARMONY_PARSER = "openai"
+_HARMONY = ToolFormat(read=None, is_reserved=True)
 
 # The keys are vLLM's names for --tool-call-parser.
 TOOL_FORMATS: dict[str, ToolFormat] = {
@@ -155,6 +168,8 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "deepseek_v31": _deepseek_format(fenced=False),
     "qwen3_coder": _QWEN_XML,
     "qwen3_xml": _QWEN_XML,
+    "gemma4": _GEMMA,
+    HARMONY_PARSER: _HARMONY,
 }
 
 # For tool_choice="required", where a grammar makes the reply an array of calls.
@@ -178,6 +193,8 @@ def detect_tool_format(chat_template: str) -> str | None:
     text = chat_template.replace('\\"', '"')
     if _DEEPSEEK_CALLS in text:
         return "deepseek_v3" if "```json" in text else "deepseek_v31"
+    if GEMMA_CALL in text:
+        return "gemma4"
     if "[TOOL_CALLS]" in text:
         return "mistral"
     if CALL in text and FUNCTION in text and PARAMETER in text:

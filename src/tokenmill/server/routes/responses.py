@@ -122,7 +122,8 @@ def _add_to_assistant_message(message: Json, item: InputItem) -> None:
         function = {"name": item.name, "arguments": item.arguments}
         message["tool_calls"].append({"id": item.call_id, "type": "function", "function": function})
     elif item.type == "reasoning":
-        message["reasoning"] = "".join(str(part.get("text", "")) for part in parts)
+        text = "".join(str(part.get("text", "")) for part in parts)
+        message["reasoning"] = "\n".join(filter(None, [message.get("reasoning"), text]))
     else:
         message["content"] += parts
 
