@@ -2,13 +2,19 @@
 
 import argparse
 import dataclasses
+import sys
 import uuid
+from collections.abc import Iterator
+from typing import Any
 
 from tokenmill.cli import shared
+from tokenmill.core.outputs import RequestOutput
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.settings import flags
 from tokenmill.text.chat import Rendering, read_chat_template
 from tokenmill.text.chat_messages import Message
+from tokenmill.text.reply_formats import ReplyFormat, new_parser
+from tokenmill.text.reply_parts import Content, Part, Reasoning
 
 _SAMPLING_FLAGS = {
     "max_tokens": "the most tokens to generate",
@@ -41,28 +47,60 @@ class Replies:
         settings = {"max_tokens": 512, **self._llm.frontend.sampling_defaults, **given}
         self._params = SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, messages: list[Message]) -> dict[str, Any]:
         rendering = Rendering(self._template, {"add_generation_prompt": True})
-        return self._llm.frontend.chat_prompt(messages, rendering)["prompt"]
+        return self._llm.frontend.chat_prompt(messages, rendering)
 
     def show(self, prompt: str | list[Message]) -> str:
         """Continue a text or answer a conversation. Print the reply as it comes, and return it."""
         engine = self._llm.llm_engine
         request_id = uuid.uuid4().hex
-        text = prompt if isinstance(prompt, str) else self.render(prompt)
-        tokenization = {"add_special_tokens": isinstance(prompt, str)}  # a template has written them
-        engine.add_request(request_id, text, self._params, tokenization_kwargs=tokenization)
-
-        reply = []
+        is_text = isinstance(prompt, str)
+        rendered: Any = prompt if isinstance(prompt, str) else self.render(prompt)
+        tokenization = {"add_special_tokens": is_text}  # a template has written them
+        reply_format = self._llm.frontend.reply_format
+        params = self._params
+        parts: Iterator[Part] = (Content(output.outputs[0].text) for output in self._outputs())
+        if not is_text and reply_format and reply_format.is_reserved:  # its reasoning would run into the answer
+            params = dataclasses.replace(params, skip_special_tokens=False)
+            parts = self._parsed_parts(reply_format)
+        engine.add_request(request_id, rendered, params, tokenization_kwargs=tokenization)
         try:
-            while engine.has_unfinished_requests():
-                for output in engine.step():
-                    new_text = output.outputs[0].text
-                    reply.append(new_text)
-                    print(new_text, end="", flush=True)
-                    if output.error:
-                        raise output.error
+            return _print_reply(parts)
         finally:
             engine.abort_request(request_id)
-        print()
-        return "".join(reply)
+
+    def _outputs(self) -> Iterator[RequestOutput]:
+        engine = self._llm.llm_engine
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                yield output
+                if output.error:
+                    raise output.error
+
+    def _parsed_parts(self, reply_format: ReplyFormat) -> Iterator[Part]:
+        parser = None
+        for output in self._outputs():
+            if parser is None:
+                state = reply_format.state_after(self._tokenizer, output.prompt_token_ids, is_continued=False)
+                parser = new_parser(reply_format, state, tools=None, schemas={})
+            yield from parser.feed(output.outputs[0].text)
+            if output.outputs[0].finish_reason == "stop":
+                yield from parser.finish()
+
+
+def _print_reply(parts: Iterator[Part]) -> str:
+    """Reasoning goes to standard error, so that the output holds only the answer, which is also returned."""
+    answer = []
+    is_reasoning = False
+    for part in parts:
+        if isinstance(part, Reasoning):
+            print(part.text, end="", file=sys.stderr, flush=True)
+        elif isinstance(part, Content):
+            if is_reasoning:
+                print(file=sys.stderr)
+            answer.append(part.text)
+            print(part.text, end="", flush=True)
+        is_reasoning = isinstance(part, Reasoning)
+    print()
+    return "".join(answer)

@@ -45,7 +45,7 @@ from tokenmill.text.call_grammar import OptionalCalls
 from tokenmill.text.chat import ChatTemplates, Rendering
 from tokenmill.text.chat_messages import Message
 from tokenmill.text.reasoning import ReasoningState
-from tokenmill.text.reply_formats import HARMONY
+from tokenmill.text.reply_formats import has_only_token_markers
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tool_formats import ToolFormat
 
@@ -83,7 +83,7 @@ class Frontend:
         self.requests: dict[str, Request] = {}
         self._by_sequence: dict[int, Request] = {}
         self.num_sequences = 0  # that are open. A beam search counts for its width
-        self._templates = ChatTemplates(self.tokenizer, self.reply_format is HARMONY) if self.tokenizer else None
+        self._templates = ChatTemplates(self.tokenizer, self.reply_format) if self.tokenizer else None
         self._admission = Admission(config, self.info, self.tokenizer, self.reply_format)
         self.adapters = Adapters(config, self.info)
         self._processors = LogitsProcessors(self._client)
@@ -318,6 +318,7 @@ class Frontend:
             reasoning=reasoning,
             markers=markers + tool_format.markers if tool_format else markers,
             call_markers=tool_format.start_markers if tool_format else (),
+            masks_spelt=bool(parsing) and has_only_token_markers(self.tokenizer, self.reply_format, tool_format),
         )
 
     def _fail(self, request: Request, error: RequestFailedError) -> list[Abort]:

@@ -11,6 +11,7 @@ from tokenmill.frontend.repetition import RepetitionDetector
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.reasoning import AnswerFinder, ReasoningState
 from tokenmill.text.reply_formats import ReplyFormat
+from tokenmill.text.spelt_markers import mask_spelt
 from tokenmill.text.stop_strings import StopScanner
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -25,6 +26,7 @@ class TextRules:
     reasoning: ReasoningState = ReasoningState.OFF
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser
     call_markers: tuple[str, ...] = ()  # those that start a tool call, and so end the reasoning
+    masks_spelt: bool = False  # in a delta, so that its parser finds a marker only where the marker's token is
 
 
 @dataclass(slots=True)
@@ -82,6 +84,8 @@ class Sample:
         self._stop_reason: int | str | None = None
         self._pieces: list[str] = []  # of the text
         self._text_length = 0
+        self._delta_start = 0  # in the text
+        self._marker_starts: set[int] = set()
         self._shows_logprobs = params.logprobs is not None or bool(params.logprob_token_ids)
         self.new_scores: list[Scores] = []  # until they are decoded, or taken in a delta
         self._text_ends: list[int] = []
@@ -106,6 +110,7 @@ class Sample:
         fork = copy.copy(self)
         fork.token_ids = list(self.token_ids)
         fork._pieces = list(self._pieces)
+        fork._marker_starts = set(self._marker_starts)
         fork.new_scores = list(self.new_scores)
         fork._text_ends = list(self._text_ends)
         fork._logprobs = list(self._logprobs)
@@ -148,9 +153,10 @@ class Sample:
         )
 
     def delta(self, index: int) -> SampleDelta:
+        text = "".join(self._pieces)
         delta = SampleDelta(
             index=index,
-            text="".join(self._pieces),
+            text=mask_spelt(text, self._delta_start, self._marker_starts) if self._rules.masks_spelt else text,
             token_ids=self.token_ids[self._num_shown :],
             scores=self.new_scores if self._shows_logprobs else None,
             text_ends=self._text_ends,
@@ -158,6 +164,7 @@ class Sample:
             stop_reason=self._stop_reason,
         )
         self._pieces = []
+        self._delta_start += len(text)
         self.new_scores = []
         self._text_ends = []
         self._num_shown = len(self.token_ids)
@@ -183,13 +190,16 @@ class Sample:
             self.finish("repetition")
 
     def _add_text_of(self, token_id: int) -> None:
-        if not self._detokenizer:
+        if not self._detokenizer or not self._rules.tokenizer:
             return
         text = self._detokenizer.add(token_id)
         self._text_length += len(text)
-        if self._answer_finder and self._rules.tokenizer:
+        added = self._rules.tokenizer.added_tokens.get(token_id, "")
+        if self._rules.masks_spelt and added in self._rules.markers:
+            self._marker_starts.add(self._text_length - len(added))
+        if self._answer_finder:
             if not text:
-                self._answer_finder.see_marker(self._rules.tokenizer.added_tokens.get(token_id, ""))
+                self._answer_finder.see_marker(added)
             reasoning, text = self._answer_finder.split(text)
             self._pieces.append(reasoning)
         self._add_answer(text)

@@ -92,9 +92,11 @@ class _Writer:
         ]
 
     def _lead_rules(self, name: str, text: str) -> list[str]:
-        """Text up to a start marker, which a model may write as its token or spell out."""
+        """Text up to a start marker, which a model may write as its token or, unless it is reserved, spell out."""
         marker_ids = [self._marker_ids[each] for each in self._format.start_markers if each in self._marker_ids]
-        alternatives = [f"spelt_{name}", *(f"{text} <[{token_id}]>" for token_id in marker_ids)]
+        alternatives = [f"{text} <[{token_id}]>" for token_id in marker_ids]
+        if not (self._format.is_reserved and marker_ids):
+            alternatives.insert(0, f"spelt_{name}")
         return [f"spelt_{name}[lazy]: {text} SPELT", f"{name}: " + " | ".join(alternatives)]
 
     def _call(self, pieces: tuple[str, ...], arguments_key: str) -> str:
@@ -127,6 +129,7 @@ class _Writer:
     def _piece(self, piece: str) -> str:
         if piece.isspace():
             return "GAP?"
-        if piece in self._marker_ids:
-            return f"({json.dumps(piece)} | <[{self._marker_ids[piece]}]>)"
-        return json.dumps(piece)
+        if piece not in self._marker_ids:
+            return json.dumps(piece)
+        token = f"<[{self._marker_ids[piece]}]>"
+        return token if self._format.is_reserved else f"({json.dumps(piece)} | {token})"

@@ -12,15 +12,19 @@ from typing import Any
 
 from tokenmill.core.checks import refuse
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.text import template_probe, template_renderer
+from tokenmill.text import gemma_prompt, template_probe, template_renderer
 from tokenmill.text.chat_messages import SYSTEM_ROLES, Message, Placeholders, Turn, read_turns
+from tokenmill.text.escaping import Escaper
 from tokenmill.text.harmony import prompt as harmony_prompt
 from tokenmill.text.helper_processes import HelperLostError, HelperProcesses
+from tokenmill.text.reasoning import GEMMA_THOUGHT
+from tokenmill.text.reply_formats import HARMONY, ReplyFormat
 from tokenmill.text.template_probe import TemplateProbe
 from tokenmill.text.tokenizer import Tokenizer
 
 _MAX_ROLES = 16
 _MAX_ROLE_CHARACTERS = 256
+_TEXT_OPTIONS = ("tools", "documents")  # like messages, these may hold what a stranger wrote
 
 
 Write = Callable[[list[Turn], bool], str]  # the flag asks for parts, where the probe could not tell
@@ -57,13 +61,14 @@ def read_chat_template(template_or_path: str | os.PathLike[str] | None) -> str |
 class ChatTemplates:
     """Any number of threads may render at once."""
 
-    def __init__(self, tokenizer: Tokenizer, is_harmony: bool = False) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, reply_format: ReplyFormat | None = None) -> None:
         self._hf = tokenizer.hf
-        self._is_harmony = is_harmony
+        self._reply_format = reply_format
+        self._escaper = Escaper(tokenizer) if reply_format and reply_format.is_reserved else None
         # gpt-oss's template only approximates the format. That of a model derived from it may differ on purpose.
         own_template = self._hf.chat_template
-        self._writes_harmony = is_harmony and (not own_template or harmony_prompt.IDENTITY in str(own_template))
+        is_original = not own_template or harmony_prompt.IDENTITY in str(own_template)
+        self._writes_harmony = reply_format is HARMONY and is_original
         self._renderers = HelperProcesses(template_renderer.__file__)
         self._findings_about = functools.lru_cache(maxsize=64)(_no_findings)
 
@@ -78,16 +83,38 @@ class ChatTemplates:
             raise InvalidRequestError(message, "continue_final_message")
         placeholders = Placeholders()
         turns = read_turns(messages, placeholders)
-        if writes_harmony:
-            return placeholders.split(harmony_prompt.write_prompt(turns, options, self._tokenizer, placeholders))
+        escape = functools.partial(self._escape, placeholders=placeholders)
+        try:
+            if writes_harmony:
+                text = harmony_prompt.write_prompt(turns, options, escape)
+            else:
+                text = self._write_with_template(turns, rendering, escape)
+        except RecursionError:
+            message = "The messages or tools are nested too deeply. Flatten them."
+            raise InvalidRequestError(message, "messages") from None
+        return placeholders.split(text)
+
+    def close(self) -> None:
+        self._renderers.close()
+
+    def _write_with_template(self, turns: list[Turn], rendering: Rendering, escape: Callable[..., Any]) -> str:
         _check_roles(turns)
         probe = self._probe(rendering)
         turns = _with_calls_apart(_with_system_messages_placed(turns, probe), probe)
-        if self._is_harmony:
+        if self._reply_format is HARMONY:
             turns = [_with_thinking(turn) for turn in turns]
+        is_gemma = self._reply_format is GEMMA_THOUGHT
+        if is_gemma and rendering.template is None:
+            gemma_prompt.check_results_follow_calls(turns)
+        options = {name: escape(value) if name in _TEXT_OPTIONS else value for name, value in rendering.options.items()}
+
+        def write_message(turn: Turn, guesses_parts: bool) -> dict[str, Any]:
+            message = probe.write(turn, guesses_parts)
+            kept = gemma_prompt.meant_tokens(turn) if is_gemma else ()
+            return {key: escape(value, kept=kept if key == "content" else ()) for key, value in message.items()}
 
         def write(turns: list[Turn], guesses_parts: bool) -> str:
-            return self._apply([probe.write(turn, guesses_parts) for turn in turns], rendering, options)
+            return self._apply([write_message(turn, guesses_parts) for turn in turns], rendering, options)
 
         try:
             text, lost_roles = _write_fullest(turns, write, probe)
@@ -97,10 +124,10 @@ class ChatTemplates:
             is_auto = rendering.content_format == "auto"
             fix = "Use another role or template" if is_auto else "Set its content format to auto"
             raise InvalidRequestError(f"The chat template leaves out the text of {role!r} messages. {fix}.", "messages")
-        return placeholders.split(text)
+        return text
 
-    def close(self) -> None:
-        self._renderers.close()
+    def _escape(self, value: Any, placeholders: Placeholders, kept: tuple[str, ...] = ()) -> Any:
+        return self._escaper.escape(value, placeholders.add_seam, kept) if self._escaper else value
 
     def _probe(self, rendering: Rendering) -> TemplateProbe:
         has_tools = bool(rendering.options.get("tools"))

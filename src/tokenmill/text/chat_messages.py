@@ -13,7 +13,7 @@ Turn = dict[str, Any]  # a checked message, whose content is a list of texts
 
 SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
 SEAM = object()  # in place of embeddings: the texts on its two sides are tokenized apart
-_MAX_SEAMS = 1 << 16
+_MAX_SEAMS = 1 << 17  # over all the times that one conversation is rendered
 
 
 class CallForm(NamedTuple):
@@ -24,7 +24,7 @@ class CallForm(NamedTuple):
 
 
 class Placeholders:
-    """Text that stands in for embeddings while a template renders."""
+    """Text that stands in for embeddings and seams while a template renders."""
 
     def __init__(self) -> None:
         self._marker = secrets.token_hex()  # no message can hold it, by chance or by design
@@ -38,7 +38,7 @@ class Placeholders:
     def add_seam(self) -> str:
         """Return text that keeps the characters around it from being read as one special token."""
         if len(self._embeds) >= _MAX_SEAMS:
-            raise InvalidRequestError(f"The messages spell over {_MAX_SEAMS} special tokens. Remove some.", "messages")
+            raise InvalidRequestError("The messages spell too many special tokens. Remove some.", "messages")
         return self.add(SEAM)
 
     def split(self, text: str) -> list[Any]:

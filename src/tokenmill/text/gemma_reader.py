@@ -6,6 +6,7 @@ import re
 from tokenmill.text.call_reader import CallReader
 from tokenmill.text.cursor import Read
 from tokenmill.text.parameter_types import ValueType
+from tokenmill.text.spelt_markers import unmask
 
 GEMMA_CALL = "<|tool_call>"
 GEMMA_CALL_END = "<tool_call|>"
@@ -16,6 +17,7 @@ KEY_CHARACTER = r"[^:,{}\[\]<]"  # of a bare key
 _NAME = re.compile(r"[^{<\n]*")
 _KEY = re.compile(f"{KEY_CHARACTER}*")
 _GAP = re.compile(r"[\s,]*")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")  # of any size, as in JSON
 _CLOSER_OF = {"{": "}", "[": "]"}
 _CALL_ENDS = (GEMMA_CALL_END, GEMMA_CALL)
 _BARE_VALUE = ValueType(frozenset({"string", "number", "integer", "boolean", "null"}))
@@ -80,7 +82,8 @@ class _Arguments:
         elif opening:
             self._emit(json.dumps((yield from self._json_string()), ensure_ascii=False))
         else:
-            self._emit(_BARE_VALUE.json_of((yield from self._text_before(",", "}", "]", *_CALL_ENDS)).strip()))
+            text = (yield from self._text_before(",", "}", "]", *_CALL_ENDS)).strip()
+            self._emit(text if _NUMBER.fullmatch(text) else _BARE_VALUE.json_of(text))
 
     def _key(self) -> Read[str]:
         cursor = self._cursor
@@ -102,7 +105,7 @@ class _Arguments:
     def _json_string(self) -> Read[str]:
         source = yield from self._cursor.capture(self._cursor.json_value())
         try:
-            text = json.loads(source, strict=False)
+            text = json.loads(unmask(source), strict=False)
             text.encode()  # an escape may stand for half a character
         except ValueError:
             return source.strip('"')

@@ -57,5 +57,15 @@ def new_parser(
     return ReplyParser(reasoning, tools, schemas, reply_format or THINK)
 
 
-def _has_tokens(tokenizer: Tokenizer, reply_format: ReplyFormat) -> bool:
-    return all(marker in tokenizer.added_ids for marker in reply_format.markers)
+def has_only_token_markers(
+    tokenizer: Tokenizer | None, reply_format: ReplyFormat | None, tools: ToolFormat | None
+) -> bool:
+    """Whether a marker that the model spells in several tokens is sure to be mere text."""
+    if tokenizer is None or reply_format is None:
+        return False
+    formats: list[ReplyFormat | ToolFormat] = [reply_format, tools] if tools else [reply_format]
+    return all(each.is_reserved and _has_tokens(tokenizer, each) for each in formats)
+
+
+def _has_tokens(tokenizer: Tokenizer, marked: ReplyFormat | ToolFormat) -> bool:
+    return all(marker in tokenizer.added_ids for marker in marked.markers)

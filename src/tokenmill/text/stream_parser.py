@@ -1,7 +1,10 @@
 """What the parsers of replies share: text goes in as it arrives, and parts come out as they become certain."""
 
+from dataclasses import replace
+
 from tokenmill.text.cursor import Cursor, Read
-from tokenmill.text.reply_parts import Part, merge_parts
+from tokenmill.text.reply_parts import Part, ToolCall, merge_parts
+from tokenmill.text.spelt_markers import unmask
 
 
 class StreamParser:
@@ -18,7 +21,7 @@ class StreamParser:
         """Return the parts that this text makes certain."""
         self._cursor.add(text)
         next(self._reading, None)
-        parts = merge_parts(self._parts)
+        parts = list(map(_unmasked, merge_parts(self._parts)))
         self._parts.clear()
         return parts
 
@@ -33,3 +36,10 @@ class StreamParser:
     def would_be_in_markup(self, following: str) -> bool:
         """Whether a reply that is cut here, before this text, is cut inside a call or its marker."""
         return self._is_in_markup
+
+
+def _unmasked(part: Part) -> Part:
+    if isinstance(part, ToolCall):
+        return replace(part, name=unmask(part.name))
+    text = unmask(part.text)
+    return part if text == part.text else replace(part, text=text)

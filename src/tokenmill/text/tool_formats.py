@@ -47,7 +47,7 @@ class ToolFormat:
     may_start_bare: bool = False  # calls that begin the reply need no start marker
     read_bare: Callable[[CallReader], Read[None]] | None = None  # if those are written in another way
     read_bound: Callable[[CallReader], Read[None]] | None = None  # if a grammar allows another way
-    is_reserved: bool = False  # its calls make no sense as text, so a grammar rules out those that are not wanted
+    is_reserved: bool = False  # only tokens count as its markers, so a grammar can rule out calls that are not wanted
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -28,6 +28,7 @@ class Harmony:
 
     end = END
     markers = MARKERS
+    is_reserved = True
     stop_markers = (RETURN, CALL)
 
     def state_after(self, tokenizer: Tokenizer, token_ids: list[int], is_continued: bool) -> ReasoningState:

@@ -1,14 +1,13 @@
 """Writes a conversation in harmony, as the format's own library does."""
 
 import datetime
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.text.chat_messages import SYSTEM_ROLES, CallForm, Placeholders, Turn, for_template
+from tokenmill.text.chat_messages import SYSTEM_ROLES, CallForm, Turn, for_template
 from tokenmill.text.harmony.markers import (
     ANALYSIS,
     ASSISTANT,
@@ -23,13 +22,11 @@ from tokenmill.text.harmony.markers import (
     START,
 )
 from tokenmill.text.harmony.tool_types import describe_tools
-from tokenmill.text.tokenizer import Tokenizer
 
 IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
 
 _EFFORTS = ("low", "medium", "high")
 _UNSUPPORTED_OPTIONS = ("builtin_tools", "documents")
-_TOKEN_LIKE = re.compile(r"<\|(\w+\|>)")
 
 
 class _Message(NamedTuple):
@@ -43,9 +40,7 @@ class _Message(NamedTuple):
         return self.role == ASSISTANT and bool(self.recipient)
 
 
-def write_prompt(
-    turns: list[Turn], options: Mapping[str, Any], tokenizer: Tokenizer, placeholders: Placeholders
-) -> str:
+def write_prompt(turns: list[Turn], options: Mapping[str, Any], escape: Callable[[str], str]) -> str:
     """`options` are those that a chat template would be given."""
     for name in _UNSUPPORTED_OPTIONS:
         if options.get(name):
@@ -63,11 +58,7 @@ def write_prompt(
     if options.get("add_generation_prompt") and not thinks:  # the model has no switch for it, so its turn is begun
         messages.append(_Message(ASSISTANT, "", ANALYSIS))
 
-    def as_text(found: re.Match[str]) -> str:
-        is_token = found[0] in tokenizer.added_ids
-        return f"<|{placeholders.add_seam()}{found[1]}" if is_token else found[0]
-
-    escaped = [_Message(*(_TOKEN_LIKE.sub(as_text, field) for field in message)) for message in messages]
+    escaped = [_Message(*map(escape, message)) for message in messages]
     text = "".join(map(_written, escaped))
     if not is_continued:
         return text + START + ASSISTANT if options.get("add_generation_prompt") else text
@@ -138,8 +129,8 @@ def _read_call(call: Any) -> _Call:
 
 def _assistant_messages(entry: dict[str, Any], calls: list[_Call], is_open: bool) -> list[_Message]:
     messages = []
-    if entry.get("reasoning"):
-        messages.append(_Message(ASSISTANT, str(entry["reasoning"]), ANALYSIS))
+    if reasoning := entry.get("reasoning") or entry.get("thinking"):  # the second is the chat template's name for it
+        messages.append(_Message(ASSISTANT, str(reasoning), ANALYSIS))
     if entry["content"] or (is_open and not messages):
         messages.append(_Message(ASSISTANT, entry["content"], COMMENTARY if calls else FINAL))
     return messages + [_Message(ASSISTANT, call.arguments, COMMENTARY, FUNCTIONS + call.name) for call in calls]

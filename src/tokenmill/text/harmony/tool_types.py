@@ -19,10 +19,10 @@ def _declaration(tool: Any) -> str:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise refuse("tools", "dicts that describe a function with a name", tool)
-    lines = (_text(function, "description") or "").split("\n")
+    lines = (_text(function, "description") or "").replace("\r\n", "\n").split("\n")
     if not lines[-1]:
         lines.pop()
-    comments = "".join("// " + line.removesuffix("\r") + "\n" for line in lines)
+    comments = _comments(lines, indent="")
     parameters = function.get("parameters")
     argument = "" if parameters is None else f"_: {_type(as_dict(parameters), indent='')}"
     return f"{comments}type {function['name']} = ({argument}) => any;\n\n"
@@ -31,7 +31,9 @@ def _declaration(tool: Any) -> str:
 def _type(schema: Schema, indent: str) -> str:
     if isinstance(schema.get("oneOf"), list):
         variants = map(as_dict, schema["oneOf"])
-        return "".join(_variant(each, indent, _text(each, "description"), _default(each, '"')) for each in variants)
+        return "".join(
+            _variant(each, indent, _text(each, "description"), _default(each, is_choice_json=True)) for each in variants
+        )
     kind = schema.get("type")
     if names := _strings(kind):
         return " | ".join("number" if name == "integer" else name for name in names)
@@ -88,14 +90,14 @@ def _variant(schema: Schema, indent: str, *notes: str | None) -> str:
     return f"\n{indent} | {_nullable_type(schema, indent + '   ')}{_trailing_comment(*notes)}"
 
 
-def _default(schema: Schema, choice_quote: str = "") -> str | None:
+def _default(schema: Schema, is_choice_json: bool = False) -> str | None:
     if "default" not in schema:
         return None
     value = schema["default"]
-    if not isinstance(value, str):
+    is_choice = bool(as_list(schema.get("enum")))
+    if not isinstance(value, str) or (is_choice and is_choice_json):
         return "default: " + json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
-    quote = choice_quote if as_list(schema.get("enum")) else '"'
-    return f"default: {quote}{value}{quote}"
+    return f"default: {value}" if is_choice else f'default: "{value}"'
 
 
 def _comments(notes: Sequence[str | None], indent: str) -> str:
