@@ -50,7 +50,8 @@ class Admission:
         self._seeds = random.Random(config.seed)
         self.sequence_ids = itertools.count()
         tokenizer_eos = tokenizer.hf.eos_token_id if tokenizer else None
-        format_eos = map(tokenizer.added_ids.get, reply_format.stop_markers) if tokenizer and reply_format else ()
+        stop_markers = reply_format.stop_markers if reply_format else ()
+        format_eos = [tokenizer.added_ids.get(marker) for marker in stop_markers] if tokenizer else []
         eos_ids = dict.fromkeys([tokenizer_eos, *info.eos_token_ids, *format_eos])
         self.eos_ids = [token for token in eos_ids if token is not None and 0 <= token < info.vocab_size]
         self.primary_eos = next(iter(self.eos_ids), None)  # it ends a text without being given as the reason

@@ -55,15 +55,15 @@ class Replies:
         """Continue a text or answer a conversation. Print the reply as it comes, and return it."""
         engine = self._llm.llm_engine
         request_id = uuid.uuid4().hex
-        is_text = isinstance(prompt, str)
-        rendered: Any = prompt if isinstance(prompt, str) else self.render(prompt)
-        tokenization = {"add_special_tokens": is_text}  # a template has written them
-        reply_format = self._llm.frontend.reply_format
-        params = self._params
-        parts: Iterator[Part] = (Content(output.outputs[0].text) for output in self._outputs())
-        if not is_text and reply_format and reply_format.is_reserved:  # its reasoning would run into the answer
-            params = dataclasses.replace(params, skip_special_tokens=False)
+        reply_format = None if isinstance(prompt, str) else self._llm.frontend.reply_format
+        if reply_format and reply_format.is_reserved:  # without its markers, the reasoning would run into the answer
+            params = dataclasses.replace(self._params, skip_special_tokens=False)
             parts = self._parsed_parts(reply_format)
+        else:
+            params = self._params
+            parts = (Content(output.outputs[0].text) for output in self._outputs())
+        rendered: Any = prompt if isinstance(prompt, str) else self.render(prompt)
+        tokenization = {"add_special_tokens": isinstance(prompt, str)}  # a template has written them
         engine.add_request(request_id, rendered, params, tokenization_kwargs=tokenization)
         try:
             return _print_reply(parts)

@@ -75,9 +75,8 @@ class Frontend:
         configure_logging()
         config = translate(args)
         self.config = config
-        self._client, self.info, self.tokenizer, self.reply_format, self.sampling_defaults = start_engine(
-            config, offline
-        )
+        started = start_engine(config, offline)
+        self._client, self.info, self.tokenizer, self.reply_format, self.sampling_defaults = started
         self._death: Died | None = None
         self.stats = Stats.at_start(self.info.capacity)
         self.requests: dict[str, Request] = {}

@@ -3,8 +3,8 @@
 import json
 from dataclasses import dataclass
 
-from tokenmill.text.gemma_grammar import GEMMA_RULES, gemma_rules
-from tokenmill.text.gemma_reader import QUOTE
+from tokenmill.text.gemma.grammar import GEMMA_RULES, gemma_rules
+from tokenmill.text.gemma.reader import QUOTE
 from tokenmill.text.parameter_grammar import SHARED_RULES, parameter_rules
 from tokenmill.text.schemas import Schema, rebased
 from tokenmill.text.tokenizer import Tokenizer
@@ -40,8 +40,9 @@ def call_schema(arguments: dict[str, Schema], arguments_key: str) -> Schema:
 
 def call_grammar(calls: OptionalCalls, tokenizer: Tokenizer, has_answer: bool) -> tuple[str, dict[str, Schema]]:
     """Return a grammar in Lark, and the schemas that it refers to. Without an answer's grammar, text is free."""
-    if not calls.arguments:  # no regular expression matches a special token
-        return f"start: @{ANSWER}" if has_answer else "start: /(?s:.*)/", {}
+    if not calls.arguments:  # free text rules out calls too, since no regular expression matches their token
+        reply = f"@{ANSWER}" if has_answer else "/(?s:.*)/"
+        return f"start: {reply}", {}
     writer = _Writer(calls, tokenizer)
     rules = writer.call_rules() + (writer.answer_or_calls() if has_answer else writer.text_and_calls())
     return "\n".join(rules), writer.schemas
@@ -52,7 +53,7 @@ class _Writer:
         self._calls = calls
         self._format = calls.format
         markers = calls.format.markers
-        self._marker_ids = {text: token_id for token_id, text in tokenizer.added_tokens.items() if text in markers}
+        self._marker_ids = {text: tokenizer.added_ids[text] for text in markers if text in tokenizer.added_ids}
         self._parameter_rules: list[str] = []
         self.schemas: dict[str, Schema] = {}
 

@@ -12,9 +12,10 @@ from typing import Any
 
 from tokenmill.core.checks import refuse
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.text import gemma_prompt, template_probe, template_renderer
+from tokenmill.text import template_probe, template_renderer
 from tokenmill.text.chat_messages import SYSTEM_ROLES, Message, Placeholders, Turn, read_turns
 from tokenmill.text.escaping import Escaper
+from tokenmill.text.gemma import prompt as gemma_prompt
 from tokenmill.text.harmony import prompt as harmony_prompt
 from tokenmill.text.helper_processes import HelperLostError, HelperProcesses
 from tokenmill.text.reasoning import GEMMA_THOUGHT
@@ -102,7 +103,7 @@ class ChatTemplates:
         probe = self._probe(rendering)
         turns = _with_calls_apart(_with_system_messages_placed(turns, probe), probe)
         if self._reply_format is HARMONY:
-            turns = [_with_thinking(turn) for turn in turns]
+            turns = [harmony_prompt.with_thinking(turn) for turn in turns]
         is_gemma = self._reply_format is GEMMA_THOUGHT
         if is_gemma and rendering.template is None:
             gemma_prompt.check_results_follow_calls(turns)
@@ -216,12 +217,6 @@ def _with_calls_apart(turns: list[Turn], probe: TemplateProbe) -> list[Turn]:
         else:
             parted.append(turn)
     return parted
-
-
-def _with_thinking(turn: Turn) -> Turn:
-    """Templates for harmony have their own name for the reasoning, and refuse it beside both text and calls."""
-    has_both = "tool_calls" in turn and any(turn["content"])
-    return {"thinking": turn["reasoning"]} | turn if "reasoning" in turn and not has_both else turn
 
 
 def _write_fullest(turns: list[Turn], write: Write, probe: TemplateProbe) -> tuple[str, list[str]]:

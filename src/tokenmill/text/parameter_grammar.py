@@ -2,28 +2,27 @@
 
 import json
 import re
-from typing import Any
 
+from tokenmill.text.argument_rules import (
+    MAX_MIN_LENGTH,
+    MAX_PARAMETERS,
+    OBJECT_KEYWORDS,
+    InexpressibleError,
+    JsonValues,
+    has_only,
+    literal,
+    need,
+)
 from tokenmill.text.parameter_reader import CALL_END, FUNCTION_END, LABEL_CHARACTER, PARAMETER, PARAMETER_END
 from tokenmill.text.parameter_types import WORDS, branches, is_leaf, kind_of, kinds_of, listed_values
-from tokenmill.text.schemas import Schema, rebased
+from tokenmill.text.schemas import Schema
 
 # A value must hold nothing that the reader could take for its end.
 _VALUE_END = f"{PARAMETER_END}|\\n{PARAMETER}|\\n{FUNCTION_END}[^<]*{CALL_END}".replace("/", "\\/")
 SHARED_RULES = (f"BARE: /(?s:.*)/ & ~/(?s:.*)({_VALUE_END})(?s:.*)/", f"KEY: /{LABEL_CHARACTER}+/")
 
 _END = json.dumps(PARAMETER_END)
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-# Counting characters within BARE soon exhausts llguidance, so only a small least length can be enforced there.
 _PLAIN_KEYWORDS = {"type", "minLength"}
-MAX_MIN_LENGTH = 16
-MAX_PARAMETERS = 128
-_MAX_GROWTH = 16  # each parameter with a reference needs a copy of the tool's schema
-
-
-class InexpressibleError(Exception):
-    """The schema asks for something that a grammar of bare text would not enforce."""
 
 
 def parameter_rules(name: str, schema: Schema) -> tuple[list[str], dict[str, Schema]]:
@@ -35,33 +34,6 @@ def parameter_rules(name: str, schema: Schema) -> tuple[list[str], dict[str, Sch
         return [f"{name}: @{name}_json GAP?"], {f"{name}_json": schema}
 
 
-class JsonValues:
-    """The schemas of those values of one tool that are written as JSON."""
-
-    def __init__(self, name: str, root: Schema) -> None:
-        self._name = name
-        self._root = root
-        self._root_size = len(json.dumps(root))
-        self._num_spare_characters = _MAX_GROWTH * self._root_size
-        self.schemas: dict[str, Schema] = {}
-
-    def add(self, schema: Schema) -> str:
-        """Return how a grammar refers to such a value."""
-        name = f"{self._name}_json{len(self.schemas)}"
-        source = json.dumps(schema)
-        has_reference = '"$ref"' in source
-        self.spend(len(source) + has_reference * self._root_size)
-        if has_reference:
-            schema = rebased(schema, "#/$defs/tool") | {"$defs": {"tool": rebased(self._root, "#/$defs/tool")}}
-        self.schemas[name] = schema
-        return f"@{name}"
-
-    def spend(self, num_characters: int) -> None:
-        """Keep the tool's grammar in proportion to its schema."""
-        self._num_spare_characters -= num_characters
-        need(self._num_spare_characters >= 0)
-
-
 class _Writer:
     def __init__(self, name: str, root: Schema) -> None:
         self._name = name
@@ -71,7 +43,7 @@ class _Writer:
 
     def rules(self) -> list[str]:
         leaves = self._leaves(self._root)
-        need(len(leaves) == 1 and has_only(leaves[0], _OBJECT_KEYWORDS) and leaves[0].get("type") == "object")
+        need(len(leaves) == 1 and has_only(leaves[0], OBJECT_KEYWORDS) and leaves[0].get("type") == "object")
         properties = leaves[0].get("properties", {})
         required = leaves[0].get("required", [])
         others = leaves[0].get("additionalProperties", True)
@@ -142,15 +114,6 @@ class _Writer:
         return name
 
 
-def need(condition: Any) -> None:
-    if not condition:
-        raise InexpressibleError
-
-
-def has_only(schema: Schema, keywords: set[str]) -> bool:
-    return schema.keys() - _NOTES <= keywords
-
-
 def _merely_leads_on(schema: Schema) -> bool:
     is_local_reference = has_only(schema, {"$ref"}) and str(schema.get("$ref")).startswith("#")
     return is_local_reference or has_only(schema, {"anyOf"}) or has_only(schema, {"oneOf"})
@@ -168,7 +131,3 @@ def _listed_texts(leaf: Schema) -> list[str]:
     texts = [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
     need(texts and not any(re.search(_VALUE_END, f"\n{text}") for text in texts))
     return texts + ["None"] * (None in values)
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

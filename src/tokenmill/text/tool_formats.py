@@ -7,7 +7,7 @@ from functools import partial
 
 from tokenmill.text.call_reader import CallReader
 from tokenmill.text.cursor import Read
-from tokenmill.text.gemma_reader import GEMMA_CALL, GEMMA_CALL_END, NAME_PREFIX, QUOTE, read_gemma_call
+from tokenmill.text.gemma.reader import GEMMA_CALL, GEMMA_CALL_END, NAME_PREFIX, QUOTE, read_gemma_call
 from tokenmill.text.parameter_reader import CALL, CALL_END, FUNCTION, FUNCTION_END, PARAMETER, read_functions
 
 _DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>"  # noqa: RUF001

@@ -67,6 +67,12 @@ def write_prompt(turns: list[Turn], options: Mapping[str, Any], escape: Callable
     return text.removesuffix(END)
 
 
+def with_thinking(turn: Turn) -> Turn:
+    """Templates for harmony have their own name for the reasoning, and refuse it beside both text and calls."""
+    has_both = "tool_calls" in turn and any(turn["content"])
+    return {"thinking": turn["reasoning"]} | turn if "reasoning" in turn and not has_both else turn
+
+
 def _system_message(options: Mapping[str, Any], thinks: bool, has_tools: bool) -> _Message:
     effort = options.get("reasoning_effort")
     if effort in (None, "none"):
@@ -122,7 +128,8 @@ class _Call(NamedTuple):
 
 def _read_call(call: Any) -> _Call:
     function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not all(isinstance(function.get(key), str) for key in _Call._fields[1:]):
+    keys = ("name", "arguments")
+    if not isinstance(function, Mapping) or not all(isinstance(function.get(key), str) for key in keys):
         raise checks.refuse("tool_calls", "dicts with a function that has a name and JSON arguments", call)
     return _Call(str(call.get("id")), function["name"], function["arguments"])
 

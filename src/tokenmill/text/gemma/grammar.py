@@ -4,21 +4,21 @@ import json
 import re
 from typing import Any
 
-from tokenmill.text.gemma_reader import KEY_CHARACTER, QUOTE
-from tokenmill.text.parameter_grammar import (
+from tokenmill.text.argument_rules import (
     MAX_MIN_LENGTH,
     MAX_PARAMETERS,
+    OBJECT_KEYWORDS,
     InexpressibleError,
     JsonValues,
     has_only,
     literal,
     need,
 )
+from tokenmill.text.gemma.reader import KEY_CHARACTER, QUOTE
 from tokenmill.text.parameter_types import listed_values
 from tokenmill.text.schemas import Schema, as_list, referent
 
 _KEY = rf'[^\s"]({KEY_CHARACTER}*\S)?'  # the reader would strip spaces, and take a quote for JSON
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
 _ANY_KIND = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 _MAX_RULES = 512
@@ -116,38 +116,43 @@ class _Writer:
         least = schema.get("minItems", 0)
         most = schema.get("maxItems")
         counts = [least] if most is None else [least, most]
-        need(
-            has_only(schema, _ARRAY_KEYWORDS) and all(type(each) is int and 0 <= each <= _MAX_ITEMS for each in counts)
-        )
+        need(has_only(schema, _ARRAY_KEYWORDS))
+        need(all(type(count) is int and 0 <= count <= _MAX_ITEMS for count in counts))
         need(most is None or most >= max(least, 1))
         item = self.value(schema.get("items", True))
-        more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
-        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+        least_more = max(least - 1, 0)
+        most_more = "" if most is None else most - 1
+        more = "" if most == 1 else f'("," {item}){{{least_more},{most_more}}}'
+        mark = "" if least else "?"
+        return f'"[" ({item} {more}){mark} "]"'
 
     def _object(self, schema: Schema, rule: str) -> str:
         properties = schema.get("properties", {})
         required = schema.get("required", [])
         others = schema.get("additionalProperties", True)
-        need(has_only(schema, _OBJECT_KEYWORDS) and isinstance(properties, dict) and len(properties) <= MAX_PARAMETERS)
+        need(has_only(schema, OBJECT_KEYWORDS) and isinstance(properties, dict) and len(properties) <= MAX_PARAMETERS)
         need(isinstance(required, list) and all(isinstance(key, str) and key in properties for key in required))
         need(all(re.fullmatch(_KEY, key) and re.fullmatch(f"{KEY_CHARACTER}+", key) for key in properties))
         # The chat template sorts keys in this way, so it is the order that the model has learnt.
         keys = sorted(properties, key=str.lower)
         members = [f"{literal(f'{key}:')} {self.value(properties[key])}" for key in keys]
-        marks = ["" if key in required else "?" for key in keys]
+        marks = ["" if key in required else "?" for key in keys]  # how often each member may stand
         if others is not False:
             other_key = f"(BARE_KEY & ~({' | '.join(map(literal, keys))}))" if keys else "BARE_KEY"
             label = self._terminal(f'{other_key} ":"')
             members.append(f"{label} {self.value(others)}")
             marks.append("*")
-        # Any member up to the first required one may come first. A comma comes before each that follows it.
+        return self._in_braces(members, marks, rule)
+
+    def _in_braces(self, members: list[str], marks: list[str], rule: str) -> str:
+        """Any member up to the first required one may come first. A comma comes before each that follows it."""
         openings = []
         for index, (member, mark) in enumerate(zip(members, marks, strict=True)):
             self.rules.append(f'{rule}_from{index}: ("," {member}){mark} {rule}_from{index + 1}')
             if "" not in marks[:index]:
                 openings.append(f"{member} {rule}_from{index if mark == '*' else index + 1}")
         self.rules.append(f'{rule}_from{len(members)}: "}}"')
-        if not required:
+        if "" not in marks:
             openings.append('"}"')
         return f'"{{" ({" | ".join(openings)})'
 

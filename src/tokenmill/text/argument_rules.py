@@ -1,0 +1,57 @@
+"""What the grammars share that bind a tool's arguments in a notation other than JSON."""
+
+import json
+from typing import Any
+
+from tokenmill.text.schemas import Schema, rebased
+
+OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+MAX_MIN_LENGTH = 16  # counting more characters of bare text would exhaust llguidance
+MAX_PARAMETERS = 128
+
+_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
+_MAX_GROWTH = 16  # each parameter with a reference needs a copy of the tool's schema
+
+
+class InexpressibleError(Exception):
+    """The schema asks for something that a grammar of bare text would not enforce."""
+
+
+class JsonValues:
+    """The schemas of those values of one tool that are written as JSON."""
+
+    def __init__(self, name: str, root: Schema) -> None:
+        self._name = name
+        self._root = root
+        self._root_size = len(json.dumps(root))
+        self._num_spare_characters = _MAX_GROWTH * self._root_size
+        self.schemas: dict[str, Schema] = {}
+
+    def add(self, schema: Schema) -> str:
+        """Return how a grammar refers to such a value."""
+        name = f"{self._name}_json{len(self.schemas)}"
+        source = json.dumps(schema)
+        has_reference = '"$ref"' in source
+        self.spend(len(source) + has_reference * self._root_size)
+        if has_reference:
+            schema = rebased(schema, "#/$defs/tool") | {"$defs": {"tool": rebased(self._root, "#/$defs/tool")}}
+        self.schemas[name] = schema
+        return f"@{name}"
+
+    def spend(self, num_characters: int) -> None:
+        """Keep the tool's grammar in proportion to its schema."""
+        self._num_spare_characters -= num_characters
+        need(self._num_spare_characters >= 0)
+
+
+def need(condition: Any) -> None:
+    if not condition:
+        raise InexpressibleError
+
+
+def has_only(schema: Schema, keywords: set[str]) -> bool:
+    return schema.keys() - _NOTES <= keywords
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
