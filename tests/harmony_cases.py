@@ -1,7 +1,10 @@
 """Conversations and replies in harmony, on which tokenmill is compared with the format's own library."""
 
+from pathlib import Path
+
 from reciter import APART, byte_tokenizer
 
+RECORD_PATH = Path(__file__).parent / "text" / "harmony_record.json"
 MARKERS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"]
 RETURN = "<|return|>"
 DATE = "2025-08-05"

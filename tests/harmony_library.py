@@ -5,13 +5,10 @@ The library needs its vocabulary: set TIKTOKEN_ENCODINGS_BASE to a folder that h
 
 import functools
 import json
-from pathlib import Path
 
 import openai_harmony as harmony
-from harmony_cases import CONVERSATIONS, DATE, REPLIES
+from harmony_cases import CONVERSATIONS, DATE, RECORD_PATH, REPLIES
 from reciter import APART
-
-RECORD = Path(__file__).parent / "text" / "harmony_record.json"
 
 
 @functools.cache
@@ -111,4 +108,4 @@ if __name__ == "__main__":
     for section, cases in record().items():
         lines = [f"  {json.dumps(name)}: {json.dumps(case, ensure_ascii=False)}" for name, case in cases.items()]
         sections.append(f' "{section}": {{\n' + ",\n".join(lines) + "\n }")
-    RECORD.write_text("{\n" + ",\n".join(sections) + "\n}\n", encoding="utf-8")
+    RECORD_PATH.write_text("{\n" + ",\n".join(sections) + "\n}\n", encoding="utf-8")

@@ -4,11 +4,22 @@ import datetime
 import json
 import os
 
-import harmony_library
 import pytest
 from fuzz.test_replies import LETTERS, cut, draw_text
 from fuzzing import cases, damage_value, showing
-from harmony_cases import CONVERSATIONS, DATE, MARKERS, NEXT, REPLIES, RETURN, TOOLS, call_text, harmony_tokenizer, on
+from harmony_cases import (
+    CONVERSATIONS,
+    DATE,
+    MARKERS,
+    NEXT,
+    RECORD_PATH,
+    REPLIES,
+    RETURN,
+    TOOLS,
+    call_text,
+    harmony_tokenizer,
+    on,
+)
 from reciter import APART, byte_tokenizer
 
 from tokenmill import InvalidRequestError
@@ -21,15 +32,18 @@ from tokenmill.text.spelt_markers import mask_spelt
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tool_formats import TOOL_FORMATS
 
-RECORD = json.loads(harmony_library.RECORD.read_text(encoding="utf-8"))
+RECORD = json.loads(RECORD_PATH.read_text(encoding="utf-8"))
 TOKENIZER = Tokenizer(harmony_tokenizer())
 SCHEMAS = {tool["function"]["name"]: {} for tool in TOOLS}
 QUESTION = {"role": "user", "content": "Rain?"}
 CONTINUED = {"add_generation_prompt": False, "continue_final_message": True}
 
-needs_vocabulary = pytest.mark.skipif(
-    "TIKTOKEN_ENCODINGS_BASE" not in os.environ, reason="openai-harmony would download its vocabulary"
-)
+
+@pytest.fixture
+def library():
+    if "TIKTOKEN_ENCODINGS_BASE" not in os.environ:
+        pytest.skip("openai-harmony would download its vocabulary")
+    return pytest.importorskip("harmony_library")
 
 
 def texts_of(messages, options, template=None):
@@ -74,9 +88,8 @@ def test_parses_equal_the_librarys(name):
     assert parse([text]) == parse(text) == parts_of(RECORD["parses"][name])
 
 
-@needs_vocabulary
-def test_the_record_is_the_librarys():
-    assert harmony_library.record() == RECORD
+def test_the_record_is_the_librarys(library):
+    assert library.record() == RECORD
 
 
 def draw_schema(rng, depth=0):
@@ -101,9 +114,8 @@ def draw_schema(rng, depth=0):
     return schema | {"type": kind} if kind else schema
 
 
-@needs_vocabulary
-def test_random_prompts_have_the_librarys_tokens():
-    encode = harmony_library.encoding().encode
+def test_random_prompts_have_the_librarys_tokens(library):
+    encode = library.encoding().encode
     for rng in cases(500):
         parameters = rng.choice([draw_schema(rng), {"type": "object", "properties": {"a": draw_schema(rng)}}])
         function = {"name": "f", "description": draw_text(rng), "parameters": parameters}
@@ -111,8 +123,8 @@ def test_random_prompts_have_the_librarys_tokens():
         options = {"tools": [{"function": function}]}
         with showing((messages, function)):
             texts = texts_of(messages, options)
-            expected = harmony_library.prompt_tokens(messages, options)
-            assert "".join(texts) == harmony_library.encoding().decode(expected)
+            expected = library.prompt_tokens(messages, options)
+            assert "".join(texts) == library.encoding().decode(expected)
             assert [token for text in texts for token in encode(text, allowed_special="all")] == expected
 
 
