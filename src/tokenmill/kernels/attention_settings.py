@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 
 @dataclass(frozen=True)
 class AttentionSettings:
@@ -12,3 +14,10 @@ class AttentionSettings:
     latent_rank: int | None = None  # all heads share one key, and the value is this many of its first numbers
     key_scale: float = 1.0  # an FP8 cache holds keys over this
     value_scale: float = 1.0
+    sinks: Tensor | None = None  # [num_heads], float32: one more score for each head, which has no value
+
+    # What follows the queries in the layer's projection: 2 is keys and values, 1 is keys that also serve as values,
+    # and 0 is nothing, because the layer reads another's cache.
+    kv_parts: int = 2
+    normalises_values: bool = False  # as queries and keys are, but without a gain
+    pairs_span_head: bool = False  # RoPE's pairs lie half a head apart, even if it turns only some of them

@@ -1,6 +1,6 @@
 """The device tensors that tell the kernels about a step."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -85,9 +85,13 @@ class Batch:
     # The same step for each further group of layers, with that group's blocks and slots.
     later_groups: tuple["Batch", ...] = ()
 
+    # For each further shape of heads, the fields from decode_work to piece_tokens.
+    later_work: tuple[dict[str, Any], ...] = ()
+
     # What the twins work out once per step and reuse in every layer.
     memo: dict[Any, Any] = field(default_factory=dict)
 
-    def of_group(self, group: int) -> "Batch":
-        """A batch with one table of blocks, such as a drafter's, serves every group."""
-        return self.later_groups[group - 1] if group and self.later_groups else self
+    def of_layer(self, group: int, kind: int) -> "Batch":
+        """A batch with one table of blocks, such as a drafter's, serves every group. The twins need no pieces."""
+        batch = self.later_groups[group - 1] if group and self.later_groups else self
+        return replace(batch, **self.later_work[kind - 1]) if kind and self.later_work else batch

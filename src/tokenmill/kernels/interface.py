@@ -33,6 +33,7 @@ class Kernels:
     quantized_linear = staticmethod(quantized.quantized_linear)
     quantized_mlp = staticmethod(quantized.quantized_mlp)
     add_and_normalise = staticmethod(layers.add_and_normalise)
+    add_normalised = staticmethod(layers.add_normalised)
     activate = staticmethod(layers.activate)
     gate = staticmethod(layers.gate)
     route = staticmethod(experts.route)

@@ -1,7 +1,7 @@
 """How tokens are dealt to experts. A pair is a token and one of its experts, numbered token * top_k + choice."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -18,6 +18,16 @@ class Routing:
     num_groups: int = 1
     top_groups: int = 1  # only the experts of this many groups compete
     sums_two_best: bool = False  # a group counts for the sum of its two best scores, not for its best
+
+
+class Biases(NamedTuple):
+    """Of the experts' two products, with a number for each row of the weight."""
+
+    gate_and_up: Tensor | None
+    down: Tensor | None
+
+
+NO_BIASES = Biases(None, None)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,16 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 MIN_GROUP_SIZE = 32  # four words of 4-bit codes, which a thread loads at once
 FP8_BLOCK = 128  # the usual height and width of a block of FP8 codes with one scale
+
+FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# For each field of a 16-bit half, where its sign, its two bits of exponent and its mantissa lie. Moved to the first
+# field's places, which mostly takes one shift, they are a bfloat16: the code's value times 2 ** -126.
+FP4_BITS = ((15, 8, 7, 6), (12, 5, 4, 3), (9, 2, 1, 0), (14, 13, 11, 10))
+FP4_SCALE_BIAS = 29  # of a scale's exponent
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,35 @@ class Fp8Weight:
         return replace(self, codes=self.codes[outputs], scales=scales, block_height=1)
 
 
-QuantizedWeight = IntegerWeight | Fp8Weight
+@dataclass(frozen=True)
+class Fp4Weight:
+    """Stands for the matrix code * scale * output scale, with E2M1 codes and a scale per output and group of inputs.
+
+    The codes take the same places as an IntegerWeight's, but a field's bits are those that FP4_BITS lists. A scale is
+    a byte with five bits of exponent and three of mantissa, so that its product with a code is exact in bfloat16.
+    """
+
+    codes: Tensor  # [num_outputs, num_inputs / 8], int32
+    scales: Tensor  # [num_outputs, ceil(num_groups / 4)], int32: four to a word, the first lowest
+    output_scales: Tensor  # [num_outputs], float32
+    group_size: int  # 16 or 32
+
+    bits: ClassVar[int] = 4
+    input_order: ClassVar[None] = None
+
+    def __post_init__(self) -> None:
+        """In memory, a word's outputs are neighbours."""
+        object.__setattr__(self, "scales", self.scales.T.contiguous().T)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * 8
+
+    def __getitem__(self, outputs: slice | Tensor) -> "Fp4Weight":
+        return Fp4Weight(self.codes[outputs], self.scales[outputs], self.output_scales[outputs], self.group_size)
+
+
+QuantizedWeight = IntegerWeight | Fp8Weight | Fp4Weight
 Weight = Tensor | QuantizedWeight
 
 
@@ -89,9 +124,33 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:  # [num_outputs, num_inputs]
     return halves.flatten(1).view(torch.int32)
 
 
+def pack_fp4(
+    codes: Tensor,  # [num_outputs, num_inputs], uint8: a sign in bit 3, and below it an index into FP4_VALUES
+    scales: Tensor,  # [num_outputs, num_groups], float32, each with at most three bits of mantissa
+    factors: Tensor,  # [num_outputs]: they multiply the scales
+) -> Fp4Weight:
+    """A scale counts as at least 2 ** -FP4_SCALE_BIAS of its output's largest."""
+    places = [[sum((code >> bit & 1) << own[3 - bit] for bit in range(4)) for code in range(16)] for own in FP4_BITS]
+    table = torch.tensor(places, dtype=torch.int32).short().to(codes.device)
+    fields = codes.view(len(codes), -1, 4, 8)
+    halves = torch.zeros_like(fields[:, :, 0], dtype=torch.int16)
+    for own_table, field in zip(table, fields.unbind(2), strict=True):
+        halves |= own_table[field.int()]
+
+    scale_bytes = scales.contiguous().view(torch.int32) >> 20  # float32's exponent, and three bits of its mantissa
+    top_exponents = (scale_bytes.amax(1, keepdim=True) >> 3).clamp(min=1)
+    scale_bytes = (scale_bytes - ((top_exponents - FP4_SCALE_BIAS) << 3)).clamp(min=0).to(torch.uint8)
+    return Fp4Weight(
+        codes=halves.flatten(1).view(torch.int32),
+        scales=functional.pad(scale_bytes, (0, -scales.shape[1] % 4)).view(torch.int32),
+        output_scales=(top_exponents[:, 0] << 23).view(torch.float32) * factors,
+        group_size=codes.shape[1] // scales.shape[1],
+    )
+
+
 def in_blocks(weight: QuantizedWeight) -> QuantizedWeight:
     """Keep one scale for each block, if slicing and joining have left an FP8 weight's blocks whole."""
-    if isinstance(weight, IntegerWeight) or weight.scales.shape[1] == 1:
+    if not isinstance(weight, Fp8Weight) or weight.scales.shape[1] == 1:
         return weight
     by_output = weight.scales_by_output
     blocked = replace(weight, scales=by_output[::FP8_BLOCK].contiguous(), block_height=FP8_BLOCK)
@@ -117,6 +176,13 @@ def join(weights: list[Weight]) -> Weight | None:
             codes=torch.cat([weight.codes for weight in floats]),
             scales=torch.cat([weight.scales_by_output for weight in floats]),
             block_height=1,
+        )
+    if small_floats := [weight for weight in weights if isinstance(weight, Fp4Weight)]:
+        return replace(
+            small_floats[0],
+            codes=torch.cat([weight.codes for weight in small_floats]),
+            scales=torch.cat([weight.scales for weight in small_floats]),
+            output_scales=torch.cat([weight.output_scales for weight in small_floats]),
         )
     return torch.cat([weight for weight in weights if isinstance(weight, Tensor)])
 

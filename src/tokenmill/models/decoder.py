@@ -138,7 +138,7 @@ class Decoder:
             for tapped_index, features in self._taps:
                 if tapped_index == index:
                     torch.add(residual, 0 if update is None else update, out=features[: len(residual)])
-            update = layer.attend(residual, update, cache, batch.of_group(group or 0))
+            update = layer.attend(residual, update, cache, batch.of_layer(group or 0, 0))
             if batch.trims and index == self.spec.num_layers - 1:  # only the tokens before a draw matter from here
                 residual = residual.index_select(0, batch.draw_tokens)
                 update = update.index_select(0, batch.draw_tokens)

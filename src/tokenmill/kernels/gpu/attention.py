@@ -14,6 +14,7 @@ from tokenmill.kernels.attention_work import PREFILL_QUERIES, AttentionWork, max
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.fp8 import for_kernel, widen
+from tokenmill.kernels.gpu.heads import add_sink
 from tokenmill.kernels.gpu.pieces import (
     FIRST_PREFIX_PART,
     FIRST_QUERY,
@@ -64,6 +65,8 @@ def _prefill_tiles(card: Card, cache: Tensor, dtype: torch.dtype) -> _Tiles:
     head_bytes = _tile_dim(cache.shape[3]) * dtype.itemsize
     if head_bytes > 1024:
         return _Tiles(64, 32, 8, 2) if _has_room(card, dtype) else _Tiles(16, 16, 4, 1)
+    if head_bytes > 512 and dtype.itemsize == 2 and card.shared_bytes >= 200 << 10:
+        return _Tiles(64, 32, 8, 2)
     if dtype.itemsize > 2 or head_bytes > 256:
         return _Tiles(32, 16 if head_bytes > 512 else 32, 4, 2)
     return _Tiles(128, 32, 4, 4) if _has_room(card, dtype) else _Tiles(64, 64, 4, 2)
@@ -156,7 +159,8 @@ def _run_pieces(
     _attend[(len(pieces) * tiles_per_piece * num_heads // group,)](
         queries, for_kernel(cache), out, parts, pieces, sharers, batch.tables.length, batch.tables.blocks,
         batch.tables.blocks.stride(0), scale * math.log2(math.e), settings.value_scale, cap,
-        queries.stride(0), num_heads // group, group, head_dim, tail_dim, batch.block_size,
+        settings.sinks if sharers is None else None,
+        queries.stride(0), cache.stride(0), num_heads // group, group, head_dim, tail_dim, batch.block_size,
         settings.window or 0, settings.is_causal, batch.piece_tokens if is_decoding else None,
         tiles_per_piece, tiles.queries, tiles.keys, _tile_dim(head_dim), _tile_dim(tail_dim),
         num_warps=tiles.num_warps, num_stages=tiles.num_stages, **card_of(cache.device).chaining,
@@ -167,8 +171,8 @@ def _run_pieces(
 def _attend(
     queries: tl.tensor, cache: tl.tensor, out: tl.tensor, parts: tl.tensor, pieces: tl.tensor,
     sharers: tl.tensor, lengths: tl.tensor, row_blocks: tl.tensor, block_stride: int,
-    scale: float, value_scale: float, cap: float | None,
-    QUERY_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    scale: float, value_scale: float, cap: float | None, sinks: tl.tensor, QUERY_STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     TAIL_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, IS_CAUSAL: tl.constexpr,
     PIECE_TOKENS: tl.constexpr, TILES_PER_PIECE: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr,
     TILE_DIM: tl.constexpr, TILE_TAIL: tl.constexpr, CHAINED: tl.constexpr,
@@ -243,14 +247,17 @@ def _attend(
             positions = positions * 0 + end
         total, peak, mass = _accumulate(
             total, peak, mass, q, q_tail, positions, keys, blocks, begin, unmasked_end, scale, cap,
-            NUM_KV_HEADS, HEAD_DIM, TAIL_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, False,
+            SLOT_STRIDE, NUM_KV_HEADS, HEAD_DIM, TAIL_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, False,
         )  # fmt: skip
         begin = unmasked_end
     total, peak, mass = _accumulate(
         total, peak, mass, q, q_tail, positions, keys, blocks, begin, end, scale, cap,
-        NUM_KV_HEADS, HEAD_DIM, TAIL_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, True,
+        SLOT_STRIDE, NUM_KV_HEADS, HEAD_DIM, TAIL_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, True,
     )  # fmt: skip
 
+    if sinks is not None:  # they count in the first split alone
+        peak, mass, decay = add_sink(peak, mass, tl.load(sinks + head, split == 0, other=float("-inf")))
+        total *= decay[:, None]
     mass = tl.where(mass == 0, 1, mass)  # a split may be empty
     result = total * (value_scale / mass)[:, None]
     is_whole = (num_splits == 1) & (shared_length == 0)
@@ -266,12 +273,11 @@ def _attend(
 def _accumulate(
     total: tl.tensor, peak: tl.tensor, mass: tl.tensor, q: tl.tensor, q_tail: tl.tensor, positions: tl.tensor,
     keys: tl.tensor, blocks: tl.tensor, begin: int, end: int, scale: float, cap: float | None,
-    NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TAIL_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    WINDOW: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MASKED: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TAIL_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Fold the keys from `begin` to `end` into a running softmax, in base 2."""
     KV_WIDTH: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
-    SLOT_WIDTH: tl.constexpr = HEAD_DIM + TAIL_DIM if TAIL_DIM else 2 * KV_WIDTH
     # Keys past the end repeat the last one: a mask would not hide NaN in a slot that belongs to someone else.
     last = tl.maximum(end - 1, 0)
     # Blocks are looked up one tile ahead. Otherwise Triton spends its pipeline on the lookup, and waits for the keys.
@@ -279,10 +285,10 @@ def _accumulate(
     for start in range(begin, end, TILE_KEYS):
         key = start + tl.arange(0, TILE_KEYS)
         # Without the minimum, Triton 3.6 takes every slot for a multiple of 16, and misaligns loads of odd widths.
-        offset = (tl.minimum(key, last) if MASKED or SLOT_WIDTH % 16 else key).to(tl.uint32) % BLOCK_SIZE
+        offset = (tl.minimum(key, last) if MASKED or SLOT_STRIDE % 16 else key).to(tl.uint32) % BLOCK_SIZE
         slot = block.to(tl.uint32) * BLOCK_SIZE + offset
         block = tl.load(blocks + tl.minimum(key + TILE_KEYS, last).to(tl.uint32) // BLOCK_SIZE)
-        place = keys + slot.to(tl.int64)[:, None] * SLOT_WIDTH
+        place = keys + slot.to(tl.int64)[:, None] * SLOT_STRIDE
         k = _load_heads(place, HEAD_DIM, TILE_DIM, q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if TAIL_DIM:

@@ -16,14 +16,16 @@ def rotate_and_cache(
     qkv: Tensor, cache: Tensor, cos_sin: Tensor | None, batch: Batch, settings: AttentionSettings,
     head_norms: Tensor | None = None, eps: float = 0.0,
 ) -> Tensor:  # fmt: skip
-    num_tokens, num_all_heads, head_dim = qkv.shape
+    num_tokens, num_projected, head_dim = qkv.shape
     num_kv_heads = cache.shape[2]
-    num_heads = num_all_heads - 2 * num_kv_heads
+    num_heads = num_projected - settings.kv_parts * num_kv_heads
+    num_all_heads = num_heads + 2 * num_kv_heads if settings.kv_parts else num_heads
+    rotary_dim = head_dim if cos_sin is None else cos_sin.shape[1]
     _rotate_and_cache[(num_tokens * triton.cdiv(num_all_heads, _HEADS_PER_PROGRAM),)](
         qkv, for_kernel(cache), cos_sin, batch.positions, batch.slots, head_norms, eps,
-        settings.key_scale, settings.value_scale, qkv.stride(0), num_heads, num_kv_heads, head_dim,
-        head_dim if cos_sin is None else cos_sin.shape[1], triton.next_power_of_2(head_dim // 2), _HEADS_PER_PROGRAM,
-        num_warps=2, **card_of(qkv.device).chaining,
+        settings.key_scale, settings.value_scale, qkv.stride(0), cache.stride(0), num_heads, num_kv_heads, head_dim,
+        rotary_dim, settings.pairs_span_head, settings.kv_parts, settings.normalises_values,
+        triton.next_power_of_2(head_dim // 2), _HEADS_PER_PROGRAM, num_warps=2, **card_of(qkv.device).chaining,
     )  # fmt: skip
     return qkv[:, :num_heads]
 
@@ -47,10 +49,11 @@ def cache_latent(
 def _rotate_and_cache(
     qkv: tl.tensor, cache: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     head_norms: tl.tensor, eps: float, key_scale: float, value_scale: float,
-    TOKEN_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    ROTARY_DIM: tl.constexpr, TILE_HALF: tl.constexpr, TILE_HEADS: tl.constexpr, CHAINED: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, PAIRS_SPAN_HEAD: tl.constexpr, KV_PARTS: tl.constexpr,
+    NORMALISES_VALUES: tl.constexpr, TILE_HALF: tl.constexpr, TILE_HEADS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    NUM_ALL: tl.constexpr = NUM_HEADS + 2 * NUM_KV_HEADS
+    NUM_ALL: tl.constexpr = NUM_HEADS + 2 * NUM_KV_HEADS if KV_PARTS else NUM_HEADS
     NUM_TILES: tl.constexpr = (NUM_ALL + TILE_HEADS - 1) // TILE_HEADS
     HALF: tl.constexpr = HEAD_DIM // 2
     token = (tl.program_id(0) // NUM_TILES).to(tl.int64)
@@ -60,7 +63,7 @@ def _rotate_and_cache(
     NUM_PAIRS: tl.constexpr = ROTARY_DIM // 2
     low_column = column
     high_column = column + HALF
-    if ROTARY_DIM < HEAD_DIM:  # the other numbers are paired too, and turned by an angle of 0
+    if ROTARY_DIM < HEAD_DIM and not PAIRS_SPAN_HEAD:  # the other numbers are paired too, and turned by an angle of 0
         low_column = column + tl.where(column < NUM_PAIRS, 0, NUM_PAIRS)
         high_column = column + tl.where(column < NUM_PAIRS, NUM_PAIRS, HALF)
     is_query = head < NUM_HEADS
@@ -76,12 +79,17 @@ def _rotate_and_cache(
         sin = tl.load(angles + NUM_PAIRS, column < NUM_PAIRS, other=0)
     await_inputs(CHAINED)
     source = qkv + token * TOKEN_STRIDE + head * HEAD_DIM
+    if KV_PARTS == 1:
+        source -= tl.where(is_value, NUM_KV_HEADS * HEAD_DIM, 0)
     raw_low = tl.load(source + low_column, inside, other=0)
     raw_high = tl.load(source + high_column, inside, other=0)
     low = raw_low.to(tl.float32)
     high = raw_high.to(tl.float32)
     if head_norms is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
+        if NORMALISES_VALUES:
+            raw_low = (low * scale).to(raw_low.dtype)
+            raw_high = (high * scale).to(raw_low.dtype)
         gains = head_norms + tl.where(is_query, 0, HEAD_DIM)
         low *= scale * tl.load(gains + low_column, inside, other=0).to(tl.float32)
         high *= scale * tl.load(gains + high_column, inside, other=0).to(tl.float32)
@@ -90,7 +98,7 @@ def _rotate_and_cache(
 
     tl.store(source + low_column, new_low, inside & is_query)
     tl.store(source + high_column, new_high, inside & is_query)
-    target = cache + (slot * 2 * NUM_KV_HEADS + head - NUM_HEADS) * HEAD_DIM
+    target = cache + slot * SLOT_STRIDE + (head - NUM_HEADS) * HEAD_DIM
     is_cached = inside & (head >= NUM_HEADS) & (slot >= 0)
     cache_scale = tl.where(is_value, value_scale, key_scale)
     store_scaled(target + low_column, new_low, cache_scale, is_cached)

@@ -17,6 +17,7 @@ from tokenmill.kernels.attention_settings import AttentionSettings
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu import pieces as fields
 from tokenmill.kernels.gpu.card import await_inputs, card_of
+from tokenmill.kernels.gpu.heads import add_sink
 from tokenmill.kernels.gpu.layers import sigmoid
 from tokenmill.kernels.gpu.layouts import along
 from tokenmill.kernels.gpu.versions import async_load, barrier
@@ -33,7 +34,8 @@ def attend(
     num_warps, warp_keys, num_stages = _tiles(head_dim, bool(settings.latent_rank))
     _decode[(len(batch.decode_work) * num_heads // group,)](
         queries, cache, out, parts, batch.decode_work, tables.length, tables.blocks, tables.blocks.stride(0),
-        scale * math.log2(math.e), settings.cap / scale if settings.cap else None, queries.stride(0), parts.shape[2],
+        scale * math.log2(math.e), settings.cap / scale if settings.cap else None, settings.sinks,
+        queries.stride(0), cache.stride(0), parts.shape[2],
         num_heads // group, group, head_dim, queries.shape[2] - head_dim, batch.block_size, settings.window or 0,
         batch.piece_tokens, num_warps, warp_keys, num_stages, num_warps=num_warps, **card_of(cache.device).chaining,
     )  # fmt: skip
@@ -49,8 +51,8 @@ def _tiles(head_dim: int, is_latent: bool) -> tuple[int, int, int]:
 @gluon.jit(do_not_specialize=["block_stride"])
 def _decode(
     queries: gl.tensor, cache: gl.tensor, out: gl.tensor, parts: gl.tensor, pieces: gl.tensor, lengths: gl.tensor,
-    row_blocks: gl.tensor, block_stride: int, scale: float, cap: float | None,
-    QUERY_STRIDE: gl.constexpr, PART_WIDTH: gl.constexpr, NUM_KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
+    row_blocks: gl.tensor, block_stride: int, scale: float, cap: float | None, sinks: gl.tensor, QUERY_STRIDE: gl.constexpr,
+    SLOT_STRIDE: gl.constexpr, PART_WIDTH: gl.constexpr, NUM_KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr, TAIL_DIM: gl.constexpr, BLOCK_SIZE: gl.constexpr, WINDOW: gl.constexpr,
     PIECE_TOKENS: gl.constexpr, WARPS: gl.constexpr, WARP_KEYS: gl.constexpr, STAGES: gl.constexpr,
     CHAINED: gl.constexpr,
@@ -96,7 +98,6 @@ def _decode(
         dtype, [STAGES, WARPS, WARP_KEYS, WARP_DIM], gl.SwizzledSharedLayout(8, 1, 8, [2, 1, 0])
     )
     # The second part of a slot is the value or, in latent attention, the tail.
-    SLOT_WIDTH: gl.constexpr = HEAD_DIM + TAIL_DIM if TAIL_DIM else 2 * NUM_KV_HEADS * HEAD_DIM
     if TAIL_DIM:
         WARP_TAIL: gl.constexpr = TAIL_DIM // WARPS
         other_key = begin + along(0, WARPS, TAIL_COPIES) * 0 + along(1, WARP_KEYS, TAIL_COPIES)
@@ -121,8 +122,8 @@ def _decode(
         tail = HEAD_DIM + along(0, WARPS, LEFT) * WARP_TAIL + along(2, WARP_TAIL, LEFT)
         q_tail = gl.load(source + tail, query < count * GROUP, other=0)
     for stage in gl.static_range(STAGES):
-        _copy(keys.index(stage), cache + column, block, key, end, BLOCK_SIZE, SLOT_WIDTH)
-        _copy(others.index(stage), cache + other_column, other_block, other_key, end, BLOCK_SIZE, SLOT_WIDTH)
+        _copy(keys.index(stage), cache + column, block, key, end, BLOCK_SIZE, SLOT_STRIDE)
+        _copy(others.index(stage), cache + other_column, other_block, other_key, end, BLOCK_SIZE, SLOT_STRIDE)
         async_copy.commit_group()
         key += STEP
         other_key += STEP
@@ -160,8 +161,8 @@ def _decode(
         total = mma_v2(gl.convert_layout(weights.to(dtype), LEFT), values, total * decay)
         if start + STAGES * STEP < end:
             barrier()
-            _copy(own_keys, cache + column, block, key, end, BLOCK_SIZE, SLOT_WIDTH)
-            _copy(own_others, cache + other_column, other_block, other_key, end, BLOCK_SIZE, SLOT_WIDTH)
+            _copy(own_keys, cache + column, block, key, end, BLOCK_SIZE, SLOT_STRIDE)
+            _copy(own_others, cache + other_column, other_block, other_key, end, BLOCK_SIZE, SLOT_STRIDE)
         async_copy.commit_group()
         key += STEP
         other_key += STEP
@@ -182,10 +183,13 @@ def _decode(
         peak = joint_peak
         mass = gl.sum(mass * decay, 0, keep_dims=True)
         total = gl.sum(total * decay, 0, keep_dims=True)
-    mass = gl.where(mass == 0, 1, mass)  # a split may be empty
-    result = total * (1 / mass)
     result_query = first_query + along(1, NUM_QUERIES, RESULTS)
     head = kv_head * GROUP + result_query % GROUP
+    if sinks is not None:  # they count in the first split alone
+        peak, mass, decay = add_sink(peak, mass, gl.where(split == 0, gl.load(sinks + head), float("-inf")))
+        total *= decay
+    mass = gl.where(mass == 0, 1, mass)  # a split may be empty
+    result = total * (1 / mass)
     result_column = along(0, total.shape[0], RESULTS) * DIM_STEP + along(2, WARP_DIM, RESULTS)
     is_real = result_query < count * GROUP
     NUM_HEADS: gl.constexpr = NUM_KV_HEADS * GROUP
@@ -226,8 +230,8 @@ def _find_blocks(blocks: gl.tensor, key: gl.tensor, end: int, BLOCK_SIZE: gl.con
 @gluon.jit
 def _copy(
     tile: gl.shared_memory_descriptor, source: gl.tensor, block: gl.tensor, key: gl.tensor, end: int,
-    BLOCK_SIZE: gl.constexpr, SLOT_WIDTH: gl.constexpr,
+    BLOCK_SIZE: gl.constexpr, SLOT_STRIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     """Keys past the end become 0, since their slots may hold NaN."""
     slot = block.to(gl.uint32) * BLOCK_SIZE + key.to(gl.uint32) % BLOCK_SIZE
-    async_load(tile, source + slot.to(gl.int64) * SLOT_WIDTH, key < end)
+    async_load(tile, source + slot.to(gl.int64) * SLOT_STRIDE, key < end)

@@ -9,8 +9,8 @@ from triton import language as tl
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.gating import activate_tile, own_outputs
 from tokenmill.kernels.gpu.sorting import read_tile, sorted_into_tiles
-from tokenmill.kernels.gpu.unpacking import Matrix, await_product, describe, load_tile
-from tokenmill.kernels.routing import Assignment
+from tokenmill.kernels.gpu.unpacking import Matrix, await_product, describe, load_tile, scale_outputs
+from tokenmill.kernels.routing import NO_BIASES, Assignment, Biases
 from tokenmill.kernels.twins.layers import Activation
 from tokenmill.kernels.weights import Weight
 
@@ -25,15 +25,16 @@ class _Tiles(NamedTuple):
 
 
 def expert_mlp(
-    x: Tensor, gate_and_up: Weight, down: Weight, activation: Activation, assignment: Assignment, shared: Tensor | None
-) -> Tensor:
+    x: Tensor, gate_and_up: Weight, down: Weight, activation: Activation, assignment: Assignment, shared: Tensor | None,
+    biases: Biases = NO_BIASES,
+) -> Tensor:  # fmt: skip
     assignment = sorted_if_worthwhile(assignment, _tile_pairs(assignment))
-    inner = _multiply(x, gate_and_up, assignment, activation)
-    return mix_experts(_multiply(inner, down, assignment, None), assignment, shared)
+    inner = _multiply(x, gate_and_up, biases.gate_and_up, assignment, activation)
+    return mix_experts(_multiply(inner, down, biases.down, assignment, None), assignment, shared)
 
 
-def expert_linear(x: Tensor, weight: Weight, assignment: Assignment) -> Tensor:
-    return _multiply(x, weight, sorted_if_worthwhile(assignment, _tile_pairs(assignment)), None)
+def expert_linear(x: Tensor, weight: Weight, assignment: Assignment, bias: Tensor | None = None) -> Tensor:
+    return _multiply(x, weight, bias, sorted_if_worthwhile(assignment, _tile_pairs(assignment)), None)
 
 
 def mix_experts(results: Tensor, assignment: Assignment, shared: Tensor | None, places: Tensor | None = None) -> Tensor:
@@ -55,7 +56,9 @@ def sorted_if_worthwhile(assignment: Assignment, tile_pairs: int) -> Assignment:
     return sorted_into_tiles(assignment, tile_pairs)
 
 
-def _multiply(x: Tensor, weight: Weight, assignment: Assignment, gate: Activation | None) -> Tensor:
+def _multiply(
+    x: Tensor, weight: Weight, bias: Tensor | None, assignment: Assignment, gate: Activation | None
+) -> Tensor:
     card = card_of(x.device)
     num_pairs = assignment.experts.numel()
     num_outputs = weight.shape[0] // assignment.num_experts
@@ -63,7 +66,7 @@ def _multiply(x: Tensor, weight: Weight, assignment: Assignment, gate: Activatio
     tiles = _product_tiles(card, x.itemsize, assignment.tile_pairs)
     out = x.new_empty(num_pairs, num_outputs // (2 if gate else 1))
     _expert_product[(num_tiles * triton.cdiv(num_outputs, tiles.outputs),)](
-        x, describe(weight, assignment.num_experts), out, assignment.experts, assignment.order, assignment.tiles,
+        x, describe(weight, assignment.num_experts), bias, out, assignment.experts, assignment.order, assignment.tiles,
         num_pairs // len(x), gate, max(assignment.tile_pairs, 16), tiles.outputs, tiles.inputs,
         num_warps=tiles.num_warps, num_stages=tiles.num_stages, **card.chaining,
     )  # fmt: skip
@@ -87,7 +90,7 @@ def _product_tiles(card: Card, itemsize: int, tile_pairs: int) -> _Tiles:
 
 @triton.jit
 def _expert_product(
-    x: tl.tensor, weight: Matrix, out: tl.tensor, experts: tl.tensor, order: tl.tensor, tiles: tl.tensor,
+    x: tl.tensor, weight: Matrix, bias: tl.tensor, out: tl.tensor, experts: tl.tensor, order: tl.tensor, tiles: tl.tensor,
     PAIRS_PER_ROW: tl.constexpr, GATE: tl.constexpr,
     TILE_PAIRS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -118,6 +121,9 @@ def _expert_product(
         total = tl.dot(load_tile(weight, row, start, inputs.dtype, TILE_INPUTS), inputs, total, input_precision="ieee")
         if weight.scales is not None:
             await_product()
+    total = scale_outputs(total, weight, row)
+    if bias is not None:
+        total += tl.load(bias + row).to(tl.float32)
     if GATE is not None:
         total = activate_tile(total, GATE)
     WIDTH: tl.constexpr = weight.NUM_OUTPUTS if GATE is None else weight.NUM_OUTPUTS // 2

@@ -6,7 +6,7 @@ Eight gates alternate with the eight outputs that they multiply, so that the ten
 import triton
 from triton import language as tl
 
-from tokenmill.kernels.gpu.layers import activated
+from tokenmill.kernels.gpu.layers import gated
 
 
 @triton.jit
@@ -26,4 +26,4 @@ def activate_tile(tile: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
     NUM_OUTPUTS: tl.constexpr = tile.shape[0]
     NUM_ROWS: tl.constexpr = tile.shape[1]
     gates, ups = tile.reshape(NUM_OUTPUTS // 16, 2, 8, NUM_ROWS).permute(0, 2, 3, 1).split()
-    return (activated(gates, GATE) * ups).reshape(NUM_OUTPUTS // 2, NUM_ROWS)
+    return gated(gates, ups, GATE).reshape(NUM_OUTPUTS // 2, NUM_ROWS)

@@ -42,5 +42,14 @@ def _describe(heads: Tensor) -> Heads:
 
 
 @triton.jit
+def add_sink(peak: tl.tensor, mass: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold a score without a value into a softmax in base 2. Also return the factor for what it has summed."""
+    score = sink * 1.4426950408889634
+    new_peak = tl.maximum(peak, score)
+    decay = tl.exp2(peak - new_peak)
+    return new_peak, mass * decay + tl.exp2(score - new_peak), decay
+
+
+@triton.jit
 def find_heads(heads: Heads, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     return heads.data + token.to(tl.int64) * heads.TOKEN_STRIDE + head * heads.HEAD_STRIDE

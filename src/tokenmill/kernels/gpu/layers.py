@@ -5,8 +5,10 @@ from torch import Tensor
 from triton import language as tl
 
 from tokenmill.kernels.gpu.card import IS_INTERPRETED, await_inputs, card_of
-from tokenmill.kernels.twins.layers import Activation
+from tokenmill.kernels.twins.layers import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation, NormedUpdate
 
+_SWIGLU_LIMIT = tl.constexpr(SWIGLU_LIMIT)
+_SWIGLU_SLOPE = tl.constexpr(SWIGLU_SLOPE)
 _ACTIVATION_TILE = 1024
 
 
@@ -18,6 +20,17 @@ def add_and_normalise(
     tile = triton.next_power_of_2(width)
     _add_and_normalise[(num_tokens,)](
         residual, update, weight, bias, out, eps, width, tile,
+        num_warps=min(max(tile // 512, 1), 16), **card_of(out.device).chaining,
+    )  # fmt: skip
+    return out
+
+
+def add_normalised(residual: Tensor, update: NormedUpdate, gains: Tensor, eps: float) -> Tensor:
+    num_tokens, width = residual.shape
+    out = residual.new_empty(len(gains), num_tokens, width)
+    tile = triton.next_power_of_2(width)
+    _add_normalised[(num_tokens,)](
+        residual, *update, gains, out, eps, len(gains), width, tile,
         num_warps=min(max(tile // 512, 1), 16), **card_of(out.device).chaining,
     )  # fmt: skip
     return out
@@ -77,6 +90,42 @@ def _add_and_normalise(
 
 
 @triton.jit
+def _add_normalised(
+    residual: tl.tensor, term: tl.tensor, gain: tl.tensor, scale: float, other_term: tl.tensor, term_gains: tl.tensor,
+    gains: tl.tensor, out: tl.tensor, eps: float,
+    NUM_GAINS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, TILE)
+    inside = column < WIDTH
+    place = tl.program_id(0).to(tl.int64) * WIDTH + column
+    # Gains come from far memory, so they travel while the kernel before this one still runs.
+    sum_gain = tl.load(gain + column, inside, other=0)
+    if other_term is not None:
+        own_gain = tl.load(term_gains + column, inside, other=0)
+        other_gain = tl.load(term_gains + WIDTH + column, inside, other=0)
+    out_gains: tl.tuple = ()
+    for index in tl.static_range(NUM_GAINS):
+        out_gains += (tl.load(gains + index * WIDTH + column, inside, other=0),)
+    await_inputs(CHAINED)
+    total = tl.load(residual + place, inside, other=0)
+    x = tl.load(term + place, inside, other=0)
+    if other_term is not None:
+        other = tl.load(other_term + place, inside, other=0)
+        x = _rms_norm(x, eps, WIDTH) * own_gain + _rms_norm(other, eps, WIDTH) * other_gain
+    total = ((total.to(tl.float32) + _rms_norm(x, eps, WIDTH) * sum_gain) * scale).to(total.dtype)
+    tl.store(residual + place, total, inside)
+    normalised = _rms_norm(total, eps, WIDTH)
+    for index in tl.static_range(NUM_GAINS):
+        tl.store(out + index * tl.num_programs(0) * WIDTH + place, normalised * out_gains[index], inside)
+
+
+@triton.jit
+def _rms_norm(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    wide = x.to(tl.float32)
+    return wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
+
+
+@triton.jit
 def _activate(
     inputs: tl.tensor, out: tl.tensor, KIND: tl.constexpr, IS_GATED: tl.constexpr,
     WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
@@ -94,10 +143,19 @@ def _activate(
 def load_activated(
     source: tl.tensor, inside: tl.tensor, KIND: tl.constexpr, IS_GATED: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    x = activated(tl.load(source, inside, other=0).to(tl.float32), KIND)
-    if IS_GATED:
-        x *= tl.load(source + WIDTH, inside, other=0).to(tl.float32)
-    return x
+    x = tl.load(source, inside, other=0).to(tl.float32)
+    return gated(x, tl.load(source + WIDTH, inside, other=0).to(tl.float32), KIND) if IS_GATED else activated(x, KIND)
+
+
+@triton.jit
+def gated(gates: tl.tensor, ups: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "clamped_swiglu":  # NaN must survive the limits, so that its request fails
+        gates = tl.minimum(gates, _SWIGLU_LIMIT, tl.PropagateNan.ALL)
+        ups = tl.maximum(tl.minimum(ups, _SWIGLU_LIMIT, tl.PropagateNan.ALL), -_SWIGLU_LIMIT, tl.PropagateNan.ALL)
+        result = gates * sigmoid(_SWIGLU_SLOPE * gates) * (ups + 1)
+    else:
+        result = activated(gates, KIND) * ups
+    return result
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from triton import language as tl
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.choice import Product, choose_product
 from tokenmill.kernels.gpu.gating import activate_tile, own_outputs
-from tokenmill.kernels.gpu.layers import activate, activated
+from tokenmill.kernels.gpu.layers import activate, gated
 from tokenmill.kernels.twins.layers import Activation
 
 _FEW_ROWS = 16
@@ -100,7 +100,7 @@ def _matrix_vector(
         result += tl.load(bias + output % NUM_OUTPUTS).to(tl.float32)
     if GATE is not None:
         gates, ups = result.reshape(TILE_OUTPUTS // 2, 2).split()
-        result = activated(gates, GATE) * ups
+        result = gated(gates, ups, GATE)
     place = tl.program_id(0) * result.numel + tl.arange(0, result.numel)
     tl.store(out + place, result, place < (NUM_OUTPUTS if GATE is None else NUM_OUTPUTS // 2))
 

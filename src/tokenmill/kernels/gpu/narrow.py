@@ -26,6 +26,7 @@ from tokenmill.kernels.gpu.unpacking import (
     scale_and_zero,
     shrunk_floats,
     unpack_fields,
+    unpack_fp4,
 )
 from tokenmill.kernels.gpu.versions import async_load, barrier
 from tokenmill.kernels.routing import Assignment
@@ -60,7 +61,9 @@ def multiply(x: Tensor, weight: Weight, bias: Tensor | None, gate: Activation | 
     return out
 
 
-def multiply_experts(x: Tensor, weight: Weight, assignment: Assignment, gate: Activation | None) -> Tensor:
+def multiply_experts(
+    x: Tensor, weight: Weight, bias: Tensor | None, assignment: Assignment, gate: Activation | None
+) -> Tensor:
     """The product without a gate must be the second since the pairs were sorted: it reads them before it waits."""
     card = card_of(x.device)
     matrix = describe(weight, assignment.num_experts)
@@ -71,7 +74,7 @@ def multiply_experts(x: Tensor, weight: Weight, assignment: Assignment, gate: Ac
     tiles = _expert_tiles(card, matrix, tile_rows, *assignment.experts.shape)
     out = x.new_empty(num_pairs, num_outputs // (2 if gate else 1))
     _narrow[(num_tiles * triton.cdiv(num_outputs, tiles.outputs),)](
-        x, matrix, None, out, 0, assignment.experts, assignment.order, assignment.tiles,
+        x, matrix, bias, out, 0, assignment.experts, assignment.order, assignment.tiles,
         num_pairs // len(x), gate, gate is None, tile_rows, *tiles,
         num_warps=tiles.output_warps * tiles.input_warps, **card.chaining,
     )  # fmt: skip
@@ -195,7 +198,9 @@ def _narrow(
     RESULT: gl.constexpr = gl.SliceLayout(0, SUMS)
     own = own_outputs(piece, gl.arange(0, TILE_OUTPUTS, gl.SliceLayout(1, RESULT))[:, None], weight.NUM_OUTPUTS, GATE)
     last_scale = gl.load(find_scales(weight, first_row + own, own * 0)) if SCALES_LAST else 1.0
-    offset = 0.0 if bias is None else gl.load(bias + own).to(gl.float32)
+    if weight.output_scales is not None:
+        last_scale = gl.load(weight.output_scales + first_row + own)
+    offset = 0.0 if bias is None else gl.load(bias + first_row + own).to(gl.float32)
     STORES: gl.constexpr = gl.BlockedLayout([4, 1], [4, 8], [INPUT_WARPS * OUTPUT_WARPS, 1], [0, 1])
     result_lane = gl.arange(0, TILE_ROWS, gl.SliceLayout(0, STORES))[None, :]
     result_row = gl.program_id(1) * num_rows + _find_pairs(order, first, result_lane, count)
@@ -207,7 +212,9 @@ def _narrow(
         stage = step % STAGES
         stored = code_ring.index(stage).load(LEFT)
         values = input_ring.index(stage).permute((0, 2, 1)).load(RIGHT)
-        if IS_INTEGER:
+        if weight.output_scales is not None:
+            total = _add_small_floats(total, stored, group_ring.index(stage), values, weight.GROUP_SIZE)
+        elif IS_INTEGER:
             total = _add_integers(total, stored, group_ring.index(stage), values, weight.BITS)
         elif IS_FP8:
             total = _add_floats(total, stored, None if SCALES_LAST else group_ring.index(stage), values)
@@ -343,14 +350,30 @@ def _add_integers(
     scale, zero = scale_and_zero(_load_groups(groups, grouped), dtype)
     SCALES_SUMS: gl.constexpr = groups.shape[2] == 1  # there are fewer of those than weights
     fields = unpack_fields(grouped, zero, None if SCALES_SUMS else scale, BITS, dtype)
-    fields = gl.reshape(fields, (halves.shape[0], halves.shape[1], halves.shape[2] // 8, 8, 16 // BITS))
-    weights = _as_operand(_by_group(gl.permute(fields, (0, 1, 2, 4, 3)), groups), halves)
+    weights = _fields_as_operand(fields, halves, groups)
     if SCALES_SUMS:
         sum_scale = scale_and_zero(groups.load(total.type.layout), dtype)[0]
         total += mma_v2(weights, values, gl.zeros_like(total)) * sum_scale.to(gl.float32)
     else:
         total = mma_v2(weights, values, total)
     return total
+
+
+@gluon.jit
+def _add_small_floats(
+    total: gl.tensor, halves: gl.tensor, groups: gl.shared_memory_descriptor, values: gl.tensor,
+    WORD_INPUTS: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    grouped = _by_group(halves, groups)
+    run = _by_group((along(2, halves.shape[2], halves.type.layout) >> 3).broadcast_to(halves.shape), groups)
+    fields = unpack_fp4(grouped, _load_groups(groups, grouped), run, WORD_INPUTS, values.dtype)
+    return mma_v2(_fields_as_operand(fields, halves, groups), values, total)
+
+
+@gluon.jit
+def _fields_as_operand(fields: gl.tensor, halves: gl.tensor, groups: gl.shared_memory_descriptor) -> gl.tensor:
+    runs = gl.reshape(fields, (halves.shape[0], halves.shape[1], halves.shape[2] // 8, 8, fields.numel // halves.numel))
+    return _as_operand(_by_group(gl.permute(runs, (0, 1, 2, 4, 3)), groups), halves)
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ from torch import Tensor
 from triton import language as tl
 
 from tokenmill.kernels.gpu.card import await_inputs, card_of
-from tokenmill.kernels.gpu.layers import activated
+from tokenmill.kernels.gpu.layers import gated
 from tokenmill.kernels.twins.layers import Activation
 
 _TILE = tl.constexpr(512)
@@ -30,8 +30,8 @@ def _add_parts(
     if GATE is None:
         total = _sum(parts + output, inside, num_parts, WIDTH) + offset
     else:
-        total = activated(_sum(parts + output, inside, num_parts, 2 * WIDTH), GATE)
-        total *= _sum(parts + WIDTH + output, inside, num_parts, 2 * WIDTH)
+        gates = _sum(parts + output, inside, num_parts, 2 * WIDTH)
+        total = gated(gates, _sum(parts + WIDTH + output, inside, num_parts, 2 * WIDTH), GATE)
     tl.store(out + tl.program_id(1) * WIDTH + output, total, inside)
 
 

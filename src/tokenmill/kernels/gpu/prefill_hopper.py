@@ -21,7 +21,7 @@ from tokenmill.kernels.attention_work import PREFILL_QUERIES
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu import pieces as fields
 from tokenmill.kernels.gpu.card import await_inputs, card_of
-from tokenmill.kernels.gpu.heads import Heads, Operands, find_heads
+from tokenmill.kernels.gpu.heads import Heads, Operands, add_sink, find_heads
 from tokenmill.kernels.gpu.layers import sigmoid
 from tokenmill.kernels.gpu.rings import await_filled, await_freed, new_barriers, release, stage_of
 from tokenmill.kernels.gpu.versions import async_load
@@ -41,6 +41,7 @@ class _Work(NamedTuple):
     lengths: gl.tensor  # these three are None for expanded keys
     row_blocks: gl.tensor
     block_stride: gl.tensor
+    sinks: gl.tensor
     BLOCK_SIZE: gl.constexpr
     NUM_KV_HEADS: gl.constexpr
     GROUP: gl.constexpr
@@ -62,22 +63,22 @@ def attend(
     sizes = batch.block_size, num_kv_heads, group, settings.window or 0, settings.is_causal, tile_keys
     scale = settings.scale * settings.key_scale
     _prefill[(min(len(pieces) * num_kv_heads, card.num_multiprocessors),)](
-        operands, log_weights, pieces, len(pieces), *paging, scale * math.log2(math.e), settings.value_scale,
-        settings.cap / scale if settings.cap else None, *sizes, num_warps=4, **card.chaining,
+        operands, log_weights, pieces, len(pieces), *paging, settings.sinks, scale * math.log2(math.e),
+        settings.value_scale, settings.cap / scale if settings.cap else None, *sizes, num_warps=4, **card.chaining,
     )  # fmt: skip
 
 
 @gluon.jit(do_not_specialize=["num_pieces", "block_stride"])
 def _prefill(
     operands: Operands, log_weights: gl.tensor, pieces: gl.tensor, num_pieces: int, lengths: gl.tensor,
-    row_blocks: gl.tensor, block_stride: int | None, scale: float, value_scale: float, cap: float | None,
+    row_blocks: gl.tensor, block_stride: int | None, sinks: gl.tensor, scale: float, value_scale: float, cap: float | None,
     BLOCK_SIZE: gl.constexpr, NUM_KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr,
     IS_CAUSAL: gl.constexpr, TILE_KEYS: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     _assign_warps(
         _Work(  # a variable would not keep its constants constant
-            pieces, num_pieces, lengths, row_blocks, block_stride, BLOCK_SIZE, NUM_KV_HEADS, GROUP, WINDOW, IS_CAUSAL,
-            TILE_KEYS,
+            pieces, num_pieces, lengths, row_blocks, block_stride, sinks, BLOCK_SIZE, NUM_KV_HEADS, GROUP, WINDOW,
+            IS_CAUSAL, TILE_KEYS,
         ),
         operands, log_weights, scale, value_scale, cap, CHAINED,
     )  # fmt: skip
@@ -402,7 +403,10 @@ def _store_result(
     column = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))[None, :]
     place = find_heads(out, token, head)[:, None] + column
     inside = is_real[:, None] & (column < out.SIZE)
-    if log_weights is None:
+    if work.sinks is not None:
+        peak, mass, decay = add_sink(peak, mass, gl.load(work.sinks + head))
+        total *= (value_scale * decay / mass)[:, None]
+    elif log_weights is None:
         total *= (value_scale / mass)[:, None]
     else:
         log_place = log_weights + token * work.NUM_KV_HEADS + head

@@ -7,7 +7,7 @@ from tokenmill.kernels.gpu.choice import Product, choose_product
 from tokenmill.kernels.gpu.layers import activate
 from tokenmill.kernels.gpu.rounding import Rounded, aligned_rows, new_rounded, round_groups
 from tokenmill.kernels.gpu.sorting import place_pairs, sorted_into_tiles, spread_rows
-from tokenmill.kernels.routing import Assignment
+from tokenmill.kernels.routing import NO_BIASES, Assignment, Biases
 from tokenmill.kernels.twins.layers import Activation
 from tokenmill.kernels.weights import QuantizedWeight, Weight
 
@@ -51,11 +51,12 @@ def quantized_mlp(x: Tensor, gate_and_up: QuantizedWeight, down: QuantizedWeight
 
 
 def expert_mlp(
-    x: Tensor, gate_and_up: Weight, down: Weight, activation: Activation, assignment: Assignment, shared: Tensor | None
-) -> Tensor:
+    x: Tensor, gate_and_up: Weight, down: Weight, activation: Activation, assignment: Assignment, shared: Tensor | None,
+    biases: Biases = NO_BIASES,
+) -> Tensor:  # fmt: skip
     first = choose_product(x, gate_and_up, assignment, in_gluon=True)
     second = choose_product(x, down, assignment, in_gluon=True)
-    if first is second is Product.WIDE and type(gate_and_up) is type(down):
+    if first is second is Product.WIDE and type(gate_and_up) is type(down) and biases.gate_and_up is None:
         return _wide_expert_mlp(x, gate_and_up, down, activation, assignment, shared)
     if first is second is Product.NARROW:
         assignment = experts.sorted_if_worthwhile(assignment, narrow.tile_pairs(assignment))
@@ -64,9 +65,9 @@ def expert_mlp(
         assignment = sorted_into_tiles(assignment, unpacking_hopper.tile_pairs(assignment))
         multiply = unpacking_hopper.multiply_experts
     else:
-        return experts.expert_mlp(x, gate_and_up, down, activation, assignment, shared)
-    inner = multiply(x, gate_and_up, assignment, activation)
-    return experts.mix_experts(multiply(inner, down, assignment, None), assignment, shared)
+        return experts.expert_mlp(x, gate_and_up, down, activation, assignment, shared, biases)
+    inner = multiply(x, gate_and_up, biases.gate_and_up, assignment, activation)
+    return experts.mix_experts(multiply(inner, down, biases.down, assignment, None), assignment, shared)
 
 
 def _multiply_wide(rounded: Rounded, weight: QuantizedWeight, like: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from tokenmill.kernels.gpu.choice import Product, choose_product
 from tokenmill.kernels.gpu.layers import activate
 from tokenmill.kernels.gpu.parts import add_parts
 from tokenmill.kernels.gpu.rounding import Rounded, aligned_rows, round_groups, round_rows
-from tokenmill.kernels.gpu.unpacking import Matrix, await_product, dequantize, describe, load_tile
+from tokenmill.kernels.gpu.unpacking import Matrix, await_product, dequantize, describe, load_tile, scale_outputs
 from tokenmill.kernels.twins.layers import Activation
 from tokenmill.kernels.weights import QuantizedWeight
 
@@ -124,6 +124,7 @@ def _quantized_rows(
         inputs = tl.load(x + row * NUM_INPUTS + start + column, inside & (row < num_rows), other=0)
         total = tl.dot(load_tile(weight, source, start, inputs.dtype, TILE_INPUTS), inputs, total)
         await_product()
+    total = scale_outputs(total, weight, source)
     place = row * NUM_OUTPUTS + output
     inside = (row < num_rows) & (output < NUM_OUTPUTS)
     if tl.num_programs(2) > 1:

@@ -11,14 +11,16 @@ from tokenmill.kernels.routing import NO_EXPERT, Assignment, Routing
 _NO_EXPERT = tl.constexpr(NO_EXPERT)
 
 
-def route(logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing, held: range) -> Assignment:
+def route(
+    logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing, held: range, gains: Tensor | None = None
+) -> Assignment:
     num_tokens, num_experts = logits.shape
     chaining = card_of(logits.device).chaining
     weights = logits.new_empty(num_tokens, routing.top_k)
     experts = torch.empty_like(weights, dtype=torch.int32)
     sizes = routing.num_groups, num_experts // routing.num_groups, routing.top_k
     _route[(num_tokens,)](
-        logits, bias, slots, experts, weights, routing.scale, held.start, held.stop,
+        logits, bias, gains, slots, experts, weights, routing.scale, held.start, held.stop,
         routing.scoring, routing.normalises,
         routing.top_groups, routing.sums_two_best, *sizes, *map(triton.next_power_of_2, sizes), num_warps=1, **chaining,
     )  # fmt: skip
@@ -27,8 +29,8 @@ def route(logits: Tensor, bias: Tensor | None, slots: Tensor, routing: Routing, 
 
 @triton.jit(do_not_specialize=["first_held", "end_held"])
 def _route(
-    logits: tl.tensor, bias: tl.tensor, slots: tl.tensor, experts: tl.tensor, weights: tl.tensor, scale: float,
-    first_held: int, end_held: int,
+    logits: tl.tensor, bias: tl.tensor, gains: tl.tensor, slots: tl.tensor, experts: tl.tensor, weights: tl.tensor,
+    scale: float, first_held: int, end_held: int,
     SCORING: tl.constexpr, NORMALISES: tl.constexpr, TOP_GROUPS: tl.constexpr, SUMS_TWO_BEST: tl.constexpr,
     NUM_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, TOP_K: tl.constexpr,
     TILE_GROUPS: tl.constexpr, TILE_GROUP: tl.constexpr, TILE_K: tl.constexpr, CHAINED: tl.constexpr,
@@ -70,6 +72,8 @@ def _route(
         merits = tl.where(expert == best, float("-inf"), merits)
     if NORMALISES:
         chosen_scores /= tl.sum(chosen_scores) + 1e-20
+    if gains is not None:
+        chosen_scores *= tl.load(gains + chosen)
     is_held = is_real & (chosen >= first_held) & (chosen < end_held)
     tl.store(experts + token * TOP_K + choice, tl.where(is_held, chosen - first_held, _NO_EXPERT), choice < TOP_K)
     tl.store(weights + token * TOP_K + choice, chosen_scores * scale, choice < TOP_K)

@@ -11,8 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
-from tokenmill.kernels.gpu.layers import activated
-from tokenmill.kernels.gpu.unpacking import Matrix, describe, find_scales, growth, scale_and_zero
+from tokenmill.kernels.gpu.layers import gated
+from tokenmill.kernels.gpu.unpacking import Matrix, describe, find_scales, growth, scale_and_zero, unpack_fp4
 from tokenmill.kernels.twins.layers import Activation
 from tokenmill.kernels.weights import QuantizedWeight
 
@@ -68,6 +68,8 @@ def _stream(
     lane = gl.arange(0, _TILE_OUTPUTS, gl.SliceLayout(1, gl.SliceLayout(0, SUMS)))
     own = _own_outputs(lane[:, None], NUM_OUTPUTS, GATE)
     last_scale = gl.load(find_scales(weight, own, own * 0)) if SCALES_LAST else 1.0
+    if weight.output_scales is not None:
+        last_scale = gl.load(weight.output_scales + own)
     offset = 0.0 if bias is None else gl.load(bias + own).to(gl.float32)
     await_inputs(CHAINED)
     total = gl.zeros((NUM_WARPS, _TILE_OUTPUTS, _TILE_ROWS), gl.float32, SUMS)
@@ -75,7 +77,9 @@ def _stream(
         packed, groups = ahead
         ahead = _load_runs(weight, words, output, first + STRIDE + run)
         values = gl.load(inputs + gl.minimum(first + run, NUM_RUNS - 1) * RUN)
-        if IS_INTEGER:
+        if weight.output_scales is not None:
+            weights = _small_floats(packed, groups, run, weight.GROUP_SIZE)
+        elif IS_INTEGER:
             scale, zero = scale_and_zero(groups, values.dtype)
             weights = _integers(packed, zero, weight.BITS).to(values.dtype) * scale
         elif SCALES_LAST:
@@ -90,7 +94,7 @@ def _stream(
     result = gl.sum(total, 0) * last_scale + offset
     if GATE is not None:
         gates, ups = gl.split(gl.permute(gl.reshape(result, (2, _TILE_OUTPUTS // 2, _TILE_ROWS)), (1, 2, 0)))
-        result = activated(gates, GATE) * ups
+        result = gated(gates, ups, GATE)
     WIDTH: gl.constexpr = NUM_OUTPUTS if GATE is None else NUM_OUTPUTS // 2
     RESULT: gl.constexpr = result.type.layout
     column = gl.program_id(0) * result.shape[0] + gl.arange(0, result.shape[0], gl.SliceLayout(1, RESULT))[:, None]
@@ -135,6 +139,15 @@ def _integers(words: gl.tensor, zero: gl.tensor, BITS: gl.constexpr) -> gl.tenso
         fields = gl.join(fields, gl.join(_pair(words, FIELD, 4), _pair(words, FIELD, 12)))
     fields = gl.reshape(fields, (words.shape[0], words.shape[1], words.shape[2], 8, 16 // BITS))
     return _as_runs(gl.permute(fields, (0, 1, 2, 4, 3)), words, half) - (zero.to(half) + 2**half.fp_mantissa_width)
+
+
+@gluon.jit
+def _small_floats(words: gl.tensor, groups: gl.tensor, run: gl.tensor, WORD_INPUTS: gl.constexpr) -> gl.tensor:
+    halves = gl.reshape(_pair(words, "mov.b32 r, $2;", 0), (words.shape[0], words.shape[1], words.shape[2], 8))
+    halves = gl.convert_layout(halves, words.type.layout, assert_trivial=True)
+    fields = unpack_fp4(halves, groups, run, WORD_INPUTS, gl.bfloat16)
+    fields = gl.reshape(fields, (words.shape[0], words.shape[1], words.shape[2], 8, 4))
+    return _as_runs(gl.permute(fields, (0, 1, 2, 4, 3)), words, gl.bfloat16)
 
 
 @gluon.jit

@@ -10,14 +10,21 @@ from triton.language import target_info
 
 from tokenmill.kernels.gpu.card import IS_INTERPRETED, constants
 from tokenmill.kernels.gpu.fp8 import for_kernel, widen
-from tokenmill.kernels.weights import Fp8Weight, QuantizedWeight, Weight
+from tokenmill.kernels.weights import FP4_SCALE_BIAS, Fp4Weight, Fp8Weight, QuantizedWeight, Weight
+
+# With a scale's byte below them, these bits are a bfloat16: the scale times 2 ** 126.
+_FP4_FACTOR = tl.constexpr(127 + 126 - FP4_SCALE_BIAS << 7)
 
 
 class Matrix(NamedTuple):
-    """A weight as a kernel's argument. A dense one has no scales, and an integer one has its zeros among them."""
+    """A weight as a kernel's argument. A dense one has no scales, and an integer one has its zeros among them.
+
+    Only FP4 has output scales. To the kernels, its group is the four whose scales share a word.
+    """
 
     codes: tl.tensor
     scales: tl.tensor
+    output_scales: tl.tensor
     NUM_OUTPUTS: tl.constexpr  # of one expert, if it stacks several
     NUM_INPUTS: tl.constexpr
     BITS: tl.constexpr
@@ -31,12 +38,16 @@ class Matrix(NamedTuple):
 def describe(weight: Weight, num_experts: int = 1) -> Matrix:
     shape = weight.shape[0] // num_experts, weight.shape[1]
     if isinstance(weight, Tensor):
-        return Matrix(weight, None, *constants(*shape, 8 * weight.itemsize, shape[1], 1, 0, 0, False))
+        return Matrix(weight, None, None, *constants(*shape, 8 * weight.itemsize, shape[1], 1, 0, 0, False))
+    if isinstance(weight, Fp4Weight):
+        layout = constants(*shape, 4, 4 * weight.group_size, 1, *weight.scales.stride(), True)
+        return Matrix(weight.codes, weight.scales, weight.output_scales, *layout)
     if isinstance(weight, Fp8Weight):
         blocks = weight.block_height, *weight.scales.stride(), weight.scales.shape[1] > 1
     else:
         blocks = 1, *(stride // 2 for stride in weight.scales.stride()), True
-    return Matrix(for_kernel(weight.codes), weight.scales, *constants(*shape, weight.bits, weight.group_size, *blocks))
+    layout = constants(*shape, weight.bits, weight.group_size, *blocks)
+    return Matrix(for_kernel(weight.codes), weight.scales, None, *layout)
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
@@ -54,6 +65,12 @@ def find_scales(weight: Matrix, row: tl.tensor, column: tl.tensor) -> tl.tensor:
         scales = scales.to(tl.pointer_type(both))
     group = (column.to(tl.uint32) // weight.GROUP_SIZE).to(tl.int32)
     return scales + row // weight.BLOCK_HEIGHT * weight.BLOCK_STRIDE + group * weight.GROUP_STRIDE
+
+
+@triton.jit
+def scale_outputs(sums: tl.tensor, weight: Matrix, row: tl.tensor) -> tl.tensor:
+    """Apply what `load_tile` leaves for the end of a sum."""
+    return sums if weight.output_scales is None else sums * tl.load(weight.output_scales + row)
 
 
 @triton.jit
@@ -101,12 +118,16 @@ def _unpack_tile(
         values = tl.reshape(values, (NUM_ROWS, TILE_INPUTS // SPAN, SPAN)) * scale[:, :, None]
     else:
         FIELDS: tl.constexpr = 16 // BITS
-        scale, zero = scale_and_zero(scale, weight.scales.dtype.element_ty)
         place = start // (8 * FIELDS) * 8 + tl.arange(0, TILE_INPUTS // FIELDS)[None, :]
         source = weight.codes.to(tl.pointer_type(tl.int16)) + row * (NUM_INPUTS // FIELDS) + place
         halves = tl.load(source, place < NUM_INPUTS // FIELDS, other=0)
         halves = tl.reshape(halves, (NUM_ROWS, TILE_INPUTS // SPAN, SPAN // FIELDS))
-        values = unpack_fields(halves, zero[:, :, None], scale[:, :, None], BITS, dtype)
+        if weight.output_scales is None:
+            scale, zero = scale_and_zero(scale, weight.scales.dtype.element_ty)
+            values = unpack_fields(halves, zero[:, :, None], scale[:, :, None], BITS, dtype)
+        else:
+            run = tl.reshape(place // 8, (1, TILE_INPUTS // SPAN, SPAN // FIELDS))
+            values = unpack_fp4(halves, scale[:, :, None], run, weight.GROUP_SIZE, dtype)
         values = tl.trans(tl.reshape(values, (NUM_ROWS, TILE_INPUTS // FIELDS // 8, 8, FIELDS)), 0, 1, 3, 2)
     return tl.reshape(values.to(dtype), (NUM_ROWS, TILE_INPUTS))
 
@@ -180,6 +201,42 @@ def _field(
 
 
 @triton.jit
+def unpack_fp4(
+    halves: tl.tensor, words: tl.tensor, run: tl.tensor, WORD_INPUTS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """Like `unpack_fields`. Each half has its word of scales, and its run's number from the start of any word."""
+    first_factor = _fp4_factor(words, run * 32 // (WORD_INPUTS // 4))
+    last_factor = _fp4_factor(words, (run * 32 + 16) // (WORD_INPUTS // 4))
+    evens = tl.join(_fp4_field(halves, first_factor, 0, dtype), _fp4_field(halves, last_factor, 2, dtype))
+    odds = tl.join(_fp4_field(halves, first_factor, 1, dtype), _fp4_field(halves, last_factor, 3, dtype))
+    return tl.join(evens, odds)
+
+
+@triton.jit
+def _fp4_factor(words: tl.tensor, group: tl.tensor) -> tl.tensor:
+    return ((words >> (group & 3) * 8 & 0xFF) << 4 | _FP4_FACTOR).to(tl.int16)
+
+
+@triton.jit
+def _fp4_field(halves: tl.tensor, factor: tl.tensor, FIELD: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Move a field to the first one's places, which weights.FP4_BITS lists, and scale it."""
+    if IS_INTERPRETED:  # it has neither assembly nor a sound bfloat16
+        wide = halves.to(tl.int32)
+        bits = wide << 3 * FIELD & 0x81C0 if FIELD < 3 else wide << 1 & 0x8000 | wide >> 5 & 0x100 | wide >> 4 & 0xC0
+        field = (bits << 16).to(tl.float32, bitcast=True) * (factor.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        SHIFTED: tl.constexpr = f"shl.b32 $0, $1, {3 * FIELD}; and.b32 $0, $0, 0x81C081C0;"
+        SIGN: tl.constexpr = "shl.b32 a, $1, 1; and.b32 a, a, 0x80008000;"
+        HIGH: tl.constexpr = "shr.b32 b, $1, 5; lop3.b32 a, b, 0x01000100, a, 0xEA;"
+        LOW: tl.constexpr = "shr.b32 b, $1, 4; lop3.b32 $0, b, 0x00C000C0, a, 0xEA;"
+        MOVE: tl.constexpr = SHIFTED if FIELD < 3 else f"{{ .reg .b32 a, b; {SIGN} {HIGH} {LOW} }}"
+        bits = tl.inline_asm_elementwise(MOVE, "=r,r", [halves], tl.int16, is_pure=True, pack=2)
+        shrunk = bits.to(tl.bfloat16, bitcast=True)
+        field = _multiply_and_add(shrunk, factor.to(tl.bfloat16, bitcast=True), tl.cast(0.0, tl.bfloat16))
+    return field.to(dtype)
+
+
+@triton.jit
 def _multiply_and_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
     """Take neighbours two at a time. Left alone, the compiler may pair others, and then has to sort them out."""
     CODE: tl.constexpr = f"fma.rn.{'bf16x2' if x.dtype == tl.bfloat16 else 'f16x2'} $0, $1, $2, $3;"
@@ -191,6 +248,7 @@ def _multiply_and_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.te
 def _dequantize(out: tl.tensor, weight: Matrix, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr) -> None:
     row = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)[:, None]
     start = tl.program_id(0) * TILE_INPUTS
-    tile = load_tile(weight, row % weight.NUM_OUTPUTS, start, out.dtype.element_ty, TILE_INPUTS)
+    source = row % weight.NUM_OUTPUTS
+    tile = scale_outputs(load_tile(weight, source, start, out.dtype.element_ty, TILE_INPUTS), weight, source)
     column = start + tl.arange(0, TILE_INPUTS)[None, :]
     tl.store(out + row * weight.NUM_INPUTS + column, tile, (row < weight.NUM_OUTPUTS) & (column < weight.NUM_INPUTS))

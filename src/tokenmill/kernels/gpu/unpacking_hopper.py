@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
-from tokenmill.kernels.gpu.layers import activated
+from tokenmill.kernels.gpu.layers import gated
 from tokenmill.kernels.gpu.parts import add_parts
 from tokenmill.kernels.gpu.rings import (
     await_filled,
@@ -29,11 +29,19 @@ from tokenmill.kernels.gpu.rings import (
     stage_index,
     stage_of,
 )
-from tokenmill.kernels.gpu.unpacking import Matrix, describe, find_scales, growth, scale_and_zero, unpack_fields
+from tokenmill.kernels.gpu.unpacking import (
+    Matrix,
+    describe,
+    find_scales,
+    growth,
+    scale_and_zero,
+    unpack_fields,
+    unpack_fp4,
+)
 from tokenmill.kernels.gpu.versions import async_load, bulk_load
 from tokenmill.kernels.routing import Assignment
 from tokenmill.kernels.twins.layers import Activation
-from tokenmill.kernels.weights import Fp8Weight, IntegerWeight, Weight
+from tokenmill.kernels.weights import Weight
 
 _STRIP = gl.constexpr(32)  # outputs
 _NUM_STRIPS = gl.constexpr(4)  # in a tile
@@ -65,13 +73,15 @@ def multiply(x: Tensor, weight: Weight, bias: Tensor | None, gate: Activation | 
     return out
 
 
-def multiply_experts(x: Tensor, weight: Weight, assignment: Assignment, gate: Activation | None) -> Tensor:
+def multiply_experts(
+    x: Tensor, weight: Weight, bias: Tensor | None, assignment: Assignment, gate: Activation | None
+) -> Tensor:
     """The product without a gate must be the second since the pairs were sorted: it reads them before it waits."""
     assert assignment.tiles is not None
     matrix = describe(weight, assignment.num_experts)
     out = x.new_empty(assignment.experts.numel(), matrix.NUM_OUTPUTS.value // (2 if gate else 1))
     tiles = _expert_tiles(matrix, assignment.tile_pairs)
-    _launch(x, weight, matrix, None, out, assignment, gate, tiles, len(assignment.tiles))
+    _launch(x, weight, matrix, bias, out, assignment, gate, tiles, len(assignment.tiles))
     return out
 
 
@@ -118,7 +128,7 @@ def _launch(
     max_row_tiles: int,
 ) -> None:
     card = card_of(x.device)
-    codes = weight.codes.view(torch.int16) if isinstance(weight, Fp8Weight | IntegerWeight) else weight
+    codes = weight if isinstance(weight, Tensor) else weight.codes.view(torch.int16)
     max_tasks = max_row_tiles * triton.cdiv(matrix.NUM_OUTPUTS.value, _TILE_OUTPUTS) * tiles.num_parts
     sorting = (assignment.order, assignment.tiles, assignment.num_tiles) if assignment else (None, None, None)
     _unpacking[(min(max_tasks, tiles.programs_each * card.num_multiprocessors),)](
@@ -327,9 +337,11 @@ def _multiply_tiles(
         second_strip = _strip_start(work, task, 2 * OWN + 1, weight.NUM_OUTPUTS)
         own = gl.where(own // 8 % 2 == 0, first_strip, second_strip) + own // 16 * 8 + own % 8
         own = gl.minimum(own, weight.NUM_OUTPUTS - 1)
-        offset = 0.0 if bias is None else gl.load(bias + own).to(gl.float32)
+        offset = 0.0 if bias is None else gl.load(bias + task.first_output + own).to(gl.float32)
         last_scale = 1.0
-        if weight.BITS != 16 and not weight.SCALES_EARLY:
+        if weight.output_scales is not None:
+            last_scale = gl.load(weight.output_scales + task.first_output + own)
+        elif weight.BITS != 16 and not weight.SCALES_EARLY:
             last_scale = gl.load(find_scales(weight, task.first_output + own, own * 0))
 
         for _ in range(task.first_step, task.end_step):
@@ -352,7 +364,7 @@ def _multiply_tiles(
             _store(firsts, out, row, lane < task.num_rows, first_strip, weight.NUM_OUTPUTS)
             _store(seconds, out, row, lane < task.num_rows, second_strip, weight.NUM_OUTPUTS)
         else:
-            result = activated(firsts, work.GATE) * seconds
+            result = gated(firsts, seconds, work.GATE)
             _store(result, out, row, lane < task.num_rows, first_strip, weight.NUM_OUTPUTS // 2)
 
 
@@ -389,7 +401,12 @@ def _unpack_strip(ring: _Ring, strip: int, CHUNK: gl.constexpr, weight: Matrix) 
         NUM_GROUPS: gl.constexpr = max(_CHUNK // SPAN, 1)
         groups = ring.groups.index(strip).slice(CHUNK * _CHUNK // SPAN, NUM_GROUPS, dim=1)
         halves = halves.reshape(_STRIP, NUM_GROUPS, HALVES // NUM_GROUPS)
-        if IS_INTEGER:
+        if weight.output_scales is not None:
+            run = (CHUNK * HALVES + gl.arange(0, HALVES, gl.SliceLayout(0, HELD))[None, :]) >> 3
+            run = run.broadcast_to((_STRIP, HALVES)).reshape(halves.shape)
+            fields = unpack_fp4(halves, _load_groups(groups, halves), run, weight.GROUP_SIZE, dtype)
+            weights = fields.reshape(_STRIP, HALVES // 8, 8, 4).permute(0, 1, 3, 2)
+        elif IS_INTEGER:
             scale, zero = scale_and_zero(_load_groups(groups, halves), dtype)
             fields = unpack_fields(halves, zero, scale, weight.BITS, dtype)
             weights = fields.reshape(_STRIP, HALVES // 8, 8, 16 // weight.BITS).permute(0, 1, 3, 2)

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tokenmill.kernels.gpu.card import await_inputs, card_of
-from tokenmill.kernels.gpu.layers import activated
+from tokenmill.kernels.gpu.layers import gated
 from tokenmill.kernels.gpu.rings import (
     await_filled,
     await_freed,
@@ -161,7 +161,7 @@ def _multiply_tiles(
             _store(lows, results.index(OWN), outputs, first_row, output)
             _store(highs, results.index(OWN), outputs, first_row, output + _HALF)
         else:
-            result = activated(lows, GATE) * highs
+            result = gated(lows, highs, GATE)
             if output_scales is not None:
                 if weight.NUM_OUTPUTS // 2 % _HALF:
                     column = output + gl.arange(0, _HALF, gl.SliceLayout(0, SUMS))

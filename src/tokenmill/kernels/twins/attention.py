@@ -59,8 +59,8 @@ def _attend_bundle(queries: Tensor, cache: Tensor, bundle: _Bundle, settings: At
     keys = entries[0]  # [num_runs, num_kv_heads, num_keys, head_dim]
     values = entries[-1]
     selected = queries.flatten(1).index_select(0, bundle.tokens).unflatten(1, (-1, head_dim))
-    if settings.cap:
-        result = _capped_attention(selected, keys, values, bundle.mask, scale, settings.cap)
+    if settings.cap or settings.sinks is not None:
+        result = _unfused_attention(selected, keys, values, bundle.mask, scale, settings)
     elif len(selected) == bundle.num_runs:
         # The heads that share a KV head pose as a run of queries, so that they read it once.
         grouped = selected.view(bundle.num_runs, keys.shape[1], -1, head_dim)
@@ -72,15 +72,21 @@ def _attend_bundle(queries: Tensor, cache: Tensor, bundle: _Bundle, settings: At
     return result.reshape(len(selected), -1)
 
 
-def _capped_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, cap: float
+def _unfused_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, settings: AttentionSettings
 ) -> Tensor:
-    num_runs, num_kv_heads, _, head_dim = keys.shape
+    num_runs, num_kv_heads, num_keys, head_dim = keys.shape
     grouped = queries.view(num_runs, len(queries) // num_runs, num_kv_heads, -1, head_dim)
-    scores = torch.einsum("rqhgd,rhkd->rhgqk", grouped.float(), keys.float()).mul_(scale / cap).tanh_().mul_(cap)
+    scores = torch.einsum("rqhgd,rhkd->rhgqk", grouped.float(), keys.float()).mul_(scale)
+    if cap := settings.cap:
+        scores.div_(cap).tanh_().mul_(cap)
     if mask is not None:
         scores += mask[:, None]
-    return torch.einsum("rhgqk,rhkd->rqhgd", scores.softmax(-1).to(values.dtype), values)
+    if settings.sinks is not None:
+        sinks = settings.sinks.view(num_kv_heads, -1, 1, 1).expand_as(scores[..., :1])
+        scores = torch.cat([scores, sinks], dim=-1)
+    weights = scores.softmax(-1)[..., :num_keys]
+    return torch.einsum("rhgqk,rhkd->rqhgd", weights.to(values.dtype), values)
 
 
 def _bundle(

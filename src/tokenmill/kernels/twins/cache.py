@@ -9,8 +9,8 @@ from tokenmill.kernels.batch import NO_SLOT, Batch
 
 
 def rotate_and_cache(
-    qkv: Tensor,  # [num_tokens, num_heads + 2 * num_kv_heads, head_dim]; tokens may lie apart
-    cache: Tensor,  # [num_slots, 2, num_kv_heads, head_dim]
+    qkv: Tensor,  # [num_tokens, num_heads + kv_parts * num_kv_heads, head_dim]; tokens may lie apart
+    cache: Tensor,  # [num_slots, 2, num_kv_heads, head_dim]; so may slots
     cos_sin: Tensor | None,  # [max_model_len, rotary_dim], float32: half cosines, half sines
     batch: Batch,
     settings: AttentionSettings,
@@ -19,18 +19,23 @@ def rotate_and_cache(
 ) -> Tensor:  # [num_tokens, num_heads, head_dim], a view of qkv
     """Apply RoPE to the queries in place, and write the rotated keys and the values to their slots."""
     num_kv_heads, head_dim = cache.shape[2:]
-    num_heads = qkv.shape[1] - 2 * num_kv_heads
-    rotary_dim = 0 if cos_sin is None else cos_sin.shape[1]  # the first numbers of each head
-    heads = qkv[:, :-num_kv_heads].float()
+    num_heads = qkv.shape[1] - settings.kv_parts * num_kv_heads
+    heads = qkv[:, : num_heads + num_kv_heads].to(torch.float32, copy=True)  # the queries, and any keys
     if head_norms is not None:
         heads = functional.rms_norm(heads, (head_dim,), eps=eps)
         heads[:, :num_heads] *= head_norms[0]
-        heads[:, num_heads:] *= head_norms[1]
-    qkv[:, :-num_kv_heads, rotary_dim:] = heads[..., rotary_dim:]
+        heads[:, num_heads:] *= head_norms[-1]
     if cos_sin is not None:
-        qkv[:, :-num_kv_heads, :rotary_dim] = _rotate(heads[..., :rotary_dim], cos_sin, batch)
-    _write(cache, qkv[:, num_heads:].unflatten(1, (2, -1)), batch, settings)
-    return qkv[:, :num_heads]
+        num_pairs = cos_sin.shape[1] // 2
+        span = heads if settings.pairs_span_head else heads[..., : 2 * num_pairs]
+        turned = span.unflatten(2, (2, -1))[..., :num_pairs]
+        turned.copy_(_rotate(turned.flatten(2), cos_sin, batch).view(turned.shape))
+    if settings.kv_parts:
+        values = qkv[:, -num_kv_heads:]
+        if settings.normalises_values:
+            values = functional.rms_norm(values.float(), (head_dim,), eps=eps).to(qkv.dtype)
+        _write(cache, torch.stack([heads[:, num_heads:].to(qkv.dtype), values], dim=1), batch, settings)
+    return qkv[:, :num_heads].copy_(heads[:, :num_heads])
 
 
 def cache_latent(
@@ -71,5 +76,8 @@ def _write(cache: Tensor, entries: Tensor, batch: Batch, settings: AttentionSett
         entries[:, :1] /= settings.key_scale
         entries[:, 1:] /= settings.value_scale
         entries = entries.clamp_(-largest, largest).to(cache.dtype)
-    word = torch.uint8 if cache[0, 0, 0].nbytes % 8 else torch.int64  # a CPU scatters element by element
+    is_aligned = not any(
+        size * cache.itemsize % 8 for size in (cache.shape[3], cache.stride(0), cache.storage_offset())
+    )
+    word = torch.int64 if is_aligned else torch.uint8  # a CPU scatters element by element
     cache.view(word).index_copy_(0, slots, entries[: len(slots)].view(word))

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenmill.kernels.batch import NO_SLOT
-from tokenmill.kernels.routing import NO_EXPERT, Assignment, Routing
+from tokenmill.kernels.routing import NO_BIASES, NO_EXPERT, Assignment, Biases, Routing
 from tokenmill.kernels.twins.layers import Activation, activate
 from tokenmill.kernels.twins.quantized import quantized_linear
 from tokenmill.kernels.weights import Weight
@@ -17,6 +17,7 @@ def route(
     slots: Tensor,  # they tell which tokens are padding; a trimmed step has more of them than rows of logits
     routing: Routing,
     held: range,  # the experts of this rank, which the result numbers from 0
+    gains: Tensor | None = None,  # [num_experts]; they multiply the finished weights
 ) -> Assignment:
     scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
     merits = scores if bias is None else scores + bias
@@ -30,23 +31,32 @@ def route(
     weights = scores.gather(1, experts)
     if routing.normalises:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
+    if gains is not None:
+        weights *= gains[experts]
     is_idle = (slots[: len(logits), None] == NO_SLOT) | (experts < held.start) | (experts >= held.stop)
     held_experts = (experts.int() - held.start).masked_fill_(is_idle, NO_EXPERT)
     return Assignment(len(held), held_experts, weights * routing.scale, share=len(held) / routing.num_experts)
 
 
 def expert_mlp(
-    x: Tensor, gate_and_up: Weight, down: Weight, activation: Activation, assignment: Assignment, shared: Tensor | None
+    x: Tensor,
+    gate_and_up: Weight,
+    down: Weight,
+    activation: Activation,
+    assignment: Assignment,
+    shared: Tensor | None,
+    biases: Biases = NO_BIASES,
 ) -> Tensor:
     """All that follows `route`, so that kernels can fuse it. They may round inputs to FP8 if the weights say so."""
-    inner = activate(expert_linear(x, gate_and_up, assignment), activation, is_gated=True)
-    return mix_experts(expert_linear(inner, down, assignment), assignment, shared)
+    inner = activate(expert_linear(x, gate_and_up, assignment, biases.gate_and_up), activation, is_gated=True)
+    return mix_experts(expert_linear(inner, down, assignment, biases.down), assignment, shared)
 
 
 def expert_linear(
     x: Tensor,  # a row for each token, or for each pair
     weight: Weight,  # [num_experts * num_outputs, num_inputs], with no input_order
     assignment: Assignment,
+    bias: Tensor | None = None,  # [num_experts * num_outputs]
 ) -> Tensor:  # [num_pairs, num_outputs]; undefined without an expert, but `mix_experts` skips those
     experts = assignment.experts.flatten()
     width = weight.shape[0] // assignment.num_experts
@@ -59,6 +69,8 @@ def expert_linear(
             out[pairs] = (
                 functional.linear(inputs, matrix) if isinstance(matrix, Tensor) else quantized_linear(inputs, matrix)
             )
+    if bias is not None:
+        out += bias.view(-1, width)[experts]
     return out
 
 

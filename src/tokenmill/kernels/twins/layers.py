@@ -1,12 +1,15 @@
 """The element-wise work between a layer's matrix products."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]  # the last is always gated
+
+SWIGLU_LIMIT = 7.0
+SWIGLU_SLOPE = 1.702
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -14,6 +17,17 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu": functional.relu,
 }
+
+
+class NormedUpdate(NamedTuple):
+    """A block's output, which is normalised on its way into the residual stream. Gains are float32."""
+
+    term: Tensor  # [num_tokens, hidden_size]
+    gain: Tensor
+    scale: float = 1.0  # of the whole stream, after the sum
+    # Two blocks side by side have a norm each, and `gain` is then that of their sum's.
+    other_term: Tensor | None = None
+    term_gains: Tensor | None = None  # [2, hidden_size]
 
 
 def add_and_normalise(
@@ -31,11 +45,28 @@ def add_and_normalise(
     return functional.rms_norm(residual.to(weight.dtype), weight.shape, weight, eps).to(residual.dtype)
 
 
+def add_normalised(residual: Tensor, update: NormedUpdate, gains: Tensor, eps: float) -> Tensor:
+    """Add `update` to `residual` in place, and return the sum's RMS norm under each of `gains`, which may be none."""
+
+    def normalise(x: Tensor) -> Tensor:
+        return functional.rms_norm(x.float(), x.shape[1:], eps=eps)
+
+    term = update.term
+    if update.other_term is not None and update.term_gains is not None:
+        term = normalise(term) * update.term_gains[0] + normalise(update.other_term) * update.term_gains[1]
+    residual.copy_((residual + normalise(term) * update.gain) * update.scale)
+    return (normalise(residual) * gains[:, None]).to(residual.dtype)  # [len(gains), num_tokens, hidden_size]
+
+
 def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
     """Apply the activation. With a gate, apply it to the first half of each row and multiply by the second."""
     if not is_gated:
         return _ACTIVATIONS[activation](x)
     gate, up = x.chunk(2, dim=-1)
+    if activation == "clamped_swiglu":
+        gate = gate.float().clamp(max=SWIGLU_LIMIT)
+        up = up.float().clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+        return (gate * (SWIGLU_SLOPE * gate).sigmoid() * (up + 1)).to(x.dtype)
     return _ACTIVATIONS[activation](gate).mul_(up)
 
 

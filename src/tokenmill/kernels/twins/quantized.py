@@ -1,11 +1,13 @@
 """Products with quantized weights, which are unpacked a slice at a time."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tokenmill.kernels.twins.layers import Activation, activate
-from tokenmill.kernels.weights import Fp8Weight, QuantizedWeight
+from tokenmill.kernels.weights import FP4_BITS, FP4_SCALE_BIAS, FP4_VALUES, Fp4Weight, Fp8Weight, QuantizedWeight
 
 _CPU_SLICE_ELEMENTS = 1 << 20  # the unpacked slice is still in the processor's cache when it is multiplied
 _GPU_SLICE_ELEMENTS = 1 << 25
@@ -29,7 +31,16 @@ def quantized_mlp(x: Tensor, gate_and_up: QuantizedWeight, down: QuantizedWeight
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     """Return the dense matrix, with its columns in the order in which they are stored."""
-    if isinstance(weight, Fp8Weight):
+    if isinstance(weight, Fp4Weight):
+        num_outputs, num_inputs = weight.shape
+        scale_bytes = (
+            weight.scales.flatten().view(torch.uint8).view(num_outputs, -1)[:, : num_inputs // weight.group_size]
+        )
+        scales = ((scale_bytes.int() + (127 - FP4_SCALE_BIAS << 3)) << 20).view(torch.float32)
+        scales = scales * weight.output_scales[:, None]
+        fields = functional.embedding(weight.codes.view(torch.uint16).int(), _fp4_fields(weight.codes.device))
+        values = fields.unflatten(1, (-1, 8)).mT.reshape(*scales.shape, -1)
+    elif isinstance(weight, Fp8Weight):
         scales = weight.scales_by_output
         values = weight.codes.float().view(*scales.shape, -1)
     else:
@@ -39,3 +50,12 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         codes = (halves >> shifts).bitwise_and_(2**weight.bits - 1)
         values = codes.view(*weight.scales.shape, -1).to(dtype).sub_(weight.zeros[..., None])
     return values.mul_(scales[..., None]).flatten(1).to(dtype)
+
+
+@functools.cache
+def _fp4_fields(device: torch.device) -> Tensor:  # [65536, 4]: the values that each 16-bit half holds
+    halves = torch.arange(1 << 16)[:, None, None]
+    bits = halves >> torch.tensor(FP4_BITS) & 1
+    codes = (bits << torch.tensor([3, 2, 1, 0])).sum(2)
+    values = torch.tensor(FP4_VALUES)
+    return torch.cat([values, -values])[codes].to(device)
