@@ -131,7 +131,7 @@ def make_batch(items: Items, settings: Sampling) -> tuple[Batch, int]:
     state.update(step)
     shape = Shape(sum(step.counts), len(items), max(step.counts) == 1)
     work = attention.attention_work(32, randn(1, 2, 8, 128), torch.bfloat16)
-    inputs = StepInputs(shape, state.tables, BLOCK_SIZE, work)
+    inputs = StepInputs(shape, state.tables, BLOCK_SIZE, [work])
     inputs.write(step, shape)
     batch = inputs.batch(shape)
     rows.locate_tokens(batch)

@@ -41,7 +41,7 @@ class Layer:
         self.final_lengths = self.lengths.clone() if is_drafter else None
         tables = StateTables(self.lengths.clone(), self.final_lengths, 1 + max_drafts)
         largest = Shape(num_rows * length + 3, num_rows * (1 + max_drafts) + 3, decodes_only=False)
-        self._step_inputs = StepInputs(largest, rows.tables, 16, None, state_tables=tables)
+        self._step_inputs = StepInputs(largest, rows.tables, 16, [None], state_tables=tables)
 
     def run(self, kernels, counts, action=CONTINUE, drafting=(), spoiled=()):
         """Return the outputs of each row in `counts`. `spoiled` names the (row, offset) of tokens that are wrong."""

@@ -67,7 +67,9 @@ def make_batch(
     shape = Shape(
         sum(step.counts) + padding, step.first_draws()[-1] + padding, max(step.counts) == 1, shares=bool(prefixes)
     )
-    inputs = StepInputs(shape, rows.tables, block_size, TRITON.attention_work(num_heads, cache, dtype, 1 + num_drafts))
+    inputs = StepInputs(
+        shape, rows.tables, block_size, [TRITON.attention_work(num_heads, cache, dtype, 1 + num_drafts)]
+    )
     sharing = Prefixes(len(items) + 2, longest, block_size).find(step)
     assert sorted((group.tolist(), length) for group, length in sharing) == [(g, n // 128 * 128) for g, n in prefixes]
     inputs.write(step, shape, sharing)

@@ -216,7 +216,8 @@ class Scheduler:
             num_drafts = self.drafts.num_drafts_for(request, plan)
         num_tokens += num_drafts
         length = request.num_scheduled + num_tokens
-        if not self.cache.holds(request, length):
+        has_just_prefilled = request.num_scheduled == request.num_prompt_tokens  # its last chunk can leave the windows
+        if has_just_prefilled or not self.cache.holds(request, length):
             self._grow(request, length, plan)
             if request.row == NO_ROW:
                 return False

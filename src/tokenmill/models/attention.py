@@ -21,14 +21,16 @@ _LATENT_EPS = 1e-6  # of the norms inside latent attention, whatever config.json
 class Attention:
     """Grouped-query attention, over everything or over a sliding window."""
 
-    def __init__(
-        self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec, window: int | None, cos_sin: Tensor | None
-    ) -> None:
+    def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, layer: int, cos_sin: Tensor | None) -> None:
+        name = spec.names.attention_of(layer)
+        lender = spec.lender_of(layer)
+        window = spec.windows[layer]
+        rope = spec.sliding_rope if window and spec.sliding_rope else spec.rope
         self._kernels = kernels
         self._spec = spec
         self._cos_sin = cos_sin
         self._ranks = loader.shard.tensor
-        key_scale, value_scale = read_cache_scales(loader, name)
+        key_scale, value_scale = read_cache_scales(loader, name if lender is None else spec.names.attention_of(lender))
         self._settings = AttentionSettings(
             scale=spec.attention_scale or spec.head_dim**-0.5,
             window=window,
@@ -36,7 +38,13 @@ class Attention:
             is_causal=not spec.is_encoder,
             key_scale=key_scale,
             value_scale=value_scale,
+            sinks=_load_sinks(loader, name, spec) if spec.has_sinks else None,
+            kv_parts=spec.kv_parts,
+            normalises_values=spec.normalises_values,
+            pairs_span_head=rope.get("rope_type") == "proportional",
         )
+        if lender is not None:  # some checkpoints store these, though nothing reads them
+            loader.skip_modules(f"{name}.{module}" for module in (*spec.names.qkv[1:], "k_norm"))
         self.qkv = _load_qkv(kernels, loader, name, spec)
         columns = loader.shard.share(spec.num_heads, spec.head_dim)
         self._num_gates = len(columns) if spec.gates_attention else 0
@@ -44,9 +52,9 @@ class Attention:
         self.output = Linear.load(kernels, loader, spec, {f"{name}.{spec.names.output}": output}, spec.output_bias)
         self._head_norms = None
         if spec.head_norms:
-            query_norm = load_norm_weight(loader, f"{name}.q_norm", spec.head_dim, spec)
-            key_norm = load_norm_weight(loader, f"{name}.k_norm", spec.head_dim, spec)
-            self._head_norms = torch.stack([query_norm, key_norm])
+            norms = ("q_norm", "k_norm") if lender is None else ("q_norm",)
+            gains = [load_norm_weight(loader, f"{name}.{norm}", spec.head_dim, spec) for norm in norms]
+            self._head_norms = torch.stack(gains)
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         assert isinstance(cache, Tensor)
@@ -61,6 +69,11 @@ class Attention:
         return self._ranks.sum(self.output(attended))
 
 
+def _load_sinks(loader: Loader, name: str, spec: DecoderSpec) -> Tensor:
+    heads = slice_of(spec.num_heads, 1, rows=loader.shard.share(spec.num_heads))
+    return loader.load(f"{name}.sinks", spec.num_heads, dtype=torch.float32, part=heads.take_rows)
+
+
 def _load_qkv(kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec) -> Linear:
     """Load the projection that gives this rank's gates if it has any, then its queries, its keys and its values."""
     num_inputs = spec.attention_inputs or spec.hidden_size
@@ -73,7 +86,7 @@ def _load_qkv(kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec) ->
         gates_then_queries = tuple(range(start, start + spec.head_dim) for start in starts)
         query_slice = replace(query_slice, num_outputs=2 * query_slice.num_outputs, rows=gates_then_queries)
     kv_slice = slice_of(spec.num_kv_heads * spec.head_dim, num_inputs, rows=kv_rows)
-    slices = name_slices(name, spec.names.qkv, [query_slice, kv_slice, kv_slice])
+    slices = name_slices(name, spec.names.qkv[: 1 + spec.kv_parts], [query_slice, *[kv_slice] * spec.kv_parts])
     output_order = None
     if spec.groups_qkv:
         rows = _grouped_rows(spec, query_rows, kv_rows)

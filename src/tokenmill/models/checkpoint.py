@@ -26,6 +26,7 @@ class StoredTensor:
     dtype: str  # as its file calls it
     packed_size: int | None  # bytes per element, unless it is a float that loading converts
     place: tuple[int, slice] | None = None  # if it is only some rows of one matrix, in a stored stack
+    is_transposed: bool = False  # that stack's matrices are
 
     @property
     def num_elements(self) -> int:
@@ -34,13 +35,15 @@ class StoredTensor:
     def read(self) -> Tensor:
         content = _open(self.file)
         tensor = content[self.name] if isinstance(content, dict) else content.get_tensor(self.name)
+        if self.is_transposed:
+            tensor = tensor.mT
         return tensor[self.place] if self.place else tensor
 
-    def unstack(self, index: int, part: int, num_parts: int) -> "StoredTensor":
-        """Return one matrix of a stack or, if each stores several under each other, one of those."""
-        num_rows = self.shape[1] // num_parts
-        rows = slice(part * num_rows, (part + 1) * num_rows)
-        return replace(self, shape=(num_rows, self.shape[2]), place=(index, rows))
+    def unstack(self, index: int, rows: slice, is_transposed: bool) -> "StoredTensor":
+        """Return some rows of one matrix in a stack."""
+        num_rows, *row_shape = reversed(self.shape[1:]) if is_transposed else self.shape[1:]
+        shape = (len(range(num_rows)[rows]), *row_shape)
+        return replace(self, shape=shape, place=(index, rows), is_transposed=is_transposed)
 
 
 def open_checkpoint(source: ModelSource, load_format: LoadFormat) -> dict[str, StoredTensor]:

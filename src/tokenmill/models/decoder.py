@@ -8,69 +8,17 @@ from torch import Tensor
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.weights import Weight
-from tokenmill.models.attention import Attention, LatentAttention
 from tokenmill.models.cache_plan import LayerCache, plan_cache
-from tokenmill.models.delta_net import DeltaNet
-from tokenmill.models.experts import Experts
+from tokenmill.models.decoder_layer import load_layer
 from tokenmill.models.formats import is_quantized, load_weight
-from tokenmill.models.layers import Linear, Mlp, Norm
+from tokenmill.models.layers import Linear, Norm, Update, add_update
 from tokenmill.models.loader import Loader
 from tokenmill.models.lora import LoraLayer
+from tokenmill.models.per_layer import PerLayerInputs
 from tokenmill.models.sharding import WeightSlice, slice_of
 from tokenmill.models.spec import DecoderSpec
 
 _VOCAB_ALIGNMENT = 16  # a rank's share of the vocabulary is a multiple of this
-
-
-class Layer:
-    def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, index: int, rope: list[Tensor]) -> None:
-        names = spec.names
-        name = names.layer(index)
-        self.attention_norm = Norm(kernels, loader, f"{name}.{names.attention_norm}", spec)
-        self.attention = _load_attention(kernels, loader, spec, index, rope)
-        self.mlp_norm = Norm(kernels, loader, f"{name}.{names.mlp_norm}", spec)
-        self.mlp: Experts | Mlp
-        if spec.experts and index in spec.experts.layers:
-            self.mlp = Experts(kernels, loader, name, spec)
-        else:
-            self.mlp = Mlp(kernels, loader, name, spec)
-        self._attention_output_norm = None
-        self._mlp_output_norm = None
-        if names.update_norms:
-            after_attention, after_mlp = names.update_norms
-            self._attention_output_norm = Norm(kernels, loader, f"{name}.{after_attention}", spec)
-            self._mlp_output_norm = Norm(kernels, loader, f"{name}.{after_mlp}", spec)
-
-    def __call__(self, residual: Tensor, update: Tensor | None, cache: LayerCache, batch: Batch) -> Tensor:
-        """Return this layer's last update. The next norm adds it to `residual`, in the same kernel."""
-        update = self.attend(residual, update, cache, batch)
-        return self.feed_forward(residual, update, batch)
-
-    def attend(self, residual: Tensor, update: Tensor | None, cache: LayerCache, batch: Batch) -> Tensor:
-        return self.attention(self.attention_norm(residual, update), cache, batch)
-
-    def feed_forward(self, residual: Tensor, update: Tensor, batch: Batch) -> Tensor:
-        if self._attention_output_norm:
-            update = self._attention_output_norm(update)
-        update = self.mlp(self.mlp_norm(residual, update), batch)
-        if self._mlp_output_norm:
-            update = self._mlp_output_norm(update)
-        return update
-
-
-def _load_attention(
-    kernels: Kernels, loader: Loader, spec: DecoderSpec, index: int, rope: list[Tensor]
-) -> Attention | LatentAttention | DeltaNet:
-    if spec.is_recurrent(index):
-        return DeltaNet(kernels, loader, f"{spec.names.layer(index)}.linear_attn", spec)
-    name = f"{spec.names.layer(index)}.{spec.names.attention}"
-    if spec.latent:
-        return LatentAttention(kernels, loader, name, spec, rope[0])
-    window = spec.windows[index]
-    cos_sin = None
-    if rope:
-        cos_sin = rope[-1] if window else rope[0]  # sliding layers may have a table of their own
-    return Attention(kernels, loader, name, spec, window, cos_sin)
 
 
 class Decoder:
@@ -94,6 +42,7 @@ class Decoder:
         if spec.embedding_scale:  # transformers rounds it to the model's dtype first
             self._embedding_scale = self.embeddings.new_tensor(spec.embedding_scale).item()
         self._positions = _load_positions(loader, spec)
+        self.per_layer = PerLayerInputs(kernels, loader, spec, self.embeddings) if spec.per_layer else None
 
         self._vocab_shares = _split_vocabulary(spec.vocab_size, self.shard.tensor.size)
         head_slice = slice_of(spec.vocab_size, spec.hidden_size, rows=self._vocab_shares[self.shard.tensor.rank])
@@ -102,9 +51,9 @@ class Decoder:
         self._head = None if head_weight is None else Linear(kernels, [head_weight], lora_layer=head_lora)
         self.can_generate = self._head is not None
 
-        self._layer_indices = self.shard.layers(spec.num_layers)
+        self._layer_indices = self.shard.layers(spec)
         loader.skip_modules(names.layer(index) for index in range(spec.num_layers) if index not in self._layer_indices)
-        self.layers = [Layer(kernels, loader, spec, index, rope) for index in self._layer_indices]
+        self.layers = [load_layer(kernels, loader, spec, index, rope) for index in self._layer_indices]
         self.cache_plan = plan_cache(spec, self.shard, self._layer_indices)
         self.norm = Norm(kernels, loader, f"{names.prefix}.{names.norm}", spec)
 
@@ -129,24 +78,27 @@ class Decoder:
     def __call__(self, embeds: Tensor, caches: list[LayerCache], batch: Batch) -> Tensor:
         if batch.states:
             self._kernels.locate_states(batch)
+        own_inputs = self.per_layer(batch.token_ids, embeds) if self.per_layer else None
         residual = embeds
-        update = None
+        update: Update | None = None
         if self._positions is not None and self.shard.is_first:
             update = self._positions.index_select(0, batch.positions)
-        groups = self.cache_plan.groups
-        for index, layer, cache, group in zip(self._layer_indices, self.layers, caches, groups, strict=True):
+        plans = self.cache_plan.layers
+        for index, layer, cache, plan in zip(self._layer_indices, self.layers, caches, plans, strict=True):
             for tapped_index, features in self._taps:
                 if tapped_index == index:
-                    torch.add(residual, 0 if update is None else update, out=features[: len(residual)])
-            update = layer.attend(residual, update, cache, batch.of_layer(group or 0, 0))
-            if batch.trims and index == self.spec.num_layers - 1:  # only the tokens before a draw matter from here
-                residual = residual.index_select(0, batch.draw_tokens)
-                update = update.index_select(0, batch.draw_tokens)
-            update = layer.feed_forward(residual, update, batch)
-        assert update is not None
+                    features[: len(residual)] = add_update(self._kernels, residual, update, self.spec.norm_eps)
+                    update = None
+            attended = layer.attend(residual, update, cache, batch.of_layer(plan.group or 0, plan.kind))
+            is_trimmed = batch.trims and index == self.spec.num_layers - 1  # only the tokens before a draw matter now
+            kept = batch.draw_tokens if is_trimmed else slice(None)
+            residual = residual[kept]
+            update = layer.feed_forward(residual, attended[kept], batch)
+            if layer.per_layer_block and own_inputs is not None:
+                update = layer.per_layer_block(residual, update, own_inputs[kept, index])
         if self.shard.is_last:
             return self.norm(residual, update)
-        return update.add_(residual)
+        return add_update(self._kernels, residual, update, self.spec.norm_eps)
 
     def head(self, states: Tensor, out: Tensor) -> Tensor:  # out: [num_states, vocab_size], float32
         if self._head is None:

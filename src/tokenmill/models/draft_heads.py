@@ -17,7 +17,8 @@ from tokenmill.models.blueprint import CheckFit
 from tokenmill.models.built_in import loading_weights, read_description
 from tokenmill.models.cache_plan import LayerCache, plan_cache
 from tokenmill.models.checkpoint import StoredTensor
-from tokenmill.models.decoder import Decoder, Layer
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.decoder_layer import Layer
 from tokenmill.models.families import describe
 from tokenmill.models.families.llama_like import llama
 from tokenmill.models.formats import load_weight
@@ -36,7 +37,7 @@ class DraftHead(abc.ABC):
         self, kernels: Kernels, loader: Loader, spec: DecoderSpec, target: Decoder, layer: Layer, names: Names
     ) -> None:
         self._layer = layer
-        self.cache_plan = plan_cache(replace(spec, windows=(None,), delta_net=None), loader.shard, layers=[0])
+        self.cache_plan = plan_cache(replace(spec, windows=(None,), delta_net=None), loader.shard, range(1))
         self.hidden_size = spec.hidden_size
         self.vocab_size = spec.vocab_size
         self.num_heads = len(loader.shard.share(spec.num_heads))
@@ -64,6 +65,11 @@ class DraftHead(abc.ABC):
     @abc.abstractmethod
     def __call__(self, embeds: Tensor, states: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         """From each position's state and next token, return the next position's state. `states` may be overwritten."""
+
+    def _finish_layer(self, residual: Tensor, attended: Tensor, batch: Batch) -> Tensor:
+        update = self._layer.feed_forward(residual, attended, batch)
+        assert isinstance(update, Tensor)
+        return update.add_(residual)
 
 
 class _Eagle3(DraftHead):
@@ -96,10 +102,8 @@ class _Eagle3(DraftHead):
         layer = self._layer
         normed_states = self._state_norm(states)
         inputs = torch.cat([layer.attention_norm(embeds), normed_states], dim=1)
-        update = layer.attention(inputs, cache, batch)
-        residual = normed_states if self._norm_before_residual else states
-        update = layer.feed_forward(residual, update, batch)
-        return update.add_(residual)
+        attended = layer.attention(inputs, cache, batch)
+        return self._finish_layer(normed_states if self._norm_before_residual else states, attended, batch)
 
 
 class _DeepseekMtp(DraftHead):
@@ -123,8 +127,7 @@ class _DeepseekMtp(DraftHead):
         embeds.masked_fill_(batch.positions[:, None] == 0, 0)
         inputs = torch.cat([self._embed_norm(embeds), self._state_norm(states)], dim=1)
         residual = self._merge(inputs)
-        update = self._layer(residual, None, cache, batch)
-        return update.add_(residual)
+        return self._finish_layer(residual, self._layer.attend(residual, None, cache, batch), batch)
 
 
 class _QwenMtp(DraftHead):
@@ -148,8 +151,8 @@ class _QwenMtp(DraftHead):
 
     def __call__(self, embeds: Tensor, states: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         residual = self._merge(torch.cat([self._embed_norm(embeds), self._state_norm(states)], dim=1))
-        update = self._layer(residual, None, cache, batch)
-        return self._norm(residual, update)
+        attended = self._layer.attend(residual, None, cache, batch)
+        return self._norm(residual, self._layer.feed_forward(residual, attended, batch))
 
 
 def load_draft_head(

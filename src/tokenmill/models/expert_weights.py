@@ -11,6 +11,7 @@ from torch import Tensor
 from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.weights import Weight, join
 from tokenmill.models.formats import Stack, load_stack, skip_zero_biases, storage_of
+from tokenmill.models.layers import load_biases
 from tokenmill.models.loader import Loader
 from tokenmill.models.sharding import WeightSlice, slice_of
 from tokenmill.models.spec import DecoderSpec
@@ -26,6 +27,7 @@ class ExpertWeight:
     # With act-order, each expert wants its inputs in another order, and a rank's columns multiply inputs of all ranks.
     input_orders: Tensor | None  # [num_local_experts, num_columns]: the input that each column multiplies
     gather_inputs: Callable[[Tensor], Tensor] | None
+    bias: Tensor | None  # [num_local_experts * num_rows]
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,20 @@ def load_expert_weights(loader: Loader, block: str, spec: DecoderSpec) -> Expert
     )
     up_slice = slice_of(width, spec.hidden_size, rows=share)
     down_slice = slice_of(spec.hidden_size, width, columns=share)
-    gate_and_up = _load_gate_and_up(loader, block, gates, ups, up_slice)
-    down = _load(loader, block, downs, down_slice)
+    up_biases = []  # of the gates and of the ups, each [num_local_experts, num_rows]
+    down_bias = None
+    if spec.experts.has_biases:
+        up_biases = [load_biases(loader, names, up_slice) for names in (gates, ups)]
+        down_bias = load_biases(loader, downs, down_slice)
+    stacks = _load_gate_and_up(loader, block, gates, ups, up_slice)
+    if up_biases and len(stacks) == 1:
+        up_biases = [torch.cat(up_biases, dim=1)]
     return ExpertWeights(
         local_experts=local_experts,
-        gate_and_up=[_with_gatherer(loader, stack, up_slice) for stack in gate_and_up],
-        down=_with_gatherer(loader, down, down_slice),
+        gate_and_up=[
+            _complete(loader, stack, bias, up_slice) for stack, bias in itertools.zip_longest(stacks, up_biases)
+        ],
+        down=_complete(loader, _load(loader, block, downs, down_slice), down_bias, down_slice),
     )
 
 
@@ -112,9 +122,9 @@ def _batches(loader: Loader, names: list[str], weight_slice: WeightSlice) -> Ite
             yield alike[start : start + max_length]
 
 
-def _with_gatherer(loader: Loader, stack: Stack, weight_slice: WeightSlice) -> ExpertWeight:
+def _complete(loader: Loader, stack: Stack, bias: Tensor | None, weight_slice: WeightSlice) -> ExpertWeight:
     gather_inputs = None
     if stack.input_orders is not None and weight_slice != weight_slice.with_all_columns:
         widen = loader.shard.tensor.widen
         gather_inputs = functools.partial(widen, columns=weight_slice.columns, width=weight_slice.num_inputs)
-    return ExpertWeight(stack.weight, stack.input_orders, gather_inputs)
+    return ExpertWeight(stack.weight, stack.input_orders, gather_inputs, None if bias is None else bias.flatten())

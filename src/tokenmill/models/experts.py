@@ -7,13 +7,15 @@ from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.routing import Assignment
+from tokenmill.kernels.routing import Assignment, Biases
 from tokenmill.kernels.weights import in_blocks
 from tokenmill.models.expert_weights import ExpertWeight, load_expert_weights
 from tokenmill.models.formats import load_dense
 from tokenmill.models.layers import Linear, Mlp
 from tokenmill.models.loader import Loader
-from tokenmill.models.spec import DecoderSpec, Names
+from tokenmill.models.lora import LoraLayer
+from tokenmill.models.sharding import slice_of
+from tokenmill.models.spec import DecoderSpec, ExpertsSpec, Names
 
 
 class _ExpertLinear:
@@ -22,6 +24,7 @@ class _ExpertLinear:
     def __init__(self, kernels: Kernels, loaded: ExpertWeight) -> None:
         self._kernels = kernels
         self.weight = loaded.weight if isinstance(loaded.weight, Tensor) else in_blocks(loaded.weight)
+        self.bias = loaded.bias
         self._input_orders = loaded.input_orders
         self._gather_inputs = loaded.gather_inputs
 
@@ -32,21 +35,24 @@ class _ExpertLinear:
                 x = self._gather_inputs(x)
             x = x.repeat_interleave(len(experts) // len(x), 0)  # a row for each choice of an expert
             x = x.gather(1, self._input_orders.index_select(0, experts))
-        return self._kernels.expert_linear(x, self.weight, assignment)
+        return self._kernels.expert_linear(x, self.weight, assignment, self.bias)
 
 
 class Experts:
     def __init__(self, kernels: Kernels, loader: Loader, layer: str, spec: DecoderSpec) -> None:
         assert spec.experts
         experts = spec.experts
-        name = f"{layer}.{experts.block}"
+        name = f"{layer}.{experts.block}" if experts.block else layer
         num_experts = experts.routing.num_experts
         self._kernels = kernels
         self._routing = experts.routing
         self._activation = spec.activation
         self._ranks = loader.shard.tensor
 
-        self._router = Linear(kernels, [load_dense(loader, f"{name}.gate", num_experts, spec.hidden_size)])
+        self._router = _load_router(kernels, loader, f"{name}.{experts.router}", experts, spec.hidden_size)
+        self._gains = None
+        if experts.gains:
+            self._gains = loader.load(f"{name}.{experts.gains}", num_experts, dtype=torch.float32)
         self._choice_bias = None
         if experts.has_choice_bias:  # rounding it to 16 bits would change the choice
             self._choice_bias = loader.load(f"{name}.gate.e_score_correction_bias", num_experts, dtype=torch.float32)
@@ -69,9 +75,12 @@ class Experts:
             weight = load_dense(loader, f"{name}.{experts.shared_gate}", 1, spec.hidden_size)
             self._shared_gate = Linear(kernels, [weight])
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        logits = self._router(x, out=x.new_empty(len(x), self._routing.num_experts, dtype=torch.float32))
-        assignment = self._kernels.route(logits, self._choice_bias, batch.slots, self._routing, self._local_experts)
+    def __call__(self, x: Tensor, batch: Batch, router_x: Tensor | None = None) -> Tensor:
+        logits = x.new_empty(len(x), self._routing.num_experts, dtype=torch.float32)
+        logits = self._router(x if router_x is None else router_x, out=logits)
+        assignment = self._kernels.route(
+            logits, self._choice_bias, batch.slots, self._routing, self._local_experts, self._gains
+        )
         shared = None
         if self._shared:
             shared = self._shared.partial_output(x)
@@ -82,8 +91,19 @@ class Experts:
     def _run_and_mix(self, x: Tensor, assignment: Assignment, shared: Tensor | None) -> Tensor:
         if self._is_fusable:
             weights = self._gate_and_up[0].weight, self._down.weight
-            return self._kernels.expert_mlp(x, *weights, self._activation, assignment, shared)
+            biases = Biases(self._gate_and_up[0].bias, self._down.bias)
+            return self._kernels.expert_mlp(x, *weights, self._activation, assignment, shared, biases)
         products = [linear(x, assignment) for linear in self._gate_and_up]
         gate_and_up = products[0] if len(products) == 1 else torch.cat(products, dim=1)
         inner = self._kernels.activate(gate_and_up, self._activation, is_gated=True)
         return self._kernels.mix_experts(self._down(inner, assignment), assignment, shared)
+
+
+def _load_router(kernels: Kernels, loader: Loader, name: str, experts: ExpertsSpec, hidden_size: int) -> Linear:
+    num_experts = experts.routing.num_experts
+    biases = [loader.load(f"{name}.bias", num_experts)] if experts.has_biases else None
+    lora_layer = None
+    if experts.is_beside_mlp:  # only there is it a linear module, which PEFT's "all-linear" adapts
+        lora_layer = LoraLayer(kernels, {name: slice_of(num_experts, hidden_size)})
+        loader.lora_layers.append(lora_layer)
+    return Linear(kernels, [load_dense(loader, name, num_experts, hidden_size)], biases, lora_layer)

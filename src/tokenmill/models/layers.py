@@ -10,12 +10,15 @@ from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.twins.layers import NormedUpdate
 from tokenmill.kernels.weights import QuantizedWeight, Weight, in_blocks, join
 from tokenmill.models.formats import load_transposed, load_weight, skip_zero_bias
 from tokenmill.models.loader import Loader
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.sharding import WeightSlice, slice_of, stack_slices
 from tokenmill.models.spec import DecoderSpec
+
+Update = Tensor | NormedUpdate  # what a block adds to the residual stream
 
 
 class _Projection(NamedTuple):
@@ -62,7 +65,7 @@ class Linear:
         for name, weight_slice in slices.items():
             weights.append(load(loader, name, weight_slice))
             if has_bias:
-                biases.append(_load_bias(loader, name, weight_slice))
+                biases.append(load_biases(loader, [name], weight_slice)[0])
             skip_zero_bias(loader, name, weight_slice.num_outputs)
         if output_order is not None:
             weights = [weights[0][output_order]]
@@ -105,8 +108,10 @@ class Norm:
         self.weight = load_norm_weight(loader, name, size or spec.hidden_size, spec)
         self.bias = loader.load(f"{name}.bias", spec.hidden_size) if spec.norm == "layer" else None
 
-    def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
+    def __call__(self, residual: Tensor, update: Update | None = None) -> Tensor:
         """Add the last block's `update` to `residual` in place, and return the next block's input."""
+        if isinstance(update, NormedUpdate):
+            return self._kernels.add_normalised(residual, update, self.weight[None], self._eps)[0]
         return self._kernels.add_and_normalise(residual, update, self.weight, self.bias, self._eps)
 
 
@@ -138,6 +143,15 @@ class Mlp:
         return self.down(inner)
 
 
+def add_update(kernels: Kernels, residual: Tensor, update: Update | None, eps: float) -> Tensor:
+    """Bring the residual stream up to date in place, for a reader that is not a norm."""
+    if isinstance(update, NormedUpdate):
+        kernels.add_normalised(residual, update, update.gain[None][:0], eps)
+    elif update is not None:
+        residual.add_(update)
+    return residual
+
+
 def load_norm_weight(loader: Loader, name: str, size: int, spec: DecoderSpec) -> Tensor:
     weight = loader.load(f"{name}.weight", size)
     if spec.norm == "rms plus one":
@@ -162,8 +176,9 @@ def input_gatherer(
     return functools.partial(loader.shard.tensor.widen, columns=weight_slice.columns, width=weight_slice.num_inputs)
 
 
-def _load_bias(loader: Loader, name: str, weight_slice: WeightSlice) -> Tensor:
-    bias = loader.load(f"{name}.bias", weight_slice.num_outputs, part=weight_slice.take_rows)
-    if weight_slice.columns.start > 0:  # the sum over the ranks must hold the bias only once
-        bias.zero_()
-    return bias
+def load_biases(loader: Loader, names: list[str], weight_slice: WeightSlice) -> Tensor:  # [len(names), num_rows]
+    tensors = [f"{name}.bias" for name in names]
+    biases = loader.load_stack(tensors, weight_slice.num_outputs, part=weight_slice.take_rows)
+    if weight_slice.columns.start > 0:  # the sum over the ranks must hold each bias only once
+        biases.zero_()
+    return biases

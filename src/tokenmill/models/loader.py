@@ -15,14 +15,13 @@ from tokenmill.models.lora import LoraLayer
 from tokenmill.models.quantization import Quantization
 from tokenmill.models.sharding import Shard
 from tokenmill.models.spec import Names
+from tokenmill.models.stacked_experts import unstack_experts
 from tokenmill.models.upload import Uploader
 
 # Tensors that checkpoints store but that follow from the config, or serve a feature that is off.
 _HARMLESS = re.compile(
     r"(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|\.attn\.(masked_)?bias|\.(q|k|v|kv|prob)_scale)$"
 )
-# By the end of its name, the projections that a stack of all experts stores.
-_STACKED_EXPERTS = {"experts.gate_up_proj": ("gate_proj", "up_proj"), "experts.down_proj": ("down_proj",)}
 
 Part = Callable[[Tensor], Tensor]  # picks from a tensor while it is only mapped, so that the rest is never read
 
@@ -47,22 +46,6 @@ def _has_shape(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:
     return all(wanted in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True))
 
 
-def _unstack_experts(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Give each expert's projections the names that they would have if they were stored apart."""
-    separate = {}
-    for name, tensor in stored.items():
-        block, _, ending = name.rpartition(".mlp.")
-        projections = _STACKED_EXPERTS.get(ending)
-        if projections is None or len(tensor.shape) != 3:
-            separate[name] = tensor
-            continue
-        for expert in range(tensor.shape[0]):
-            for part, projection in enumerate(projections):
-                matrix = tensor.unstack(expert, part, len(projections))
-                separate[f"{block}.mlp.experts.{expert}.{projection}.weight"] = matrix
-    return separate
-
-
 class Loader:
     """Reads each tensor once. Without a checkpoint, it makes up seeded random weights."""
 
@@ -81,6 +64,7 @@ class Loader:
         self.dtype = dtype
         self.quantization = quantization
         self.scales_cache = scales_cache
+        self.cache_scales: dict[str, tuple[float, float]] = {}  # by attention; layers that borrow a cache ask again
         self.shard = shard or Shard()
         self.lora_layers: list[LoraLayer] = []  # the layers list here what LoRA can adapt
         self.is_dummy = stored is None
@@ -88,7 +72,7 @@ class Loader:
         self.lacks_prefix = f"{names.embeddings}.weight" in stored
         renamed = {self._usual_name(name, names): tensor for name, tensor in stored.items()}
         used = {name: tensor for name, tensor in renamed.items() if not name.startswith(names.unused)}
-        self._unread = _unstack_experts(used)
+        self._unread = unstack_experts(used, names.interleaves_experts)
         self._uploader = Uploader(device)
         self._progress = progress_bar(
             desc="Loading weights",
@@ -102,6 +86,7 @@ class Loader:
 
     def _usual_name(self, name: str, names: Names) -> str:
         name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        name = name.replace(f"language_model.{names.head}.", f"{names.head}.")
         for prefix in names.other_prefixes:
             if name.startswith(f"{prefix}."):
                 return names.prefix + name.removeprefix(prefix)
@@ -122,6 +107,9 @@ class Loader:
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._unread[name].shape if self.has(name) else ()
+
+    def is_bytes(self, name: str) -> bool:
+        return self.has(name) and self._unread[name].packed_size == 1
 
     def storage(self, name: str) -> Hashable:
         """Return what tensors must have in common to be read as one stack."""

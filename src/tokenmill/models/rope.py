@@ -36,7 +36,8 @@ def rope_tables(spec: DecoderSpec, max_model_len: int) -> list[Tensor]:
     """Return the table for full attention and, if they have their own, the one for sliding layers."""
     if spec.names.positions:
         return []
-    tables = [_table(spec, max_model_len)]
+    full_spec = replace(spec, head_dim=spec.full_attention.head_dim) if spec.full_attention else spec
+    tables = [_table(full_spec, max_model_len)]
     if spec.sliding_rope:
         sliding_spec = replace(spec, rope={"rope_type": "default"} | spec.sliding_rope)
         tables.append(_table(sliding_spec, max_model_len))
@@ -54,7 +55,7 @@ def _table(spec: DecoderSpec, max_model_len: int) -> Tensor:  # [max_model_len, 
         raise NotBuiltInError(f"The RoPE scaling {kind!r} is not supported. These are: {', '.join(_SCALINGS)}.")
     if spec.rotary_dim:
         spec = replace(spec, head_dim=spec.rotary_dim)
-    elif spec.rope.get("partial_rotary_factor", 1) != 1:
+    elif spec.rope.get("partial_rotary_factor", 1) != 1 and kind != "proportional":
         raise NotBuiltInError("A partial_rotary_factor other than 1 is not supported.")
     try:
         rotation = _SCALINGS[kind](spec, max_model_len)
@@ -90,6 +91,14 @@ def _default(spec: DecoderSpec, max_model_len: int) -> _Rotation:
 
 def _linear(spec: DecoderSpec, max_model_len: int) -> _Rotation:
     return _Rotation(_frequencies(spec) / spec.rope["factor"])
+
+
+def _proportional(spec: DecoderSpec, max_model_len: int) -> _Rotation:
+    """Only the fastest of a whole head's pairs turn. The table leaves the others out."""
+    num_pairs = int(spec.rope.get("partial_rotary_factor", 1) * spec.head_dim // 2)
+    if not 0 < num_pairs <= spec.head_dim // 2:
+        raise ConfigError("In config.json, partial_rotary_factor must give a part of head_dim.")
+    return _Rotation(_frequencies(spec)[:num_pairs] / spec.rope.get("factor", 1))
 
 
 def _dynamic(spec: DecoderSpec, max_model_len: int) -> _Rotation:
@@ -143,6 +152,7 @@ def _longrope(spec: DecoderSpec, max_model_len: int) -> _Rotation:
 _SCALINGS: dict[str, Callable[[DecoderSpec, int], _Rotation]] = {
     "default": _default,
     "linear": _linear,
+    "proportional": _proportional,
     "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,

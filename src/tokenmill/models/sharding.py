@@ -110,11 +110,17 @@ class Shard:
             numbers = [min(values) for values in zip(*by_rank, strict=True)]
         return numbers
 
-    def layers(self, count: int) -> range:
+    def layers(self, spec: DecoderSpec) -> range:
         """Return this stage's layers. Rounding up gives the last stage, which also has the head, the fewest."""
-        start = math.ceil(count * self.stages.rank / self.stages.size)
-        stop = math.ceil(count * (self.stages.rank + 1) / self.stages.size)
-        return range(start, stop)
+        num_stages = self.stages.size
+
+        def first_layer(stage: int) -> int:
+            even = math.ceil(spec.num_layers * stage / num_stages)
+            if stage in (0, num_stages):
+                return even
+            return min(even, math.ceil(_last_stage_start(spec) * stage / (num_stages - 1)))
+
+        return range(first_layer(self.stages.rank), first_layer(self.stages.rank + 1))
 
     def share(self, count: int, size: int = 1) -> range:
         """Return this rank's indices into `count` units of `size` each. Ranks that outnumber the units hold copies."""
@@ -138,15 +144,21 @@ def check_split(spec: DecoderSpec, is_quantized: bool, parallelism: Parallelism)
     """Refuse parallel sizes that cannot split this model."""
     if parallelism.pipeline > spec.num_layers:
         raise ConfigError(f"pipeline_parallel_size must be at most the model's {spec.num_layers} layers.")
+    if parallelism.pipeline > (max_stages := _last_stage_start(spec) + 1):
+        raise ConfigError(
+            f"pipeline_parallel_size must be at most {max_stages}: this model's last layers share a cache, "
+            "so one stage must hold them all."
+        )
     unit = MIN_GROUP_SIZE if is_quantized else 1
     max_size = _max_mlp_ranks(spec, unit, parallelism.splits_experts)
+    kv_head_counts = {spec.of_layer(layer).num_kv_heads for layer in range(spec.num_layers)}
     value_dim = spec.latent.value_dim if spec.latent else spec.head_dim
 
     def can_split(size: int) -> bool:
         if size == 1:
             return True
         splits_heads = spec.num_heads % size == 0
-        splits_or_copies_kv_heads = spec.num_kv_heads % size == 0 or size % spec.num_kv_heads == 0
+        splits_or_copies_kv_heads = all(count % size == 0 or size % count == 0 for count in kv_head_counts)
         keeps_groups_whole = spec.num_heads // size * value_dim % unit == 0  # in the output projection
         splits_state = spec.delta_net is None or _can_split_state(spec.delta_net.shape, size, unit)
         return splits_heads and splits_state and splits_or_copies_kv_heads and keeps_groups_whole and size <= max_size
@@ -157,6 +169,12 @@ def check_split(spec: DecoderSpec, is_quantized: bool, parallelism: Parallelism)
             f"tensor_parallel_size={parallelism.tensor} cannot split this model, with its {spec.num_heads} heads and "
             f"{spec.num_kv_heads} KV heads. These sizes can: {sizes}. pipeline_parallel_size takes any other factor."
         )
+
+
+def _last_stage_start(spec: DecoderSpec) -> int:
+    """Return the latest layer at which a stage may start, so that none parts a borrower from its lender."""
+    lenders = (spec.lender_of(layer) for layer in range(spec.num_layers))
+    return min((lender for lender in lenders if lender is not None), default=spec.num_layers - 1)
 
 
 def _can_split_state(shape: DeltaShape, size: int, unit: int) -> bool:
@@ -171,7 +189,7 @@ def _max_mlp_ranks(spec: DecoderSpec, unit: int, splits_experts: bool) -> int:
     limits = [experts.routing.num_experts if splits_experts else experts.width // unit]
     if experts.shared_width:
         limits.append(experts.shared_width // unit)
-    has_dense_layers = not experts.layers.issuperset(range(spec.num_layers))
+    has_dense_layers = experts.is_beside_mlp or not experts.layers.issuperset(range(spec.num_layers))
     if has_dense_layers:
         limits.append(spec.intermediate_size // unit)
     return min(limits)

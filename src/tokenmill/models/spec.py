@@ -1,6 +1,6 @@
 """The description of a decoder, which families fill in and the decoder is built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tokenmill.core.errors import ConfigError
@@ -30,12 +30,15 @@ class Names:
     mlp_norm: str = "post_attention_layernorm"
     gate_and_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
-    update_norms: tuple[str, str] | None = None  # after attention and after the MLP, before the residual sum
     unused: tuple[str, ...] = ()  # prefixes of tensors that a checkpoint may store, but that play no part
     other_prefixes: tuple[str, ...] = ()  # that some checkpoints have in place of `prefix`
+    interleaves_experts: bool = False  # a stack of all experts alternates gates and ups, and is transposed in 16 bits
 
     def layer(self, index: int) -> str:
         return f"{self.prefix}.{self.layers}.{index}"
+
+    def attention_of(self, index: int) -> str:
+        return f"{self.layer(index)}.{self.attention}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +48,11 @@ class ExpertsSpec:
     routing: Routing
     layers: frozenset[int]  # the others have a plain MLP
     width: int
-    block: str = "mlp"
+    block: str | None = "mlp"  # None if its parts lie directly in the layer
+    router: str = "gate"
+    gains: str | None = None  # a factor for each expert's output
+    has_biases: bool = False  # in the router and in every projection
+    is_beside_mlp: bool = False  # its layers have a plain MLP too, with norms of its own
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     has_choice_bias: bool = False  # added to the router's scores when it picks experts, but not when it weighs them
     shared: str = "shared_experts"  # an MLP that every token passes through
@@ -74,6 +81,32 @@ class DeltaNetSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FullAttentionSpec:
+    """The heads of the layers that attend to everything, where those differ from the sliding layers'."""
+
+    head_dim: int
+    num_kv_heads: int
+    values_are_keys: bool  # one projection gives both
+
+
+@dataclass(frozen=True, kw_only=True)
+class BorrowersSpec:
+    """The last layers, which have no keys and values. Each borrows those of the last other layer with its window."""
+
+    first_layer: int
+    intermediate_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerLayerSpec:
+    """A second table of embeddings, which gives each layer an input of its own."""
+
+    vocab_size: int
+    num_layers: int
+    width: int  # of one layer's input
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
     vocab_size: int
     hidden_size: int
@@ -90,9 +123,13 @@ class DecoderSpec:
     output_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False  # queries and keys are normalised, head by head
+    normalises_values: bool = False  # so are values, without a gain
+    has_sinks: bool = False
+    kv_parts: int = 2  # as in AttentionSettings; `of_layer` sets it
     gates_attention: bool = False  # each head's query is followed by a gate for its output
     rotary_dim: int | None = None  # if RoPE turns only the first numbers of each head
     norm: Literal["rms", "rms plus one", "layer"] = "rms"
+    has_sandwich_norms: bool = False  # each block has a norm after it too, ahead of the residual sum
     activation: Activation = "silu"
     is_gated: bool = True
     sliding_rope: dict[str, Any] | None = None  # if sliding layers differ
@@ -107,6 +144,9 @@ class DecoderSpec:
     experts: ExpertsSpec | None = None
     latent: LatentSpec | None = None
     delta_net: DeltaNetSpec | None = None
+    full_attention: FullAttentionSpec | None = None
+    borrowers: BorrowersSpec | None = None
+    per_layer: PerLayerSpec | None = None
     is_encoder: bool = False  # BERT's kind: it attends both ways, and normalises after each sum
     num_token_types: int = 0
     names: Names = Names()
@@ -117,3 +157,22 @@ class DecoderSpec:
 
     def is_recurrent(self, layer: int) -> bool:
         return self.delta_net is not None and layer in self.delta_net.layers
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
+
+    def lender_of(self, layer: int) -> int | None:
+        """Return the layer whose cache this one reads, if that is not its own."""
+        if self.borrowers is None or layer < self.borrowers.first_layer:
+            return None
+        return max(other for other in range(self.borrowers.first_layer) if self.windows[other] == self.windows[layer])
+
+    def of_layer(self, layer: int) -> "DecoderSpec":
+        """Return a spec whose sizes are this layer's."""
+        spec = self
+        if (full := self.full_attention) and self.windows[layer] is None:
+            kv_parts = 1 if full.values_are_keys else 2
+            spec = replace(spec, head_dim=full.head_dim, num_kv_heads=full.num_kv_heads, kv_parts=kv_parts)
+        if self.borrowers and layer >= self.borrowers.first_layer:
+            spec = replace(spec, intermediate_size=self.borrowers.intermediate_size, kv_parts=0)
+        return spec

@@ -1,6 +1,7 @@
 """Brings callers' prompt embeddings to the device, one chunk at a time."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from tokenmill.core.messages import EMBEDDED
 from tokenmill.core.step import RowStart, Step
+from tokenmill.kernels.batch import Batch
 from tokenmill.worker.transfer import upload
 
 
@@ -20,9 +22,17 @@ class _RowEmbeds(NamedTuple):
 
 class PromptEmbeds:
     def __init__(
-        self, max_step_tokens: int, hidden_size: int, dtype: torch.dtype, device: torch.device, shift: int = 0
+        self,
+        max_step_tokens: int,
+        hidden_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        shift: int = 0,
+        find_tokens: Callable[[Tensor], Tensor] | None = None,  # for a model that needs an id with every embedding
     ) -> None:
         self._shift = shift
+        self._find_tokens = find_tokens
+        self._found_ids = torch.zeros(max_step_tokens, dtype=torch.int32, device=device)
         # Row i holds the embedding of the token `shift` after the step's token i, if that token is EMBEDDED.
         self.supplied: Tensor = torch.zeros(max_step_tokens, hidden_size, dtype=dtype, device=device)
         self._by_row: dict[int, _RowEmbeds] = {}
@@ -32,6 +42,12 @@ class PromptEmbeds:
         looked_up = embed(token_ids.clamp(min=0))
         fits = looked_up.shape[1] == self.supplied.shape[1]  # a drafter of another width makes do without
         return torch.where(token_ids[:, None] < 0, self.supplied[: len(token_ids)] if fits else 0, looked_up)
+
+    def with_found_tokens(self, batch: Batch) -> Batch:
+        if self._find_tokens is None:
+            return batch
+        token_ids = batch.token_ids
+        return replace(batch, token_ids=torch.where(token_ids < 0, self._found_ids[: len(token_ids)], token_ids))
 
     def update(self, step: Step) -> None:
         for start in step.new_rows:
@@ -68,4 +84,7 @@ class PromptEmbeds:
         host = torch.empty(len(tokens), chunks[0].shape[1], dtype=torch.uint8, pin_memory=device.type == "cuda")
         np.concatenate(chunks, out=host.numpy())
         on_device = host.to(device, non_blocking=True).view(self.supplied.dtype)
-        self.supplied.index_copy_(0, upload(tokens, device), on_device)
+        places = upload(tokens, device)
+        self.supplied.index_copy_(0, places, on_device)
+        if self._find_tokens:
+            self._found_ids.index_copy_(0, places, self._find_tokens(on_device).int())

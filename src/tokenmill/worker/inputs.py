@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +16,11 @@ from tokenmill.kernels.recurrence import StateTables, StateWork
 from tokenmill.worker.transfer import ALIGNED_WORDS, staged, upload
 
 _BY_ITEM = ("rows", "ends", "draw_ends", "draw_rows", "draw_tokens", "actions")
-_FOR_ATTENTION = ("sharers", "shared_work", "merge_work", "decode_work", "prefill_work")
 _FOR_STATES = ("long_items", "chunks")
+_FOR_ATTENTION = ("sharers", "shared_work", "merge_work", "decode_work", "prefill_work")
 _PIECES = ("shared_work", "decode_work", "prefill_work")
+
+_Lengths = dict[str, int]  # of the lists that the host sends
 
 
 class Shape(NamedTuple):
@@ -39,7 +41,7 @@ class StepInputs:
         largest: Shape,
         tables: RowTables,
         block_size: int,
-        work: AttentionWork | None,
+        works: Sequence[AttentionWork | None],  # for each kind of slot
         later_groups: Sequence[RowTables] = (),
         state_tables: StateTables | None = None,
     ) -> None:
@@ -47,17 +49,18 @@ class StepInputs:
         self._state_tables = state_tables
         self._block_size = block_size
         self._device = tables.length.device
-        self._mixed_work = work
-        self._decode_work = work and replace(work, max_short=1, piece_tokens=1)
-        self.can_share = work is not None and work.group <= work.tile_queries
+        self._mixed_works = works
+        self._decode_works = [work and replace(work, max_short=1, piece_tokens=1) for work in works]
+        self.can_share = all(work is not None and work.group <= work.tile_queries for work in works)
         self._expansion: Expansion | None = None
 
         # What the host sends shares one buffer, so that it travels in one copy.
-        self._offsets: dict[str, int] = {}
+        self._offsets: dict[tuple[int, str], int] = {}
         size = 0
-        for name, length in self._lengths(largest._replace(shares=True)).items():
-            self._offsets[name] = size
-            size += math.ceil(length / ALIGNED_WORDS) * ALIGNED_WORDS
+        for part, lengths in enumerate(self._lengths(largest._replace(shares=True))):
+            for name, length in lengths.items():
+                self._offsets[part, name] = size
+                size += math.ceil(length / ALIGNED_WORDS) * ALIGNED_WORDS
         self._words = self._zeros(size)
         self._token_ids = self._zeros(largest.num_tokens)
         self._positions = self._zeros(largest.num_tokens)
@@ -70,8 +73,8 @@ class StepInputs:
         """Send `step` to the device, padded so that `batch` may view it in `shape` or with fewer items."""
         lengths = self._lengths(shape)
         last = "decode_work" if shape.decodes_only else "prefill_work"
-        words = np.zeros(self._offsets[last] + lengths[last], np.int32)
-        host = {name: words[offset : offset + lengths[name]] for name, offset in self._offsets.items()}
+        words = np.zeros(self._offsets[len(lengths) - 1, last] + lengths[-1][last], np.int32)
+        host, *by_kind = self._split(words, lengths)
 
         rows = np.array(step.rows, np.int32)
         counts = np.array(step.counts, np.int32)
@@ -80,9 +83,10 @@ class StepInputs:
         _fill(host["ends"], ends, padding=ends[-1] if step.rows else 0)
         host["actions"][: len(rows)] = step.actions
         _write_draws(host, step, rows, ends)
-        if work := self._work_for(shape):
-            items = Items(rows, firsts=ends - counts, counts=counts, starts=np.array(step.starts, np.int32))
-            _write_attention(host, work, items, shape, sharing)
+        items = Items(rows, firsts=ends - counts, counts=counts, starts=np.array(step.starts, np.int32))
+        for lists, work in zip(by_kind, self._works_for(shape), strict=True):
+            if work:
+                _write_attention(lists, work, items, shape, sharing)
         if self._state_tables and not shape.decodes_only:
             long_items = np.flatnonzero(counts > self._state_tables.max_short)
             _fill(host["long_items"], long_items.astype(np.int32), padding=-1)
@@ -91,7 +95,7 @@ class StepInputs:
 
     def plan_expansion(self, step: Step, is_small: bool) -> bool:
         """Return whether latent attention is to expand keys in this step, whose rows' blocks must be written."""
-        work = self._mixed_work
+        work = self._mixed_works[0]
         if work is None or not work.latent_heads or max(step.counts) <= work.max_short:
             return False
         counts = np.array(step.counts, np.int32)
@@ -109,7 +113,7 @@ class StepInputs:
 
     def plan_largest_expansion(self, num_tokens: int) -> bool:
         """For a step of padding, which then takes as much memory as any that expands."""
-        work = self._mixed_work
+        work = self._mixed_works[0]
         if work is None or not work.latent_heads:
             return False
         keys = np.zeros(expansion.max_round_keys(work), np.int32)
@@ -127,14 +131,14 @@ class StepInputs:
         self._expansion = Expansion(sent, upload(other_work, self._device), num_other_tokens)
 
     def batch(self, shape: Shape) -> Batch:
-        views = {name: self._words[self._offsets[name] :][:length] for name, length in self._lengths(shape).items()}
-        for name in _PIECES:
-            views[name] = views[name].view(-1, PIECE_WIDTH)
+        views, *by_kind = self._split(self._words, self._lengths(shape))
+        for lists, work in zip(by_kind, self._works_for(shape), strict=True):
+            lists |= {name: lists[name].view(-1, PIECE_WIDTH) for name in _PIECES}
+            lists["piece_tokens"] = work.piece_tokens if work else 1
         long_items, chunks = (views.pop(name) for name in _FOR_STATES)
         states = None
         if self._state_tables:
             states = StateWork(self._state_tables, chunks.view(-1, 2), long_items, self._state_spans[: shape.num_items])
-        work = self._work_for(shape)
         batch = Batch(
             tables=self._tables,
             block_size=self._block_size,
@@ -142,13 +146,14 @@ class StepInputs:
             positions=self._positions[: shape.num_tokens],
             slots=self._slots[: shape.num_tokens],
             next_positions=self._next_positions[: shape.num_items],
-            piece_tokens=work.piece_tokens if work else 1,
             trims=shape.trims,
             expansion=self._expansion if shape.expands else None,
             states=states,
             later_groups=(),
+            later_work=tuple(by_kind[1:]),
             memo={},
             **views,
+            **by_kind[0],
         )
         if not self._later_groups:
             return batch
@@ -158,28 +163,39 @@ class StepInputs:
         )
         return replace(batch, later_groups=tuple(later_groups))
 
-    def _lengths(self, shape: Shape) -> dict[str, int]:
-        lengths = dict.fromkeys(_BY_ITEM, shape.num_items) | dict.fromkeys(_FOR_STATES + _FOR_ATTENTION, 0)
+    def _lengths(self, shape: Shape) -> list[_Lengths]:
+        """The first part serves all layers, and each further one the attention over one kind of slot."""
+        lengths = dict.fromkeys(_BY_ITEM, shape.num_items) | dict.fromkeys(_FOR_STATES, 0)
         if self._state_tables and not shape.decodes_only:
             lengths["long_items"] = recurrence.max_long_items(shape.num_items, shape.num_tokens)
             lengths["chunks"] = 2 * recurrence.max_chunks(shape.num_items, shape.num_tokens)
-        work = self._work_for(shape)
-        if work is None:
-            return lengths
-        lengths["merge_work"] = work.max_merge(shape.num_items, shape.num_tokens, shape.shares)
-        lengths["decode_work"] = work.max_decode(shape.num_items, shape.num_tokens) * PIECE_WIDTH
-        if shape.shares:
-            lengths["sharers"] = shape.num_items
-            lengths["shared_work"] = work.max_shared(shape.num_items) * PIECE_WIDTH
-        if not shape.decodes_only:
-            lengths["prefill_work"] = work.max_prefill(shape.num_items, shape.num_tokens) * PIECE_WIDTH
-        return lengths
+        return [lengths, *(_attention_lengths(work, shape) for work in self._works_for(shape))]
 
-    def _work_for(self, shape: Shape) -> AttentionWork | None:
-        return self._decode_work if shape.decodes_only else self._mixed_work
+    def _split(self, words: Ints | torch.Tensor, parts: list[_Lengths]) -> list[dict[str, Any]]:
+        return [
+            {name: words[self._offsets[part, name] :][:length] for name, length in lengths.items()}
+            for part, lengths in enumerate(parts)
+        ]
+
+    def _works_for(self, shape: Shape) -> Sequence[AttentionWork | None]:
+        return self._decode_works if shape.decodes_only else self._mixed_works
 
     def _zeros(self, length: int) -> torch.Tensor:
         return torch.zeros(length, dtype=torch.int32, device=self._device)
+
+
+def _attention_lengths(work: AttentionWork | None, shape: Shape) -> _Lengths:
+    lengths = dict.fromkeys(_FOR_ATTENTION, 0)
+    if work is None:
+        return lengths
+    lengths["merge_work"] = work.max_merge(shape.num_items, shape.num_tokens, shape.shares)
+    lengths["decode_work"] = work.max_decode(shape.num_items, shape.num_tokens) * PIECE_WIDTH
+    if shape.shares:
+        lengths["sharers"] = shape.num_items
+        lengths["shared_work"] = work.max_shared(shape.num_items) * PIECE_WIDTH
+    if not shape.decodes_only:
+        lengths["prefill_work"] = work.max_prefill(shape.num_items, shape.num_tokens) * PIECE_WIDTH
+    return lengths
 
 
 def _write_draws(host: dict[str, Ints], step: Step, rows: Ints, ends: Ints) -> None:

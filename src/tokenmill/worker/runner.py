@@ -61,7 +61,11 @@ class Runner:
         self.storage = Storage(config, self._hidden.dtype, self._device, limits.num_rows, limits.max_drafts)
         self._cache, self._inputs = self._add_model(model.num_heads, model.cache_plan, self._rows.tables)
         self._shares_prefixes = self._inputs.can_share and windows[0] is None
-        self._embeds = PromptEmbeds(max_step_tokens, hidden_size, self._hidden.dtype, self._device)
+        per_layer = model.per_layer if isinstance(model, Decoder) else None
+        find_tokens = per_layer.find_tokens if per_layer and shard.is_first else None
+        self._embeds = PromptEmbeds(
+            max_step_tokens, hidden_size, self._hidden.dtype, self._device, find_tokens=find_tokens
+        )
         self._prefixes = Prefixes(limits.num_rows, limits.max_model_len, config.block_size)
         self._pooler = Pooler(self._hidden)
         self._sampler = Sampler(
@@ -79,6 +83,9 @@ class Runner:
         streams = [self._hidden]  # what a forward pass leaves for the next stage
         if drafter.taps and isinstance(model, Decoder):
             streams.append(model.tap(list(drafter.taps), max_step_tokens))
+        features = streams[-1]
+        if per_layer and not shard.stages.is_alone:
+            streams.append(per_layer.carry(max_step_tokens))
         self._pipeline = Pipeline(shard, self._rows, streams)
         context = DrafterContext(
             kernels=kernels,
@@ -87,7 +94,7 @@ class Runner:
             tables=self._rows.tables,
             inputs=self._inputs,
             embeds=self._embeds,
-            features=streams[-1],
+            features=features,
             add_model=self._add_model,
         )
         self.drafter = drafter.make(context)
@@ -164,6 +171,7 @@ class Runner:
         with self.loras.applied(lora_slots):
             if self._shard.is_first:
                 embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)
+                batch = self._embeds.with_found_tokens(batch)
             else:
                 embeds = self._hidden[: shape.num_tokens]  # from the stage before
             states = self._model(embeds, self._cache.layers, batch)
@@ -208,12 +216,13 @@ class Runner:
         is_drafter = tables is not self._rows.tables
         cache = self.storage.add(plan)
         max_short = 1 + self._limits.max_drafts
-        work = self._kernels.attention_work(num_heads, cache.arena.slabs[0], self._hidden.dtype, max_short)
+        empty_caches = [cache.arena.slabs.new_empty(0, *kind.shape) for kind in plan.kinds]
+        works = [self._kernels.attention_work(num_heads, each, self._hidden.dtype, max_short) for each in empty_caches]
         state_tables = None
         if cache.states:
             state_tables = StateTables(cache.state_lengths, self._rows.tables.length if is_drafter else None, max_short)
         later_groups = [] if is_drafter else self._rows.later_groups
-        return cache, StepInputs(self.largest_shape, tables, self._config.block_size, work, later_groups, state_tables)
+        return cache, StepInputs(self.largest_shape, tables, self._config.block_size, works, later_groups, state_tables)
 
     def _export_drafts(self, step: Step) -> Callable[[], list[list[int]]]:
         drafts = download(self._rows.tables.token_ids[self._rows.draft_places(step)])

@@ -17,7 +17,8 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.models.blueprint import Blueprint
 from tokenmill.models.built_in import read_description
 from tokenmill.models.cache_plan import CachePlan, plan_cache, plan_plain_cache
-from tokenmill.models.decoder import Decoder, Layer
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.decoder_layer import load_layer
 from tokenmill.models.families import describe
 from tokenmill.models.loader import Loader, Part
 from tokenmill.models.rope import rope_tables
@@ -58,13 +59,14 @@ def _built_in(config: EngineConfig, dtype: torch.dtype) -> Footprint:
     without_layers = replace(spec, windows=(), embedding_scale=None)
     _, num_bytes = _weigh(Decoder, Kernels(), loader, without_layers, [])
     # One layer of each kind stands for the rest: all of DeepSeek's experts would take minutes.
-    held = shard.layers(spec.num_layers)
-    by_kind: dict[tuple[bool, bool], list[int]] = {}
+    held = shard.layers(spec)
+    by_kind: dict[tuple[object, ...], list[int]] = {}
     for index in held:
-        is_sparse = spec.experts is not None and index in spec.experts.layers
-        by_kind.setdefault((is_sparse, spec.is_recurrent(index)), []).append(index)
+        own = spec.of_layer(index)
+        kind = spec.has_experts(index), spec.is_recurrent(index), own.head_dim, own.kv_parts
+        by_kind.setdefault(kind, []).append(index)
     for alike in by_kind.values():
-        _, layer_bytes = _weigh(Layer, Kernels(), loader, spec, alike[0], [torch.empty(0)])
+        _, layer_bytes = _weigh(load_layer, Kernels(), loader, spec, alike[0], [torch.empty(0)])
         num_bytes += layer_bytes * len(alike)
     return Footprint(
         form=f"a built-in family, {quantization.method if quantization else 'not quantized'}",

@@ -51,9 +51,9 @@ def _tiles(head_dim: int, is_latent: bool) -> tuple[int, int, int]:
 @gluon.jit(do_not_specialize=["block_stride"])
 def _decode(
     queries: gl.tensor, cache: gl.tensor, out: gl.tensor, parts: gl.tensor, pieces: gl.tensor, lengths: gl.tensor,
-    row_blocks: gl.tensor, block_stride: int, scale: float, cap: float | None, sinks: gl.tensor, QUERY_STRIDE: gl.constexpr,
-    SLOT_STRIDE: gl.constexpr, PART_WIDTH: gl.constexpr, NUM_KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
-    HEAD_DIM: gl.constexpr, TAIL_DIM: gl.constexpr, BLOCK_SIZE: gl.constexpr, WINDOW: gl.constexpr,
+    row_blocks: gl.tensor, block_stride: int, scale: float, cap: float | None, sinks: gl.tensor,
+    QUERY_STRIDE: gl.constexpr, SLOT_STRIDE: gl.constexpr, PART_WIDTH: gl.constexpr, NUM_KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr, HEAD_DIM: gl.constexpr, TAIL_DIM: gl.constexpr, BLOCK_SIZE: gl.constexpr, WINDOW: gl.constexpr,
     PIECE_TOKENS: gl.constexpr, WARPS: gl.constexpr, WARP_KEYS: gl.constexpr, STAGES: gl.constexpr,
     CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip

@@ -90,8 +90,8 @@ def _product_tiles(card: Card, itemsize: int, tile_pairs: int) -> _Tiles:
 
 @triton.jit
 def _expert_product(
-    x: tl.tensor, weight: Matrix, bias: tl.tensor, out: tl.tensor, experts: tl.tensor, order: tl.tensor, tiles: tl.tensor,
-    PAIRS_PER_ROW: tl.constexpr, GATE: tl.constexpr,
+    x: tl.tensor, weight: Matrix, bias: tl.tensor, out: tl.tensor, experts: tl.tensor, order: tl.tensor,
+    tiles: tl.tensor, PAIRS_PER_ROW: tl.constexpr, GATE: tl.constexpr,
     TILE_PAIRS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Multiply a tile of one expert's pairs. Unsorted, each pair is a tile."""

@@ -71,8 +71,8 @@ def attend(
 @gluon.jit(do_not_specialize=["num_pieces", "block_stride"])
 def _prefill(
     operands: Operands, log_weights: gl.tensor, pieces: gl.tensor, num_pieces: int, lengths: gl.tensor,
-    row_blocks: gl.tensor, block_stride: int | None, sinks: gl.tensor, scale: float, value_scale: float, cap: float | None,
-    BLOCK_SIZE: gl.constexpr, NUM_KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr,
+    row_blocks: gl.tensor, block_stride: int | None, sinks: gl.tensor, scale: float, value_scale: float,
+    cap: float | None, BLOCK_SIZE: gl.constexpr, NUM_KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr,
     IS_CAUSAL: gl.constexpr, TILE_KEYS: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     _assign_warps(

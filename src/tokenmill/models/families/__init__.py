@@ -7,7 +7,8 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.routing import Routing
 from tokenmill.models.families.classic import bert, gpt2, opt, roberta
 from tokenmill.models.families.deepseek import deepseek_v2, deepseek_v3
-from tokenmill.models.families.gemma import gemma2, gemma3
+from tokenmill.models.families.gemma import gemma2, gemma3, gemma4
+from tokenmill.models.families.gpt_oss import gpt_oss
 from tokenmill.models.families.llama_like import internlm2, llama, mistral, mixtral, phi3
 from tokenmill.models.families.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
 from tokenmill.models.families.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
@@ -25,6 +26,10 @@ FAMILIES: dict[str, Family] = {
     "InternLM2ForCausalLM": internlm2,
     "Gemma2ForCausalLM": gemma2,
     "Gemma3ForCausalLM": gemma3,
+    "Gemma3ForConditionalGeneration": gemma3,
+    "Gemma4ForCausalLM": gemma4,
+    "Gemma4ForConditionalGeneration": gemma4,
+    "GptOssForCausalLM": gpt_oss,
     "MixtralForCausalLM": mixtral,
     "Qwen2MoeForCausalLM": qwen2_moe,
     "Qwen3MoeForCausalLM": qwen3_moe,
@@ -41,7 +46,7 @@ FAMILIES: dict[str, Family] = {
     "RobertaModel": roberta,
     "XLMRobertaModel": roberta,
 }
-_OVERFLOWING_FAMILIES = (gemma2, gemma3)
+_OVERFLOWING_FAMILIES = (gemma2, gemma3, gemma4)
 
 
 def describe(config: HfConfig) -> DecoderSpec:
@@ -51,7 +56,7 @@ def describe(config: HfConfig) -> DecoderSpec:
         name = _architectures(config)[0]
         raise NotBuiltInError(f"The architecture {name} is not supported. These are: {', '.join(FAMILIES)}.")
     spec = family(config)
-    if spec.num_heads % spec.num_kv_heads:
+    if any(spec.num_heads % spec.of_layer(layer).num_kv_heads for layer in range(spec.num_layers)):
         raise ConfigError("In config.json, num_attention_heads must be a multiple of num_key_value_heads.")
     if spec.experts:
         _check_routing(spec.experts.routing)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenmill.kernels.routing import Routing
 from tokenmill.kernels.twins.layers import Activation
-from tokenmill.models.families.reading import read_size, read_windows
+from tokenmill.models.families.reading import read_rotary_dim, read_size, read_windows
 from tokenmill.models.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, ExpertsSpec, Names, NotBuiltInError
 
@@ -51,7 +51,11 @@ def mistral(config: HfConfig) -> DecoderSpec:
 def phi3(config: HfConfig) -> DecoderSpec:
     spec = llama({"rms_norm_eps": 1e-5, "max_position_embeddings": 4096} | config)
     names = Names(qkv=("qkv_proj",), gate_and_up=("mlp.gate_up_proj",))
-    return replace(spec, names=names, windows=read_windows(config, config.get("sliding_window"), first_sliding=0))
+    window = config.get("sliding_window")
+    if window and window >= spec.max_positions:  # as in Phi-4-mini; only layers without one share their prefixes' reads
+        window = None
+    windows = read_windows(config, window, first_sliding=0)
+    return replace(spec, names=names, windows=windows, rotary_dim=read_rotary_dim(spec, default_factor=1))
 
 
 def internlm2(config: HfConfig) -> DecoderSpec:

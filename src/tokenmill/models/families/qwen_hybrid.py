@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.recurrence import DeltaShape
 from tokenmill.models.families.qwen import qwen3, read_qwen_experts, with_shared_expert
-from tokenmill.models.families.reading import FULL, read_size, require
+from tokenmill.models.families.reading import FULL, read_rotary_dim, read_size, require
 from tokenmill.models.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, DeltaNetSpec, Names
 
@@ -19,15 +19,12 @@ _NAMES = Names(
 def qwen3_5(config: HfConfig) -> DecoderSpec:
     require(config, hidden_act="silu", attn_output_gate=True)
     spec = qwen3({"head_dim": 256, "num_key_value_heads": 4} | config | {"layer_types": None, "sliding_window": None})
-    rotary_dim = int(spec.head_dim * spec.rope.get("partial_rotary_factor", 0.25))
-    if rotary_dim % 2 or not 0 < rotary_dim <= spec.head_dim:
-        raise ConfigError("In config.json, partial_rotary_factor must give an even part of head_dim.")
     return replace(
         spec,
         names=_NAMES,
         norm="rms plus one",
         gates_attention=True,
-        rotary_dim=rotary_dim,
+        rotary_dim=read_rotary_dim(spec, default_factor=0.25),
         delta_net=_read_delta_net(config, spec.num_layers),
     )
 

@@ -2,7 +2,7 @@
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.hf_config import HfConfig
-from tokenmill.models.spec import NotBuiltInError
+from tokenmill.models.spec import DecoderSpec, NotBuiltInError
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
@@ -21,6 +21,13 @@ def read_windows(config: HfConfig, window: int | None, first_sliding: int) -> tu
     if layer_types := config.get("layer_types"):
         return tuple(window if layer_types[layer] == SLIDING else None for layer in layers)
     return tuple(window if layer >= first_sliding else None for layer in layers)
+
+
+def read_rotary_dim(spec: DecoderSpec, default_factor: float) -> int:
+    rotary_dim = int(spec.head_dim * spec.rope.get("partial_rotary_factor", default_factor))
+    if rotary_dim % 2 or not 0 < rotary_dim <= spec.head_dim:
+        raise ConfigError("In config.json, partial_rotary_factor must give an even part of head_dim.")
+    return rotary_dim
 
 
 def require(config: HfConfig, **values: object) -> None:

@@ -7,6 +7,12 @@ def read_cache_scales(loader: Loader, attention: str) -> tuple[float, float]:
     """Return what an FP8 cache divides keys and values by. Without a calibration, that is 1."""
     if not loader.scales_cache:
         return 1.0, 1.0
+    if attention not in loader.cache_scales:
+        loader.cache_scales[attention] = _read(loader, attention)
+    return loader.cache_scales[attention]
+
+
+def _read(loader: Loader, attention: str) -> tuple[float, float]:
 
     def read(kind: str, default: float) -> float:
         names = [f"{attention}.{module}{kind}_scale" for module in ("", "attn.", f"{kind}_proj.")]

@@ -48,7 +48,7 @@ def _read(storage: Storage, places: list[Place]) -> Tensor:  # -> [len(places), 
         parts = [states.read_snapshot(blocks)[None] for states, blocks in storage.split_snapshot(places[0].blocks)]
     else:
         index = _index(storage, places)
-        parts = [arena.by_block(group)[index].flatten(1) for arena in storage.arenas_of(group)]
+        parts = [view[index].flatten(1) for view in storage.by_block(group)]
     if not parts:  # this stage has no recurrent layer
         return torch.empty(1, 0, dtype=torch.uint8)
     return download(torch.cat(parts, dim=1))
@@ -63,7 +63,7 @@ def _write(storage: Storage, places: list[Place], data: Tensor) -> None:
             states.write_snapshot(blocks, part)
         return
     index = _index(storage, places)
-    views = [arena.by_block(group) for arena in storage.arenas_of(group)]
+    views = storage.by_block(group)
     parts = data.split([math.prod(view.shape[1:]) for view in views], dim=1)
     for view, part in zip(views, parts, strict=True):
         view[index] = part.unflatten(1, view.shape[1:])

@@ -30,9 +30,9 @@ class ModelCache:
 
     def _list_layers(self) -> list[LayerCache]:
         layers: list[LayerCache] = []
-        for index, group in enumerate(self._plan.groups):
-            if group is None and self.states:
-                layers.append(self.states.layer(self._plan.groups[:index].count(None)))
+        for index, layer in enumerate(self._plan.layers):
+            if layer.group is None and self.states:
+                layers.append(self.states.layer(self._plan.place_of(index)))
             else:
                 layers.append(self.arena.layer(index))
         return layers
@@ -63,7 +63,7 @@ class Storage:
         states = None
         if plan.state_shape:
             home = self.caches[0].arena if self.caches else arena
-            num_layers = plan.groups.count(None)
+            num_layers = plan.count(group=None)
             states = States(plan.state_shape, plan.first_key_head, num_layers, self._dtype, self._max_drafts, home)
         self.caches.append(ModelCache(plan, arena, states, self._num_rows))
         return self.caches[-1]
@@ -85,12 +85,15 @@ class Storage:
         """One for each group, and last a snapshot's."""
         layouts = []
         for group in range(len(self.windows)):
-            model, *drafter = (arena.section(group) for arena in self.arenas_of(group))
-            layouts.append(BlockLayout((model,), tuple(drafter)))
+            layouts.append(BlockLayout(*(arena.sections(group) for arena in self._arenas_of(group))))
         snapshot = BlockLayout(*(cache.states.sections if cache.states else () for cache in self.caches))
         return (*layouts, snapshot)
 
-    def arenas_of(self, group: int) -> list[Arena]:
+    def by_block(self, group: int) -> list[Tensor]:
+        """Return a view for each section of the group's layout."""
+        return [view for arena in self._arenas_of(group) for view in arena.by_block(group)]
+
+    def _arenas_of(self, group: int) -> list[Arena]:
         return [cache.arena for cache in (self.caches[:1] if group else self.caches)]
 
     def allocate(self, num_blocks: int, num_rows: int) -> None:

@@ -1,0 +1,99 @@
+"""The ways in which a layer arranges its blocks around the residual stream."""
+
+import torch
+from torch import Tensor
+
+from tokenmill.kernels.batch import Batch
+from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.twins.layers import NormedUpdate
+from tokenmill.models.attention import Attention, LatentAttention
+from tokenmill.models.cache_plan import LayerCache
+from tokenmill.models.delta_net import DeltaNet
+from tokenmill.models.experts import Experts
+from tokenmill.models.layers import Mlp, Norm, Update, load_norm_weight
+from tokenmill.models.loader import Loader
+from tokenmill.models.per_layer import PerLayerBlock
+from tokenmill.models.spec import DecoderSpec
+
+
+class Layer:
+    """A norm and attention, and then a norm and an MLP."""
+
+    def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, index: int, rope: list[Tensor]) -> None:
+        names = spec.names
+        name = names.layer(index)
+        self.attention_norm = Norm(kernels, loader, f"{name}.{names.attention_norm}", spec)
+        self.attention = _load_attention(kernels, loader, spec, index, rope)
+        self.mlp_norm = Norm(kernels, loader, f"{name}.{names.mlp_norm}", spec)
+        self.mlp = Experts(kernels, loader, name, spec) if spec.has_experts(index) else Mlp(kernels, loader, name, spec)
+        self.per_layer_block = PerLayerBlock(kernels, loader, name, spec) if spec.per_layer else None
+
+    def attend(self, residual: Tensor, update: Update | None, cache: LayerCache, batch: Batch) -> Tensor:
+        return self.attention(self.attention_norm(residual, update), cache, batch)
+
+    def feed_forward(self, residual: Tensor, update: Tensor, batch: Batch) -> Update:
+        """Return this layer's last update. The next norm adds it to `residual`, in the same kernel."""
+        return self.mlp(self.mlp_norm(residual, update), batch)
+
+
+class _SandwichLayer(Layer):
+    """Gemma's: each block's output is normalised too, and the whole stream may be scaled at the end."""
+
+    def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, index: int, rope: list[Tensor]) -> None:
+        super().__init__(kernels, loader, spec, index, rope)
+        name = spec.names.layer(index)
+        self._attention_gain = load_norm_weight(loader, f"{name}.post_attention_layernorm", spec.hidden_size, spec)
+        self._mlp_gain = load_norm_weight(loader, f"{name}.post_feedforward_layernorm", spec.hidden_size, spec)
+        scalar = f"{name}.layer_scalar"
+        self._scale = loader.read(scalar, None, 1).item() if loader.has(scalar) else 1.0
+
+    def feed_forward(self, residual: Tensor, update: Tensor, batch: Batch) -> NormedUpdate:
+        x = self.mlp_norm(residual, NormedUpdate(update, self._attention_gain))
+        return NormedUpdate(self.mlp(x, batch), self._mlp_gain, self._scale)
+
+
+class _SideBySideLayer(_SandwichLayer):
+    """Gemma 4's with experts: they and a plain MLP each lie between two norms, and the router has one too."""
+
+    def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, index: int, rope: list[Tensor]) -> None:
+        super().__init__(kernels, loader, spec, index, rope)
+        name = spec.names.layer(index)
+        self._kernels = kernels
+        self._eps = spec.norm_eps
+        self._plain_mlp = Mlp(kernels, loader, name, spec)
+
+        def load_gain(tensor: str) -> Tensor:
+            return loader.load(f"{name}.{tensor}", spec.hidden_size, dtype=torch.float32)
+
+        router_gain = load_gain("router.scale") * spec.hidden_size**-0.5
+        experts_gain = load_gain("pre_feedforward_layernorm_2.weight")
+        self._input_gains = torch.stack([self.mlp_norm.weight.float(), experts_gain, router_gain])
+        self._output_gains = torch.stack([load_gain(f"post_feedforward_layernorm_{each}.weight") for each in (1, 2)])
+
+    def feed_forward(self, residual: Tensor, update: Tensor, batch: Batch) -> NormedUpdate:
+        assert isinstance(self.mlp, Experts)
+        attended = NormedUpdate(update, self._attention_gain)
+        plain_x, experts_x, router_x = self._kernels.add_normalised(residual, attended, self._input_gains, self._eps)
+        plain = self._plain_mlp(plain_x, batch)
+        mixed = self.mlp(experts_x, batch, router_x)
+        return NormedUpdate(plain, self._mlp_gain, self._scale, mixed, self._output_gains)
+
+
+def load_layer(kernels: Kernels, loader: Loader, spec: DecoderSpec, index: int, rope: list[Tensor]) -> Layer:
+    arrangement = _SandwichLayer if spec.has_sandwich_norms else Layer
+    if spec.experts and spec.experts.is_beside_mlp:
+        arrangement = _SideBySideLayer
+    return arrangement(kernels, loader, spec.of_layer(index), index, rope)
+
+
+def _load_attention(
+    kernels: Kernels, loader: Loader, spec: DecoderSpec, index: int, rope: list[Tensor]
+) -> Attention | LatentAttention | DeltaNet:
+    if spec.is_recurrent(index):
+        return DeltaNet(kernels, loader, f"{spec.names.layer(index)}.linear_attn", spec)
+    if spec.latent:
+        return LatentAttention(kernels, loader, spec.names.attention_of(index), spec, rope[0])
+    cos_sin = None
+    if rope:
+        cos_sin = rope[-1] if spec.windows[index] else rope[0]  # sliding layers may have a table of their own
+    return Attention(kernels, loader, spec, index, cos_sin)
