@@ -1,13 +1,18 @@
 """What a checkpoint's config says about its weight format, and the settings that several formats share."""
 
+import fnmatch
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.weights import MIN_GROUP_SIZE
 
-SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # where older tools put the settings
-_SUPPORTED = "GPTQ (4 or 8 bits), AWQ (4 bits, gemm), FP8, and compressed-tensors W4A16, W8A16 and FP8"
+# Where older tools put the settings.
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+_SUPPORTED = (
+    "GPTQ (4 or 8 bits), AWQ (4 bits, gemm), FP8, MXFP4, ModelOpt's NVFP4 and FP8, "
+    "and compressed-tensors W4A16, W8A16, FP8, NVFP4 and MXFP4"
+)
 
 Settings = dict[str, Any]
 
@@ -16,13 +21,23 @@ Settings = dict[str, Any]
 class Quantization:
     """Only what the tensors cannot say. Bits, groups and skipped layers are read from each layer's own tensors."""
 
-    method: Literal["gptq", "awq", "fp8", "compressed-tensors", "fp8 on load"]
+    method: Literal["gptq", "awq", "fp8", "compressed-tensors", "mxfp4", "modelopt", "fp8 on load"]
     zero_offset: int = 0  # GPTQ's first version stores each zero less one
     block_shape: tuple[int, int] | None = None  # of FP8 scales
     rounds_inputs: bool = False
-    # These two only shape dummy weights.
+    # The rest only shape dummy weights.
     integer_bits: int | None = None
     group_size: int = -1  # one group of all inputs
+    fp4_group_size: int | None = None
+    by_module: tuple[tuple[str, "Quantization | None"], ...] = ()  # exceptions, each for the modules that a glob names
+
+    def of_module(self, name: str) -> "Quantization | None":
+        for pattern, own in self.by_module:
+            module = pattern.replace("language_model.", "")
+            is_inside = f"{name}.".startswith(f"{module}.")
+            if is_inside or ("*" in module and fnmatch.fnmatchcase(f"{name}.", f"{module}.*")):
+                return own
+        return self
 
 
 def read_bits(settings: Settings) -> int | None:

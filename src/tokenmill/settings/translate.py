@@ -29,7 +29,10 @@ _QUANTIZATIONS = {
     "none": None,
     "gptq_marlin": "gptq",
     "awq_marlin": "awq",
-    **_unchanged("gptq", "awq", "moe_wna16", "fp8", "fbgemm_fp8", "compressed-tensors"),
+    "gpt_oss_mxfp4": "mxfp4",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+    **_unchanged("gptq", "awq", "moe_wna16", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4", "modelopt"),
 }
 _CACHE_DTYPES = {"auto": None, "fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 _CONVOLUTION_DTYPES = {"auto": None, **_unchanged("float32", "float16", "bfloat16")}

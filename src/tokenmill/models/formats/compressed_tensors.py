@@ -1,4 +1,4 @@
-"""compressed-tensors: integer codes of 4 or 8 bits. Its FP8 layers are stored as those of the FP8 format are."""
+"""compressed-tensors: integer codes, NVFP4 and MXFP4. Its FP8 layers are stored as those of the FP8 format are."""
 
 import math
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.models.formats.base import Format
+from tokenmill.models.formats.fp4 import MXFP4_GROUP_SIZE, NVFP4_GROUP_SIZE, read_factors, read_mxfp4, read_nvfp4
 from tokenmill.models.formats.integers import bits_per_code, repack, unpack
 from tokenmill.models.formats.stack import Stack, StoredStack
 from tokenmill.models.loader import Loader
@@ -27,6 +28,7 @@ def _read_settings(settings: Settings) -> Quantization:
     block_shape = None
     integer_bits = None
     group_size = -1
+    fp4_group_size = None
     rounds_inputs = []  # of each FP8 scheme
     schemes = settings.get("config_groups") or {}
     for scheme in schemes.values():
@@ -39,6 +41,8 @@ def _read_settings(settings: Settings) -> Quantization:
                 raise unsupported("compressed-tensors FP8 in groups")
             block_shape = block_shape or read_block_shape(weights.get("block_structure"))
             rounds_inputs.append(bool(inputs))
+        elif kind == "float" and bits == 4 and weights.get("group_size") in (NVFP4_GROUP_SIZE, MXFP4_GROUP_SIZE):
+            fp4_group_size = weights["group_size"]
         elif kind == "int" and bits in (4, 8) and not inputs:
             integer_bits = bits
             group_size = read_group_size(weights)
@@ -51,6 +55,7 @@ def _read_settings(settings: Settings) -> Quantization:
         rounds_inputs=bool(rounds_inputs) and all(rounds_inputs),
         integer_bits=integer_bits,
         group_size=group_size,
+        fp4_group_size=fp4_group_size,
     )
 
 
@@ -59,6 +64,16 @@ def _claims(loader: Loader, name: str) -> bool:
 
 
 def _read(stored: StoredStack, quantization: Quantization, weight_slice: WeightSlice) -> Stack:
+    if stored.has("weight_global_scale"):
+        stored.skip("input_global_scale")  # activations stay in 16 bits
+        factors = 1 / read_factors(stored, "weight_global_scale")
+        return read_nvfp4(stored, weight_slice, codes="weight_packed", factors=factors)
+    if stored.loader.is_bytes(f"{stored.name}.weight_packed"):
+        return read_mxfp4(stored, weight_slice, codes="weight_packed", scales="weight_scale")
+    return _read_integers(stored, weight_slice)
+
+
+def _read_integers(stored: StoredStack, weight_slice: WeightSlice) -> Stack:
     """Its integer codes are packed along the inputs, and its zeros, if it has any, along the outputs."""
     num_outputs = weight_slice.num_outputs
     bits = bits_per_code(stored, "weight_packed", weight_slice.num_inputs, packed_dim=1)
@@ -86,5 +101,5 @@ COMPRESSED_TENSORS = Format(
     read_settings=_read_settings,
     claims=_claims,
     read=_read,
-    tensors=("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"),
+    tensors=("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale"),
 )

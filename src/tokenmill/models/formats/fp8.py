@@ -52,7 +52,11 @@ def _read_scales(stored: StoredStack, quantization: Quantization, weight_slice: 
         height, width = quantization.block_shape
         if num_inputs % width:
             raise ConfigError(f"{stored.name} has {num_inputs} inputs, which FP8 blocks {width} wide do not divide.")
-        scales = stored.read(tensor, None, math.ceil(num_outputs / height), num_inputs // width)
+        num_down = math.ceil(num_outputs / height)
+        num_across = num_inputs // width
+        is_from_modelopt = len(stored.shape(tensor)) == 4
+        shape = (num_down, 1, num_across, 1) if is_from_modelopt else (num_down, num_across)
+        scales = stored.read(tensor, None, *shape).view(-1, num_down, num_across)
         return scales.repeat_interleave(height, 1)[:, :num_outputs]
 
     scales = stored.read(tensor, None).view(len(stored.names), -1, 1)

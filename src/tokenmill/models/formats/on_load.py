@@ -1,12 +1,13 @@
 """Quantizes weights while they load: 16-bit ones to FP8, and dummy ones to the config's format."""
 
+import itertools
 import math
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenmill.kernels.weights import Fp8Weight
+from tokenmill.kernels.weights import FP4_VALUES, Fp8Weight, pack_fp4
 from tokenmill.models.formats.integers import repack
 from tokenmill.models.formats.stack import Stack, StoredStack
 from tokenmill.models.quantization import (
@@ -18,6 +19,8 @@ from tokenmill.models.sharding import WeightSlice, slice_of
 def quantize_on_load(stored: StoredStack, quantization: Quantization, weight_slice: WeightSlice) -> Stack:
     """Quantize 16-bit or dummy weights. Scales follow from whole rows, so that they are the same on any ranks."""
     bits = quantization.integer_bits
+    if quantization.fp4_group_size:
+        return _round_to_fp4(stored, quantization.fp4_group_size, weight_slice)
     if bits is None and quantization.block_shape:
         return _round_to_fp8_blocks(stored, quantization, weight_slice)
     num_inputs = weight_slice.num_inputs
@@ -33,6 +36,16 @@ def quantize_on_load(stored: StoredStack, quantization: Quantization, weight_sli
     codes = (groups / scales[..., None]).add_(zero).round_().flatten(2).to(torch.uint8)
     zeros = torch.full_like(scales, zero)
     return repack(stored, column_slice, lambda wanted: wanted.take(codes), scales, zeros, bits)
+
+
+def _round_to_fp4(stored: StoredStack, group_size: int, weight_slice: WeightSlice) -> Stack:
+    weights = stored.load("weight", weight_slice.num_outputs, weight_slice.num_inputs, part=weight_slice.take)
+    groups = weights.flatten(0, 1).unflatten(1, (-1, group_size)).float()
+    scales = (groups.abs().amax(2) / FP4_VALUES[-1]).log2().ceil().exp2()
+    midpoints = groups.new_tensor([(low + high) / 2 for low, high in itertools.pairwise(FP4_VALUES)])
+    magnitudes = torch.bucketize(groups.abs() / scales[..., None], midpoints, out_int32=True)
+    codes = (magnitudes + 8 * (groups < 0)).flatten(1).to(torch.uint8)
+    return Stack(pack_fp4(codes, scales, factors=scales.new_ones(len(scales))))
 
 
 def _round_to_fp8_blocks(stored: StoredStack, quantization: Quantization, weight_slice: WeightSlice) -> Stack:

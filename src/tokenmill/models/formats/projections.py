@@ -27,6 +27,8 @@ def load_stack(loader: Loader, names: list[str], weight_slice: WeightSlice) -> S
     """Load the same slice of several projections, for which `storage_of` must be equal."""
     stored = StoredStack(loader, names)
     quantization = loader.quantization
+    if quantization and loader.is_dummy:
+        quantization = quantization.of_module(stored.name)
     if quantization:
         if loader.is_dummy or quantization.method == "fp8 on load":
             return quantize_on_load(stored, quantization, weight_slice)

@@ -8,7 +8,7 @@ from tokenmill.models.formats.table import FORMATS
 from tokenmill.models.hf_config import HfConfig
 from tokenmill.models.quantization import SIDE_FILES, Quantization, Settings, unsupported
 
-_ALIASES = {"fbgemm-fp8": "fp8"}
+_ALIASES = {"fbgemm-fp8": "fp8", "modelopt-fp4": "modelopt", "modelopt-mixed": "modelopt", "gpt-oss-mxfp4": "mxfp4"}
 
 
 def read_quantization(folder: Path, config: HfConfig, requested: str | None) -> Quantization | None:
@@ -33,7 +33,8 @@ def read_quantization(folder: Path, config: HfConfig, requested: str | None) -> 
 
 def _find_settings(folder: Path, config: HfConfig) -> Settings | None:
     if settings := config.get("quantization_config") or config.get("compression_config"):
-        return settings
+        is_from_modelopt = "quant_algo" in settings  # whose older releases name no method
+        return {"quant_method": "modelopt"} | settings if is_from_modelopt else settings
     for name, method in SIDE_FILES.items():
         if (folder / name).exists():
             return {"quant_method": method} | read_json(folder / name)

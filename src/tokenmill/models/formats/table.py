@@ -5,10 +5,12 @@ from tokenmill.models.formats.base import Format
 from tokenmill.models.formats.compressed_tensors import COMPRESSED_TENSORS
 from tokenmill.models.formats.fp8 import FP8
 from tokenmill.models.formats.gptq import GPTQ
+from tokenmill.models.formats.modelopt import MODELOPT
+from tokenmill.models.formats.mxfp4 import MXFP4
 from tokenmill.models.loader import Loader
 
 # Formats share names of tensors, so the order matters: a projection belongs to the first that claims it.
-FORMATS = (AWQ, GPTQ, COMPRESSED_TENSORS, FP8)
+FORMATS = (AWQ, GPTQ, COMPRESSED_TENSORS, MXFP4, MODELOPT, FP8)
 
 
 def format_of(loader: Loader, name: str) -> Format | None:
