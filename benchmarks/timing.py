@@ -8,12 +8,20 @@ from typing import Any
 
 import torch
 
-from tokenmill.kernels.weights import FP8_BLOCK, Fp8Weight, IntegerWeight, Weight
+from tokenmill.kernels.weights import FP8_BLOCK, Fp4Weight, Fp8Weight, IntegerWeight, Weight
 
 DEVICE = torch.device("cuda", 0)
 COLD_BYTES = 300 << 20  # inputs rotate through this much, several times the L2 cache
 MIN_CALLS = 8  # in a timed graph
-BYTES_PER_WEIGHT = {"bf16": 2, "fp8": 1, "fp8-block": 1, "int8": 1 + 4 / 128, "int4": 0.5 + 4 / 128}
+BYTES_PER_WEIGHT = {
+    "bf16": 2,
+    "fp8": 1,
+    "fp8-block": 1,
+    "int8": 1 + 4 / 128,
+    "int4": 0.5 + 4 / 128,
+    "nvfp4": 0.5 + 1 / 16,
+    "mxfp4": 0.5 + 1 / 32,
+}
 
 Calls = list[Callable[[], Any]]
 
@@ -41,8 +49,12 @@ def random_weight(kind: str, num_outputs: int, num_inputs: int) -> Weight:
         num_groups = num_inputs // FP8_BLOCK if kind == "fp8-block" else 1
         scales = torch.full((math.ceil(num_outputs / height), num_groups), size / 50, device=DEVICE)
         return Fp8Weight(codes, scales, True, height)
-    bits = int(kind.removeprefix("int"))
+    bits = int(kind[-1])
     codes = torch.randint(-(2**31), 2**31, (num_outputs, num_inputs * bits // 32), dtype=torch.int32, device=DEVICE)
+    if kind.endswith("fp4"):
+        group_size = 16 if kind == "nvfp4" else 32
+        words = codes.new_full((num_outputs, math.ceil(num_inputs / group_size / 4)), -0x1F1F1F20)  # four scales of 1/2
+        return Fp4Weight(codes, words, torch.full((num_outputs,), size, device=DEVICE), group_size)
     scales = randn(num_outputs, num_inputs // math.gcd(num_inputs, 128), dtype=torch.float16) * size * 3 / 2**bits
     return IntegerWeight(codes, scales, torch.full_like(scales, 2 ** (bits - 1)), bits)
 

@@ -9,7 +9,7 @@ from tokenmill.core.messages import Sampling
 from tokenmill.core.step import CONTINUE, EXPORT, SAMPLE, RowStart, Step
 from tokenmill.kernels.gpu.interface import TritonKernels
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.weights import Fp8Weight, IntegerWeight, pack_codes
+from tokenmill.kernels.weights import Fp8Weight, IntegerWeight, pack_codes, pack_fp4
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.prefixes import Prefixes
 from tokenmill.worker.rows import Rows
@@ -41,6 +41,7 @@ def make_batch(
     num_drafts=0,
     prefixes=(),
     expands=False,
+    has_neighbours=False,  # other layers' slots lie between the cache's
 ):
     """Return a batch of (past, count) items in scattered rows and blocks, and a cache full of NaN."""
     draw, longest = random.Random(0), max(map(sum, items)) + 1
@@ -64,6 +65,8 @@ def make_batch(
     rows = Rows(len(items) + 2, longest, block_size, 100, DEVICE)
     rows.update(step)
     cache = torch.full((num_blocks * block_size, *slot_shape), torch.nan, dtype=cache_dtype or dtype, device=DEVICE)
+    if has_neighbours:
+        cache = torch.stack([cache] * 3, dim=1)[:, 1]
     shape = Shape(
         sum(step.counts) + padding, step.first_draws()[-1] + padding, max(step.counts) == 1, shares=bool(prefixes)
     )
@@ -102,6 +105,8 @@ def make_weight(kind, num_outputs, num_inputs, dtype):
     values = torch.randn(num_outputs, num_inputs, device=DEVICE)
     if kind == "dense":
         return (values * size).to(dtype)
+    if kind.endswith("fp4"):
+        return make_fp4(kind, num_outputs, num_inputs, size / 3)
     if kind.startswith("fp8"):
         height = 128 if "block" in kind else 1
         shape = -(-num_outputs // height), num_inputs // 128 if "block" in kind else 1
@@ -116,12 +121,23 @@ def make_weight(kind, num_outputs, num_inputs, dtype):
     return IntegerWeight(pack_codes(codes, bits), scales.to(dtype), zeros.to(dtype), bits)
 
 
+def make_fp4(kind, num_outputs, num_inputs, size):
+    codes = torch.randint(0, 16, (num_outputs, num_inputs), device=DEVICE, dtype=torch.uint8)
+    if kind == "mxfp4":
+        scales = torch.randint(-2, 2, (num_outputs, num_inputs // 32), device=DEVICE).exp2()
+    else:
+        scales = (2 * torch.rand(num_outputs, num_inputs // 16, device=DEVICE)).to(torch.float8_e4m3fn).float()
+    return pack_fp4(codes, scales, (0.5 + torch.rand(num_outputs, device=DEVICE)) * size)
+
+
 def worst_row_error(got, expected):
     assert got.shape == expected.shape
     return ((got.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1)).max()
 
 
 def make_quantized(kind, num_outputs, num_inputs, dtype, group_size=32):
+    if kind.endswith("fp4"):
+        return make_fp4(kind, num_outputs, num_inputs, 0.02)
     scales = randn(num_outputs, 1 if kind == "fp8" else num_inputs // group_size) * 0.01
     if kind.startswith("fp8"):
         codes = torch.randint(0, 256, (num_outputs, num_inputs), dtype=torch.uint8)

@@ -25,7 +25,8 @@ from tokenmill.kernels.attention_settings import AttentionSettings  # noqa: E402
 from tokenmill.kernels.gpu import card  # noqa: E402
 from tokenmill.kernels.gpu.portable import PortableKernels  # noqa: E402
 from tokenmill.kernels.recurrence import DeltaShape  # noqa: E402
-from tokenmill.kernels.routing import Routing  # noqa: E402
+from tokenmill.kernels.routing import Biases, Routing  # noqa: E402
+from tokenmill.kernels.twins.layers import NormedUpdate  # noqa: E402
 
 PORTABLE = PortableKernels()
 
@@ -73,6 +74,25 @@ for dtype, cache_dtype in [(torch.bfloat16, None), (torch.float16, torch.float8_
     TRITON.attend_latent(x[..., :128], queries, cache, x.new_zeros(128, 256, 512), batch, settings)
 batch, cache = make_batch([(1500, 1)] * 4, 32, (2, 8, 128), torch.bfloat16, prefixes=[([0, 1, 2, 3], 1408)])
 TRITON.attend(cache.new_zeros(7, 32, 128), cache, batch, AttentionSettings(0.1))
+for num_heads, slot_shape, options in [
+    (64, (2, 8, 64), {"window": 128, "sinks": torch.zeros(64)}),
+    (16, (2, 2, 512), {"kv_parts": 1, "normalises_values": True, "pairs_span_head": True}),
+]:
+    for items in ([(0, 20), (5, 1)], [(5, 1)]):
+        batch, cache = make_batch(items, num_heads, slot_shape, torch.bfloat16, has_neighbours=True)
+        settings = AttentionSettings(0.1, **options)
+        qkv = cache.new_zeros(24, num_heads + settings.kv_parts * slot_shape[1], slot_shape[2])
+        queries = TRITON.rotate_and_cache(qkv, cache, torch.zeros(32, 64), batch, settings, qkv[0, :2], 1e-6)
+        TRITON.attend(queries, cache, batch, settings)
+x = torch.zeros(4, 2816, dtype=torch.bfloat16)
+TRITON.add_normalised(x, NormedUpdate(x, x[0], 0.5, x, x[:2].float()), x[:3].float(), 1e-6)
+TRITON.add_normalised(x, NormedUpdate(x, x[0]), x[:0], 1e-6)
+up, down = (make_weight("mxfp4", *shape, x.dtype) for shape in [(4 * 2880, 2880), (4 * 2880, 1440)])
+for num_tokens in (1, 16, 1000):
+    routing = Routing(num_experts=4, top_k=2)
+    assignment = TRITON.route(torch.zeros(num_tokens, 4), None, batch.slots, routing, range(4), torch.ones(4))
+    biases = Biases(*x.new_zeros(2, 4 * 2880))
+    TRITON.expert_mlp(x.new_zeros(num_tokens, 2880), up, down, "clamped_swiglu", assignment, None, biases)
 for kernels, kind, num_tokens in [
     *itertools.product([TRITON], ("dense", "int4", "fp8-block+rounds"), (1, 8, 100, 1000)),
     (TRITON, "fp8+rounds", 1000),
@@ -86,6 +106,8 @@ for kernels, kind, num_tokens in [
 for kind, dtype, sizes in [
     ("int4", torch.float16, (1, 16, 32, 128, 1100)),
     ("int8", torch.bfloat16, (1, 16, 64)),
+    ("nvfp4", torch.bfloat16, (1, 16, 128, 1100)),
+    ("mxfp4", torch.float16, (1,)),
     ("fp8+rounds", torch.bfloat16, (1, 16, 32, 300)),
     ("fp8-block", torch.float16, (1, 16, 128)),
 ]:

@@ -12,7 +12,7 @@ pretend(capability, *{89: (99, 128), 90: (227, 132)}[capability])
 
 from tokenmill.kernels.gpu.interface import TritonKernels  # noqa: E402 (it must see the card above)
 from tokenmill.kernels.routing import Routing  # noqa: E402
-from tokenmill.kernels.weights import Fp8Weight, IntegerWeight  # noqa: E402
+from tokenmill.kernels.weights import Fp4Weight, Fp8Weight, IntegerWeight  # noqa: E402
 from tokenmill.worker.warm_up import REHEARSED_TOKENS  # noqa: E402
 
 KERNELS = TritonKernels()
@@ -24,6 +24,7 @@ MIXTURES = [
     (256, 8, 7168, 256),
     (60, 4, 2048, 512),
     (160, 8, 5120, 1536),
+    (32, 4, 2880, 2880),
 ]
 launched = set()
 
@@ -44,6 +45,9 @@ def weight(kind, num_outputs, num_inputs):
     if kind == "int4":
         scales = empty(num_outputs, num_inputs // 128)
         return IntegerWeight(empty(num_outputs, num_inputs // 8, dtype=torch.int32), scales, scales, 4)
+    if kind == "nvfp4":
+        codes, scales = (empty(num_outputs, num_inputs // size, dtype=torch.int32) for size in (8, 64))
+        return Fp4Weight(codes, scales, empty(num_outputs, dtype=torch.float32), 16)
     height, num_groups = (128, num_inputs // 128) if kind == "fp8-block" else (1, 1)
     scales = empty(num_outputs // height, num_groups, dtype=torch.float32)
     return Fp8Weight(empty(num_outputs, num_inputs, dtype=torch.float8_e4m3fn), scales, True, height)
@@ -74,11 +78,11 @@ def expert_layer(kind, num_experts, top_k, hidden, width):
 triton.JITFunction.run = note_variant
 torch._scaled_mm = lambda a, b, *_, out_dtype: empty(len(a), b.shape[1], dtype=out_dtype)
 layers = {}
-for kind in ("int4", "fp8", "fp8-block"):
+for kind in ("int4", "nvfp4", "fp8", "fp8-block"):
     for shape in [(4096, 6144, 14336), (1024, 4096, 3072), (3584, 4608, 18944), (2048, 5120, 2816), (8192, 1280, 3584)]:
         layers[f"{kind} {shape}"] = dense_layer(kind, *shape)
-for kind in ("dense", "int4", "fp8-block"):
-    for shape in MIXTURES:
+for kind in ("dense", "int4", "nvfp4", "fp8-block"):
+    for shape in MIXTURES if kind in ("dense", "nvfp4") else MIXTURES[:-1]:  # the last has no whole groups of 128
         layers[f"{kind} experts {shape}"] = expert_layer(kind, *shape)
 
 unrehearsed = []

@@ -24,7 +24,10 @@ def plain_attention(queries, entries, settings):
     distances = positions[-len(queries) :, None] - positions
     if settings.is_causal:
         scores = scores.masked_fill((distances < 0) | (distances >= (settings.window or len(keys))), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+    log_mass = scores.logsumexp(-1, keepdim=True)
+    if settings.sinks is not None:
+        log_mass = log_mass.logaddexp(settings.sinks.double()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", (scores - log_mass).exp(), values)
 
 
 def check(
@@ -38,6 +41,7 @@ def check(
     num_drafts=0,
     prefixes=(),
     growth=0,
+    has_neighbours=False,
     **options,
 ):
     torch.manual_seed(0)
@@ -52,6 +56,7 @@ def check(
         cache_dtype=cache_dtype,
         num_drafts=num_drafts,
         prefixes=prefixes,
+        has_neighbours=has_neighbours,
     )
     TWINS.locate_tokens(batch)
     queries = randn(len(batch.slots), num_heads + 2 * num_kv_heads, head_dim, dtype=dtype)[:, :num_heads]
@@ -110,6 +115,24 @@ def test_a_token_and_its_drafts_are_split_like_decoding(heads, options):
 def test_prefixes_that_rows_share_are_read_once(heads, options):
     items = [(600 + 9 * n, 1) for n in range(8)] + [(0, 20), (90, 1)] + [(384 + 70 * n, 1) for n in range(4)]
     check(items, *heads, DTYPES[-1], prefixes=[(list(range(8)), 592), ([10, 11, 12, 13], 384)], **options)
+
+
+@pytest.mark.parametrize("items", [MIXED, DECODES], ids=["mixed", "decodes"])
+@pytest.mark.parametrize("window", [None, 128])
+def test_a_sink_counts_once_however_keys_are_split(items, window):
+    check(items, 8, 1, 64, DTYPES[-1], window=window, sinks=4 + 3 * randn(8))
+
+
+def test_a_sink_counts_once_beside_a_shared_prefix_and_drafts():
+    items = [(600 + 9 * n, 1) for n in range(8)] + [(0, 20)]
+    check(items, 8, 1, 64, DTYPES[-1], prefixes=[(list(range(8)), 592)], sinks=6 + randn(8))
+    check([(318, 3), (200, 1)], 8, 1, 64, DTYPES[-1], num_drafts=2, sinks=6 + randn(8))
+
+
+@pytest.mark.parametrize("items", [MIXED, DECODES], ids=["mixed", "decodes"])
+@pytest.mark.parametrize(("heads", "window"), [((4, 2, 256), 100), ((8, 1, 512), None)], ids=str)
+def test_gemma_4s_heads_between_other_layers_slots(items, heads, window):
+    check(items, *heads, DTYPES[-1], window=window, has_neighbours=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from kernel_cases import DTYPES, TRITON, TWINS, assert_close, make_batch, randn
@@ -54,6 +56,20 @@ def test_only_the_first_numbers_of_a_head_turn_and_gates_follow(dtype, head_dim,
     gated = got.flatten(1).float() * before[:, :4].flatten(1).float().sigmoid()
     for kernels in (TWINS, TRITON):
         assert_close(kernels.gate(got.flatten(1).clone(), projected[:, :4].flatten(1)), gated, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kv_parts", [0, 1, 2])
+def test_gemma_4s_projections_norms_and_pairs(dtype, kv_parts):
+    batch, cache = make_batch(ITEMS, 6, (2, 2, 32), dtype, has_neighbours=True)
+    TWINS.locate_tokens(batch)
+    settings = replace(SETTINGS, kv_parts=kv_parts, normalises_values=True, pairs_span_head=True)
+    qkv, twin_cache = randn(len(batch.slots), 6 + 2 * kv_parts, 32, dtype=dtype), cache.clone()
+    rest = randn(64, 8), batch, settings, randn(2 if kv_parts else 1, 32, dtype=dtype), 0.1
+    expected = TWINS.rotate_and_cache(qkv.clone(), twin_cache, *rest)
+    assert_close(TRITON.rotate_and_cache(qkv, cache, *rest), expected, dtype)
+    assert_caches_agree(cache, twin_cache)
+    assert cache.isnan().all() == (kv_parts == 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

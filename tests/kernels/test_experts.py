@@ -14,7 +14,7 @@ from kernel_cases import (
 
 from tokenmill.kernels.gpu import sorting
 from tokenmill.kernels.gpu.portable import PortableKernels
-from tokenmill.kernels.routing import Assignment, Routing
+from tokenmill.kernels.routing import NO_BIASES, Assignment, Biases, Routing
 
 ROUTINGS = [
     Routing(num_experts=60, top_k=4),
@@ -34,7 +34,8 @@ def test_route(routing):
     torch.manual_seed(0)
     logits, slots = randn(12, routing.num_experts), slots_for(10, 2)
     bias = randn(routing.num_experts) if routing.sums_two_best else None
-    got, expected = (kernels.route(logits, bias, slots, routing, range(3, 17)) for kernels in (TRITON, TWINS))
+    gains = None if routing.sums_two_best else randn(routing.num_experts)
+    got, expected = (kernels.route(logits, bias, slots, routing, range(3, 17), gains) for kernels in (TRITON, TWINS))
     assert torch.equal(got.experts, expected.experts)
     assert_close(got.weights, expected.weights, torch.float32)
 
@@ -69,7 +70,7 @@ def check(kind, num_tokens, dtype, routing, hidden=160, width=96):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("kind", ["dense", "int4", "int8", "fp8", "fp8-block"])
+@pytest.mark.parametrize("kind", ["dense", "int4", "int8", "fp8", "fp8-block", "mxfp4"])
 @pytest.mark.parametrize("num_tokens", [1, 20])
 def test_products_and_their_mix(kind, num_tokens, dtype):
     check(kind, num_tokens, dtype, Routing(num_experts=5, top_k=2))
@@ -80,7 +81,7 @@ def test_larger_tiles(num_tokens, dtype):
     check("dense", num_tokens, dtype, Routing(num_experts=5, top_k=3))
 
 
-def mlp_error(kind, num_tokens, dtype, routing, hidden, width, kernels=TRITON):
+def mlp_error(kind, num_tokens, dtype, routing, hidden, width, kernels=TRITON, like_gpt_oss=False):
     """One expert is crowded, one is idle, one is another rank's, and two tokens are padding."""
     torch.manual_seed(0)
     padding = 2 * (num_tokens > 1)
@@ -92,7 +93,10 @@ def mlp_error(kind, num_tokens, dtype, routing, hidden, width, kernels=TRITON):
     up = make_weight(kind, len(held) * 2 * width, hidden, dtype)
     down = make_weight(kind, len(held) * hidden, width, dtype)
     assignment = TWINS.route(logits, None, slots_for(num_tokens, padding), routing, held)
-    arguments = up, down, "silu", assignment, x * 0.01
+    arguments = up, down, "silu", assignment, x * 0.01, NO_BIASES
+    if like_gpt_oss:  # biases this large reach the activation's limits
+        biases = Biases(randn(up.shape[0], dtype=dtype) * 5, randn(down.shape[0], dtype=dtype) * 5)
+        arguments = up, down, "clamped_swiglu", assignment, x * 0.01, biases
     expected = TWINS.expert_mlp(x, *arguments)
     torch.full((1 << 22,), torch.nan, device=DEVICE)  # what the allocator hands out next is no longer zeros
     got = kernels.expert_mlp(x, *arguments)
@@ -106,8 +110,22 @@ def test_a_whole_mlp(kind, num_tokens):
     assert mlp_error(kind, num_tokens, torch.float16, Routing(num_experts=4, top_k=2), 128, 128) < 0.004
 
 
+@pytest.mark.parametrize(("kind", "num_tokens"), [("mxfp4", 1), ("mxfp4", 20), ("dense", 20)])
+def test_biases_and_clamped_gates(kind, num_tokens):
+    routing = Routing(num_experts=4, top_k=2)
+    assert mlp_error(kind, num_tokens, torch.float16, routing, 96, 160, like_gpt_oss=True) < 0.004
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["dense", "int4", "fp8+rounds", "fp8-block+rounds", "fp8-block"])
+@pytest.mark.parametrize("kind", ["dense", "mxfp4"])
+@pytest.mark.parametrize("num_tokens", [1, 3, 16, 100, 300, 3000])
+def test_gpt_oss_sizes(kind, num_tokens):
+    routing = Routing(num_experts=16, top_k=4)
+    assert mlp_error(kind, num_tokens, torch.bfloat16, routing, 2880, 1440, like_gpt_oss=True) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["dense", "int4", "nvfp4", "fp8+rounds", "fp8-block+rounds", "fp8-block"])
 @pytest.mark.parametrize("num_tokens", [1, 12, 60, 200, 5000])
 def test_real_sizes(kind, num_tokens):
     width = 384 if "block" in kind else 352

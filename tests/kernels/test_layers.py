@@ -4,6 +4,8 @@ import pytest
 import torch
 from kernel_cases import DEVICE, DTYPES, TRITON, TWINS, assert_close, make_batch, randn
 
+from tokenmill.kernels.twins.layers import NormedUpdate
+
 ITEMS = [(0, 21), (37, 1), (5, 300), (15, 1)]
 
 
@@ -60,6 +62,21 @@ def test_look_up_drafts(kernels, history, drafts):
     expected[batch.rows[1], len(history) : len(history) + 3] = torch.tensor(drafts)
     kernels.look_up_drafts(batch, max_ngram=3)
     assert torch.equal(batch.tables.token_ids, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("num_gains", "has_two_terms"), [(0, False), (1, True), (3, False)])
+def test_add_normalised(dtype, num_gains, has_two_terms):
+    residual, term, other_term = randn(3, 5, 200, dtype=dtype)
+    update = NormedUpdate(term, randn(200, dtype=dtype), 0.7)
+    if has_two_terms:
+        update = update._replace(other_term=other_term, term_gains=randn(2, 200))
+    gains, twin_residual = randn(num_gains, 200), residual.clone()
+    expected = TWINS.add_normalised(twin_residual, update, gains, 0.1)
+    got = TRITON.add_normalised(residual, update, gains, 0.1)
+    assert_close(residual, twin_residual, dtype)
+    for part, wanted in zip(got, expected, strict=True):
+        assert_close(part, wanted, dtype)
 
 
 def test_mask_logits():

@@ -29,7 +29,7 @@ def check(kind, dtype, num_rows, num_outputs=37, num_inputs=4416, group_size=32)
 
 @pytest.mark.parametrize("num_rows", [1, 12, 70, 260, *[5, 40, 150, 256] * (DEVICE.type == "cuda")])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "fp8-block"])
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8", "fp8-block", "mxfp4", "nvfp4"])
 def test_quantized_linear(kind, dtype, num_rows):
     check(kind, dtype, num_rows)
 
@@ -68,7 +68,9 @@ def test_inputs_are_rounded_to_fp8_only_where_the_checkpoint_means_them_to_be(dt
 
 
 @pytest.mark.parametrize("num_rows", [1, 5, 20])
-@pytest.mark.parametrize(("kind", "activation"), [("int4", "silu"), ("fp8", "gelu"), ("fp8-block", "gelu_tanh")])
+@pytest.mark.parametrize(
+    ("kind", "activation"), [("int4", "silu"), ("fp8", "gelu"), ("fp8-block", "gelu_tanh"), ("nvfp4", "silu")]
+)
 def test_a_whole_mlp(kind, activation, num_rows):
     torch.manual_seed(0)
     dtype, rounds = DTYPES[-1], kind == "fp8" and DEVICE.type == "cuda"
@@ -82,7 +84,7 @@ def test_a_whole_mlp(kind, activation, num_rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_rows", [3, 16, 50, 130, 1001])
-@pytest.mark.parametrize("kind", ["fp8+rounds", "fp8-block+rounds", "fp8-block", "int4"])
+@pytest.mark.parametrize("kind", ["fp8+rounds", "fp8-block+rounds", "fp8-block", "int4", "nvfp4", "mxfp4"])
 def test_published_layouts(kind, num_rows):
     """576 outputs end in half a block, as DeepSeek's latent does."""
     torch.manual_seed(0)
