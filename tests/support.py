@@ -41,6 +41,19 @@ HYBRID = {
 HYBRID_EXPERTS = HYBRID | {
     "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64,
 }  # fmt: skip
+GPT_OSS = {"head_dim": 16, "sliding_window": 20, "num_local_experts": 6, "num_experts_per_tok": 2}
+GEMMA4 = {
+    "num_hidden_layers": 3, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 20, "head_dim": 16, "global_head_dim": 48, "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 4.0,
+}  # fmt: skip
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
+# As in the E models. The last two layers borrow from the second and the third.
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 5, "layer_types": [*GEMMA4["layer_types"], "sliding_attention", "full_attention"],
+    "attention_k_eq_v": False, "num_kv_shared_layers": 2, "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB_SIZE,
+}  # fmt: skip
 # Planning ahead is a GPU's default. It is asked for so that a CPU tests it too.
 ENGINE = {
     "dtype": "float32",
@@ -73,6 +86,10 @@ def save_tiny(folder, model_type, **changes):
                 # A hybrid's norms add 1. With such large gains, float32 would be off by 4e-4 in transformers too.
                 adds_one = model_type.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
                 weight.uniform_(0.7 - adds_one, 1.6 - adds_one)
+                if model_type == "gemma4_text" and "q_norm" in name:  # its scores are not scaled down
+                    weight.mul_(0.25)
+            elif name.endswith(("router.scale", "per_expert_scale", "sinks")):
+                weight.uniform_(0.5, 3)
             elif name.endswith("A_log"):  # some heads forget within a token, and others remember for hundreds
                 weight.copy_(torch.linspace(-6, 1, len(weight)))
             else:
@@ -80,6 +97,8 @@ def save_tiny(folder, model_type, **changes):
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.2)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.2)
     model.save_pretrained(folder)
     return Tiny(folder, model)
 

@@ -124,8 +124,8 @@ def test_a_sink_counts_once_however_keys_are_split(items, window):
 
 
 def test_a_sink_counts_once_beside_a_shared_prefix_and_drafts():
-    items = [(600 + 9 * n, 1) for n in range(8)] + [(0, 20)]
-    check(items, 8, 1, 64, DTYPES[-1], prefixes=[(list(range(8)), 592)], sinks=6 + randn(8))
+    items = [(900 + 9 * n, 1) for n in range(8)] + [(0, 20)]
+    check(items, 8, 1, 64, DTYPES[-1], prefixes=[(list(range(8)), 896)], sinks=6 + randn(8))
     check([(318, 3), (200, 1)], 8, 1, 64, DTYPES[-1], num_drafts=2, sinks=6 + randn(8))
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 from draft_heads import Eagle3, Mtp, QwenMtp
-from models.test_formats import quantize_saved
-from support import DEEPSEEK, save_lora, save_soft_prompt, save_tiny
+from models.test_formats import quantize_saved, save_mxfp4_gpt_oss
+from support import DEEPSEEK, GEMMA4_EXPERTS, GEMMA4_SMALL, save_lora, save_soft_prompt, save_tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -26,6 +26,12 @@ _FAMILIES = {
         "intermediate_size": 128, "head_dim": 16, "query_pre_attn_scalar": 16, "num_hidden_layers": 3,
         "sliding_window": 22, "sliding_window_pattern": 3, "tie_word_embeddings": False,
     },
+    # No published Gemma 4 has experts as well as per-layer embeddings and shared caches. This one tests them all.
+    "gemma4_text": GEMMA4_SMALL | GEMMA4_EXPERTS | {
+        "intermediate_size": 64, "sliding_window": 22, "global_head_dim": 32, "attention_k_eq_v": True,
+        "tie_word_embeddings": False, "final_logit_softcapping": None,
+    },
+    "gpt_oss": {"intermediate_size": 64, "sliding_window": 22},
     "qwen3_moe": _EXPERTS | {"head_dim": 16, "use_sliding_window": True, "sliding_window": 50},
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64},
@@ -33,7 +39,11 @@ _FAMILIES = {
     "deepseek_v3": DEEPSEEK | {"intermediate_size": 128, "moe_intermediate_size": 64, "qk_nope_head_dim": 16},
 }  # fmt: skip
 # One value that rounds the other way in an FP8 cache could change a token's experts, and then no tolerance would hold.
-_EVERY_EXPERT = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
+_EVERY_EXPERT = {
+    "deepseek_v3": {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1},
+    "gemma4_text": {"num_experts": 2},
+    "gpt_oss": {"num_local_experts": 2},
+}
 
 
 @dataclass
@@ -63,12 +73,14 @@ def save_case(folder, case):
 
 
 def _save_model(folder, case):
-    changes = _FAMILIES[case.family] | (_EVERY_EXPERT if {"experts", "FP8 cache"} <= case.builds else {})
+    changes = _FAMILIES[case.family] | (_EVERY_EXPERT[case.family] if {"experts", "FP8 cache"} <= case.builds else {})
+    num_layers = {"num_hidden_layers": 3 if case.drafter == "EAGLE-3" else 2}  # EAGLE-3 reads three
+    if case.family == "gpt_oss":
+        return save_mxfp4_gpt_oss(folder, **num_layers | changes)
     if case.drafter == "MTP":
         head = Mtp(folder, **changes) if case.family == "deepseek_v3" else QwenMtp(folder, case.family, **changes)
         model = head.target
-    else:  # EAGLE-3 reads three layers
-        num_layers = {"num_hidden_layers": 3 if case.drafter == "EAGLE-3" else 2}
+    else:
         model = save_tiny(folder, case.family, **num_layers | changes).model
     return quantize_saved(folder, case.weights) if case.weights else model
 

@@ -69,7 +69,12 @@ class Reference:
             prompt = torch.cat([self.checkpoint.soft_prompt, prompt])
         embeds = torch.stack([torch.cat([prompt, embed(torch.tensor(each, dtype=torch.long))]) for each in outputs])
         cache = _Fp8Cache(config=model.config) if self.has_fp8_cache else None
-        return len(prompt), model(inputs_embeds=embeds, past_key_values=cache).logits
+        options = {}
+        if getattr(model.config, "hidden_size_per_layer_input", 0):  # what is no token's embedding counts as padding
+            ids = job.ids if job.embeds is None else []
+            token_ids = torch.tensor([[0] * (len(prompt) - len(ids)) + ids + list(each) for each in outputs])
+            options["per_layer_inputs"] = model.model.get_per_layer_inputs(token_ids)
+        return len(prompt), model(inputs_embeds=embeds, past_key_values=cache, **options).logits
 
 
 def _edit(job, logits, output):

@@ -9,6 +9,10 @@ import torch
 from safetensors.torch import save_file
 from support import (
     DEEPSEEK,
+    GEMMA4,
+    GEMMA4_EXPERTS,
+    GEMMA4_SMALL,
+    GPT_OSS,
     HYBRID,
     HYBRID_EXPERTS,
     VOCAB_SIZE,
@@ -45,11 +49,20 @@ CASES = {
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "phi3": ("phi3", {"sliding_window": 20}),
+    "phi4-mini": (
+        "phi3",
+        {"sliding_window": 512, **TRAINED}
+        | scaled("longrope", partial_rotary_factor=0.75, short_factor=[1.1] * 6, long_factor=[1.0, 2, 3] * 2),
+    ),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
     "gemma3": (
         "gemma3_text",
         GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3, "rope_parameters": BY_TYPE},
     ),
+    "gemma4": ("gemma4_text", GEMMA4),
+    "gemma4-moe": ("gemma4_text", GEMMA4 | GEMMA4_EXPERTS),
+    "gemma4-e": ("gemma4_text", GEMMA4_SMALL),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
     "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 20}),
     "qwen2-moe": ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 64, "use_sliding_window": True}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
@@ -125,7 +138,7 @@ def test_a_transformers_4_config_and_overrides_load_alike(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text", "mixtral"]
+    "model_type", ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text", "mixtral", "gpt_oss"]
 )
 def test_keys_left_out_of_a_config_mean_what_they_mean_to_transformers(model_type, tmp_path):
     save_tiny(tmp_path, model_type)

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import DEEPSEEK, greedy, random_ids, reference_logits, save_tiny, start
+from support import DEEPSEEK, GPT_OSS, greedy, random_ids, reference_logits, save_tiny, start
 from transformers import AutoModelForCausalLM
 
 from tokenmill import ConfigError
@@ -71,12 +71,39 @@ def fp8(shape, block, name="weight_scale", **extra):
     }
 
 
+def small_floats(shape, scales):
+    """Return the weight that random E2M1 codes stand for under these scales, and the codes, two to a byte."""
+    codes = torch.randint(16, shape)
+    exponents, mantissas = codes >> 1 & 3, codes & 1
+    sizes = torch.where(exponents == 0, mantissas / 2, 2.0 ** (exponents - 1) * (1 + mantissas / 2))
+    weight = sizes * (1 - 2 * (codes >> 3)) * scales.repeat_interleave(shape[-1] // scales.shape[-1], -1)
+    return weight, (codes[..., 0::2] | codes[..., 1::2] << 4).to(torch.uint8)
+
+
+def nvfp4(shape, is_from_modelopt):
+    scales = (torch.rand(shape[0], shape[1] // 16) ** 4 * 448).to(torch.float8_e4m3fn)
+    scales[0, 0], scales[1, 0] = 0, 2**-9  # the least, and the least but zero
+    factor = (torch.rand(()) + 0.5) / 2500
+    weight, codes = small_floats(shape, scales.float() * factor)
+    if is_from_modelopt:
+        return weight, {"weight": codes, "weight_scale": scales, "weight_scale_2": factor, "input_scale": factor * 3}
+    factors = {"weight_global_scale": 1 / factor[None], "input_global_scale": torch.ones(1)}
+    return weight, {"weight_packed": codes, "weight_scale": scales, **factors}
+
+
+def mxfp4(shape):
+    exponents = torch.randint(120, 125, (*shape[:-1], shape[-1] // 32), dtype=torch.uint8)
+    weight, codes = small_floats(shape, 2 ** (exponents.float() - 127))
+    return weight, {"weight_packed": codes, "weight_scale": exponents}
+
+
 def tensors_config(kind, bits, inputs=None, **weights):
     group = {"weights": {"type": kind, "num_bits": bits, **weights}, "input_activations": inputs}
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
 
 
 GPTQ = {"quant_method": "gptq", "bits": 4}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 FORMATS = {
     "gptq": (GPTQ, lambda s: gptq(s, is_symmetric=True)),
     "gptq-asymmetric-act-order": (GPTQ, lambda s: gptq(s, is_shuffled=True)),
@@ -92,6 +119,9 @@ FORMATS = {
         lambda s: fp8(s, (64, 32), "weight_scale_inv"),
     ),
     "fp8-channel": (tensors_config("float", 8, {"num_bits": 8}), lambda s: fp8(s, (1, 0))),
+    "nvfp4-modelopt": (MODELOPT, lambda s: nvfp4(s, is_from_modelopt=True)),
+    "nvfp4": (tensors_config("float", 4, {"num_bits": 4}, group_size=16), lambda s: nvfp4(s, is_from_modelopt=False)),
+    "mxfp4": (tensors_config("float", 4, group_size=32), mxfp4),
 }
 
 
@@ -102,7 +132,7 @@ def save_quantized(folder, name, model_type="qwen2", changes=()):
     tensors = dict(model.state_dict())
     for layer_name, layer in model.named_modules():
         # One projection of a fused group is skipped, and the head is quantized, as some tools do it.
-        is_head = layer_name == "lm_head" and name.startswith(("w8", "fp8"))
+        is_head = layer_name == "lm_head" and name.startswith(("w8", "fp8", "nvfp4"))
         if (layer_name.endswith("_proj") or is_head) and layer_name != "model.layers.1.mlp.up_proj":
             layer.weight.data, stored = quantize(tensors.pop(f"{layer_name}.weight").shape)
             if name == "gptq" and layer.bias is None:
@@ -119,6 +149,21 @@ def save_quantized_experts(folder, name, **changes):
     return quantize_saved(folder, name)
 
 
+def save_mxfp4_gpt_oss(folder, **changes):
+    model = save_tiny(folder, "gpt_oss", **GPT_OSS | changes).model
+    tensors = dict(model.state_dict())
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        stack = tensors.pop(name).mT
+        weight, stored = mxfp4(stack.shape)
+        stack.copy_(weight)
+        tensors[f"{name}_blocks"] = stored["weight_packed"].unflatten(2, (-1, 16))
+        tensors[f"{name}_scales"] = stored["weight_scale"]
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return model
+
+
 def quantize_saved(folder, name):
     """Likewise, in place. transformers stores experts apart, but fuses them in memory, so it reads a file too."""
     settings, quantize = FORMATS[name]
@@ -126,7 +171,7 @@ def quantize_saved(folder, name):
     dense = {key: tensor.clone() for key, tensor in load_file(path).items()}
     tensors = {}
     for key, tensor in dense.items():
-        if "_proj" in key:
+        if "_proj" in key and key.endswith("weight") and tensor.ndim == 2:
             dense[key], stored = quantize(tensor.shape)
             tensors |= {key.replace("weight", part): each.contiguous() for part, each in stored.items()}
         else:
@@ -157,7 +202,7 @@ def test_each_format_means_what_its_definition_says(name, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", ["awq", "fp8-block"])
+@pytest.mark.parametrize("name", ["awq", "fp8-block", "nvfp4"])
 def test_formats_in_sixteen_bits_on_fused_projections(name, dtype, tmp_path):
     model = save_quantized(tmp_path, name, "phi3")
     assert distance(start(tmp_path, dtype=dtype), model).median() < (0.01 if dtype == "float16" else 0.06)
@@ -190,7 +235,7 @@ def test_fp8_on_load_for_experts(tmp_path):
     assert 0.005 < distance(start(tmp_path, quantization="fp8"), model).median() < 0.3
 
 
-@pytest.mark.parametrize("name", ["gptq", "w8a16", "fp8-block"])
+@pytest.mark.parametrize("name", ["gptq", "w8a16", "fp8-block", "nvfp4-modelopt"])
 def test_made_up_weights_are_quantized_too(name, tmp_path):
     save_quantized(tmp_path, name)
     plain = start(tmp_path, load_format="dummy", hf_overrides={"quantization_config": None})
@@ -200,6 +245,38 @@ def test_made_up_weights_are_quantized_too(name, tmp_path):
         for result in llm.generate(PROMPT, greedy(1, prompt_logprobs=0))
     ]
     assert 1e-4 < (logprobs[0] - logprobs[1]).abs().median() < 0.5
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    model = save_mxfp4_gpt_oss(tmp_path)
+    assert distance(start(tmp_path, max_num_batched_tokens=70, quantization="mxfp4"), model).max() < 1e-3
+
+
+def test_modelopt_mixes_formats_by_layer_and_may_say_so_in_a_file_of_its_own(tmp_path, monkeypatch):
+    """As in NVIDIA's releases, attention is FP8, and the MLPs and the head are NVFP4."""
+
+    def quantize(shape):
+        is_attention = shape[0] <= 64 and shape[1] == 64
+        return fp8(shape, (0, 0), input_scale=torch.tensor(0.1)) if is_attention else nvfp4(shape, True)
+
+    monkeypatch.setitem(FORMATS, "nvfp4-mixed", (None, quantize))
+    model = save_quantized(tmp_path, "nvfp4-mixed")
+    algorithms = {"model.layers.0.self_attn.q_proj": "FP8", "lm_head": "W4A16_NVFP4"}
+    layers = {name: {"quant_algo": algorithm} for name, algorithm in algorithms.items()}
+    settings = {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": "FP8", "quantized_layers": layers}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    assert distance(start(tmp_path, quantization="modelopt_mixed"), model).max() < 1e-3
+
+
+def test_modelopts_fp8_blocks(tmp_path, monkeypatch):
+    def quantize(shape):
+        weight, stored = fp8(shape, (128, 128))
+        return weight, stored | {"weight_scale": stored["weight_scale"][:, None, :, None]}
+
+    monkeypatch.setitem(FORMATS, "blocks", (MODELOPT | {"quant_algo": "fp8_pb_wo"}, quantize))
+    save_tiny(tmp_path, "llama", hidden_size=128, intermediate_size=256)
+    model = quantize_saved(tmp_path, "blocks")
+    assert distance(start(tmp_path), model).max() < 2e-3
 
 
 def test_fp8_blocks_that_number_as_many_as_the_outputs(tmp_path, monkeypatch):
@@ -227,6 +304,7 @@ def test_settings_in_a_file_of_their_own_and_a_flag_that_agrees(tmp_path):
         ({"quantization": "awq"}, "'awq' was asked for, but the checkpoint is gptq"),
         ({"hf_overrides": {"quantization_config": GPTQ | {"bits": 3}}}, r"gptq \(3 bits"),
         ({"hf_overrides": {"quantization_config": tensors_config("int", 8, {"num_bits": 8})}}, "int W8A8"),
+        ({"hf_overrides": {"quantization_config": MODELOPT | {"quant_algo": "NVFP4_AWQ"}}}, "ModelOpt's NVFP4_AWQ"),
         ({"hf_overrides": {"quantization_config": None}}, "lacks the tensor model.layers.0.self_attn.q_proj.weight"),
     ],
 )

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from models.test_families import CASES
-from models.test_formats import FORMATS, save_quantized, save_quantized_experts
+from models.test_formats import FORMATS, save_mxfp4_gpt_oss, save_quantized, save_quantized_experts
 from support import ENGINE, TINY, random_ids, reference_logits, save_tiny
 from transformers import AutoConfig, AutoModel
 
@@ -46,15 +46,25 @@ def run_split(folder, size, **options):
         EngineArgs(folder, **ENGINE, tensor_parallel_size=size, pipeline_parallel_size=2, **options)
     ).engine
     shared = [None] * size, threading.Barrier(size, timeout=20)
-    shards = [[Shard(Threads(rank, size, *shared), Threads(stage, 2)) for stage in range(2)] for rank in range(size)]
+    shards = [
+        [
+            Shard(Threads(rank, size, *shared), Threads(stage, 2), config.parallelism.splits_experts)
+            for stage in range(2)
+        ]
+        for rank in range(size)
+    ]
     ranks = [[read_blueprint(config, each).build(Kernels(), CPU, torch.float32, int) for each in own] for own in shards]
 
     def run(stages):
         x = stages[0].embed(torch.tensor(PROMPT))
+        carried = [model.per_layer.carry(len(PROMPT)) for model in stages if model.per_layer]
         for model in stages:
+            if carried:
+                carried[1].copy_(carried[0])
             cache = Storage(config, torch.float32, CPU, num_rows=1, max_drafts=0).add(model.cache_plan.in_one_group())
             cache.allocate(len(PROMPT), 1)
             batch = rehearsal_batch([0], [len(PROMPT)], len(PROMPT), CPU)
+            batch = replace(batch, token_ids=torch.tensor(PROMPT))
             if cache.states:
                 tables = StateTables(torch.zeros(1).long(), torch.tensor([len(PROMPT)]), max_short=1)
                 batch = replace(batch, states=StateWork(tables, None, None, torch.zeros(1, 2).long()))
@@ -80,6 +90,13 @@ def test_every_format(tmp_path, name, kind):
     else:
         model = save_quantized(tmp_path, name, kind)
     torch.testing.assert_close(run_split(tmp_path, 2)[1], reference_logits(model, PROMPT), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("splits_experts", [False, True])
+def test_gpt_oss_counts_each_bias_once(tmp_path, splits_experts):
+    model = save_mxfp4_gpt_oss(tmp_path)
+    logits = run_split(tmp_path, 2, enable_expert_parallel=splits_experts)[1]
+    torch.testing.assert_close(logits, reference_logits(model, PROMPT), atol=1e-3, rtol=0)
 
 
 def test_fp8_on_load_rounds_alike_on_any_ranks(tiny):

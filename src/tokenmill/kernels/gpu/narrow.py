@@ -365,7 +365,8 @@ def _add_small_floats(
     WORD_INPUTS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     grouped = _by_group(halves, groups)
-    run = _by_group((along(2, halves.shape[2], halves.type.layout) >> 3).broadcast_to(halves.shape), groups)
+    HELD: gl.constexpr = halves.type.layout
+    run = _by_group(gl.zeros(halves.shape, gl.int32, HELD) + (along(2, halves.shape[2], HELD) >> 3), groups)
     fields = unpack_fp4(grouped, _load_groups(groups, grouped), run, WORD_INPUTS, values.dtype)
     return mma_v2(_fields_as_operand(fields, halves, groups), values, total)
 

@@ -403,7 +403,7 @@ def _unpack_strip(ring: _Ring, strip: int, CHUNK: gl.constexpr, weight: Matrix) 
         halves = halves.reshape(_STRIP, NUM_GROUPS, HALVES // NUM_GROUPS)
         if weight.output_scales is not None:
             run = (CHUNK * HALVES + gl.arange(0, HALVES, gl.SliceLayout(0, HELD))[None, :]) >> 3
-            run = run.broadcast_to((_STRIP, HALVES)).reshape(halves.shape)
+            run = (gl.zeros((_STRIP, HALVES), gl.int32, HELD) + run).reshape(halves.shape)
             fields = unpack_fp4(halves, _load_groups(groups, halves), run, weight.GROUP_SIZE, dtype)
             weights = fields.reshape(_STRIP, HALVES // 8, 8, 4).permute(0, 1, 3, 2)
         elif IS_INTEGER:

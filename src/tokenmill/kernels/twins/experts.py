@@ -65,12 +65,13 @@ def expert_linear(
     for expert, pairs in zip(used.tolist(), experts.argsort().split(counts.tolist()), strict=True):
         if expert != NO_EXPERT:
             inputs = x[pairs // (len(experts) // len(x))]
-            matrix = weight[expert * width : (expert + 1) * width]
-            out[pairs] = (
-                functional.linear(inputs, matrix) if isinstance(matrix, Tensor) else quantized_linear(inputs, matrix)
-            )
-    if bias is not None:
-        out += bias.view(-1, width)[experts]
+            rows = slice(expert * width, (expert + 1) * width)
+            matrix = weight[rows]
+            own_bias = None if bias is None else bias[rows]
+            if isinstance(matrix, Tensor):
+                out[pairs] = functional.linear(inputs, matrix, own_bias)
+            else:
+                out[pairs] = quantized_linear(inputs, matrix, own_bias)
     return out
 
 
