@@ -51,7 +51,7 @@ CASES = {
     "phi3": ("phi3", {"sliding_window": 20}),
     "phi4-mini": (
         "phi3",
-        {"sliding_window": 512, **TRAINED}
+        {"sliding_window": 512, "original_max_position_embeddings": 16}
         | scaled("longrope", partial_rotary_factor=0.75, short_factor=[1.1] * 6, long_factor=[1.0, 2, 3] * 2),
     ),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),

@@ -131,6 +131,7 @@ def rehearsal_batch(starts: list[int], counts: list[int], max_length: int, devic
         expansion=None,
         states=None,
         later_groups=(),
+        later_work=(),
         memo={},
     )
     return Batch(**batch_fields)
