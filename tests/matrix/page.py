@@ -15,11 +15,11 @@ def _table(header, rows):
 
 def _cells(case):
     marks = dict.fromkeys(case.builds, "✓") | {"quantized weights": case.weights or ""}
-    return [case.drafter, *(marks.get(feature, "") for feature in BUILDS)]
+    return [f"`{case.family}`", case.drafter, *(marks.get(feature, "") for feature in BUILDS)]
 
 
 def updated_page():
-    headings = [each[0].upper() + each[1:] for each in ("drafter", *BUILDS)]
+    headings = [each[0].upper() + each[1:] for each in ("family", "drafter", *BUILDS)]
     paragraphs = [
         f"The {len(FEATURES)} features below make {len(pairs(FEATURES))} pairs. All but {len(EXCEPTED)} are tested:",
         _table(["Pair", "Why not"], [(name, reason) for name, _, reason in EXCEPTIONS]),
