@@ -67,7 +67,7 @@ def test_a_supported_model_is_downloaded(hub, tiny, model_impl):
         ("rwkv", {}, "recurrent or convolutional"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("bloom", {}, "bypass"),
-        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
+        ("gpt_oss", {"num_local_experts": 4, "swiglu_limit": 5.0}, "attention sinks"),
         ("electra", {"embedding_size": 64}, "both ways"),
         ("moshi", {"ffn_dim": 96}, "301 embeddings, but 300 logits"),
     ],

@@ -189,7 +189,7 @@ def test_wrong_tensors_are_named(folder, changes, message):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("bloom", {}, "bypass"),
-        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
+        ("gpt_oss", {"num_local_experts": 4, "swiglu_limit": 5.0}, "attention sinks"),
         ("llama4_text", {}, "chunked attention"),
         ("t5", {}, "encoder-decoder"),
         ("distilbert", {}, "not a decoder"),

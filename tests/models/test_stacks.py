@@ -27,7 +27,9 @@ WIDTH = 192
 SHAPES = {"gate": (WIDTH, HIDDEN_SIZE), "up": (WIDTH, HIDDEN_SIZE), "down": (HIDDEN_SIZE, WIDTH)}
 SPEC = SimpleNamespace(
     hidden_size=HIDDEN_SIZE,
-    experts=SimpleNamespace(width=WIDTH, projections=tuple(SHAPES), routing=SimpleNamespace(num_experts=NUM_EXPERTS)),
+    experts=SimpleNamespace(
+        width=WIDTH, projections=tuple(SHAPES), routing=SimpleNamespace(num_experts=NUM_EXPERTS), has_biases=False
+    ),
 )
 
 

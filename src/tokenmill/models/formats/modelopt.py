@@ -24,6 +24,8 @@ _ALGORITHMS = {
 
 def _read_settings(settings: Settings) -> Quantization:
     settings = settings.get("quantization") or settings  # hf_quant_config.json nests them
+    if settings.get("quant_algo") is None:  # only its KV cache was calibrated
+        return Quantization(method="modelopt", by_module=(("*", None),))
     excluded = settings.get("ignore") or settings.get("exclude_modules") or ()
     if str(settings.get("quant_algo")).upper() != "MIXED_PRECISION":
         return replace(_read_algorithm(settings), by_module=tuple((module, None) for module in excluded))
