@@ -77,6 +77,9 @@ class ServerArgs:
     max_prompts_per_request: int = used(2048, "prompts or inputs in one request, times n")
     max_queued_requests: int = used(4096, "sequences that may wait beyond max_num_seqs, before requests get 429")
 
+    responses_store_bytes: int | str = used("256M", "memory for stored responses, oldest out first; 0 keeps none")
+    responses_store_seconds: float = used(24 * 3600, "how long a stored response is kept")
+
     middleware: list[str] | None = only(None, [])
     tool_parser_plugin: str | None = only(None, "")
     exclude_tools_when_tool_choice_none: bool = only(False)
@@ -115,11 +118,12 @@ def check_values(args: ServerArgs) -> ServerArgs:
         _check_json_values(args)
         _check_texts(args)
         max_body_bytes = read_size("max_body_bytes", args.max_body_bytes)
+        store_bytes = read_size("responses_store_bytes", args.responses_store_bytes, low=0)
     except InvalidRequestError as error:
         raise ConfigError(str(error)) from None
     if (args.ssl_keyfile or args.ssl_ca_certs or args.ssl_cert_reqs) and not args.ssl_certfile:
         raise ConfigError("The TLS flags need --ssl-certfile.")
-    return dataclasses.replace(args, max_body_bytes=max_body_bytes or 1)
+    return dataclasses.replace(args, max_body_bytes=max_body_bytes or 1, responses_store_bytes=store_bytes or 0)
 
 
 def _check_numbers(args: ServerArgs) -> None:
@@ -127,6 +131,7 @@ def _check_numbers(args: ServerArgs) -> None:
     checks.integer("ssl_cert_reqs", args.ssl_cert_reqs, 0, 2)
     checks.integer("max_json_depth", args.max_json_depth, 1, 200)
     checks.number("shutdown_timeout", args.shutdown_timeout, 0)
+    checks.number("responses_store_seconds", args.responses_store_seconds, 0, above=True)
     for name in ("max_json_values", "max_json_objects", "max_n", "max_prompts_per_request", "max_queued_requests"):
         checks.integer(name, getattr(args, name), 1)
 
