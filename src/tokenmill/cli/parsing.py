@@ -1,4 +1,4 @@
-"""Reads a command line as vLLM does: with a YAML file of flags, and dotted keys for JSON flags."""
+"""Reads a command line as vLLM does: with a YAML file of flags, abbreviations, and dotted keys for JSON flags."""
 
 import argparse
 import json
@@ -12,6 +12,7 @@ from tokenmill.cli.config_file import read_config
 from tokenmill.core.errors import ConfigError, suggestion
 
 _MAX_KEYS = 32
+_MAX_SHOWN_FLAGS = 8
 _COMPILER_FLAG = re.compile(r"-O\d?|-(O|cc)\..+|-cc")  # vLLM's short forms of --compilation-config
 
 
@@ -25,8 +26,8 @@ class _DottedFlag(NamedTuple):
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--config", type=Path, metavar="FILE", help="YAML with flags; the command line overrides it")
+    argv, dotted_flags = _split_off_dotted(parser, argv)
     _set_defaults_from_config(parser, argv)
-    argv, dotted_flags = _split_off_dotted(argv)
     args, unknown = parser.parse_known_intermixed_args(argv)
     for dotted in dotted_flags:
         _apply_dotted(parser, args, dotted)
@@ -77,13 +78,14 @@ def _check_portable(args: argparse.Namespace) -> None:
             raise ConfigError(f"{name} is nested too deeply, or has an integer beyond 64 bits.") from None
 
 
-def _split_off_dotted(argv: list[str]) -> tuple[list[str], list[_DottedFlag]]:
-    """Return the arguments that argparse can read, with dashes for underscores in flags, and the dotted ones."""
+def _split_off_dotted(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[list[str], list[_DottedFlag]]:
+    """Return the arguments that argparse can read, with their flags spelt out, and the dotted ones."""
     plain = []
     dotted = []
     remaining = iter(argv)
     for argument in remaining:
         name, equals, value = argument.partition("=")
+        flag, *keys = name.split(".")
         if argument == "--":
             plain += [argument, *remaining]
         elif _COMPILER_FLAG.fullmatch(name):
@@ -91,16 +93,27 @@ def _split_off_dotted(argv: list[str]) -> tuple[list[str], list[_DottedFlag]]:
             if not includes_value:
                 next(remaining, None)
             plain.append('--compilation-config={"given": true}')  # it has no effect, so its value can be dropped
-        elif not name.startswith("--") or " " in name:
+        elif not (name.startswith("--") or flag in parser._option_string_actions) or " " in name:
             plain.append(argument)
-        elif "." not in name:
-            plain.append(name.replace("_", "-") + equals + value)
+        elif not keys:
+            plain.append(_spell_out(parser, flag) + equals + value)
         else:
-            flag, *keys = name.split(".")
             if not equals:
                 value = next(remaining, "")
-            dotted.append(_DottedFlag(flag=flag.replace("_", "-"), keys=keys, value=_json_or_text(value)))
+            dotted.append(_DottedFlag(flag=_spell_out(parser, flag), keys=keys, value=_json_or_text(value)))
     return plain, dotted
+
+
+def _spell_out(parser: argparse.ArgumentParser, given: str) -> str:
+    """argparse's own abbreviations would count a flag's spellings with dashes and with underscores as two."""
+    flag = given.replace("_", "-")
+    if flag in parser._option_string_actions or flag == "--":
+        return flag
+    actions = {name: action for name, action in parser._option_string_actions.items() if "_" not in name}
+    matches = sorted(name for name in actions if name.startswith(flag))
+    if len({(actions[name].dest, name.startswith("--no-")) for name in matches}) > 1:
+        parser.error(f"{given} could mean {', '.join(matches[:_MAX_SHOWN_FLAGS])}. Write more of it.")
+    return matches[0] if matches else flag
 
 
 def _json_or_text(text: str) -> Any:

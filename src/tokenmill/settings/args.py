@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tokenmill.core.errors import suggestion
-from tokenmill.settings.flags import add_flags, inert, only, read_flags, used
+from tokenmill.settings.flags import add_flags, read_flags, used
+from tokenmill.settings.ignored_args import IgnoredArgs
+from tokenmill.settings.refused_args import RefusedArgs
 
 
 @dataclass
-class EngineArgs:
+class EngineArgs(IgnoredArgs, RefusedArgs):
     """The keywords of `LLM`, and the flags of the commands. docs/arguments.md describes them."""
 
     model: str | os.PathLike[str] = used("Qwen/Qwen3-0.6B", "a folder, or an id on the Hugging Face Hub")
@@ -22,6 +24,8 @@ class EngineArgs:
     load_format: str = used("auto", "auto, safetensors, pt (.bin files) or dummy (random weights)")
     tokenizer: str | os.PathLike[str] | None = used(None, "a folder or id, if not the model's")
     tokenizer_revision: str | None = used(None, "the tokenizer's revision, if not the model's")
+    tokenizer_mode: str = used("auto", "auto; hf, slow and mistral mean the same, and read Hugging Face's files")
+    config_format: str = used("auto", "auto; hf and mistral mean the same, and read config.json")
     skip_tokenizer_init: bool = used(False, "load no tokenizer: token ids in, token ids out")
     trust_remote_code: bool = used(False, "let a tokenizer, or a model that is not built in, run its own code")
     hf_overrides: dict[str, Any] | None = used(None, "JSON: keys that replace those of config.json")
@@ -53,10 +57,14 @@ class EngineArgs:
     logprobs_mode: str = used("raw_logprobs", "raw_logprobs, raw_logits, processed_logprobs or processed_logits")
     use_tqdm_on_load: bool = used(True, "show a progress bar while weights load")
     reasoning_parser: str | None = used(None, "the format of reasoning; gpt-oss and Gemma 4 need none")
+    reasoning_config: dict[str, Any] | None = used(None, "JSON: reasoning_parser, as above")
     structured_outputs_config: dict[str, Any] | None = used(None, "JSON: disable_any_whitespace, for all schemas")
     speculative_config: dict[str, Any] | None = used(None, "JSON: method, model, num_speculative_tokens and more")
     speculative_model: str | None = used(None, "short for its model; [ngram] means that method")
     num_speculative_tokens: int | None = used(None, "short for that key: the most drafts in a step")
+    spec_method: str | None = used(None, "short for its method")
+    spec_model: str | None = used(None, "the same as --speculative-model")
+    spec_tokens: int | None = used(None, "the same as --num-speculative-tokens")
     ngram_prompt_lookup_max: int | None = used(None, "short for its prompt_lookup_max")
     speculative_max_model_len: int | None = used(None, "short for its max_model_len")
     speculative_model_quantization: str | None = used(None, "short for its quantization")
@@ -73,6 +81,8 @@ class EngineArgs:
     worker_use_ray: bool = used(False, "the old way to say ray")
     kv_transfer_config: dict[str, Any] | None = used(None, "JSON: kv_connector and kv_role, for disaggregated prefill")
     swap_space: float = used(0, "GiB of host memory per device, for prefixes that the cache evicts")
+    kv_offloading_size: float | None = used(None, "the same, as GiB for all of a model's devices together")
+    kv_offloading_backend: str = used("native", "native")
 
     # Only a server reads these.
     lora_modules: list[str] | None = used(None, "adapters to serve, each as name=path or JSON; implies enable_lora")
@@ -82,101 +92,6 @@ class EngineArgs:
     enable_log_requests: bool = used(False, "log each request to a server, with its prompt")
     disable_log_requests: bool | None = used(None, "the opposite, under its old name")
     max_log_len: int | None = used(None, "log at most this much of a prompt")
-
-    # Not supported, so refused at any other value than these.
-    quantization_param_path: str | None = only()
-    cpu_offload_gb: float = only(0)
-    runner: str = only("auto", "generate", "pooling")
-    convert: str = only("auto", "none", "embed")
-    task: str | None = only("auto", "generate", "embed", "embedding")
-    pooler_config: dict[str, Any] | None = only(None, {})
-    override_pooler_config: dict[str, Any] | None = only(None, {})
-    tokenizer_mode: str = only("auto", "hf", "slow")
-    config_format: str = only("auto", "hf")
-    code_revision: str | None = only()
-    disable_sliding_window: bool = only(False)
-    logits_processors: list[str] | None = only(None, [])
-    long_lora_scaling_factors: list[float] | None = only()
-    model_loader_extra_config: dict[str, Any] | None = only(None, {})
-    ignore_patterns: list[str] | None = only(None, [], ["original/**/*"])
-    spec_decoding_acceptance_method: str = only("rejection_sampler")
-    typical_acceptance_sampler_posterior_threshold: float | None = only()
-    typical_acceptance_sampler_posterior_alpha: float | None = only()
-    qlora_adapter_name_or_path: str | None = only()
-    otlp_traces_endpoint: str | None = only()
-    collect_detailed_traces: str | None = only()
-
-    # Always on.
-    enable_chunked_prefill: bool | None = inert()
-    enable_prompt_embeds: bool | None = inert()
-    enable_auto_tool_choice: bool = inert(False)
-    enable_reasoning: bool = inert(False)
-    enable_prompt_adapter: bool = inert(False)
-    language_model_only: bool = inert(False)
-    # In vLLM they set up features. Here those need no setting up, or a request for them is refused.
-    max_prompt_adapters: int = inert(1)
-    max_prompt_adapter_token: int = inert(0)
-    lora_extra_vocab_size: int = inert(256)
-    fully_sharded_loras: bool = inert(False)
-    guided_decoding_backend: str | None = inert()
-    limit_mm_per_prompt: str | dict[str, Any] | None = inert()
-    mm_processor_kwargs: dict[str, Any] | None = inert()
-    media_io_kwargs: dict[str, Any] | None = inert()
-    allowed_local_media_path: str | None = inert()
-    enable_sleep_mode: bool = inert(False)
-    # They tune how vLLM computes, not what.
-    ngram_prompt_lookup_min: int | None = inert()
-    speculative_draft_tensor_parallel_size: int | None = inert()
-    speculative_disable_by_batch_size: int | None = inert()
-    disable_logprobs_during_spec_decoding: bool | None = inert()
-    engine_use_ray: bool = inert(False)
-    use_v2_block_manager: bool = inert(True)
-    disable_frontend_multiprocessing: bool = inert(False)
-    num_scheduler_steps: int = inert(1)
-    num_lookahead_slots: int = inert(0)
-    scheduler_delay_factor: float = inert(0.0)
-    preemption_mode: str | None = inert()
-    max_seq_len_to_capture: int = inert(8192)
-    max_context_len_to_capture: int | None = inert()
-    tokenizer_pool_size: int = inert(0)
-    tokenizer_pool_type: str = inert("ray")
-    tokenizer_pool_extra_config: dict[str, Any] | None = inert()
-    max_parallel_loading_workers: int | None = inert()
-    disable_custom_all_reduce: bool = inert(False)
-    disable_async_output_proc: bool = inert(False)
-    ray_workers_use_nsight: bool = inert(False)
-    override_neuron_config: dict[str, Any] | None = inert()
-    compilation_config: dict[str, Any] | None = inert()
-    attention_backend: str | None = inert()
-    cuda_graph_sizes: list[int] | None = inert()
-    max_cudagraph_capture_size: int | None = inert()
-    prefix_caching_hash_algo: str | None = inert()
-    stream_interval: int = inert(1)
-    safetensors_load_strategy: str | None = inert()
-    disable_mm_preprocessor_cache: bool = inert(False)
-    disable_cascade_attn: bool = inert(False)
-    calculate_kv_scales: bool = inert(False)
-    max_num_partial_prefills: int = inert(1)
-    long_prefill_token_threshold: int = inert(0)
-    multi_step_stream_outputs: bool = inert(True)
-    attention_config: dict[str, Any] | None = inert()  # `translate` refuses the keys that could change a result
-    moe_backend: str = inert("auto")
-    linear_backend: str = inert("auto")
-    all2all_backend: str | None = inert()
-    gdn_prefill_backend: str | None = inert()
-    mamba_backend: str | None = inert()
-    mamba_cache_mode: str | None = inert()
-    mamba_block_size: int | None = inert()
-    disable_hybrid_kv_cache_manager: bool | None = inert()
-    enable_flashinfer_autotune: bool | None = inert()
-    enable_ep_weight_filter: bool = inert(False)
-    cudagraph_capture_sizes: list[int] | None = inert()
-    performance_mode: str = inert("balanced")
-    mm_encoder_tp_mode: str = inert("weights")
-    mm_encoder_attn_backend: str | None = inert()
-    mm_processor_cache_type: str = inert("lru")
-    mm_processor_cache_gb: float = inert(4)
-    skip_mm_profiling: bool = inert(False)
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         known = {field.name for field in dataclasses.fields(cls)}

@@ -15,6 +15,22 @@ _SHORT_FLAGS = {
     "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],
     "quantization": ["-q"],
+    "enable_expert_parallel": ["-ep"],
+    "speculative_config": ["-sc"],
+    "attention_config": ["-ac"],
+    "diffusion_config": ["-dc"],
+    "decode_context_parallel_size": ["-dcp"],
+    "prefill_context_parallel_size": ["-pcp"],
+    "data_parallel_rank": ["-dpn"],
+    "data_parallel_start_rank": ["-dpr"],
+    "data_parallel_size_local": ["-dpl"],
+    "data_parallel_address": ["-dpa"],
+    "data_parallel_rpc_port": ["-dpp"],
+    "data_parallel_backend": ["-dpb"],
+    "data_parallel_hybrid_lb": ["-dph"],
+    "data_parallel_external_lb": ["-dpe"],
+    "data_parallel_multi_port_external_lb": ["-dpm"],
+    "api_server_count": ["-asc"],
 }
 
 
@@ -28,9 +44,9 @@ def inert(default: Any = None) -> Any:
     return dataclasses.field(default=default, metadata={"inert": True})
 
 
-def only(default: Any = None, *harmless: Any) -> Any:
+def only(default: Any = None, *harmless: Any, instead: str | None = None) -> Any:
     """An argument for something that tokenmill does not do. It is refused unless it asks for nothing."""
-    return dataclasses.field(default=default, metadata={"only": (None, default, *harmless)})
+    return dataclasses.field(default=default, metadata={"only": (None, default, *harmless), "instead": instead})
 
 
 def add_flags(group: Any, arguments: Any) -> None:

@@ -1,5 +1,6 @@
 """Checks EngineArgs and translates them into one spelling. Old names and aliases go no further."""
 
+import fnmatch
 import os
 import typing
 from dataclasses import dataclass
@@ -14,7 +15,6 @@ from tokenmill.core.log import logger
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.kv_transfer import read_kv_transfer
 from tokenmill.settings.values import check_unused, read_choice, read_json_object, read_size
-from tokenmill.text.reply_formats import REPLY_FORMATS
 
 
 def _unchanged(*names: str) -> dict[str, Any]:
@@ -29,12 +29,19 @@ _QUANTIZATIONS = {
     "none": None,
     "gptq_marlin": "gptq",
     "awq_marlin": "awq",
+    "fp8_per_channel": "fp8",
     "gpt_oss_mxfp4": "mxfp4",
     "modelopt_fp4": "modelopt",
     "modelopt_mixed": "modelopt",
     **_unchanged("gptq", "awq", "moe_wna16", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4", "modelopt"),
 }
-_CACHE_DTYPES = {"auto": None, "fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+_CACHE_DTYPES = {
+    "auto": None,
+    "fp8": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+    **_unchanged("bfloat16", "float16"),
+}
 _CONVOLUTION_DTYPES = {"auto": None, **_unchanged("float32", "float16", "bfloat16")}
 _STATE_DTYPES = _CONVOLUTION_DTYPES | _unchanged("int8", "fp8")
 _DRAFTERS: dict[str, Any] = {
@@ -45,27 +52,43 @@ _DRAFTERS: dict[str, Any] = {
     "ngram_gpu": "ngram",
     **_unchanged("ngram", "draft_model", "eagle3", "mtp"),
 }
-_LOAD_FORMATS = _unchanged(*typing.get_args(LoadFormat)) | {"fastsafetensors": "safetensors"}
+# Most of vLLM's loaders read the usual files in ways of their own. Mistral publishes those beside its own.
+_LOAD_FORMATS = {
+    **_unchanged(*typing.get_args(LoadFormat)),
+    **dict.fromkeys(("hf", "mistral", "ipc_cache"), "auto"),
+    **dict.fromkeys(("fastsafetensors", "instanttensor", "runai_streamer"), "safetensors"),
+    "npcache": "pt",
+}
+_TOKENIZER_MODES = _unchanged("auto", "hf", "slow", "mistral")
+_CONFIG_FORMATS = _unchanged("auto", "hf", "mistral")
 _LOGPROBS_MODES = _unchanged(*typing.get_args(LogprobsMode))
 _USES_TRANSFORMERS = {"auto": None, "vllm": False, "transformers": True}
 _USES_RAY = {"auto": False, "mp": False, "uni": False, "ray": True}
 _USES_PRIORITIES = {"fcfs": False, "priority": True}
 
 _STRUCTURED_OUTPUTS_KEYS = ("backend", "disable_fallback", "disable_any_whitespace", "reasoning_parser")
-# These only choose among vLLM's kernels. Other keys change the mask or a precision.
+# These only choose among vLLM's kernels, or tune them. Other keys change the mask or a precision.
 _ATTENTION_KEYS = (
-    "backend",
-    "flash_attn_version",
-    "flash_attn_max_num_splits_for_cuda_graph",
+    "*backend*",
+    "flash_attn_*",
+    "flex_attn_*",
     "use_trtllm_attention",
     "disable_flashinfer_q_quantization",
+    "tokenspeed_mla_min_split_kv",
+    "tq_max_kv_splits_for_cuda_graph",
+    "sparse_mla_*",
+    "*indexer_*",
 )
-_OLD_SPECULATIVE_FLAGS = {
-    "model": "speculative_model",
+# The flags that are short for a key of speculative_config.
+_SPECULATIVE_FLAGS = {
+    "speculative_model": "model",
+    "spec_model": "model",
+    "spec_method": "method",
     "num_speculative_tokens": "num_speculative_tokens",
-    "prompt_lookup_max": "ngram_prompt_lookup_max",
-    "max_model_len": "speculative_max_model_len",
-    "quantization": "speculative_model_quantization",
+    "spec_tokens": "num_speculative_tokens",
+    "ngram_prompt_lookup_max": "prompt_lookup_max",
+    "speculative_max_model_len": "max_model_len",
+    "speculative_model_quantization": "quantization",
 }
 _MAX_RANKS = 128
 _MAX_DRAFTS = 128
@@ -104,8 +127,9 @@ def translate(args: EngineArgs) -> FrontendConfig:
 def _engine_config(args: EngineArgs) -> EngineConfig:
     overrides = _hf_overrides(args)
     fits_memory = str(args.max_model_len).lower() in ("-1", "auto")
-    kv_cache_dtype = _kv_cache_dtype(args)
     dtype = _dtype(args)
+    kv_cache_dtype = _kv_cache_dtype(args, dtype)
+    _check_file_formats(args)
     _check_state_dtypes(args, dtype)
     _read_config("attention_config", args.attention_config, _ATTENTION_KEYS)
     parallelism = _parallelism(args)
@@ -132,7 +156,7 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         logprobs_mode=read_choice("logprobs_mode", args.logprobs_mode, _LOGPROBS_MODES),
         show_progress=bool(args.use_tqdm_on_load),
         speculation=_speculation(args),
-        swap_bytes=_swap_bytes(args.swap_space, parallelism),
+        swap_bytes=_swap_bytes(args, parallelism),
         kv_transfer=read_kv_transfer(read_json_object("kv_transfer_config", args.kv_transfer_config)),
         parallelism=parallelism,
         max_loras=_max_loras(args),
@@ -149,8 +173,21 @@ def _hf_overrides(args: EngineArgs) -> dict[str, Any]:
     return overrides
 
 
-def _kv_cache_dtype(args: EngineArgs) -> Any:
+def _check_file_formats(args: EngineArgs) -> None:
+    tokenizer_mode = read_choice("tokenizer_mode", args.tokenizer_mode, _TOKENIZER_MODES)
+    config_format = read_choice("config_format", args.config_format, _CONFIG_FORMATS)
+    if "mistral" in (tokenizer_mode, config_format, str(args.load_format).lower()):
+        logger.info("The model's files in Hugging Face's formats are read, and not those in Mistral's.")
+
+
+def _kv_cache_dtype(args: EngineArgs, dtype: str | None) -> Any:
     kv_cache_dtype = read_choice("kv_cache_dtype", args.kv_cache_dtype, _CACHE_DTYPES)
+    if kv_cache_dtype in ("bfloat16", "float16"):
+        if dtype not in (None, kv_cache_dtype):
+            raise ConfigError("A cache that is not FP8 has the model's dtype. Leave kv_cache_dtype out.")
+        if dtype is None:
+            logger.info("kv_cache_dtype=%s is read as auto: the cache has the model's dtype.", kv_cache_dtype)
+        return None
     if kv_cache_dtype and args.calculate_kv_scales:
         raise ConfigError(
             "calculate_kv_scales is not supported. Leave it out: scales come from the checkpoint, or are 1."
@@ -200,9 +237,12 @@ def _max_loras(args: EngineArgs) -> int:
     return 0
 
 
-def _swap_bytes(gibibytes: Any, parallelism: Parallelism) -> int:
+def _swap_bytes(args: EngineArgs, parallelism: Parallelism) -> int:
     """Return one device's share. All the shares are kept on this machine."""
-    requested = int(checks.number("swap_space", gibibytes or 0, 0, 1 << 20) * _GIB)
+    read_choice("kv_offloading_backend", args.kv_offloading_backend, _unchanged("native", "auto"))
+    for_each = checks.number("swap_space", args.swap_space or 0, 0, 1 << 20)
+    for_all = checks.number("kv_offloading_size", args.kv_offloading_size or 0, 0, 1 << 20)
+    requested = int(max(for_each, for_all / (parallelism.tensor * parallelism.pipeline)) * _GIB)
     if not requested:
         return 0
     limit = psutil.virtual_memory().total // 2 // parallelism.num_workers
@@ -215,9 +255,10 @@ def _swap_bytes(gibibytes: Any, parallelism: Parallelism) -> int:
 
 def _speculation(args: EngineArgs) -> Speculation | None:
     """What is not supported only earns a warning, since the tokens are the same without it."""
-    from_flags = {key: getattr(args, flag) for key, flag in _OLD_SPECULATIVE_FLAGS.items()}
+    flags = _without_none({flag: getattr(args, flag) for flag in _SPECULATIVE_FLAGS})
+    from_flags = {_SPECULATIVE_FLAGS[flag]: value for flag, value in flags.items()}
     from_config = read_json_object("speculative_config", args.speculative_config)
-    unread = _without_none(from_flags) | _without_none(from_config)  # each key is popped as it is read
+    unread = from_flags | _without_none(from_config)  # each key is popped as it is read
     model = unread.pop("model", None)
     method = str(unread.pop("method", "auto")).lower()
     if model in ("[ngram]", "ngram"):
@@ -274,7 +315,7 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
         seed=None if args.seed is None else checks.integer("seed", args.seed),
         max_logprobs=checks.integer("max_logprobs", args.max_logprobs, -1),
         reasoning_parser=reasoning_parser,
-        tool_call_parser=args.tool_call_parser or None,
+        tool_call_parser=_parser_name("tool_call_parser", args.tool_call_parser),
         max_kept_adapters=max(read_size("max_cpu_loras", args.max_cpu_loras) or 8, engine.max_loras),
         compact_json=bool(structured.get("disable_any_whitespace")),
     )
@@ -283,18 +324,24 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
 def _read_config(name: str, given: Any, supported_keys: tuple[str, ...]) -> dict[str, Any]:
     config = read_json_object(name, given)
     for key, value in config.items():
-        if value and key not in supported_keys:
+        if value and not any(fnmatch.fnmatchcase(key, pattern) for pattern in supported_keys):
             raise ConfigError(f"{key} in {name} is not supported.")
     return config
 
 
 def _reasoning_parser(args: EngineArgs, structured: dict[str, Any]) -> str | None:
-    parser = args.reasoning_parser or structured.get("reasoning_parser")
-    if parser:
-        return read_choice("reasoning_parser", parser, {name: name for name in REPLY_FORMATS})
-    if args.enable_reasoning:
-        raise ConfigError(f"enable_reasoning needs a reasoning_parser: {' or '.join(REPLY_FORMATS)}.")
-    return None
+    reasoning = _read_config("reasoning_config", args.reasoning_config, ("reasoning_parser",))
+    parser = args.reasoning_parser or reasoning.get("reasoning_parser") or structured.get("reasoning_parser")
+    if args.enable_reasoning and not parser:
+        raise ConfigError("enable_reasoning needs a reasoning_parser, such as deepseek_r1.")
+    return _parser_name("reasoning_parser", parser)
+
+
+def _parser_name(argument: str, name: Any) -> str | None:
+    """An unknown name is not refused yet, since the model's chat template may show the format."""
+    if name and not isinstance(name, str):
+        raise checks.refuse(argument, "a parser's name", name)
+    return name.lower() if name else None
 
 
 def _shares_prefixes(args: EngineArgs, engine: EngineConfig) -> bool:

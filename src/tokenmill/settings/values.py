@@ -32,7 +32,9 @@ def check_unused(args: Any) -> None:
     for field in dataclasses.fields(args):
         value = getattr(args, field.name)
         if "only" in field.metadata and value not in field.metadata["only"]:
-            raise ConfigError(f"{field.name}={value!r} is not supported. Leave it at its default, {field.default!r}.")
+            refusal = f"{field.name}={value!r} is not supported. Leave it at its default, {field.default!r}."
+            instead = field.metadata["instead"]
+            raise ConfigError(f"{refusal} {instead}." if instead else refusal)
         is_always_on = field.name in _ALWAYS_ON and value
         if field.metadata.get("inert") and value not in (None, field.default) and not is_always_on:
             inert.append(field.name)
