@@ -120,7 +120,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 assert Old is AsyncLLM is AsyncLLMEngine is tokenmill.AsyncLLMEngine
 assert vllm.lora.request.LoRARequest is tokenmill.LoRARequest
-assert vllm.__version__ == importlib.metadata.version("vllm") == "0.26.0" != tokenmill.__version__
+assert vllm.__version__ == importlib.metadata.version("vllm") == "0.35.0" != tokenmill.__version__
 assert not hasattr(vllm, "ModelRegistry") and "torch" not in sys.modules
 for statement in sys.argv[1:]:
     try:

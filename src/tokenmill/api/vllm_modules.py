@@ -11,6 +11,7 @@ from tokenmill.api.async_engine import AsyncLLMEngine
 from tokenmill.api.llm import LLM
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Counter, Gauge, Metric, Vector
+from tokenmill.api.vllm_tokenizers import get_tokenizer, resolve_chat_template
 from tokenmill.core.adapters import LoRARequest, PromptAdapterRequest
 from tokenmill.core.outputs import (
     BeamSearchOutput,
@@ -31,7 +32,7 @@ from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOu
 from tokenmill.settings.args import AsyncEngineArgs, EngineArgs
 from tokenmill.settings.kv_transfer import KVTransferConfig
 
-VLLM_VERSION = "0.26.0"  # whose interface this is; programs choose their calls by it
+VLLM_VERSION = "0.35.0"  # whose interface this is; programs choose their calls by it
 
 
 def _named(*classes: type, **others: object) -> dict[str, object]:
@@ -66,6 +67,10 @@ MODULES = {
     "utils.argparse_utils": _named(FlexibleArgumentParser=argparse.ArgumentParser),
     "logprobs": _named(Logprob),
     "sequence": _named(Logprob, RequestMetrics),
+    "tokenizers": _named(get_tokenizer=get_tokenizer),
+    "transformers_utils.tokenizer": _named(get_tokenizer=get_tokenizer),
+    "renderers.hf": _named(resolve_chat_template=resolve_chat_template),
+    "entrypoints.chat_utils": _named(resolve_hf_chat_template=resolve_chat_template),
 }
 
 
