@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from tokenmill import LLM
-from tokenmill.cli.bench.serving import summarize
+from tokenmill.cli.bench.figures import Selection, summarize
 from tokenmill.cli.bench.stream import Reply
 from tokenmill.cli.bench.workload import WORDS
 from tokenmill.cli.main import main
@@ -131,7 +131,7 @@ def test_counts_come_from_usage(server, bench, capsys, endpoint, tokens_per_chun
     expected |= {"num_input_tokens": 120, "num_output_tokens": 48, "tokens_per_chunk": tokens_per_chunk}
     assert expected.items() <= figures.items()
     assert 0 < figures["requests_per_s"] < figures["output_tokens_per_s"] < figures["total_tokens_per_s"]
-    for name in ("time_to_first_token", "time_per_output_token", "inter_token_latency"):
+    for name in ("time_to_first_token", "time_per_output_token", "inter_token_latency", "end_to_end_latency"):
         assert 0 <= figures[f"{name}_ms"] <= figures[f"{name}_p99_ms"]
     out, err = capsys.readouterr()
     assert [line.split()[0] for line in out.splitlines()] == [name for name in figures if name != "first_error"]
@@ -174,7 +174,7 @@ def test_which_chunks_carry_tokens(chunks, num_tokens, times):
 
 def test_figures_follow_their_definitions():
     replies = [Reply(1, [2, 4, 8], 10, 4), Reply(0, [3], 5, 1), Reply(0, [50], 9, 9, error="Lost.")]
-    assert summarize(replies, run_s=10) == {
+    assert summarize(replies, run_s=10, selection=Selection()) == {
         "num_completed": 2,
         "num_failed": 1,
         "first_error": "Lost.",
@@ -190,6 +190,8 @@ def test_figures_follow_their_definitions():
         "time_per_output_token_p99_ms": 2000,
         "inter_token_latency_ms": 3000,
         "inter_token_latency_p99_ms": 3980,
+        "end_to_end_latency_ms": 5000,
+        "end_to_end_latency_p99_ms": 6960,
         "tokens_per_chunk": 1.25,
     }
 

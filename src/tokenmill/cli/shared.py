@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from tokenmill.api.llm import LLM
 from tokenmill.core.errors import ConfigError
@@ -26,3 +28,14 @@ def engine_args(args: argparse.Namespace) -> EngineArgs:
 
 def start_llm(args: argparse.Namespace) -> LLM:
     return LLM(**dataclasses.asdict(engine_args(args)))
+
+
+def engine_defaults(*excepted: str) -> dict[str, Any]:
+    return {field.name: field.default for field in dataclasses.fields(EngineArgs) if field.name not in excepted}
+
+
+def refuse_flags(args: argparse.Namespace, defaults: Mapping[str, Any], context: str) -> None:
+    """Refuse the flags that are not at their defaults, since they would have no effect in this context."""
+    for name, default in defaults.items():
+        if getattr(args, name) != default:
+            raise ConfigError(f"--{name.replace('_', '-')} does not apply to {context}.")

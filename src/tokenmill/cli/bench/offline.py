@@ -15,7 +15,8 @@ from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.sampling_params import SamplingParams
 
 
-def measure(args: argparse.Namespace, workload: Workload) -> dict[str, Any]:
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    workload = Workload.from_cli_args(args)
     num_iters = checks.integer("--num-iters", 3 if args.num_iters is None else args.num_iters, 1)
     args.skip_tokenizer_init = True
     args.seed = args.seed or 0

@@ -3,234 +3,209 @@
 import argparse
 import asyncio
 import contextlib
-import itertools
 import math
-import os
 import random
 import resource
 import sys
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any, Self
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple, Self
 
 import aiohttp
 import msgspec
-import numpy as np
 import uvloop
 
-from tokenmill.cli.bench import stream
+from tokenmill.cli import client
+from tokenmill.cli.bench import flags, stream
+from tokenmill.cli.bench.datasets import Request, open_dataset
 from tokenmill.cli.bench.stream import Reply
-from tokenmill.cli.bench.workload import WORDS, Workload
 from tokenmill.core import checks
-from tokenmill.core.errors import ConfigError
+from tokenmill.core.errors import ConfigError, RequestFailedError
 
-_COMPLETIONS = "/v1/completions"
-_CHAT = "/v1/chat/completions"
-_CONNECT_TIMEOUT_S = 30
+
+class Measurement(NamedTuple):
+    model: str
+    replies: list[Reply]  # in the order of the requests
+    run_s: float
+    cpu_s: float  # of this process
 
 
 @dataclass(frozen=True)
 class _Settings:
     root_url: str  # without /v1
     endpoint: str
-    api_key: str
+    headers: dict[str, str]
     model: str | None
+    ready_timeout_s: float
     max_concurrency: int
     request_rate: float
-    vocab_size: int | None  # None sends words
-    seed: int | None
+    burstiness: float
+    num_warmups: int
+    profiles: bool
+    fields: dict[str, Any]  # of every request
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        endpoint = args.endpoint or (_CHAT if args.backend == "openai-chat" else _COMPLETIONS)
-        if endpoint not in (_COMPLETIONS, _CHAT):
-            raise checks.refuse("--endpoint", f"{_COMPLETIONS} or {_CHAT}", endpoint)
-        if args.token_ids and endpoint == _CHAT:
-            raise ConfigError(f"--token-ids needs {_COMPLETIONS}, since a chat takes only text.")
-        if args.vocab_size is not None and not args.token_ids:
-            raise ConfigError("--vocab-size needs --token-ids.")
+        endpoint = args.endpoint or (client.CHAT if args.backend == "openai-chat" else client.COMPLETIONS)
+        if endpoint not in (client.COMPLETIONS, client.CHAT):
+            raise checks.refuse("--endpoint", f"{client.COMPLETIONS} or {client.CHAT}", endpoint)
         if args.model and args.model_name:
             raise ConfigError("Name one model, or none for the server's first.")
-        api_key = _api_key(args)
+        if args.profile not in (None, flags.DEFAULT_TRACE):
+            raise ConfigError("--profile takes no file with bench serve, since the server writes the trace.")
         concurrency = sys.maxsize if args.max_concurrency is None else args.max_concurrency
-        rate = math.inf if args.request_rate is None else args.request_rate
-        vocab_size = 32000 if args.vocab_size is None else args.vocab_size
         return cls(
             root_url=_root_url(args),
             endpoint=endpoint,
-            api_key=api_key,
-            model=args.served_model_name[0] if args.served_model_name else args.model or args.model_name,
+            headers=client.request_headers(args.api_key) | flags.read_pairs("--header", args.header),
+            model=args.served_model_name[0] if args.served_model_name else _named_model(args),
+            ready_timeout_s=checks.number("--ready-check-timeout-sec", args.ready_check_timeout_sec, 0),
             max_concurrency=checks.integer("--max-concurrency", concurrency, 1),
-            request_rate=rate if rate == math.inf else checks.number("--request-rate", rate, 0, above=True),
-            vocab_size=checks.integer("--vocab-size", vocab_size, 1, 2**31) if args.token_ids else None,
-            seed=args.seed,
+            request_rate=_positive("--request-rate", args.request_rate),
+            burstiness=_positive("--burstiness", args.burstiness),
+            num_warmups=checks.integer("--num-warmups", args.num_warmups, 0),
+            profiles=args.profile is not None,
+            fields=_request_fields(args),
         )
 
 
-def _api_key(args: argparse.Namespace) -> str:
-    key = os.environ.get("OPENAI_API_KEY", "") if args.api_key is None else args.api_key
-    key = key.strip()
-    if not key.isprintable():
-        raise ConfigError("The API key has a line break or another control character.")
-    return key
+def _named_model(args: argparse.Namespace) -> str | None:
+    return args.model or args.model_name or args.configured_model
+
+
+def _positive(flag: str, value: float) -> float:
+    return value if value == math.inf else checks.number(flag, value, 0, above=True)
 
 
 def _root_url(args: argparse.Namespace) -> str:
-    url = args.base_url
-    if url is None:
+    if args.base_url is None:
         host = (args.host or "127.0.0.1").strip("[]")
         port = checks.integer("--port", 8000 if args.port is None else args.port, 1, 65535)
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if args.host is not None or args.port is not None:
         raise ConfigError("Give either --base-url, or --host and --port.")
-    if "@" in url:  # not echoed, since it may hold a password
-        raise ConfigError("--base-url takes no user or password. Use --api-key.")
-    with contextlib.suppress(ValueError):
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url.rstrip("/").removesuffix("/v1")
-    raise checks.refuse("--base-url", "a URL such as http://127.0.0.1:8000", url)
+    return client.root_url("--base-url", args.base_url)
 
 
-def measure(args: argparse.Namespace, workload: Workload) -> dict[str, Any]:
+def _request_fields(args: argparse.Namespace) -> dict[str, Any]:
+    if not isinstance(args.extra_body, dict | None):
+        raise checks.refuse("--extra-body", "a JSON object", args.extra_body)
+    fields = {
+        "temperature": checks.number("--temperature", args.temperature, 0),
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    for name in flags.SAMPLING_FLAGS:
+        if (value := getattr(args, name)) is not None:
+            checks.number(f"--{name.replace('_', '-')}", value)  # JSON would turn nan into null
+            fields[name] = value
+    return fields | (args.extra_body or {})
+
+
+def measure(args: argparse.Namespace) -> Measurement:
     settings = _Settings.from_cli_args(args)
+    dataset = open_dataset(args, is_chat=settings.endpoint == client.CHAT)
+    model = uvloop.run(
+        client.find_model(settings.root_url, settings.headers, settings.model, "--base-url", settings.ready_timeout_s)
+    )
+    # A server's name for a model need not be one that a tokenizer can be loaded by.
+    named = _named_model(args)
+    source = named if named and named != model.id else model.root or model.id
+    requests = dataset.draw(source)
+    bodies = [_body(settings, model.id, request, dataset.ignores_eos) for request in requests]
+
     # Each stream takes a file descriptor, and the usual soft limit is 1024.
     with contextlib.suppress(ValueError, OSError):
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    return uvloop.run(_measure(settings, workload))
+    measured = uvloop.run(_measure(settings, model.id, bodies))
+    if dataset.ignores_eos:
+        _warn_of_short_replies(bodies, measured.replies)
+    return measured
 
 
-async def _measure(settings: _Settings, workload: Workload) -> dict[str, Any]:
-    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}  # compression holds chunks back
-    if settings.api_key:
-        headers["Authorization"] = f"Bearer {settings.api_key}"
-    # Uvicorn closes a connection after five idle seconds, and a request that races with that would fail.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-    # A request may wait in the server's queue for any time.
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S)
-    async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout) as session:
-        model = await _find_model(session, settings)
-        bodies, num_requested = _encode_requests(settings, workload, model)
-        began = time.perf_counter()
-        began_cpu = time.process_time()
-        replies = await _send_all(session, settings, bodies)
-        run_s = time.perf_counter() - began
-        cpu_s = time.process_time() - began_cpu
+def _body(settings: _Settings, model: str, request: Request, ignores_eos: bool) -> dict[str, Any]:
+    body: dict[str, Any] = {"model": model, "max_tokens": request.output_len}
+    if settings.endpoint == client.CHAT:
+        body["messages"] = [{"role": "user", "content": request.prompt}]
+    else:
+        body["prompt"] = request.prompt
+    if ignores_eos:
+        body["ignore_eos"] = True
+    return body | settings.fields
 
-    figures = {"model": model, **summarize(replies, run_s), "client_cpu_share": round(cpu_s / run_s, 3)}
-    num_generated = figures["num_output_tokens"]
-    if not figures["num_failed"] and num_generated < num_requested:
+
+def _warn_of_short_replies(bodies: list[dict[str, Any]], replies: list[Reply]) -> None:
+    num_requested = sum(body["max_tokens"] or 0 for body in bodies)
+    num_generated = sum(reply.num_output_tokens for reply in replies)
+    if num_generated < num_requested and not any(reply.error for reply in replies):
         print(f"Only {num_generated} of {num_requested} tokens came. The server may lack ignore_eos.", file=sys.stderr)
-    return figures
 
 
-async def _find_model(session: aiohttp.ClientSession, settings: _Settings) -> str:
-    """Ask even when the model is named, so that a wrong address or key fails once and early."""
-    url = f"{settings.root_url}/v1/models"
+async def _measure(settings: _Settings, model: str, bodies: list[dict[str, Any]]) -> Measurement:
+    encoded = [msgspec.json.encode(body) for body in bodies]  # before the clock starts
+    async with client.open_session(settings.headers) as session:
+        await _warm_up(session, settings, bodies[0])
+        async with _profiling(session, settings.root_url) if settings.profiles else contextlib.nullcontext():
+            began = time.perf_counter()
+            began_cpu = time.process_time()
+            replies = await _send_all(session, settings, encoded, settings.request_rate)
+            return Measurement(model, replies, time.perf_counter() - began, time.process_time() - began_cpu)
+
+
+async def _warm_up(session: aiohttp.ClientSession, settings: _Settings, body: dict[str, Any]) -> None:
+    # The salt keeps the timed run from finding this prompt in the prefix cache.
+    salted = [msgspec.json.encode(body | {"cache_salt": uuid.uuid4().hex}) for _ in range(settings.num_warmups)]
+    for reply in await _send_all(session, settings, salted, math.inf):
+        if reply.error:
+            raise RequestFailedError(f"A request of --num-warmups failed. {reply.error}")
+
+
+@contextlib.asynccontextmanager
+async def _profiling(session: aiohttp.ClientSession, root_url: str) -> AsyncIterator[None]:
     try:
-        async with session.get(url, timeout=aiohttp.ClientTimeout(total=_CONNECT_TIMEOUT_S)) as response:
-            status = response.status
-            body = await response.read()
-    except (aiohttp.ClientError, OSError, UnicodeError) as error:
-        cause = str(error) or type(error).__name__
-        raise ConfigError(f"{url} cannot be reached ({cause}). Start the server, or set --base-url.") from None
-    if status == 401:
-        raise ConfigError(f"{url} answered HTTP 401. Set --api-key or OPENAI_API_KEY to the server's key.")
-    if settings.model:
-        return settings.model
-    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, LookupError, TypeError):
-        return str(msgspec.json.decode(body)["data"][0]["id"])
-    raise ConfigError(f"{url} lists no model (HTTP {status}). Check --base-url, or name one with --model.")
+        await client.post(session, f"{root_url}/start_profile", b"")
+    except RequestFailedError as error:
+        raise ConfigError(f"/start_profile failed ({error}). Start the server with --profiler-config.") from None
+    try:
+        yield
+    finally:
+        try:
+            await client.post(session, f"{root_url}/stop_profile", b"")
+        except RequestFailedError as error:  # the figures are still good
+            print(f"/stop_profile failed, so there may be no trace. {error}", file=sys.stderr)
 
 
-def _encode_requests(settings: _Settings, workload: Workload, model: str) -> tuple[list[bytes], int]:
-    """Return the bodies, made before the clock starts, and the number of tokens that they ask for."""
-    token_rng = random.Random(settings.seed)  # without a seed, a rerun finds nothing in the server's prefix cache
-    vocabulary: Sequence[Any] = range(settings.vocab_size) if settings.vocab_size else WORDS
-    requests = workload.draw(vocabulary, token_rng)
-    common = {
-        "model": model,
-        "temperature": workload.temperature,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    bodies = []
-    for request in requests:
-        prompt = request.prompt if settings.vocab_size else " ".join(request.prompt)
-        body = dict(common)
-        if settings.endpoint == _CHAT:
-            body["messages"] = [{"role": "user", "content": prompt}]
-        else:
-            body["prompt"] = prompt
-        body["max_tokens"] = request.output_len
-        bodies.append(msgspec.json.encode(body))
-    return bodies, sum(request.output_len for request in requests)
-
-
-async def _send_all(session: aiohttp.ClientSession, settings: _Settings, bodies: list[bytes]) -> list[Reply]:
-    """Return the replies in the order in which they ended. A request's clock starts when it is sent."""
+async def _send_all(
+    session: aiohttp.ClientSession, settings: _Settings, bodies: list[bytes], rate: float
+) -> list[Reply]:
+    """A request's clock starts when it is sent, not while it waits for its turn."""
     url = settings.root_url + settings.endpoint
     in_flight = asyncio.Semaphore(settings.max_concurrency)
-    replies: list[Reply] = []
 
-    async def send(body: bytes) -> None:
+    async def send(body: bytes) -> Reply:
+        arrived_at = time.perf_counter()
         async with in_flight:
             reply = await stream.send(session, url, body)
-        replies.append(reply)
+        reply.queued_s = reply.sent_at - arrived_at
+        return reply
 
     arrival_rng = random.Random(0)
     due = time.perf_counter()
+    sending = []
     async with asyncio.TaskGroup() as tasks:
         for body in bodies:
             # Arrivals follow a schedule, so that late wake-ups do not lower the rate.
             await asyncio.sleep(max(0, due - time.perf_counter()))
-            tasks.create_task(send(body))
-            due += arrival_rng.expovariate(settings.request_rate)
-    return replies
+            sending.append(tasks.create_task(send(body)))
+            due += _relative_gap(arrival_rng, settings.burstiness) / rate
+    return [task.result() for task in sending]
 
 
-def summarize(replies: list[Reply], run_s: float) -> dict[str, Any]:
-    """Count only the requests that succeeded. A figure with no samples is None."""
-    errors = [reply.error for reply in replies if reply.error]
-    done = [reply for reply in replies if not reply.error]
-    num_input = sum(reply.num_input_tokens for reply in done)
-    num_output = sum(reply.num_output_tokens for reply in done)
-    figures: dict[str, Any] = {
-        "num_completed": len(done),
-        "num_failed": len(errors),
-        "first_error": errors[0] if errors else None,
-        "num_input_tokens": num_input,
-        "num_output_tokens": num_output,
-        "run_s": run_s,
-        "requests_per_s": len(done) / run_s,
-        "output_tokens_per_s": num_output / run_s,
-        "total_tokens_per_s": (num_input + num_output) / run_s,
-    }
-    samples_s = {
-        "time_to_first_token": [reply.chunk_times[0] - reply.sent_at for reply in done],
-        "time_per_output_token": [
-            (reply.chunk_times[-1] - reply.chunk_times[0]) / (reply.num_output_tokens - 1)
-            for reply in done
-            if reply.num_output_tokens > 1
-        ],
-        # The pauses that a reader sees. They exceed the time per token when chunks carry several tokens.
-        "inter_token_latency": [
-            later - earlier for reply in done for earlier, later in itertools.pairwise(reply.chunk_times)
-        ],
-    }
-    for name, samples in samples_s.items():
-        figures[f"{name}_ms"] = _percentile_ms(samples, 50)
-        figures[f"{name}_p99_ms"] = _percentile_ms(samples, 99)
-    num_chunks = sum(len(reply.chunk_times) for reply in done)
-    figures["tokens_per_chunk"] = num_output / num_chunks if done else None
-    return {name: round(value, 3) if isinstance(value, float) else value for name, value in figures.items()}
-
-
-def _percentile_ms(samples_s: list[float], percent: int) -> float | None:
-    if not samples_s:
-        return None
-    return float(np.percentile(samples_s, percent)) * 1000
+def _relative_gap(rng: random.Random, burstiness: float) -> float:
+    """Draw the time between two arrivals, with a mean of 1."""
+    if burstiness == math.inf:
+        return 1
+    return rng.gammavariate(burstiness, 1 / burstiness)

@@ -10,6 +10,8 @@ from tokenmill.core import checks
 
 Token = TypeVar("Token", int, str)
 
+DEFAULT_NUM_PROMPTS = 256
+
 # Common enough to be one token each, after a space, in the usual vocabularies.
 _WORDS = """
 about after again air all also always animal answer area back bad bank bed before best big black blue board body book
@@ -39,17 +41,21 @@ class Workload:
     prefix_len: int
     range_ratio: float
     temperature: float
+    num_prefixes: int
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        num_prompts = args.num_prompts
-        if num_prompts is None:
-            num_prompts = 1 if args.kind == "latency" else 256
+        def count(name: str, default: int, low: int = 1) -> int:
+            value = getattr(args, name)
+            return checks.integer(f"--{name.replace('_', '-')}", default if value is None else value, low)
+
+        repeats = args.dataset_name == "prefix_repetition"
         return cls(
-            num_prompts=checks.integer("--num-prompts", num_prompts, 1),
-            input_len=checks.integer("--input-len", args.input_len, 1),
-            output_len=checks.integer("--output-len", args.output_len, 1),
-            prefix_len=checks.integer("--prefix-len", args.prefix_len, 0),
+            num_prompts=count("num_prompts", 1 if args.kind == "latency" else DEFAULT_NUM_PROMPTS),
+            input_len=count("input_len", 256 if repeats else 512),
+            output_len=count("output_len", 128),
+            prefix_len=count("prefix_len", 256 if repeats else 0, low=0),
+            num_prefixes=count("prefix_repetition_num_prefixes", 10 if repeats else 1),
             range_ratio=checks.number("--random-range-ratio", args.random_range_ratio, 0, 1),
             temperature=checks.number("--temperature", args.temperature, 0),
         )
@@ -66,6 +72,9 @@ class Workload:
             factor = length_rng.uniform(1 - self.range_ratio, 1 + self.range_ratio)
             return max(1, int(length * factor))
 
-        prefix = token_rng.choices(vocabulary, k=self.prefix_len)
-        prompts = [prefix + token_rng.choices(vocabulary, k=vary(self.input_len)) for _ in range(self.num_prompts)]
+        prefixes = [token_rng.choices(vocabulary, k=self.prefix_len) for _ in range(self.num_prefixes)]
+        prompts = [
+            prefixes[index % self.num_prefixes] + token_rng.choices(vocabulary, k=vary(self.input_len))
+            for index in range(self.num_prompts)
+        ]
         return [RandomRequest(prompt=prompt, output_len=vary(self.output_len)) for prompt in prompts]

@@ -1,0 +1,90 @@
+"""The replies of `chat --url`, which come from a running server."""
+
+import argparse
+import asyncio
+import sys
+
+import msgspec
+
+from tokenmill.cli import client, replies, shared
+from tokenmill.core.errors import ConfigError, InvalidRequestError, RequestFailedError
+from tokenmill.core.sampling_params import SamplingParams
+from tokenmill.text.chat_messages import Message
+
+_DEFAULT_URL = "http://localhost:8000"
+
+
+class RemoteModel:
+    def __init__(self, args: argparse.Namespace) -> None:
+        unused = shared.engine_defaults("model", "seed") | {"chat_template": None}
+        shared.refuse_flags(args, unused, "a running server. Give it to the server, or name a MODEL without --url")
+        names = (*replies._SAMPLING_FLAGS, "stop", "seed")
+        self._sampling = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+        SamplingParams(**self._sampling)  # checked before the first turn
+        self._root_url = client.root_url("--url", _DEFAULT_URL if args.url is None else args.url)
+        self._headers = client.request_headers(args.api_key)
+        self._model = asyncio.run(client.find_model(self._root_url, self._headers, _model_name(args), "--url"))
+        self.finish_reason: str | None = None
+
+    def show(self, prompt: list[Message]) -> str:
+        """Print the reply as it comes, and return it. Ctrl+C hangs up, which stops the server's work too."""
+        body = {"model": self._model.id, "messages": prompt, "stream": True, **self._sampling}
+        reply = _PrintedReply()
+        try:
+            asyncio.run(self._stream(msgspec.json.encode(body), reply))
+        except UnicodeEncodeError:
+            raise InvalidRequestError("The message is not UTF-8 text. Check the terminal's encoding.") from None
+        except RequestFailedError as error:
+            if error.is_callers_fault:
+                raise InvalidRequestError(str(error)) from None
+            raise
+        if reply.finish_reason is None:
+            raise RequestFailedError("The stream ended before the reply did.")
+        print()
+        self.finish_reason = reply.finish_reason
+        return reply.answer
+
+    async def _stream(self, body: bytes, reply: "_PrintedReply") -> None:
+        async with client.open_session(self._headers) as session:
+            await client.post(session, self._root_url + client.CHAT, body, reply.add_event)
+
+
+def _model_name(args: argparse.Namespace) -> str | None:
+    names = {args.model, args.model_name, args.remote_model} - {None}
+    if len(names) > 1:
+        raise ConfigError("Name one model, or none for the server's first.")
+    return names.pop() if names else args.configured_model
+
+
+class _PrintedReply:
+    """Reasoning goes to standard error, so that the output holds only the answer."""
+
+    def __init__(self) -> None:
+        self.answer = ""
+        self.finish_reason: str | None = None
+        self._is_reasoning = False
+
+    def add_event(self, event: bytes, now: float) -> None:
+        chunk = client.read_chunk(event)
+        if chunk is None or not chunk.choices:
+            return
+        choice = chunk.choices[0]
+        if choice.delta:
+            self._print(choice.delta.reasoning or choice.delta.reasoning_content, choice.delta.content)
+        if choice.finish_reason:
+            self.finish_reason = choice.finish_reason
+            self._end_reasoning()
+
+    def _print(self, reasoning: str | None, content: str | None) -> None:
+        if reasoning:
+            print(reasoning, end="", file=sys.stderr, flush=True)
+            self._is_reasoning = True
+        if content:
+            self._end_reasoning()
+            print(content, end="", flush=True)
+            self.answer += content
+
+    def _end_reasoning(self) -> None:
+        if self._is_reasoning:
+            print(file=sys.stderr)
+        self._is_reasoning = False
