@@ -1,89 +1,23 @@
 import asyncio
-import contextlib
 import itertools
 import json
 import socket
 import subprocess
 import sys
-import threading
 
 import pytest
 from aiohttp import web
+from mock_server import delta, event, mock_server, text, usage
 
 from tokenmill import LLM
 from tokenmill.cli.bench.figures import Selection, summarize
+from tokenmill.cli.bench.saved_result import details, measurements
 from tokenmill.cli.bench.stream import Reply
 from tokenmill.cli.bench.workload import WORDS
 from tokenmill.cli.main import main
 
 CHAT = "--endpoint=/v1/chat/completions"
 SMALL = ["--num-prompts=6", "--input-len=20", "--output-len=8"]
-
-
-def event(payload):
-    return b"data: " + json.dumps(payload, ensure_ascii=False).encode() + b"\n\n"
-
-
-def text(piece, finish_reason=None):
-    return {"choices": [{"text": piece, "finish_reason": finish_reason}], "usage": None}
-
-
-def delta(finish_reason=None, **fields):
-    return {"choices": [{"delta": fields, "finish_reason": finish_reason}]}
-
-
-def usage(num_input, num_output):
-    return {"choices": [], "usage": {"prompt_tokens": num_input, "completion_tokens": num_output}}
-
-
-class MockServer:
-    """Counts a word as a token, and answers with as many tokens as it is asked for."""
-
-    def __init__(self):
-        self.bodies, self.models, self.api_key = [], ["first", "second"], None
-        self.faults = {}  # by order of arrival: a response, or the bytes to stream (None drops the connection)
-        self.tokens_per_chunk, self.max_tokens, self.reframe = 1, 10**6, lambda data: [data]
-        self.barrier, self.num_open, self.max_open = None, 0, 0
-
-    async def list_models(self, request):
-        if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
-            return web.json_response({"error": "Unauthorized"}, status=401)
-        return web.json_response({"data": [{"id": name} for name in self.models]})
-
-    async def complete(self, request):
-        assert not self.api_key or request.headers["Authorization"] == f"Bearer {self.api_key}"
-        body = await request.json()
-        pieces = self.faults.get(len(self.bodies), self.events(body))
-        self.bodies.append(body)
-        if isinstance(pieces, web.Response):
-            return pieces
-        self.num_open += 1
-        self.max_open = max(self.max_open, self.num_open)
-        if self.barrier:
-            await asyncio.wait_for(self.barrier.wait(), 60)
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
-        await response.prepare(request)
-        with contextlib.suppress(ConnectionError):  # the client hangs up at an error
-            for piece in pieces:
-                if piece is None:
-                    request.transport.close()
-                    break
-                await response.write(piece)
-                await asyncio.sleep(0)
-        self.num_open -= 1
-        return response
-
-    def events(self, body):
-        is_chat, num_output = "messages" in body, min(body["max_tokens"], self.max_tokens)
-        prompt = body["messages"][0]["content"] if is_chat else body["prompt"]
-        chunks = [delta(role="assistant", content="")] if is_chat else []
-        for start in range(0, num_output, self.tokens_per_chunk):
-            piece = "" if start % 3 == 0 else "é"
-            reason = "length" if start + self.tokens_per_chunk >= num_output else None
-            chunks.append(delta(reason, content=piece) if is_chat else text(piece, reason))
-        chunks.append(usage(len(prompt.split() if isinstance(prompt, str) else prompt), num_output))
-        for data in [*map(event, chunks), b"data: [DONE]\n\n"]:
-            yield from self.reframe(data)
 
 
 @pytest.fixture(autouse=True)
@@ -93,22 +27,8 @@ def no_api_key(monkeypatch):
 
 @pytest.fixture
 def server():
-    mock, app, loop = MockServer(), web.Application(), asyncio.new_event_loop()
-    app.router.add_get("/v1/models", mock.list_models)
-    app.router.add_post("/v1/completions", mock.complete)
-    app.router.add_post("/v1/chat/completions", mock.complete)
-    runner = web.AppRunner(app)
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=512).start())
-    mock.port = runner.addresses[0][1]
-    mock.url = f"http://127.0.0.1:{mock.port}"
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    yield mock
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-    loop.run_until_complete(runner.cleanup())
-    loop.close()
+    with mock_server() as mock:
+        yield mock
 
 
 @pytest.fixture
@@ -196,6 +116,77 @@ def test_figures_follow_their_definitions():
     }
 
 
+def test_the_saved_figures_follow_their_definitions():
+    replies = [Reply(1, [2, 4, 8], 10, 6, queued_s=3), Reply(0, [3], 5, 1), Reply(0, [50], 9, 9, error="Lost.")]
+    selection = Selection(("e2el", "tpot"), (25, 99.5), limits_ms={"ttft": 3000, "tpot": 1000})
+    assert measurements(replies, 10, selection) == {
+        "duration": 10, "completed": 2, "failed": 1, "total_input_tokens": 15, "total_output_tokens": 7,
+        "request_throughput": 0.2, "request_goodput": 0.1, "output_throughput": 0.7, "total_token_throughput": 2.2,
+        "max_output_tokens_per_s": 2, "max_concurrent_requests": 2, "rtfx": 0,
+        "latencies": [7, 3, 0], "queue_times": [3, 0, 0],
+
+            "mean_e2el_ms": 5000,
+            "median_e2el_ms": 5000,
+            "std_e2el_ms": 2000,
+            "p25_e2el_ms": 4000,
+            "p99.5_e2el_ms": 6980
+        ,
+        "mean_tpot_ms": 1200, "median_tpot_ms": 1200, "std_tpot_ms": 0, "p25_tpot_ms": 1200, "p99.5_tpot_ms": 1200,
+    }
+    expected = {"output_lens": [6, 1, 0], "ttfts": [1, 3, 0], "itls": [[2, 4], [], []], "errors": ["", "", "Lost."]}
+    assert expected.items() <= details(replies).items()
+
+
+def test_a_result_is_saved_under_vllms_name_and_keys(bench, tmp_path):
+    flags = ["--backend=vllm", "--model=org/mine", "--max-concurrency=2", f"--result-dir={tmp_path}/new"]
+    flags += ["--percentile-metrics=ttft,e2el", "--metric-percentiles=50,90", "--goodput", "e2el:1e9"]
+    figures = bench(*flags, "--save-result", "--metadata", "tp=2", "note=a=b")
+    [path] = (tmp_path / "new").iterdir()
+    result = json.loads(path.read_text())
+    assert path.name == f"vllm-infqps-concurrency2-mine-{result['date']}.json"
+    expected = {"backend": "vllm", "endpoint_type": "vllm", "label": None, "model_id": "org/mine", "num_prompts": 6}
+    expected |= {"tokenizer_id": "org/mine", "request_rate": "inf", "burstiness": 1, "max_concurrency": 2}
+    expected |= {"tp": "2", "note": "a=b", "completed": 6, "total_input_tokens": 120, "total_output_tokens": 48}
+    assert expected.items() <= result.items()
+    assert result["request_goodput"] == result["request_throughput"]
+    assert round(result["p90_e2el_ms"], 3) == figures["end_to_end_latency_p90_ms"]
+    assert not {"mean_itl_ms", "p99_ttft_ms", "ttfts"} & set(result) and "inter_token_latency_ms" not in figures
+
+
+def test_results_are_appended_with_their_failures(server, bench, tmp_path):
+    flags = ["--append-result", "--save-detailed", f"--result-filename={tmp_path}/all.json", "--max-concurrency=1"]
+    bench(*flags, "--label=sound")
+    server.faults = {1: web.Response(text="Later", status=500)}
+    bench(*flags, "--label=faulty", status=1)
+    sound, faulty = map(json.loads, (tmp_path / "all.json").read_text().splitlines())
+    assert (sound["label"], sound["generated_texts"], sound["input_lens"]) == ("sound", ["ééééé"] * 6, [20] * 6)
+    assert (faulty["failed"], faulty["errors"][:3]) == (1, ["", "HTTP 500: Later", ""])
+
+
+def test_fields_and_headers_reach_the_server(server, bench):
+    bench("--top-k=10", "--top-p=0.5", "--temperature=0.7", '--extra-body={"priority": 2}', "--header", "x-team=a=b")
+    expected = {"top_k": 10, "top_p": 0.5, "temperature": 0.7, "priority": 2}
+    assert all(expected.items() <= body.items() for body in server.bodies) and server.headers["x-team"] == "a=b"
+
+
+def test_warm_ups_are_neither_counted_nor_cached_nor_traced(server, bench):
+    assert bench("--num-warmups=2", "--profile")["num_completed"] == 6
+    assert len({body["cache_salt"] for body in server.bodies[:2]}) == 2
+    assert not any("cache_salt" in body for body in server.bodies[2:])
+    assert server.profiling == [("start", 2), ("stop", 8)]
+
+
+def test_a_server_that_is_starting_is_waited_for(server, bench):
+    server.num_unready = 1
+    assert bench("--ready-check-timeout-sec=100")["model"] == "first"
+
+
+def test_prefixes_repeat(server, bench):
+    bench("--dataset-name=prefix_repetition", "--prefix-repetition-num-prefixes=2", "--prefix-repetition-prefix-len=9")
+    prompts = [body["prompt"].split() for body in server.bodies]
+    assert len({tuple(prompt[:9]) for prompt in prompts}) == 2 and {len(prompt) for prompt in prompts} == {29}
+
+
 def test_lengths_are_those_of_the_offline_bench(server, bench, tiny, monkeypatch):
     offline, generate = [], LLM.generate
 
@@ -247,6 +238,9 @@ def test_a_rate_spreads_the_arrivals(bench, monkeypatch):
     bench("--num-prompts=200", "--request-rate=0.0001")
     assert len(waits_s) == 199 and all(earlier < later for earlier, later in itertools.pairwise(waits_s))
     assert waits_s[-1] == pytest.approx(199 / 0.0001, rel=0.2)
+    waits_s.clear()
+    bench("--num-prompts=3", "--request-rate=0.0001", "--burstiness=inf")
+    assert waits_s == pytest.approx([10_000, 20_000], rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -330,6 +324,21 @@ def test_an_unreachable_server_gets_one_line(capsys):
         (["one", "--model=two"], "Name one model"),
         (["--max-num-seqs=4"], "--max-num-seqs does not apply to bench serve"),
         (["--num-iters=2"], "--num-iters does not apply to bench serve"),
+        (["--burstiness=0"], "--burstiness must be"),
+        (["--top-p=nan"], "--top-p must be"),
+        (["--extra-body=[1]"], "--extra-body must be"),
+        (["--header=secret"], "--header must be"),
+        (["--percentile-metrics=ttft,speed"], "--percentile-metrics must be"),
+        (["--metric-percentiles=50,101"], "--metric-percentiles must be"),
+        (["--goodput=ttft=5"], "--goodput must be"),
+        (["--goodput=ttft:5ms"], "--goodput ttft must be"),
+        (["--profile=mine.json"], "the server writes the trace"),
+        (["--save-detailed"], "without --save-result"),
+        (["--save-result", "--result-dir=/dev/null/results"], "folder cannot be made"),
+        (["--save-result", "--result-filename=."], "cannot be written"),
+        (["--dataset-name=hf"], "use custom"),
+        (["--dataset-path=file.json"], "--dataset-path does not apply to --dataset-name random"),
+        (["--dataset-name=sharegpt"], "--input-len does not apply to --dataset-name sharegpt"),
     ],
 )
 def test_mistakes_send_nothing(server, bench, capsys, flags, message):
@@ -347,3 +356,4 @@ def test_help_imports_neither_torch_nor_aiohttp():
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "--max-concurrency" in result.stdout and not {"torch", "aiohttp"} & imported
+    assert result.stdout.index("--save-result") < result.stdout.index("--gpu-memory-utilization")

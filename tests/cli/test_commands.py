@@ -53,6 +53,12 @@ def test_chat_remembers_until_it_is_cleared(smol_llm, capsys, monkeypatch):
     first = answer(smol_llm, "I am Ada.")
     assert out == f"{first}\n{answer(smol_llm, 'I am Ada.', first, 'Who am I?')}\n{answer(smol_llm, 'Who am I?')}\n"
     assert "maximum context length is 512" in err
+    asked = [[{"role": "user", "content": question}] for question in ("I am Ada.", "Who am I?")]
+    asked.append([*asked[0], {"role": "assistant", "content": first}, *asked[1]])
+    reasons = [
+        result.outputs[0].finish_reason for result in smol_llm.chat(asked, SamplingParams(temperature=0, max_tokens=12))
+    ]
+    assert err.count("[Cut off") == reasons.count("length") > 0
 
 
 def test_bench_counts_the_tokens_it_asked_for(tiny, tmp_path):

@@ -29,11 +29,13 @@ class RemoteModel:
     def show(self, prompt: list[Message]) -> str:
         """Print the reply as it comes, and return it. Ctrl+C hangs up, which stops the server's work too."""
         body = {"model": self._model.id, "messages": prompt, "stream": True, **self._sampling}
-        reply = _PrintedReply()
         try:
-            asyncio.run(self._stream(msgspec.json.encode(body), reply))
+            encoded = msgspec.json.encode(body)
         except UnicodeEncodeError:
             raise InvalidRequestError("The message is not UTF-8 text. Check the terminal's encoding.") from None
+        reply = _PrintedReply()
+        try:
+            asyncio.run(self._stream(encoded, reply))
         except RequestFailedError as error:
             if error.is_callers_fault:
                 raise InvalidRequestError(str(error)) from None

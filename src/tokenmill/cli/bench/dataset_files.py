@@ -40,15 +40,21 @@ class _Line(msgspec.Struct):
 
 def read_sharegpt(path: Path) -> list[Entry]:
     """Return the first two turns of each conversation that has two."""
+    text = _read_text(path)
     try:
-        records = msgspec.json.decode(_read_text(path), type=list[_Conversation])
-    except (msgspec.DecodeError, RecursionError) as error:
+        records = msgspec.convert(json.loads(text), list[_Conversation])
+    except (ValueError, RecursionError) as error:
         shape = '[{"conversations": [{"value": PROMPT}, {"value": REPLY}]}, ...]'
         raise ConfigError(f"{path} is not a ShareGPT file ({error}). It must be one JSON list: {shape}") from None
     if any(record.image or record.video for record in records):
         raise ConfigError(f"{path} has images or videos, and only text can be sent. Use a file without them.")
     conversations = [record.conversations for record in records if len(record.conversations) >= 2]
-    return [Entry(prompt=turns[0].value, reply=turns[1].value) for turns in conversations]
+    return [Entry(prompt=_mended(turns[0].value), reply=_mended(turns[1].value)) for turns in conversations]
+
+
+def _mended(text: str) -> str:
+    """Scraped chats may hold half of an emoji, which neither a tokenizer nor a server takes."""
+    return text.encode(errors="replace").decode()
 
 
 def read_lines(path: Path) -> list[Entry]:
@@ -75,8 +81,9 @@ def _read_line(text: str) -> Entry:
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        with path.open("rb") as file:
+            start = file.read(4)
+        return path.read_text(json.detect_encoding(start))  # which also reads any kind of line ending
     except OSError as error:
         raise ConfigError(f"--dataset-path cannot be read: {error}") from None
     except UnicodeDecodeError as error:

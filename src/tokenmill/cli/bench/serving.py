@@ -55,11 +55,12 @@ class _Settings:
             raise ConfigError("Name one model, or none for the server's first.")
         if args.profile not in (None, flags.DEFAULT_TRACE):
             raise ConfigError("--profile takes no file with bench serve, since the server writes the trace.")
+        headers = {name.title(): value for name, value in flags.read_pairs("--header", args.header).items()}
         concurrency = sys.maxsize if args.max_concurrency is None else args.max_concurrency
         return cls(
             root_url=_root_url(args),
             endpoint=endpoint,
-            headers=client.request_headers(args.api_key) | flags.read_pairs("--header", args.header),
+            headers=client.request_headers(args.api_key) | headers,
             model=args.served_model_name[0] if args.served_model_name else _named_model(args),
             ready_timeout_s=checks.number("--ready-check-timeout-sec", args.ready_check_timeout_sec, 0),
             max_concurrency=checks.integer("--max-concurrency", concurrency, 1),
@@ -110,10 +111,7 @@ def measure(args: argparse.Namespace) -> Measurement:
     model = uvloop.run(
         client.find_model(settings.root_url, settings.headers, settings.model, "--base-url", settings.ready_timeout_s)
     )
-    # A server's name for a model need not be one that a tokenizer can be loaded by.
-    named = _named_model(args)
-    source = named if named and named != model.id else model.root or model.id
-    requests = dataset.draw(source)
+    requests = dataset.draw(_model_source(args, model))
     bodies = [_body(settings, model.id, request, dataset.ignores_eos) for request in requests]
 
     # Each stream takes a file descriptor, and the usual soft limit is 1024.
@@ -121,9 +119,17 @@ def measure(args: argparse.Namespace) -> Measurement:
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     measured = uvloop.run(_measure(settings, model.id, bodies))
-    if dataset.ignores_eos:
-        _warn_of_short_replies(bodies, measured.replies)
+    if dataset.ignores_eos and "max_tokens" not in settings.fields:
+        _warn_of_short_replies(requests, measured.replies)
     return measured
+
+
+def _model_source(args: argparse.Namespace, model: client.Model) -> str:
+    """Return the model's folder or id, which its name on the server need not be."""
+    named = _named_model(args)
+    if named and named != model.id:  # --served-model-name has given the other
+        return named
+    return model.root or model.id
 
 
 def _body(settings: _Settings, model: str, request: Request, ignores_eos: bool) -> dict[str, Any]:
@@ -137,8 +143,8 @@ def _body(settings: _Settings, model: str, request: Request, ignores_eos: bool) 
     return body | settings.fields
 
 
-def _warn_of_short_replies(bodies: list[dict[str, Any]], replies: list[Reply]) -> None:
-    num_requested = sum(body["max_tokens"] or 0 for body in bodies)
+def _warn_of_short_replies(requests: list[Request], replies: list[Reply]) -> None:
+    num_requested = sum(request.output_len for request in requests)
     num_generated = sum(reply.num_output_tokens for reply in replies)
     if num_generated < num_requested and not any(reply.error for reply in replies):
         print(f"Only {num_generated} of {num_requested} tokens came. The server may lack ignore_eos.", file=sys.stderr)
