@@ -120,18 +120,30 @@ def test_the_saved_figures_follow_their_definitions():
     replies = [Reply(1, [2, 4, 8], 10, 6, queued_s=3), Reply(0, [3], 5, 1), Reply(0, [50], 9, 9, error="Lost.")]
     selection = Selection(("e2el", "tpot"), (25, 99.5), limits_ms={"ttft": 3000, "tpot": 1000})
     assert measurements(replies, 10, selection) == {
-        "duration": 10, "completed": 2, "failed": 1, "total_input_tokens": 15, "total_output_tokens": 7,
-        "request_throughput": 0.2, "request_goodput": 0.1, "output_throughput": 0.7, "total_token_throughput": 2.2,
-        "max_output_tokens_per_s": 2, "max_concurrent_requests": 2, "rtfx": 0,
-        "latencies": [7, 3, 0], "queue_times": [3, 0, 0],
-
-            "mean_e2el_ms": 5000,
-            "median_e2el_ms": 5000,
-            "std_e2el_ms": 2000,
-            "p25_e2el_ms": 4000,
-            "p99.5_e2el_ms": 6980
-        ,
-        "mean_tpot_ms": 1200, "median_tpot_ms": 1200, "std_tpot_ms": 0, "p25_tpot_ms": 1200, "p99.5_tpot_ms": 1200,
+        "duration": 10,
+        "completed": 2,
+        "failed": 1,
+        "total_input_tokens": 15,
+        "total_output_tokens": 7,
+        "request_throughput": 0.2,
+        "request_goodput": 0.1,
+        "output_throughput": 0.7,
+        "total_token_throughput": 2.2,
+        "max_output_tokens_per_s": 2,
+        "max_concurrent_requests": 2,
+        "rtfx": 0,
+        "latencies": [7, 3, 0],
+        "queue_times": [3, 0, 0],
+        "mean_e2el_ms": 5000,
+        "median_e2el_ms": 5000,
+        "std_e2el_ms": 2000,
+        "p25_e2el_ms": 4000,
+        "p99.5_e2el_ms": 6980,
+        "mean_tpot_ms": 1200,
+        "median_tpot_ms": 1200,
+        "std_tpot_ms": 0,
+        "p25_tpot_ms": 1200,
+        "p99.5_tpot_ms": 1200,
     }
     expected = {"output_lens": [6, 1, 0], "ttfts": [1, 3, 0], "itls": [[2, 4], [], []], "errors": ["", "", "Lost."]}
     assert expected.items() <= details(replies).items()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from support import SMOL, reference_greedy, reference_logits
 from tokenmill.entrypoints.chat_utils import resolve_hf_chat_template
 from tokenmill.renderers.hf import resolve_chat_template
 from tokenmill.tokenizers import get_tokenizer
+from tokenmill.utils.network_utils import get_open_port
 from transformers import AutoModelForCausalLM
 
 from tokenmill import ConfigError
@@ -92,3 +94,9 @@ def test_which_chat_template_is_used(resolve, smol_tokenizer, monkeypatch):
     assert resolve(smol_tokenizer, "{{ 3 }}", None) == "{{ 3 }}"
     monkeypatch.setattr(smol_tokenizer, "chat_template", None)
     assert resolve(smol_tokenizer, None, None) is None
+
+
+def test_an_open_port_can_be_listened_on():
+    port = get_open_port()
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        assert listener.getsockname()[1] == port

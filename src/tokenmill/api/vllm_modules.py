@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import socket
 import sys
 import types
 import uuid
@@ -39,6 +40,12 @@ def _named(*classes: type, **others: object) -> dict[str, object]:
     return {each.__name__: each for each in classes} | others
 
 
+def _open_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return probe.getsockname()[1]
+
+
 MODULES = {
     "engine.arg_utils": _named(EngineArgs, AsyncEngineArgs),
     "engine.llm_engine": _named(LLMEngine),
@@ -65,6 +72,7 @@ MODULES = {
     "inputs.data": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),
     "utils": _named(random_uuid=lambda: uuid.uuid4().hex, FlexibleArgumentParser=argparse.ArgumentParser),
     "utils.argparse_utils": _named(FlexibleArgumentParser=argparse.ArgumentParser),
+    "utils.network_utils": _named(get_open_port=_open_port),  # lm-eval 0.4.11 imports it
     "logprobs": _named(Logprob),
     "sequence": _named(Logprob, RequestMetrics),
     "tokenizers": _named(get_tokenizer=get_tokenizer),
