@@ -194,7 +194,8 @@ def test_the_replay(proxy, path, limit):
     body = {"messages": CHAT, limit: 50, "stream": True}
     proxy.request(path, body)
     [prefill], [decode] = seen(proxy.prefill), seen(proxy.decode)
-    assert (prefill.body, decode.body) == (body | {limit: 1, "stream": False}, body)
+    unstored = {"store": False, "background": False} if path == "/v1/responses" else {}
+    assert (prefill.body, decode.body) == (body | {limit: 1, "stream": False} | unstored, body)
     assert len({prefill.headers["x-request-id"], decode.headers["x-request-id"]} - {None}) == 1
 
 
@@ -422,7 +423,7 @@ def test_a_real_server_answers_as_it_does_directly(quick_server, dead_url):
         for path, body in (("/generate", {"prompt": "a"}), ("/v1/messages", {"messages": CHAT})):
             body |= {"temperature": 0, "max_tokens": 3}
             got, wanted = proxy.json(path, body), quick_server.json(path, body)
-            assert got | {"id": 0} == wanted | {"id": 0}
+            assert got | {"id": 0, "usage": 0} == wanted | {"id": 0, "usage": 0}  # which counts what was cached
         num_before = quick_server.metric("request_params_n_count")
         assert ask(proxy.client) == expected
         assert quick_server.metric("request_params_n_count") - num_before == 6  # it accepted each prefill too

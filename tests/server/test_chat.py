@@ -90,8 +90,6 @@ def test_responses(client, expected):
     assert (events[-1].type, events[-1].response.output_text) == ("response.incomplete", expected)
     assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == expected
     assert [event.sequence_number for event in events] == list(range(len(events)))
-    with pytest.raises(openai.BadRequestError, match="previous_response_id needs stored"):
-        client.responses.create(**options, previous_response_id=whole.id)
 
 
 def test_messages(server, expected):
@@ -99,7 +97,8 @@ def test_messages(server, expected):
     greedy = {"max_tokens": 7, "extra_body": {"temperature": 0}, **options}
     whole = claude.messages.create(**greedy)
     assert (whole.content[0].text, whole.stop_reason, whole.usage.output_tokens) == (expected, "max_tokens", 7)
-    assert claude.messages.count_tokens(**options).input_tokens == whole.usage.input_tokens
+    num_prompt_tokens = whole.usage.input_tokens + whole.usage.cache_read_input_tokens
+    assert claude.messages.count_tokens(**options).input_tokens == num_prompt_tokens
     with claude.messages.stream(**greedy, stop_sequences=[" is"]) as stream:
         assert "".join(stream.text_stream) == expected.partition(" is")[0]
         final = stream.get_final_message()

@@ -42,7 +42,11 @@ def test_the_key_guards_all_but_health_and_metrics(server):
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": server.key}, {"x-api-key": "é"}):
             status, _, data = server.request(path, headers=headers)
             is_open = path in ("/health", "/ready", "/ping", "/metrics")
-            assert status == 200 if is_open else (status, json.loads(data)) == (401, {"error": "Unauthorized"})
+            assert status == (200 if is_open else 401)
+            if path.startswith("/v1/messages"):
+                assert json.loads(data)["error"]["type"] == "authentication_error"
+            elif not is_open:
+                assert json.loads(data) == {"error": "Unauthorized"}
     assert server.request("/docs")[0] == server.request("/version", headers={"x-api-key": server.key})[0] == 200
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
     connection.request(
@@ -127,7 +131,7 @@ def test_others_are_served_while_a_10_mb_prompt_is_tokenized(quick_server):
             assert quick_server.request("/health")[0] == 200
             quick_server.json("/v1/completions", {"prompt": "Hi", "max_tokens": 1})
             num_served += 1
-    assert "tokens, but the maximum context length" in large.result()["error"]["message"]
+    assert "This model's maximum context length is" in large.result()["error"]["message"]
     assert num_served > 5  # a stalled server gets through one or two, while the body arrives
 
 

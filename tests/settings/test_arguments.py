@@ -180,7 +180,7 @@ def test_bad_sampling_values_name_their_field(field, value):
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
-        ([5] * 256, {}, "has 256 tokens, but the maximum context length is 256"),
+        ([5] * 256, {}, "maximum context length is 256 tokens, output included, but the prompt has 256 tokens"),
         ({"prompt_token_ids": []}, {}, "is empty"),
         ([5, VOCAB_SIZE], {}, r"token ids in \[0, 299\]"),
         ([5, -1], {}, r"token ids in \[0, 299\]"),
@@ -220,5 +220,5 @@ def test_limits_that_concern_text(smol_llm):
         smol_llm.generate("Hi", SamplingParams(logit_bias=dict.fromkeys(range(2049), 1)))
     with pytest.raises(InvalidRequestError, match="lone surrogate"):
         smol_llm.generate("Hi \ud83d")
-    with pytest.raises(InvalidRequestError, match="characters, but the maximum context length is 512"):
+    with pytest.raises(InvalidRequestError, match=r"maximum context length is 512 tokens, .* has \d+ characters"):
         smol_llm.generate("word " * 10**7)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.core import checks
 from tokenmill.core.config import EngineInfo
-from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.errors import InvalidRequestError, PromptTooLongError
 from tokenmill.text.tokenizer import Tokenizer
 
 _MAX_CHARACTERS_PER_TOKEN = 64  # on average; prose has about four
@@ -83,11 +83,9 @@ def check_length(info: EngineInfo, *, num_tokens: int = 0, text: str = "", num_r
     if fits and len(text) <= info.max_model_len * _MAX_CHARACTERS_PER_TOKEN:
         return
     size = f"{len(text)} characters" if fits else f"{num_tokens} tokens"
-    raise InvalidRequestError(
-        f"The prompt has {size}, but the maximum context length is {info.max_model_len} tokens, output included. "
-        "Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
-        "prompt",
-    )
+    fix = "Shorten it, set truncate_prompt_tokens, or raise max_model_len."
+    detail = f"output included, but the prompt has {size}. {fix}"
+    raise PromptTooLongError(detail, info.max_model_len, None if fits else num_tokens)
 
 
 def _whole(text: str, tokenizer: Tokenizer, num_added: int, info: EngineInfo) -> list[int]:

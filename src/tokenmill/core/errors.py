@@ -20,6 +20,24 @@ class InvalidRequestError(ValueError):
         self.param = param
 
 
+class PromptTooLongError(InvalidRequestError):
+    """A prompt does not fit the context, by itself or with the `max_tokens` that its request asks for."""
+
+    def __init__(
+        self, detail: str, context_length: int, num_tokens: int | None = None, max_tokens: int | None = None
+    ) -> None:
+        # LiteLLM and LangChain look for the first words before they shorten a history.
+        message = f"This model's maximum context length is {context_length} tokens, {detail}"
+        super().__init__(message, "prompt" if max_tokens is None else "max_tokens")
+        self.context_length = context_length
+        self.num_tokens = num_tokens  # None for a text that was refused before it was tokenized
+        self.max_tokens = max_tokens
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle, such as a pool of processes makes, holds the error as its base class."""
+        return InvalidRequestError, (str(self), self.param)
+
+
 class RequestFailedError(RuntimeError):
     """One request failed while it ran. The engine goes on."""
 

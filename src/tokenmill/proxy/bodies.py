@@ -23,14 +23,14 @@ _ENCODED_HAND_OFF_REQUEST = json.dumps(_HAND_OFF_REQUEST).encode()
 _PREFILL_OVERRIDES: dict[str, Fields] = {
     **{path: {"max_tokens": b"1"} for path in HAND_OFF_PATHS},
     "/v1/messages": {"max_tokens": b"1"},
-    "/v1/responses": {"max_output_tokens": b"1"},
+    "/v1/responses": {"max_output_tokens": b"1", "store": b"false", "background": b"false"},
 }
 # These shape only the output. With one token, they would be refused or be work for nothing.
 _OUTPUT_FIELDS = {
     "n", "best_of", "use_beam_search", "length_penalty", "early_stopping", "min_tokens", "max_completion_tokens",
     "logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids", "echo", "return_token_ids", "stream_options",
     "response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
-    "guided_whitespace_pattern", "include",
+    "guided_whitespace_pattern", "include", "enable_response_messages",
 }  # fmt: skip
 _PROMPT_FIELDS = (TRANSFER, "tools", "system", "instructions", "prompt_embeds", "prompt", "messages", "input")
 

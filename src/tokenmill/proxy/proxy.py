@@ -4,15 +4,18 @@ import contextlib
 import functools
 import itertools
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 import aiohttp
+from starlette.datastructures import Headers as RequestHeaders
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.core.log import logger
 from tokenmill.proxy import bodies
+from tokenmill.proxy.holders import RESPONSES_PATH, Holders, named_response
 from tokenmill.proxy.upstreams import FAILURES, Pool, Upstream
+from tokenmill.web.anthropic_errors import error_response_for, in_anthropic_shape
 from tokenmill.web.encoding import encode
 from tokenmill.web.guard import BODY_TEXT
 from tokenmill.web.off_loop import off_loop
@@ -39,13 +42,14 @@ class Proxy:
         self.prefill = prefill
         self.decode = decode
         self._prefill_timeout_s = prefill_timeout_s
+        self._holders = Holders()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         response: Response | None
         if not scope["raw_path"].startswith(b"/"):  # appended to a server's URL, it would extend the host name
             response = error_response(HttpError(400, "The path must start with a slash."))
         elif scope["path"] == "/health":
-            response = Response() if any(server.is_healthy for server in self.decode.servers) else _unavailable()
+            response = Response() if any(server.is_healthy for server in self.decode.servers) else _unavailable(scope)
         else:
             message = await receive()
             response = await self._forward(scope, message["body"], send)
@@ -65,10 +69,12 @@ class Proxy:
             fields = await off_loop(functools.partial(bodies.without_peers, fields), len(body))
             body = bodies.write(fields)
         key = bodies.cache_key(fields)
-        transfer = await self._prefill(scope, key, fields)
+        response_id = named_response(scope["path"], fields)
+        # A prefill server does not have the stored conversation.
+        transfer = None if response_id else await self._prefill(scope, key, fields)
         if transfer is not None:
             body = bodies.write(bodies.with_transfer(fields, transfer))
-        return await self._decode(scope, key, body, send)
+        return await self._decode(scope, key, body, send, response_id)
 
     async def _prefill(self, scope: Scope, key: bodies.CacheKey, fields: bodies.Fields) -> bytes | None:
         """Return what the decode server needs to fetch the prompt's blocks, if anything."""
@@ -86,29 +92,62 @@ class Proxy:
                         return await _read_transfer(scope["path"], reply)
         return None
 
-    async def _decode(self, scope: Scope, key: bodies.CacheKey, body: bytes, send: Send) -> Response | None:
-        response = _unavailable()
-        # One that was down at its last check may be back, and there is nothing to lose by asking.
-        for server in self.decode.candidates(key.namespace, key.prompt, even_if_down=True):
+    async def _decode(
+        self, scope: Scope, key: bodies.CacheKey, body: bytes, send: Send, response_id: str | None
+    ) -> Response | None:
+        """With a `response_id`, go on to the next server for as long as they do not know that response."""
+        busy = None
+        not_found = None
+        has_lost_one = False
+        for server in self._decode_candidates(key, response_id):
             relay = _StreamRelay(send)
             try:
                 async with self._request(server, scope, body) as reply:
+                    if reply.status == 200:
+                        self._note_holder(scope, server, response_id)
                     if not _is_stream(reply):
                         response = Response(await reply.read(), reply.status)
                         response.raw_headers += _reply_headers(reply)
                         _log_server_error(server, reply)
                         if _is_retriable(reply):
+                            busy = response
+                            continue
+                        if response_id and reply.status == 404:
+                            not_found = response
                             continue
                         return response
                     await relay.pass_on(reply)
             except FAILURES:
                 if not relay.has_started:
+                    has_lost_one = True
                     continue
                 await relay.end_with_error(scope["path"])
             else:
                 await relay.end()
             return None
-        return response
+        if not_found and has_lost_one:  # a 404 would tell the client to give up on a response that may still exist
+            message = (
+                "The response may be on a decode server that is not answering. Try again, or send the whole input."
+            )
+            not_found = error_response(HttpError(503, message))
+        return busy or not_found or _unavailable(scope)
+
+    def _decode_candidates(self, key: bodies.CacheKey, response_id: str | None) -> Iterator[Upstream]:
+        holder = self._holders.guess(response_id) if response_id else None
+        if holder and holder.is_healthy and self.decode.servers:
+            yield holder
+        else:
+            holder = None
+        # One that was down at its last check may be back, and there is nothing to lose by asking.
+        for server in self.decode.candidates(key.namespace, key.prompt, even_if_down=True):
+            if server is not holder:
+                yield server
+
+    def _note_holder(self, scope: Scope, server: Upstream, response_id: str | None) -> None:
+        if response_id:
+            self._holders.remember(response_id, server)
+        if scope["path"] == RESPONSES_PATH:  # a server makes a new response's id from the request's
+            self._holders.remember("resp_" + RequestHeaders(scope=scope)["x-request-id"], server)
 
     @contextlib.asynccontextmanager
     async def _request(
@@ -161,12 +200,15 @@ class _StreamRelay:
             await self.end(encode(body) + delimiter)
         elif path in bodies.HAND_OFF_PATHS:
             await self.end(event(body) + DONE)
+        elif path == "/v1/messages":
+            await self.end(event(in_anthropic_shape(body), "error"))
         else:
             await self.end(event({"type": "error", "code": "server_error", "message": message} | body, "error"))
 
 
-def _unavailable() -> Response:
-    return error_response(HttpError(503, "No decode server is answering. Try again, or see the proxy's log."))
+def _unavailable(scope: Scope) -> Response:
+    error = HttpError(503, "No decode server is answering. Try again, or see the proxy's log.")
+    return error_response_for(scope, error)
 
 
 def _is_stream(reply: aiohttp.ClientResponse) -> bool:

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 
 from tokenmill.web import json_bodies
+from tokenmill.web.anthropic_errors import error_response_for, is_anthropic_route
 from tokenmill.web.guard import BODY_TEXT
 from tokenmill.web.off_loop import off_loop
 from tokenmill.web.wire import HttpError
@@ -40,7 +41,15 @@ class _GuardedRoute(APIRoute):
                 request.parsed = await _parse(request.scope.pop(BODY_TEXT), body_class)
             return await handle(request)
 
-        return handle_guarded
+        async def handle_or_refuse(given: Request) -> Response:
+            try:
+                return await handle_guarded(given)
+            except Exception as error:
+                if not is_anthropic_route(given.scope):
+                    raise  # for the app's handlers, which answer in OpenAI's shape
+                return error_response_for(given.scope, error)
+
+        return handle_or_refuse
 
 
 async def _parse(text: str, body_class: type[pydantic.BaseModel]) -> pydantic.BaseModel | None:

@@ -13,7 +13,7 @@ import fastapi
 from tokenmill.api.async_engine import AsyncLLMEngine
 from tokenmill.core import checks
 from tokenmill.core.adapters import AdapterRequest, LoRARequest
-from tokenmill.core.errors import ConfigError, InvalidRequestError
+from tokenmill.core.errors import ConfigError, InvalidRequestError, PromptTooLongError
 from tokenmill.core.log import logger
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.core.threads import stop_if_abandoned
@@ -23,6 +23,7 @@ from tokenmill.frontend.streams import Stream
 from tokenmill.server.fields import PromptFields, SamplingFields
 from tokenmill.server.generation import Generation
 from tokenmill.server.intake import Intake, Lane
+from tokenmill.server.responses.store import ResponseStore
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.server import ServerArgs, named_adapters
 from tokenmill.text.call_grammar import OptionalCalls
@@ -77,6 +78,7 @@ class Service:
         self.started = int(time.time())
         self._ids = itertools.count()
         self.intake = Intake(self.frontend, args.max_queued_requests)
+        self.responses = ResponseStore(int(args.responses_store_bytes), args.responses_store_seconds)
 
     async def generate(
         self,
@@ -103,7 +105,7 @@ class Service:
             checked = self.frontend.check_params(params, calls)
             tokenization = body.tokenization()
             if body.truncate_prompt_tokens == -1:  # keep what fits beside the output
-                tokenization["truncate_prompt_tokens"] = self._prompt_room(prompt_adapter, given.get("max_tokens", 1))
+                tokenization["truncate_prompt_tokens"] = self.prompt_room(prompt_adapter, given.get("max_tokens", 1))
 
             def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
                 request = self.frontend.prepare(
@@ -168,6 +170,12 @@ class Service:
         adapter = self.adapter_named(self.check_model(name))
         return (adapter, None) if isinstance(adapter, LoRARequest) else (None, adapter)
 
+    def prompt_room(self, prompt_adapter: object, max_tokens: int) -> int:
+        """Return how many tokens a prompt may have, if `max_tokens` are to follow it."""
+        soft_prompt = self.frontend.adapters.soft_prompt(prompt_adapter)
+        num_virtual_tokens = soft_prompt.num_tokens if soft_prompt else 0
+        return max(self.frontend.info.max_model_len - num_virtual_tokens - max_tokens, 1)
+
     def _prepare_all(
         self, generation_id: str, body: PromptFields, prompts: Prompts, start_preparing: Callable[[], Prepare]
     ) -> list[Request]:
@@ -203,19 +211,12 @@ class Service:
         settings: Json = {"max_tokens": default_max_tokens, **defaults, **given}
         return SamplingParams(**settings)
 
-    def _prompt_room(self, prompt_adapter: object, max_tokens: int) -> int:
-        soft_prompt = self.frontend.adapters.soft_prompt(prompt_adapter)
-        num_virtual_tokens = soft_prompt.num_tokens if soft_prompt else 0
-        return max(self.frontend.info.max_model_len - num_virtual_tokens - max_tokens, 1)
-
     def _check_context_length(self, num_prompt_tokens: int, max_tokens: int) -> None:
         length = self.frontend.info.max_model_len
         if num_prompt_tokens + max_tokens > length:
-            raise InvalidRequestError(
-                f"This model's maximum context length is {length} tokens, but the prompt has {num_prompt_tokens} and "
-                f"max_tokens is {max_tokens}. Shorten the prompt, or lower max_tokens to {length - num_prompt_tokens}.",
-                "max_tokens",
-            )
+            fix = f"Shorten the prompt, or lower max_tokens to {length - num_prompt_tokens}."
+            detail = f"but the prompt has {num_prompt_tokens} and max_tokens is {max_tokens}. {fix}"
+            raise PromptTooLongError(detail, length, num_prompt_tokens, max_tokens)
 
     def _log(self, generation_id: str, requests: list[Request]) -> None:
         if self.engine_args.enable_log_requests or self.engine_args.disable_log_requests is False:

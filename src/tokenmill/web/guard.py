@@ -6,14 +6,17 @@ import hmac
 import uuid
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.settings.server import ServerArgs
+from tokenmill.web.anthropic_errors import error_response_for, is_anthropic_route
 from tokenmill.web.json_bodies import checked_text
 from tokenmill.web.off_loop import body_bytes, off_loop
-from tokenmill.web.wire import HttpError, error_response, json_response
+from tokenmill.web.wire import HttpError, json_response
 
 BODY_TEXT = "tokenmill.body_text"  # the key in a request's scope under which the guard leaves the text that it checked
+CALLER = "tokenmill.caller"  # and the one for the digest of the caller's API key, which is empty if none is needed
 
 _OPEN_PATHS = frozenset({"/health", "/ready", "/ping", "/metrics"})
 
@@ -33,8 +36,9 @@ class Guard:
         if self._args.enable_request_id_headers:
             send = _with_request_id(send, headers.get("x-request-id") or uuid.uuid4().hex)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if path not in _OPEN_PATHS and not self._is_authorized(headers):
-            response = json_response({"error": "Unauthorized"}, 401)
+        scope[CALLER] = self._caller(headers)
+        if path not in _OPEN_PATHS and scope[CALLER] is None:
+            response = _unauthorized(scope)
             await response(scope, receive, send)
             return
         try:
@@ -45,21 +49,22 @@ class Guard:
             body_bytes.set(len(body))
             scope[BODY_TEXT] = await self._decode_body(body)
         except HttpError as error:
-            response = error_response(error)
+            response = error_response_for(scope, error)
             await response(scope, receive, send)
             return
         headers["content-type"] = "application/json"  # `curl -d` labels its body as a form
         await self._run_until_hang_up(scope, body, receive, send)
 
-    def _is_authorized(self, headers: Headers) -> bool:
+    def _caller(self, headers: Headers) -> bytes | None:
+        """Return the digest of the key that lets the request in, or None if it has no such key."""
         if not self._key_digests:
-            return True
+            return b""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         bearer_key = token.strip() if scheme.lower() == "bearer" else ""
         offered_keys = [bearer_key, headers.get("x-api-key", "")]
         digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in offered_keys]
-        matches = [hmac.compare_digest(digest, known) for digest in digests for known in self._key_digests]
-        return any(matches)
+        matches = [known for digest in digests for known in self._key_digests if hmac.compare_digest(digest, known)]
+        return matches[0] if matches else None
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
         """Return the whole body, or None if the client hangs up first."""
@@ -103,6 +108,13 @@ class Guard:
         finally:
             route.cancel()
             hang_up.cancel()
+
+
+def _unauthorized(scope: Scope) -> Response:
+    if is_anthropic_route(scope):
+        error = HttpError(401, "The API key is missing or wrong. Send the server's key as x-api-key or a bearer token.")
+        return error_response_for(scope, error)
+    return json_response({"error": "Unauthorized"}, 401)
 
 
 async def _wait_for_hang_up(receive: Receive) -> None:

@@ -85,8 +85,11 @@ async def _writes(pieces: list[bytes]) -> AsyncIterator[bytes]:
 def error_response(error: Exception) -> Response:
     body = error_body(error)
     status = body["error"]["code"]
-    headers = {"Retry-After": "1"} if status == 429 else getattr(error, "headers", None)
-    return json_response(body, status, headers)
+    return json_response(body, status, error_headers(error, status))
+
+
+def error_headers(error: Exception, status: int) -> dict[str, str] | None:
+    return {"Retry-After": "1"} if status == 429 else getattr(error, "headers", None)
 
 
 def error_body(error: Exception) -> Json:

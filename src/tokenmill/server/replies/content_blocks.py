@@ -14,7 +14,7 @@ from tokenmill.server.replies.logprobs import LogprobWriter, prompt_fields
 from tokenmill.server.service import Service
 from tokenmill.text.reply_parser import Content, Part, Reasoning, ToolCall
 from tokenmill.web.encoding import LongArray
-from tokenmill.web.off_loop import body_bytes, off_loop
+from tokenmill.web.off_loop import off_loop
 from tokenmill.web.wire import Json
 
 BlockKind = Literal["reasoning", "text", "call"]
@@ -50,10 +50,10 @@ class Blocks:
         self.all: list[Block] = []
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
-        self._tokenizer = service.frontend.tokenizer
+        self._tokenizer = service.frontend.require_tokenizer()
         self._body = body
         self._choice = conversation.choices[0]
-        self._token_ids: list[int] = []
+        self.token_ids: list[int] = []
         self._logprobs = LogprobWriter(service, body)
         # With logprobs, the text is parsed a token at a time, to see which block each token belongs to.
         self._unparsed_text = ""
@@ -62,8 +62,7 @@ class Blocks:
         self._text_end = 0
 
     @classmethod
-    async def start(cls, service: Service, to_chat: Callable[[], ChatRequest], request_id: str | None) -> "Blocks":
-        body = await off_loop(to_chat, body_bytes.get())
+    async def start(cls, service: Service, body: ChatRequest, request_id: str | None) -> "Blocks":
         body.request_id = request_id or body.request_id
         if body.n != 1:
             raise checks.refuse("n", "1 here, where a reply has no choices. Use /v1/chat/completions", body.n)
@@ -86,16 +85,20 @@ class Blocks:
         num_tokens = self.generation.usage()["total_tokens" if self._body.shows_prompt() else "completion_tokens"]
         return await off_loop(functools.partial(self._write_ending, write), num_tokens * TOKEN_BYTES)
 
+    def num_reasoning_tokens(self) -> int:
+        reasoning = "".join(block.text for block in self.all if block.kind == "reasoning")
+        return len(self._tokenizer.encode(reasoning))
+
     def _write_ending(self, write: Callable[[Json], Json]) -> Json:
         request = self.generation.requests[0]
         fields = prompt_fields(request, self._body, self._tokenizer)
-        fields["token_ids"] = self._token_ids if self._body.return_token_ids else None
+        fields["token_ids"] = self.token_ids if self._body.return_token_ids else None
         fields["kv_transfer_params"] = request.hand_off
         return write({name: value for name, value in fields.items() if value is not None})
 
     def _changes(self, piece: Piece) -> Iterator[Change]:
         new = piece.new
-        self._token_ids += new.token_ids
+        self.token_ids += new.token_ids
         if piece.is_first:
             yield from self._add(self._choice.echo)
         if new.scores is None:

@@ -1,0 +1,1 @@
+"""Anthropic's Messages protocol: what its requests mean as a chat."""
