@@ -131,8 +131,9 @@ def test_tools_come_and_go_during_a_conversation(actor):
 )
 def test_errors_have_anthropics_shape(actor, fields, key, status, kind, message):
     got, _, data = actor.request(PATH, {"messages": HI, "max_tokens": 1} | fields, {"x-api-key": key})
-    error = anthropic.types.ErrorResponse.model_validate(json.loads(data)).error
-    assert (got, error.type) == (status, kind) and message in error.message
+    body = json.loads(data)
+    assert (got, body["type"], body["error"]["type"]) == (status, "error", kind)
+    assert message in body["error"]["message"]
 
 
 @pytest.mark.parametrize("path", [PATH, "/v1/responses", "/v1/chat/completions"])

@@ -13,6 +13,7 @@ import anthropic
 import openai
 import pytest
 from actor import KEY
+from openai.resources.responses import AsyncResponses
 from reciter import CONTEXT
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -29,13 +30,13 @@ def _clients_reach_only_the_server(actor, monkeypatch):
 @pytest.mark.parametrize("name", ["tool_agent.py", "pydantic_ai_agent.py"])
 def test_an_agent_completes_its_loop_on_the_stored_conversation(name, capsys, monkeypatch):
     requests = []
-    create = openai.resources.responses.AsyncResponses.create
+    create = AsyncResponses.create
 
     def note_and_create(self, **fields):
         requests.append(fields)
         return create(self, **fields)
 
-    monkeypatch.setattr(openai.resources.responses.AsyncResponses, "create", note_and_create)
+    monkeypatch.setattr(AsyncResponses, "create", note_and_create)
     runpy.run_path(EXAMPLES / name, run_name="__main__")
     assert capsys.readouterr().out.endswith("city='Oslo' umbrella=True\ncity='Oslo' umbrella=False\n")
     _, *later = requests

@@ -203,7 +203,8 @@ def test_the_proxy_asks_the_holder_first_and_does_not_take_its_absence_for_an_ex
         other.script = 404
         other.seen.clear()
         assert [proxy.request(f"{PATH}/resp_a")[0] for _ in range(3)] == [200] * 3 and not other.seen
-        for holder.script, status in ((429, 429), (404, 404), ("drop", 503)):  # noqa: B020
+        for script, status in ((429, 429), (404, 404), ("drop", 503)):
+            holder.script = script
             assert proxy.request(PATH, {"input": "Hi", "previous_response_id": "resp_a"})[0] == status
 
 
@@ -232,7 +233,7 @@ def test_a_custom_tools_regex_is_enforced_and_its_lark_grammar_is_shown(actor):
     def edit_with(syntax, definition):
         return [EDIT | {"format": {"type": "grammar", "syntax": syntax, "definition": definition}}]
 
-    item, _ = only_item(actor, {"input": "Patch", "tools": edit_with("regex", "[0-9]{3}"), "max_output_tokens": 99})
+    item, _ = only_item(actor, {"input": "Patch", "tools": edit_with("regex", "[0-9]{3}"), "parallel_tool_calls": False})
     assert re.fullmatch("[0-9]{3}", item.input)
     body = {"input": "Hi", "tools": edit_with("lark", 'start: "a"'), "chat_template_kwargs": {"describes": True}}
     assert 'this Lark grammar:\n\nstart: "a"' in prompt_of(actor, PATH, body)
