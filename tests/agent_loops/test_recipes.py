@@ -37,7 +37,7 @@ def test_an_agent_completes_its_loop_on_the_stored_conversation(name, capsys, mo
         return create(self, **fields)
 
     monkeypatch.setattr(AsyncResponses, "create", note_and_create)
-    runpy.run_path(EXAMPLES / name, run_name="__main__")
+    runpy.run_path(f"{EXAMPLES}/{name}", run_name="__main__")
     assert capsys.readouterr().out.endswith("city='Oslo' umbrella=True\ncity='Oslo' umbrella=False\n")
     _, *later = requests
     assert len(later) == 2
@@ -48,7 +48,7 @@ def test_an_agent_completes_its_loop_on_the_stored_conversation(name, capsys, mo
 def test_the_agents_sdk_streams_its_loop():
     import agents
 
-    example = runpy.run_path(EXAMPLES / "tool_agent.py")
+    example = runpy.run_path(f"{EXAMPLES}/tool_agent.py")
 
     async def run():
         async with openai.AsyncOpenAI() as client:
@@ -69,7 +69,7 @@ def test_pydantic_ai_completes_its_loop_in_the_other_protocols(actor, protocol):
     from pydantic_ai.providers.anthropic import AnthropicProvider
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    example = runpy.run_path(EXAMPLES / "pydantic_ai_agent.py")
+    example = runpy.run_path(f"{EXAMPLES}/pydantic_ai_agent.py")
 
     async def run():
         async with openai.AsyncOpenAI() as chat, anthropic.AsyncAnthropic(base_url=actor.url, api_key=KEY) as messages:
@@ -84,7 +84,7 @@ def test_pydantic_ai_completes_its_loop_in_the_other_protocols(actor, protocol):
 
 
 def test_structured_output(capsys):
-    runpy.run_path(EXAMPLES / "structured_output.py")
+    runpy.run_path(f"{EXAMPLES}/structured_output.py")
     assert capsys.readouterr().out == "sentiment='negative' wants_refund=True\n"
 
 
