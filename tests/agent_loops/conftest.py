@@ -12,3 +12,9 @@ def actor(actor_folder):
     with serving_actor(actor_folder) as running:
         yield running
         assert "unexpected error" not in running.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def forgetful(actor_folder):
+    with serving_actor(actor_folder, "--responses-store-bytes", "32K", "--enable-prompt-tokens-details") as running:
+        yield running

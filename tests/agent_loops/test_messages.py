@@ -46,6 +46,13 @@ def test_the_billing_header_does_not_defeat_the_cache(claude):
         assert warm.input_tokens <= 16 and warm.input_tokens + warm.cache_read_input_tokens == num_tokens
 
 
+def test_with_details_the_tokens_that_fill_blocks_count_as_written(forgetful):
+    body = {"messages": [{"role": "user", "content": "z" * 30}], "max_tokens": 1}
+    usages = [forgetful.json(PATH, body)["usage"] for _ in range(2)]
+    names = ("cache_creation_input_tokens", "cache_read_input_tokens", "input_tokens")
+    assert [[usage[name] for name in names] for usage in usages] == [[32, 0, 4], [0, 32, 4]]
+
+
 def test_text_after_the_billing_header_stays(actor):
     body = {"system": "x-anthropic-billing-header: cch=1;\n\nBe brief.", "messages": HI}
     assert prompt_of(actor, PATH, body) == "[system]Be brief.[user]Hi"

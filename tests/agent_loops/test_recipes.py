@@ -5,8 +5,10 @@ The two take seconds to import, so only the tests that need them do that.
 
 import asyncio
 import os
+import re
 import runpy
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import anthropic
@@ -81,6 +83,14 @@ def test_pydantic_ai_completes_its_loop_in_the_other_protocols(actor, protocol):
             return await agent.run(QUESTION, model_settings={"max_tokens": 200})
 
     assert asyncio.run(run()).output.model_dump() == {"city": "Oslo", "umbrella": True}
+
+
+def test_the_agent_in_the_docs(capsys):
+    page = (EXAMPLES.parent / "docs/agents.md").read_text()
+    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    with ThreadPoolExecutor(1) as thread:  # the SDK leaves an event loop behind on the thread that it runs on
+        thread.submit(exec, code.replace("Qwen/Qwen3-8B", "actor"), {}).result()
+    assert capsys.readouterr().out == '{"city":"Oslo","umbrella":true}\n'
 
 
 def test_structured_output(capsys):

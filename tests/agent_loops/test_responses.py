@@ -7,7 +7,7 @@ import openai
 import psutil
 import pydantic
 import pytest
-from actor import KEY, OTHER_KEY, PATCH, prompt_of, serving_actor
+from actor import KEY, OTHER_KEY, PATCH, prompt_of
 from conversations import stream_events
 from openai.types.responses import Response, ResponseStreamEvent
 from proxy.test_proxy import Mock, proxying
@@ -32,12 +32,6 @@ def responses_at(server, key=KEY):
 @pytest.fixture(scope="module")
 def responses(actor):
     return responses_at(actor)
-
-
-@pytest.fixture(scope="module")
-def forgetful(actor_folder):
-    with serving_actor(actor_folder, "--responses-store-bytes", "32K") as running:
-        yield running
 
 
 def prompt_after(server, response, text="Next", **fields):
@@ -233,7 +227,9 @@ def test_a_custom_tools_regex_is_enforced_and_its_lark_grammar_is_shown(actor):
     def edit_with(syntax, definition):
         return [EDIT | {"format": {"type": "grammar", "syntax": syntax, "definition": definition}}]
 
-    item, _ = only_item(actor, {"input": "Patch", "tools": edit_with("regex", "[0-9]{3}"), "parallel_tool_calls": False})
+    item, _ = only_item(
+        actor, {"input": "Patch", "tools": edit_with("regex", "[0-9]{3}"), "parallel_tool_calls": False}
+    )
     assert re.fullmatch("[0-9]{3}", item.input)
     body = {"input": "Hi", "tools": edit_with("lark", 'start: "a"'), "chat_template_kwargs": {"describes": True}}
     assert 'this Lark grammar:\n\nstart: "a"' in prompt_of(actor, PATH, body)
