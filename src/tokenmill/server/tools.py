@@ -92,7 +92,7 @@ def _with_own_format(
     arguments = {name: _arguments_schema(function) for name, function in functions.items()}
     if format_name == tool_formats.HARMONY_PARSER:  # there, bare JSON would be a message without a header
         return ToolPlan(format=marked, calls=OptionalCalls(marked, arguments, allows_several, is_forced=True))
-    either = replace(marked, may_start_bare=True, read_bare=forced.format.read)
+    either = replace(marked, may_start_bare=True, read_bare=forced.format.read_bare)
     return replace(forced, format=either, calls=OptionalCalls(marked, arguments, allows_several))
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from tokenmill.text.schemas import Schema, rebased
 
-OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 MAX_MIN_LENGTH = 16  # counting more characters of bare text would exhaust llguidance
-MAX_PARAMETERS = 128
 
+_MAX_PARAMETERS = 128
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
 _MAX_GROWTH = 16  # each parameter with a reference needs a copy of the tool's schema
 
@@ -42,6 +42,32 @@ class JsonValues:
         """Keep the tool's grammar in proportion to its schema."""
         self._num_spare_characters -= num_characters
         need(self._num_spare_characters >= 0)
+
+
+def declared_members(schema: Schema) -> tuple[dict[str, Any], list[str], Any]:
+    """Return an object's properties, the keys that it requires, and what it says of other keys."""
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
+    need(has_only(schema, _OBJECT_KEYWORDS) and isinstance(properties, dict) and len(properties) <= _MAX_PARAMETERS)
+    need(isinstance(required, list) and all(isinstance(key, str) and key in properties for key in required))
+    return properties, required, schema.get("additionalProperties", True)
+
+
+def in_order(rule: str, members: list[str], marks: list[str], separator: str, closer: str) -> tuple[str, list[str]]:
+    """Return the body of a rule for separated members, and the rules that it needs. Each mark is "", "?" or "*".
+
+    Any member up to the first required one may come first. A separator comes before each that follows it.
+    """
+    rules = []
+    openings = []
+    for index, (member, mark) in enumerate(zip(members, marks, strict=True)):
+        rules.append(f"{rule}_from{index}: ({separator} {member}){mark} {rule}_from{index + 1}")
+        if "" not in marks[:index]:
+            openings.append(f"{member} {rule}_from{index if mark == '*' else index + 1}")
+    rules.append(f"{rule}_from{len(members)}: {closer}")
+    if "" not in marks:
+        openings.append(closer)
+    return " | ".join(openings), rules
 
 
 def need(condition: Any) -> None:

@@ -1,19 +1,26 @@
 """The grammar of a reply that may call tools in the model's own format, or answer instead."""
 
 import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from tokenmill.text.gemma.grammar import GEMMA_RULES, gemma_rules
-from tokenmill.text.gemma.reader import QUOTE
-from tokenmill.text.parameter_grammar import SHARED_RULES, parameter_rules
+from tokenmill.text.gemma.grammar import gemma_rules, shared_gemma_rules
+from tokenmill.text.layouts import CallId, GemmaArguments, Layout, Lenient, Piece, Slot, TaggedArguments
+from tokenmill.text.parameter_grammar import TagRules
+from tokenmill.text.python_grammar import PYTHON_RULES, python_rules
 from tokenmill.text.schemas import Schema, rebased
+from tokenmill.text.spellings import Spellings
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_formats import ARGUMENTS, GEMMA_ARGUMENTS, JSON_CALL, NAME, PARAMETERS, ToolFormat
+from tokenmill.text.tool_formats import ToolFormat
 
 ANSWER = "answer"  # the name of the grammar for a reply without calls
 _CALLS = "calls"
 _CALL_KEYS = '"(name|type|id|arguments|parameters)"'
-_SHARED_RULES = {ARGUMENTS: (), PARAMETERS: SHARED_RULES, GEMMA_ARGUMENTS: GEMMA_RULES}  # by the kind of arguments
+
+# Given a name and a schema, it returns the rules of that name, and the schemas that they refer to.
+WriteRules = Callable[[str, Schema], tuple[list[str], dict[str, Schema]]]
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,8 @@ class _Writer:
         self._format = calls.format
         markers = calls.format.markers
         self._marker_ids = {text: tokenizer.added_ids[text] for text in markers if text in tokenizer.added_ids}
-        self._parameter_rules: list[str] = []
+        self._spellings = Spellings(self._marker_ids, calls.format.is_reserved)
+        self._argument_rules: dict[str, None] = {}  # as an ordered set, since layouts share them
         self.schemas: dict[str, Schema] = {}
 
     def call_rules(self) -> list[str]:
@@ -63,11 +71,11 @@ class _Writer:
         rules = ["GAP: /[ \\n]{1,2}/", "marker: " + " | ".join(map(self._piece, self._format.start_markers))]
         for index, layout in enumerate(self._format.layouts):
             call = f"call{index}"
-            rules.append(f"{call}: {self._call(layout.call, layout.arguments_key)}")
+            rules.append(f"{call}: {self._call(layout)}")
             has_more = self._calls.allows_several and layout.between is not None
             more = f"({self._pieces(layout.between or ())} {call})*" if has_more else ""
             groups.append(f"{self._pieces(layout.opening)} {call} {more} {self._pieces(layout.closing)}")
-        return [*rules, *self._parameter_rules, "group: " + " | ".join(groups)]
+        return [*rules, *self._argument_rules, "group: " + " | ".join(groups)]
 
     def answer_or_calls(self) -> list[str]:
         first = "marker? group" if self._format.may_start_bare else "marker group"
@@ -83,54 +91,81 @@ class _Writer:
         rules += [f"rest: {more}", *self._lead_rules("lead", "TEXT")]
         if not self._format.may_start_bare:
             return [*rules, "start: TEXT | lead group rest"]
-        # A reply that opens like a call must be one. Any other JSON is text.
+        rules += self._lead_rules("first_lead", "PROSE")
+        return [*rules, *self._bare_rules(), "start: PROSE | first_lead group rest | bare_group rest | look_alike"]
+
+    def _bare_rules(self) -> list[str]:
+        """A reply that opens like a call must be one. Any other JSON is text, and so is any other list."""
+        layout = self._format.layouts[0]
+        if layout.arguments is Slot.JSON_CALL:
+            call_opening = _CALL_KEYS
+            look_alike = '"[" GAP? "{" NO_CALL | "[" NO_OBJECT' if layout.opening else '"{" NO_CALL'
+        else:
+            names = "|".join(re.sub(r"\W", ".", name) for name in self._calls.arguments)
+            call_opening = f"({names})\\s*\\("
+            look_alike = '"[" NO_CALL'
+        bracket = "\\[" if layout.opening else "{"
+        gap = "GAP?" if layout.opening else ""
         return [
-            *rules,
-            "PROSE: /\\s*([^{\\s](?s:.*))?/",
-            f"NO_CALL: TEXT & ~/\\s*{_CALL_KEYS}(?s:.*)/",
-            *self._lead_rules("first_lead", "PROSE"),
-            'start: PROSE | first_lead group rest | group rest | "{" NO_CALL',
+            f"PROSE: /\\s*([^{bracket}\\s](?s:.*))?/",
+            "NO_OBJECT: /\\s*([^{\\s](?s:.*))?/",
+            f"NO_CALL: TEXT & ~/\\s*{call_opening}(?s:.*)/",
+            f"bare_group: {gap} group",
+            f"look_alike: {gap} ({look_alike})",
         ]
 
     def _lead_rules(self, name: str, text: str) -> list[str]:
         """Text up to a start marker, which a model may write as its token or, unless it is reserved, spell out."""
-        marker_ids = [self._marker_ids[each] for each in self._format.start_markers if each in self._marker_ids]
-        alternatives = [f"{text} <[{token_id}]>" for token_id in marker_ids]
-        if not (self._format.is_reserved and marker_ids):
+        rules = [f"spelt_{name}[lazy]: {text} SPELT"]
+        alternatives = []
+        for head, rest in filter(None, map(self._spellings.from_token, self._format.start_markers)):
+            terminal = f"{name.upper()}{len(alternatives)}"
+            rules.append(f"{terminal}: {text} {json.dumps(head)}")
+            alternatives.append(f"{terminal} {rest}")
+        if not (self._format.is_reserved and alternatives):
             alternatives.insert(0, f"spelt_{name}")
-        return [f"spelt_{name}[lazy]: {text} SPELT", f"{name}: " + " | ".join(alternatives)]
+        return [*rules, f"{name}: " + " | ".join(alternatives)]
 
-    def _call(self, pieces: tuple[str, ...], arguments_key: str) -> str:
-        if JSON_CALL in pieces:
-            self.schemas[_CALLS] = call_schema(self._calls.arguments, arguments_key)
-            return self._pieces(pieces, {JSON_CALL: f"@{_CALLS}"})
-        [kind] = [piece for piece in pieces if piece in _SHARED_RULES]
-        self._parameter_rules += _SHARED_RULES[kind]
+    def _call(self, layout: Layout) -> str:
+        if layout.arguments is Slot.JSON_CALL:
+            self.schemas[_CALLS] = call_schema(self._calls.arguments, layout.arguments_key)
+            return self._pieces(layout.call, {Slot.JSON_CALL: f"@{_CALLS}"})
+        shared_rules, write_rules = self._notation(layout)
+        self._argument_rules |= dict.fromkeys(shared_rules)
         alternatives = []
         for index, (name, schema) in enumerate(self._calls.arguments.items()):
-            arguments = self._arguments(kind, f"tool{index}", schema)
-            alternatives.append(self._pieces(pieces, {NAME: json.dumps(name), kind: arguments}))
+            tool = f"tool{index}"
+            rules, schemas = write_rules(tool, schema)
+            self._argument_rules |= dict.fromkeys(rules)
+            self.schemas |= schemas
+            alternatives.append(self._pieces(layout.call, {Slot.NAME: json.dumps(name), layout.arguments: tool}))
         return " | ".join(alternatives)
 
-    def _arguments(self, kind: str, tool: str, schema: Schema) -> str:
-        if kind == ARGUMENTS:
-            self.schemas[tool] = schema
-            return f"@{tool}"
-        if kind == PARAMETERS:
-            rules, schemas = parameter_rules(tool, schema)
-        else:
-            rules, schemas = gemma_rules(tool, schema, self._marker_ids.get(QUOTE))
-        self._parameter_rules += rules
-        self.schemas |= schemas
-        return tool
+    def _notation(self, layout: Layout) -> tuple[list[str], WriteRules]:
+        """Return the rules that all tools share, and what writes those of one."""
+        arguments = layout.arguments
+        if isinstance(arguments, TaggedArguments):
+            tag_rules = TagRules(arguments, layout.ends, self._spellings)
+            return tag_rules.shared(), tag_rules.of_tool
+        if isinstance(arguments, GemmaArguments):
+            quote = arguments.quote
+            return shared_gemma_rules(quote), partial(gemma_rules, quote=quote, quote_id=self._marker_ids.get(quote))
+        if arguments is Slot.PYTHON_ARGUMENTS:
+            return list(PYTHON_RULES), python_rules
+        return [], _json_rules
 
-    def _pieces(self, pieces: tuple[str, ...], fillings: dict[str, str] | None = None) -> str:
+    def _pieces(self, pieces: tuple[Piece, ...], fillings: dict[Piece, str] | None = None) -> str:
         return " ".join((fillings or {}).get(piece) or self._piece(piece) for piece in pieces)
 
-    def _piece(self, piece: str) -> str:
-        if piece.isspace():
+    def _piece(self, piece: Piece) -> str:
+        if isinstance(piece, CallId):
+            return f"{self._spellings.of(piece.marker)} /[0-9]{{1,4}}/" if piece.is_usual else ""
+        text = piece.usual if isinstance(piece, Lenient) else piece
+        assert isinstance(text, str)
+        if text.isspace():
             return "GAP?"
-        if piece not in self._marker_ids:
-            return json.dumps(piece)
-        token = f"<[{self._marker_ids[piece]}]>"
-        return token if self._format.is_reserved else f"({json.dumps(piece)} | {token})"
+        return self._spellings.of(text) if text else ""
+
+
+def _json_rules(name: str, schema: Schema) -> tuple[list[str], dict[str, Schema]]:
+    return [f"{name}: @{name}_json"], {f"{name}_json": schema}

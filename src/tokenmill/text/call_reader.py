@@ -1,14 +1,12 @@
 """Reads the pieces that every tool format builds its calls from."""
 
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 
 from tokenmill.text.cursor import Cursor, Read
 from tokenmill.text.reply_parts import Part, ToolArguments, ToolCall
 from tokenmill.text.schemas import Schema
 
-_NAME = re.compile(r"[\w.:/-]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 
@@ -17,14 +15,23 @@ class CallReader:
     """Drops the text that proves to be a call's syntax. What the cursor still holds afterwards is content."""
 
     def __init__(
-        self, cursor: Cursor, emit: Callable[[Part], None], markers: Sequence[str], schemas: Mapping[str, Schema]
+        self,
+        cursor: Cursor,
+        emit: Callable[[Part], None],
+        start_markers: Sequence[str],
+        markers: Sequence[str],
+        schemas: Mapping[str, Schema],
     ) -> None:
         self.cursor = cursor
         self._emit = emit
-        self._markers = markers
+        self.start_markers = start_markers
+        self.markers = markers  # with the start markers
         self._schemas = schemas  # of each tool's arguments, by its name
         self._index = -1  # of the latest call
         self._has_arguments = False
+
+    def knows(self, name: str) -> bool:
+        return name in self._schemas
 
     def schema_of(self, name: str) -> Schema:
         return self._schemas.get(name, {})
@@ -51,25 +58,6 @@ class CallReader:
             self.cursor.release()
         return found
 
-    def word(self) -> Read[str]:
-        yield from self.cursor.spaces()
-        return (yield from self.cursor.capture(self.cursor.span(_NAME)))
-
-    def arguments_of(self, name: str, *openers: str) -> Read[bool]:
-        """Read the rest of a call whose name stands outside the JSON, and return whether it was one."""
-        if not name:
-            return False
-        # Only what follows a name shows that it is whole, and that it is not prose.
-        has_opener = yield from self.cursor.take(*openers)
-        if not has_opener and not (yield from self.cursor.sees("{")):
-            return False
-        self.open(name)
-        yield from self.cursor.spaces()
-        if (yield from self.cursor.sees("{")):
-            yield from self.cursor.json_value((*self._markers, "```"), self.add_arguments)
-        self.close()
-        return True
-
     def json_call(self, known_only: bool = False) -> Read[bool]:
         """Read {"name": ..., "arguments": ...} in any order, and return whether it was a call."""
         cursor = self.cursor
@@ -83,18 +71,18 @@ class CallReader:
             yield from cursor.spaces()
             if key == "name" and not name:
                 name = yield from self._string()
-                if not name or (known_only and name not in self._schemas):
+                if not name or (known_only and not self.knows(name)):
                     return False
                 self.open(name)
                 self.add_arguments(early_arguments)
             elif key in _ARGUMENT_KEYS and not name:
-                early_arguments = yield from cursor.capture(cursor.json_value(self._markers))
+                early_arguments = yield from cursor.capture(cursor.json_value(self.markers))
             elif key in _ARGUMENT_KEYS and not self._has_arguments:
-                yield from cursor.json_value(self._markers, self.add_arguments)
+                yield from cursor.json_value(self.markers, self.add_arguments)
             elif known_only and not name and key not in _CALL_KEYS:
                 return False  # giving up early lets an ordinary JSON reply stream
             else:
-                yield from cursor.json_value(self._markers)
+                yield from cursor.json_value(self.markers)
             goes_on = yield from cursor.take(",")
         if name:
             yield from cursor.take("}")

@@ -1,81 +1,65 @@
-"""Reads a call's arguments from tags around bare text, as Qwen writes them, and passes them on as JSON."""
+"""Reads a call's arguments from tags around bare text, as Qwen and GLM write them, and passes them on as JSON."""
 
 import json
 import re
 
 from tokenmill.text.call_reader import CallReader
 from tokenmill.text.cursor import Cursor, Read, Sink
-from tokenmill.text.parameter_types import WORDS, ParameterTypes, ValueType
+from tokenmill.text.layouts import TaggedArguments
+from tokenmill.text.parameter_types import ALL_KINDS, WORDS, ParameterTypes, ValueType
 
-CALL = "<tool_call>"
-CALL_END = "</tool_call>"
-FUNCTION = "<function="
-FUNCTION_END = "</function>"
-PARAMETER = "<parameter="
-PARAMETER_END = "</parameter>"
-LABEL_CHARACTER = r"[^<>\n]"  # of a name or a key
-
-_LABEL = re.compile(f"{LABEL_CHARACTER}*")
 _NUM_HEAD_CHARACTERS = 32  # enough of a value to tell whether it can be anything but a string
 _NUMBER_HEAD = re.compile(r"[\d.eE+-]*")
 _OPENING_KINDS = {"[": "array", "{": "object"}
 
 
-def read_functions(calls: CallReader, is_bound: bool = False) -> Read[None]:
-    """With `is_bound`, a grammar vouches for the call, and may have asked for a JSON object in place of the tags."""
+def read_parameters(calls: CallReader, name: str, tags: TaggedArguments, ends: tuple[str, ...]) -> Read[None]:
+    """`ends` are the tags that follow the last argument, in order."""
     cursor = calls.cursor
-    while (yield from cursor.take(FUNCTION)):
-        name = yield from _label(cursor)
-        if not name:
-            return
-        calls.open(name)
-        yield from cursor.spaces()
-        if is_bound and (yield from cursor.sees("{")):
-            yield from cursor.json_value((FUNCTION_END,), calls.add_arguments)
-        else:
-            yield from _read_parameters(calls, ParameterTypes(calls.schema_of(name)))
-        calls.close()
-        yield from calls.drop(FUNCTION_END)
-        if (yield from calls.drop(CALL_END)):
-            return
-
-
-def _read_parameters(calls: CallReader, types: ParameterTypes) -> Read[None]:
-    cursor = calls.cursor
+    types = ParameterTypes(calls.schema_of(name))
+    key_characters = re.compile(f"{tags.key_character}*")
     unused_keys = set(types.keys)
     separator = "{"
-    while (yield from cursor.take(PARAMETER)):
-        key = yield from _label(cursor)
-        if not key:
+    while (yield from cursor.take(tags.key_start)):
+        key = yield from cursor.capture(cursor.span(key_characters))
+        if not (yield from cursor.take(tags.key_end)) or not key:
             break
         unused_keys.discard(key)
         calls.add_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
         separator = ", "
-        value = _Value(types.type_of(key), calls.add_arguments)
-        yield from _read_value(cursor, value, unused_keys)
+        value_type = yield from _open_value(cursor, tags, types.type_of(key))
+        value = _Value(value_type, tags.padding, calls.add_arguments)
+        yield from _read_value(calls, value, tags, ends, unused_keys)
         value.finish()
     if separator != "{":
         calls.add_arguments("}")
 
 
-def _label(cursor: Cursor) -> Read[str]:
-    """Pass the rest of an opening tag. Return its name or key, or "" if the tag is not whole."""
-    label = yield from cursor.capture(cursor.span(_LABEL))
-    is_whole = yield from cursor.take(">")
-    return label if is_whole else ""
+def _open_value(cursor: Cursor, tags: TaggedArguments, declared: ValueType) -> Read[ValueType]:
+    """Pass what stands between a key and its value. Return the value's type, of which that may say something."""
+    if tags.json_start and (yield from cursor.take(tags.json_start)):
+        return ValueType(ALL_KINDS)
+    if tags.value_start and not (yield from cursor.take(tags.value_start)):
+        yield from cursor.take(">")
+        return declared
+    return ValueType() if tags.json_start and "string" in declared.kinds else declared
 
 
-def _read_value(cursor: Cursor, value: "_Value", unused_keys: set[str]) -> Read[None]:
+def _read_value(
+    calls: CallReader, value: "_Value", tags: TaggedArguments, ends: tuple[str, ...], unused_keys: set[str]
+) -> Read[None]:
     """Nothing in a value is escaped, and models forget closing tags. So what follows a tag shows whether it is one."""
+    cursor = calls.cursor
     cursor.release()
-    while tag := (yield from cursor.until((PARAMETER_END, FUNCTION_END, PARAMETER), value.write)):
+    while tag := (yield from cursor.until((tags.value_end, ends[0], tags.key_start), value.write)):
         may_be_unclosed = value.is_at_line_start
-        if tag == PARAMETER and may_be_unclosed and (yield from cursor.sees(*(f"{tag}{key}>" for key in unused_keys))):
+        next_keys = (f"{tag}{key}{tags.key_end}" for key in unused_keys)
+        if tag == tags.key_start and may_be_unclosed and (yield from cursor.sees(*next_keys)):
             return
         yield from cursor.take(tag)
-        if tag == PARAMETER_END and (yield from _ends_or_sees(cursor, PARAMETER, FUNCTION_END, CALL_END, CALL)):
+        if tag == tags.value_end and (yield from _ends_or_sees(cursor, tags.key_start, *ends, *calls.start_markers)):
             return
-        if tag == FUNCTION_END and may_be_unclosed and (yield from _ends_or_sees(cursor, CALL_END)):
+        if tag == ends[0] and may_be_unclosed and (yield from _ends_or_sees(cursor, *ends[1:2])):
             return
         value.write(cursor.release())
 
@@ -88,16 +72,17 @@ def _ends_or_sees(cursor: Cursor, *literals: str) -> Read[bool]:
 
 
 class _Value:
-    """Drops one newline at each end. A string is sent as it arrives, and any other value once it is known to fit."""
+    """Drops the padding at each end. A string is sent as it arrives, and any other value once it is known to fit."""
 
-    def __init__(self, value_type: ValueType, emit: Sink) -> None:
+    def __init__(self, value_type: ValueType, padding: str, emit: Sink) -> None:
+        self._padding = padding
         self._type = value_type
         self._emit = emit
         self._held: list[str] = []
         self._length = 0
         self._is_streaming = False
         self._has_begun = False
-        self._holds_newline = False
+        self._holds_padding = False
         self.is_at_line_start = False
         if value_type.kinds <= {"string"}:
             self._start_string()
@@ -106,11 +91,11 @@ class _Value:
         self.is_at_line_start = text.endswith("\n")
         if not self._has_begun:
             self._has_begun = True
-            text = text.removeprefix("\n")
-        if self._holds_newline:
-            text = "\n" + text
-        self._holds_newline = text.endswith("\n")
-        self._add(text.removesuffix("\n"))
+            text = text.removeprefix(self._padding)
+        if self._holds_padding:
+            text = self._padding + text
+        self._holds_padding = text.endswith(self._padding)
+        self._add(text.removesuffix(self._padding))
 
     def finish(self) -> None:
         self._emit('"' if self._is_streaming else self._type.json_of("".join(self._held)))

@@ -14,7 +14,7 @@ JSON_SPACES = " \t\r\n"
 _KINDS = {
     str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null",
 }  # fmt: skip
-_ALL_KINDS = frozenset(_KINDS.values())
+ALL_KINDS = frozenset(_KINDS.values())
 _PYTHON_NAMES = {kind.__name__: name for kind, name in _KINDS.items()}  # tools made from signatures have them
 _TYPING_KEYWORDS = {"type", "enum", "const"}
 _LEADING_KEYWORDS = {"$ref", "anyOf", "oneOf", "allOf"}
@@ -87,7 +87,7 @@ def kinds_of(leaf: Schema) -> frozenset[str]:
     names = [name for name in as_list(leaf.get("type")) or [leaf.get("type")] if isinstance(name, str)]
     kinds = {_PYTHON_NAMES.get(name, name) for name in names} or set(map(kind_of, listed_values(leaf)))
     if not kinds:
-        return _ALL_KINDS
+        return ALL_KINDS
     if "number" in kinds:
         kinds.add("integer")
     if leaf.get("nullable") is True:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from tokenmill.text.call_reader import CallReader
 from tokenmill.text.cursor import Read, Sink
+from tokenmill.text.layout_reader import read_calls
 from tokenmill.text.reasoning import THINK, ReasoningState, ReasoningTags
 from tokenmill.text.reply_parts import Content, Part, Reasoning, ToolArguments, ToolCall, merge_parts
 from tokenmill.text.schemas import Schema
@@ -29,7 +30,8 @@ class ReplyParser(StreamParser):
         self._content = _Prose(Content, self._parts.append)
         self._tools = tools
         self._call_markers = tools.start_markers if tools else ()
-        self._calls = CallReader(self._cursor, self._add_call_part, tools.markers if tools else (), schemas or {})
+        markers = tools.markers if tools else ()
+        self._calls = CallReader(self._cursor, self._add_call_part, self._call_markers, markers, schemas or {})
         self._num_calls = 0
 
     def would_be_in_markup(self, following: str) -> bool:
@@ -79,10 +81,12 @@ class ReplyParser(StreamParser):
             reasoning.write(cursor.release())
 
     def _read_calls(self, is_bare: bool = False) -> Read[None]:
-        assert self._tools and self._tools.read
-        read = self._tools.read_bare if is_bare and self._tools.read_bare else self._tools.read
+        assert self._tools
         self._is_in_markup = True
-        yield from read(self._calls)
+        if is_bare and self._tools.read_bare:
+            yield from self._tools.read_bare(self._calls)
+        else:
+            yield from read_calls(self._calls, self._tools.layouts, self._tools.is_bound)
         self._is_in_markup = False
 
     def _read_content(self, write: Sink) -> Read[None]:

@@ -1,52 +1,41 @@
 """How each family of models writes its tool calls."""
 
-import re
+# ruff: noqa: RUF001
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from tokenmill.text.call_reader import CallReader
 from tokenmill.text.cursor import Read
-from tokenmill.text.gemma.reader import GEMMA_CALL, GEMMA_CALL_END, NAME_PREFIX, QUOTE, read_gemma_call
-from tokenmill.text.parameter_reader import CALL, CALL_END, FUNCTION, FUNCTION_END, PARAMETER, read_functions
+from tokenmill.text.gemma.reader import QUOTE
+from tokenmill.text.layout_reader import read_calls
+from tokenmill.text.layouts import (
+    LABEL,
+    QUOTED_LABEL,
+    CallId,
+    Fixed,
+    GemmaArguments,
+    Layout,
+    Lenient,
+    Piece,
+    Slot,
+    TaggedArguments,
+)
 
-_DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>"  # noqa: RUF001
-_DEEPSEEK_CALLS_END = "<｜tool▁calls▁end｜>"  # noqa: RUF001
-_DEEPSEEK_CALL = "<｜tool▁call▁begin｜>"  # noqa: RUF001
-_DEEPSEEK_CALL_END = "<｜tool▁call▁end｜>"  # noqa: RUF001
-_DEEPSEEK_SEPARATOR = "<｜tool▁sep｜>"  # noqa: RUF001
-_DEEPSEEK_OTHERS = (_DEEPSEEK_CALLS_END, _DEEPSEEK_CALL, _DEEPSEEK_CALL_END, _DEEPSEEK_SEPARATOR)
-_SPARE_BRACES = re.compile(r"[\s}]*")
-
-
-# In a layout, these stand for the parts of a call. Whitespace stands for a little of it, or none.
-NAME = "NAME"
-ARGUMENTS = "ARGUMENTS"
-PARAMETERS = "PARAMETERS"  # the arguments as bare text, each in tags of its own
-GEMMA_ARGUMENTS = "GEMMA_ARGUMENTS"  # an object with bare keys and unescaped strings
-JSON_CALL = "JSON_CALL"  # an object with the name and the arguments
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How the calls after a start marker are written, for a grammar to enforce."""
-
-    call: tuple[str, ...]
-    opening: tuple[str, ...] = ()
-    between: tuple[str, ...] | None = None  # without it, each call has a start marker of its own
-    closing: tuple[str, ...] = ()
-    arguments_key: str = "arguments"
+NAME = Slot.NAME
+JSON_CALL = Slot.JSON_CALL
+ARGUMENTS = Slot.JSON_ARGUMENTS
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    read: Callable[[CallReader], Read[None]] | None  # reads the calls that follow a start marker
     layouts: tuple[Layout, ...] = ()
     start_markers: tuple[str, ...] = ()
-    other_markers: tuple[str, ...] = ()
+    other_markers: tuple[str, ...] = ()  # whatever else a tokenizer may have as a token
     may_start_bare: bool = False  # calls that begin the reply need no start marker
     read_bare: Callable[[CallReader], Read[None]] | None = None  # if those are written in another way
-    read_bound: Callable[[CallReader], Read[None]] | None = None  # if a grammar allows another way
+    is_bound: bool = False  # a grammar vouches for the calls
     is_reserved: bool = False  # only tokens count as its markers, so a grammar can rule out calls that are not wanted
 
     @property
@@ -55,125 +44,215 @@ class ToolFormat:
         return self.start_markers + self.other_markers
 
     def under_grammar(self) -> "ToolFormat":
-        return replace(self, read=self.read_bound or self.read)
+        return replace(self, is_bound=True)
 
 
-def _hermes(calls: CallReader) -> Read[None]:
-    if (yield from calls.json_call()):
-        yield from calls.cursor.span(_SPARE_BRACES)  # small models miscount them
-        yield from calls.drop("</tool_call>")
+def _between(start: str, end: str, layout: Layout, *other_markers: str) -> ToolFormat:
+    """Return the format that has this layout between two markers."""
+    closed = replace(layout, closing=(*layout.closing, end))
+    return ToolFormat((closed,), start_markers=(start,), other_markers=(end, *other_markers))
 
 
-def _llama(calls: CallReader) -> Read[None]:
-    while (yield from calls.json_call(known_only=True)):
-        yield from calls.drop(";")
-        yield from calls.drop("<|python_end|>")
+def _list_of(*call: Piece) -> Layout:
+    return Layout(call, opening=(" ", "[", " "), between=(",", " "), closing=(" ", "]"))
 
 
-def _array(calls: CallReader) -> Read[None]:
-    yield from calls.cursor.take("[")
-    while (yield from calls.json_call()):
-        yield from calls.drop(",")
-        if (yield from calls.drop("]")):
-            return
+def _lines_of(*call: Piece) -> Layout:
+    return Layout(call, opening=("\n",), between=("\n",), closing=("\n",))
 
 
-def _mistral(calls: CallReader) -> Read[None]:
-    name = yield from calls.word()
-    if not name:  # older models write a JSON array
-        yield from _array(calls)
-        return
-    if (yield from calls.cursor.take("[CALL_ID]")):
-        yield from calls.word()
-    yield from calls.arguments_of(name, "[ARGS]")
+# Formats in which a call is a JSON object.
 
-
-def _deepseek(calls: CallReader, fenced: bool) -> Read[None]:
-    cursor = calls.cursor
-    openers = ("```json", "```", _DEEPSEEK_CALL_END) if fenced else (_DEEPSEEK_SEPARATOR, _DEEPSEEK_CALL_END)
-    while (yield from cursor.take(_DEEPSEEK_CALL)):
-        if fenced:
-            if not (yield from cursor.take("function")):
-                return
-            if not (yield from cursor.take(_DEEPSEEK_SEPARATOR)):
-                return
-        name = yield from calls.word()
-        if not (yield from calls.arguments_of(name, *openers)):
-            return
-        if fenced:
-            yield from calls.drop("```")
-        yield from calls.drop(_DEEPSEEK_CALL_END)
-        if (yield from calls.drop(_DEEPSEEK_CALLS_END)):
-            return
-
-
-def _deepseek_format(fenced: bool) -> ToolFormat:
-    """V3 puts the arguments in a Markdown fence, and V3.1 does not."""
-    read = partial(_deepseek, fenced=fenced)
-    call: tuple[str, ...] = (NAME, _DEEPSEEK_SEPARATOR, ARGUMENTS)
-    if fenced:
-        call = ("function", _DEEPSEEK_SEPARATOR, NAME, "\n```json\n", ARGUMENTS, "\n```")
-    layout = Layout((_DEEPSEEK_CALL, *call, _DEEPSEEK_CALL_END), between=("\n",), closing=(_DEEPSEEK_CALLS_END,))
-    return ToolFormat(read, (layout,), start_markers=(_DEEPSEEK_CALLS,), other_markers=_DEEPSEEK_OTHERS)
-
-
-_HERMES = ToolFormat(
-    _hermes,
-    layouts=(Layout((JSON_CALL,), opening=("\n",), closing=("\n", "</tool_call>")),),
-    start_markers=("<tool_call>",),
-    other_markers=("</tool_call>",),
-)
-_MISTRAL = ToolFormat(
-    _mistral,
-    layouts=(
-        Layout((JSON_CALL,), opening=(" ", "["), between=(",", " "), closing=("]",)),
-        Layout((NAME, "[ARGS]", ARGUMENTS)),
-    ),
-    start_markers=("[TOOL_CALLS]",),
-    other_markers=("[ARGS]", "[CALL_ID]"),
-)
-_LLAMA_LAYOUT = Layout((JSON_CALL,), between=(";", " "), arguments_key="parameters")
+_OBJECT = Layout((JSON_CALL,), opening=("\n",), closing=("\n",))
+_ARRAY = _list_of(JSON_CALL)
+_LOOSE_ARRAY = Layout((JSON_CALL,), opening=(" ", Lenient("[")), between=(",", " "), closing=("]",))
+_HERMES = _between("<tool_call>", "</tool_call>", _OBJECT)
+_LLAMA_LAYOUT = Layout((JSON_CALL,), between=(";", " "), arguments_key="parameters", needs_known_name=True)
 _LLAMA = ToolFormat(
-    _llama,
-    layouts=(_LLAMA_LAYOUT, replace(_LLAMA_LAYOUT, closing=("<|python_end|>",))),
+    layouts=(replace(_LLAMA_LAYOUT, closing=("<|python_end|>",)), _LLAMA_LAYOUT),
     start_markers=("<|python_tag|>", "<|python_start|>"),
     other_markers=("<|python_end|>",),
     may_start_bare=True,
 )
-_QWEN_XML = ToolFormat(
-    read_functions,
-    layouts=(Layout((FUNCTION, NAME, ">", "\n", PARAMETERS, FUNCTION_END), opening=("\n",), closing=("\n", CALL_END)),),
-    start_markers=(CALL,),
-    other_markers=(CALL_END,),
-    read_bound=partial(read_functions, is_bound=True),
+_INTERNLM = _between("<|action_start|>", "<|action_end|>", replace(_OBJECT, opening=("<|plugin|>", "\n")), "<|plugin|>")
+_FENCE: Fixed = Lenient("", ("```json", "```"))
+_XLAM_LAYOUT = replace(_ARRAY, opening=(_FENCE, "[", " "), needs_known_name=True)
+_XLAM = ToolFormat(
+    layouts=(replace(_XLAM_LAYOUT, closing=(" ", "]", Lenient("", ("```",)), "</tool_call>")), _XLAM_LAYOUT),
+    start_markers=("[TOOL_CALLS]", "<tool_call>"),
+    other_markers=("</tool_call>",),
+    may_start_bare=True,
 )
-_GEMMA = ToolFormat(
-    read_gemma_call,
-    layouts=(Layout((NAME_PREFIX, NAME, GEMMA_ARGUMENTS), closing=(GEMMA_CALL_END,)),),
-    start_markers=(GEMMA_CALL,),
-    other_markers=(GEMMA_CALL_END, QUOTE),
-    is_reserved=True,
+# The model's own way has two markers. Prompts that ask for functools[...] are common too.
+_PHI = ToolFormat(
+    layouts=(replace(_ARRAY, closing=(" ", "]", "<|/tool_call|>")), replace(_ARRAY, opening=(" ",))),
+    start_markers=("functools[", "<|tool_call|>"),
+    other_markers=("<|/tool_call|>",),
 )
-# Here a call is a message like any other, so harmony's own parser and grammar see to it.
+_GIGACHAT = ToolFormat((_OBJECT,), ("<|function_call|>", "function call<|role_sep|>"), ("<|role_sep|>",))
+
+# Formats in which a name is followed by arguments in JSON.
+
+_MISTRAL = ToolFormat(
+    layouts=(_LOOSE_ARRAY, Layout((NAME, CallId("[CALL_ID]", is_usual=False), Lenient("[ARGS]"), ARGUMENTS))),
+    start_markers=("[TOOL_CALLS]",),
+    other_markers=("[ARGS]", "[CALL_ID]"),
+)
+_DEEPSEEK_CALLS = "<｜tool▁calls▁begin｜>"
+_DEEPSEEK_SEPARATOR = "<｜tool▁sep｜>"
+
+
+def _deepseek(*inner: Piece) -> ToolFormat:
+    start = "<｜tool▁call▁begin｜>"
+    end = "<｜tool▁call▁end｜>"
+    layout = Layout((start, *inner, end), between=("\n",))
+    return _between(_DEEPSEEK_CALLS, "<｜tool▁calls▁end｜>", layout, start, end, _DEEPSEEK_SEPARATOR)
+
+
+_DEEPSEEK_V3 = _deepseek("function", _DEEPSEEK_SEPARATOR, NAME, Lenient("\n```json\n", ("```", "")), ARGUMENTS, "\n```")
+KIMI_CALL = "<|tool_call_begin|>"
+_KIMI_ARGUMENTS = "<|tool_call_argument_begin|>"
+_KIMI_CALL_END = "<|tool_call_end|>"
+_KIMI_LAYOUT = _lines_of(
+    KIMI_CALL, " ", Lenient("functions."), NAME, CallId(":"), " ", _KIMI_ARGUMENTS, " ", ARGUMENTS, " ", _KIMI_CALL_END
+)
+_KIMI = _between(
+    "<|tool_calls_section_begin|>",
+    "<|tool_calls_section_end|>",
+    replace(_KIMI_LAYOUT, name_character=r"[\w./-]"),
+    KIMI_CALL,
+    _KIMI_ARGUMENTS,
+    _KIMI_CALL_END,
+)
+_APERTUS = _between("<|tools_prefix|>", "<|tools_suffix|>", _list_of("{", '"', NAME, '":', " ", ARGUMENTS, "}"))
+_COHERE_LAYOUT = _list_of(
+    *("{", '"tool_call_id":', " ", CallId('"'), '",', " "),
+    *('"tool_name":', " ", '"', NAME, '",', " "),
+    *('"parameters":', " ", ARGUMENTS, "}"),
+)
+_COHERE_LAYOUT = replace(_COHERE_LAYOUT, opening=("[", " ", " ", " "), between=(",", " ", " ", " "))  # it indents
+_COHERE = _between("<|START_ACTION|>", "<|END_ACTION|>", _COHERE_LAYOUT)
+
+
+def _plamo() -> ToolFormat:
+    def begin(part: str) -> str:
+        return f"<|plamo:begin_tool_{part}:plamo|>"
+
+    def end(part: str) -> str:
+        return f"<|plamo:end_tool_{part}:plamo|>"
+
+    name = (begin("name"), NAME, end("name"))
+    arguments = (begin("arguments"), "<|plamo:constrain|>", "json", "<|plamo:msg|>", ARGUMENTS, end("arguments"))
+    layout = _lines_of(begin("request"), *name, *arguments, end("request"))
+    markers = [piece for piece in layout.call if isinstance(piece, str) and piece.startswith("<")]
+    return _between(begin("requests"), end("requests"), layout, *markers)
+
+
+# Formats in which each argument has tags of its own.
+
+
+def _functions(block: str, padding: str = "\n") -> ToolFormat:
+    arguments = TaggedArguments("<parameter=", ">", "</parameter>", padding=padding)
+    layout = replace(_OBJECT, call=("<function=", NAME, ">", "\n", arguments, "</function>"), name_character=LABEL)
+    return _between(f"<{block}>", f"</{block}>", layout)
+
+
+def _invoke(prefix: str = "", arguments: TaggedArguments | None = None) -> Layout:
+    arguments = arguments or TaggedArguments(f'<{prefix}parameter name="', '">', f"</{prefix}parameter>")
+    layout = _lines_of(f'<{prefix}invoke name="', NAME, '">', "\n", arguments, f"</{prefix}invoke>")
+    return replace(layout, name_character=QUOTED_LABEL)
+
+
+def _dsml(block: str, space: str = "") -> ToolFormat:
+    token = "｜DSML｜"
+    prefix = token + space
+    arguments = TaggedArguments(
+        key_start=f'<{prefix}parameter name="',
+        key_end='"',
+        value_start='string="true">',
+        json_start='string="false">',
+        value_end=f"</{prefix}parameter>",
+    )
+    return _between(f"<{prefix}{block}>", f"</{prefix}{block}>", _invoke(prefix, arguments), token)
+
+
+def _step3() -> ToolFormat:
+    markers = start, separator, end = ("<｜tool_call_begin｜>", "<｜tool_sep｜>", "<｜tool_call_end｜>")
+    invoke = _invoke("steptml:")
+    layout = replace(invoke, call=(start, Lenient("function"), Lenient(separator), *invoke.call, end))
+    return _between("<｜tool_calls_begin｜>", "<｜tool_calls_end｜>", layout, *markers)
+
+
+_ARG_TAGS = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+_ARG_PAIRS = TaggedArguments("<arg_key>", "</arg_key>", value_start="<arg_value>", value_end="</arg_value>")
+_GLM = _between("<tool_call>", "</tool_call>", Layout((NAME, "\n", _ARG_PAIRS)), *_ARG_TAGS)
+_QWEN_XML = _functions("tool_call")
+
+
+def _hunyuan(*after_name: str) -> ToolFormat:
+    layout = _lines_of("<tool_call>", NAME, *after_name, "\n", _ARG_PAIRS, "</tool_call>")
+    return _between("<tool_calls>", "</tool_calls>", layout, "<tool_call>", "</tool_call>", *after_name, *_ARG_TAGS)
+
+
+# Formats in Python's notation, and in Gemma's.
+
+_PYTHON_CALL = (NAME, "(", Slot.PYTHON_ARGUMENTS, ")")
+_PYTHON_LIST = Layout(_PYTHON_CALL, opening=("[",), between=(",", " "), closing=("]",))
+_BARE_PYTHON_LIST = replace(_PYTHON_LIST, needs_known_name=True)
+_PYTHONIC = replace(_LLAMA, layouts=(replace(_BARE_PYTHON_LIST, closing=("]", "<|python_end|>")), _BARE_PYTHON_LIST))
+
+
+def _gemma(start: str, end: str, quote: str) -> ToolFormat:
+    return _between(start, end, Layout(("call:", NAME, GemmaArguments(quote)), name_character=r"[^{<\n]"), quote)
+
+
+# In these two, the parser of the whole reply sees to the calls as well.
 HARMONY_PARSER = "openai"
-_HARMONY = ToolFormat(read=None, is_reserved=True)
+RESPONSE_TEMPLATE_PARSER = "hf"
 
 # The keys are vLLM's names for --tool-call-parser.
 TOOL_FORMATS: dict[str, ToolFormat] = {
-    "hermes": _HERMES,
-    "llama3_json": _LLAMA,
-    "llama4_json": _LLAMA,
+    **dict.fromkeys(("hermes", "qwen3_json", "granite4", "ernie45", "ripple"), _HERMES),
+    **dict.fromkeys(("llama3_json", "llama4_json"), _LLAMA),
+    "longcat": _between("<longcat_tool_call>", "</longcat_tool_call>", _OBJECT),
+    "internlm": _INTERNLM,
+    "granite": ToolFormat((_ARRAY,), start_markers=("<|tool_call|>", "<tool_call>")),
+    "granite-20b-fc": ToolFormat((_OBJECT,), start_markers=("<function_call>",)),
+    "hunyuan_a13b": _between("<tool_calls>", "</tool_calls>", _ARRAY),
+    "xlam": _XLAM,
+    "phi4_mini_json": _PHI,
+    "gigachat3": _GIGACHAT,
     "mistral": _MISTRAL,
-    "deepseek_v3": _deepseek_format(fenced=True),
-    "deepseek_v31": _deepseek_format(fenced=False),
-    "qwen3_coder": _QWEN_XML,
-    "qwen3_xml": _QWEN_XML,
-    "gemma4": _GEMMA,
-    HARMONY_PARSER: _HARMONY,
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v31": _deepseek(NAME, Lenient(_DEEPSEEK_SEPARATOR), ARGUMENTS),
+    "kimi_k2": _KIMI,
+    "apertus": _APERTUS,
+    **dict.fromkeys(("cohere_command3", "cohere_command4"), _COHERE),
+    "plamo3": _plamo(),
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml", "granite_toolcall_parser", "step3p5", "step5"), _QWEN_XML),
+    "mimo": _functions("tool_call", padding=""),
+    "seed_oss": _functions("seed:tool_call"),
+    **dict.fromkeys(("zaya", "zaya_xml"), _functions("zyphra_tool_call")),
+    **dict.fromkeys(("glm45", "glm47", "ling3", "poolside_v1"), _GLM),
+    "hy_v3": _hunyuan("<tool_sep>"),
+    "hy_v4": _hunyuan(),
+    "minimax_m2": _between("<minimax:tool_call>", "</minimax:tool_call>", _invoke()),
+    "dots": _between("<dots_function_call>", "</dots_function_call>", _invoke()),
+    "step3": _step3(),
+    "deepseek_v32": _dsml("function_calls"),
+    "deepseek_v4": _dsml("tool_calls"),
+    "deepseek_v41": _dsml("calls", space=" "),
+    **dict.fromkeys(("pythonic", "llama4_pythonic"), _PYTHONIC),
+    "lfm2": _between("<|tool_call_start|>", "<|tool_call_end|>", _PYTHON_LIST),
+    "olmo3": _between("<function_calls>", "</function_calls>", _lines_of(*_PYTHON_CALL)),
+    "gemma4": replace(_gemma("<|tool_call>", "<tool_call|>", QUOTE), is_reserved=True),
+    "functiongemma": _gemma("<start_function_call>", "<end_function_call>", "<escape>"),
+    HARMONY_PARSER: ToolFormat(is_reserved=True),
+    RESPONSE_TEMPLATE_PARSER: ToolFormat(),
 }
 
 # For tool_choice="required", where a grammar makes the reply an array of calls.
-REQUIRED = ToolFormat(_array, may_start_bare=True)
+REQUIRED = ToolFormat(may_start_bare=True, read_bare=partial(read_calls, layouts=(_LOOSE_ARRAY,)))
 
 
 def named(name: str) -> ToolFormat:
@@ -185,27 +264,54 @@ def named(name: str) -> ToolFormat:
         yield from calls.cursor.until((), calls.add_arguments)
         calls.close()
 
-    return ToolFormat(read, may_start_bare=True)
+    return ToolFormat(may_start_bare=True, read_bare=read)
+
+
+# The first format whose signs are all in a chat template is the template's. None stands for one that is not known.
+_SIGNS: list[tuple[str | None, tuple[str, ...]]] = [
+    ("deepseek_v3", (_DEEPSEEK_CALLS, "```json")),
+    ("deepseek_v31", (_DEEPSEEK_CALLS,)),
+    ("deepseek_v32", ("｜DSML｜", "function_calls>")),
+    ("deepseek_v41", ("｜DSML｜", " calls>")),
+    ("deepseek_v4", ("｜DSML｜", "tool_calls>")),
+    ("gemma4", ("<|tool_call>",)),
+    ("mistral", ("[TOOL_CALLS]",)),
+    ("qwen3_coder", ("<tool_call>", "<function=", "<parameter=")),
+    ("seed_oss", ("<seed:tool_call>", "<function=")),
+    ("zaya", ("<zyphra_tool_call>", "<function=")),
+    ("hy_v3", ("<tool_calls>", "<tool_sep>", "<arg_key>")),
+    ("hy_v4", ("<tool_calls>", "<tool_call>", "<arg_key>")),
+    ("glm47", ("<tool_call>", "<arg_key>")),
+    ("minimax_m2", ("<minimax:tool_call>", "<invoke name=")),
+    ("dots", ("<dots_function_call>", "<invoke name=")),
+    ("step3", ("<｜tool_calls_begin｜>", "<steptml:invoke")),
+    ("kimi_k2", ("<|tool_calls_section_begin|>",)),
+    ("functiongemma", ("<start_function_call>",)),
+    (None, ("<function=",)),
+    (None, ("<arg_key>",)),
+    (None, ("<invoke name=",)),
+    ("hermes", ("<tool_call>", '"name":')),
+    ("llama3_json", ("<|start_header_id|>", '"name":', '"parameters":')),
+    ("llama4_json", ("<|header_start|>", '"name":', '"parameters":')),
+    ("longcat", ("<longcat_tool_call>", '"name":')),
+    ("hunyuan_a13b", ('<tool_calls>[{"name":',)),
+    ("internlm", ("<|action_start|>", "<|plugin|>")),
+    ("granite", ("<|start_of_role|>", "<|tool_call|>")),
+    ("granite-20b-fc", ("<function_call>", '"name":')),
+    ("phi4_mini_json", ("functools[",)),
+    ("phi4_mini_json", ("<|tool_call|>", "<|/tool_call|>")),
+    ("gigachat3", ("<|role_sep|>", "function call")),
+    ("apertus", ("<|tools_prefix|>",)),
+    ("cohere_command3", ("<|START_ACTION|>",)),
+    ("plamo3", ("<|plamo:begin_tool_requests:plamo|>",)),
+    ("lfm2", ("<|tool_call_start|>",)),
+    ("olmo3", ("<function_calls>", "<functions>")),
+    ("pythonic", ("[func_name1(",)),
+    ("xlam", ('[{"name": "tool_call_name", "arguments":',)),
+]
 
 
 def detect_tool_format(chat_template: str) -> str | None:
     """Return the key in TOOL_FORMATS that a template's text implies, if there is one."""
     text = chat_template.replace('\\"', '"')
-    if _DEEPSEEK_CALLS in text:
-        return "deepseek_v3" if "```json" in text else "deepseek_v31"
-    if GEMMA_CALL in text:
-        return "gemma4"
-    if "[TOOL_CALLS]" in text:
-        return "mistral"
-    if CALL in text and FUNCTION in text and PARAMETER in text:
-        return "qwen3_coder"
-    # GLM and others share Hermes' markers too, with other XML between them.
-    if FUNCTION in text or "<arg_key>" in text or '"name":' not in text:
-        return None
-    if "<tool_call>" in text:
-        return "hermes"
-    if '"parameters":' in text and "<|start_header_id|>" in text:
-        return "llama3_json"
-    if '"parameters":' in text and "<|header_start|>" in text:
-        return "llama4_json"
-    return None
+    return next((name for name, signs in _SIGNS if all(sign in text for sign in signs)), None)

@@ -6,15 +6,15 @@ from typing import Any
 
 from tokenmill.text.argument_rules import (
     MAX_MIN_LENGTH,
-    MAX_PARAMETERS,
-    OBJECT_KEYWORDS,
     InexpressibleError,
     JsonValues,
+    declared_members,
     has_only,
+    in_order,
     literal,
     need,
 )
-from tokenmill.text.gemma.reader import KEY_CHARACTER, QUOTE
+from tokenmill.text.gemma.reader import KEY_CHARACTER
 from tokenmill.text.parameter_types import listed_values
 from tokenmill.text.schemas import Schema, as_list, referent
 
@@ -25,15 +25,14 @@ _MAX_RULES = 512
 _MAX_DEPTH = 32
 _MAX_ITEMS = 256
 
-GEMMA_RULES = (
-    f"UNQUOTED: /(?s:.*)/ & ~/(?s:.*){re.escape(QUOTE)}(?s:.*)/",
-    f"BARE_KEY: /{_KEY}/ & /{KEY_CHARACTER}+/",
-)
+
+def shared_gemma_rules(quote: str) -> list[str]:
+    return [f"UNQUOTED: /(?s:.*)/ & ~/(?s:.*){re.escape(quote)}(?s:.*)/", f"BARE_KEY: /{_KEY}/ & /{KEY_CHARACTER}+/"]
 
 
-def gemma_rules(name: str, schema: Schema, quote_id: int | None) -> tuple[list[str], dict[str, Schema]]:
+def gemma_rules(name: str, schema: Schema, quote: str, quote_id: int | None) -> tuple[list[str], dict[str, Schema]]:
     """Return the rules of `name` and the schemas that they refer to. A value that they cannot bind is plain JSON."""
-    writer = _Writer(name, schema, quote_id)
+    writer = _Writer(name, schema, quote, quote_id)
     try:
         start = writer.value(schema)
     except InexpressibleError:
@@ -42,9 +41,10 @@ def gemma_rules(name: str, schema: Schema, quote_id: int | None) -> tuple[list[s
 
 
 class _Writer:
-    def __init__(self, name: str, root: Schema, quote_id: int | None) -> None:
+    def __init__(self, name: str, root: Schema, quote: str, quote_id: int | None) -> None:
         self._name = name
         self._root = root
+        self._quote = quote
         self._quote_id = quote_id
         self._rule_of: dict[str, str] = {}  # by the schema's text, since references may go in circles
         self._depth = 0
@@ -98,7 +98,7 @@ class _Writer:
         values = listed_values(schema)
         texts = [value for value in values if isinstance(value, str)]
         others = [value for value in values if not isinstance(value, str)]
-        need(texts and ("string" in kinds or "type" not in schema) and not any(QUOTE in text for text in texts))
+        need(texts and ("string" in kinds or "type" not in schema) and not any(self._quote in text for text in texts))
         need(not others or (others == [None] and ("null" in kinds or "type" not in schema)))
         return self._quoted(" | ".join(map(literal, texts))) + (' | "null"' if others else "")
 
@@ -109,7 +109,7 @@ class _Writer:
 
     def _quoted(self, text: str) -> str:
         if self._quote_id is None:
-            return self._terminal(f"{literal(QUOTE)} ({text}) {literal(QUOTE)}")
+            return self._terminal(f"{literal(self._quote)} ({text}) {literal(self._quote)}")
         return f"<[{self._quote_id}]> {self._terminal(text)} <[{self._quote_id}]>"
 
     def _array(self, schema: Schema) -> str:
@@ -127,11 +127,7 @@ class _Writer:
         return f'"[" ({item} {more}){mark} "]"'
 
     def _object(self, schema: Schema, rule: str) -> str:
-        properties = schema.get("properties", {})
-        required = schema.get("required", [])
-        others = schema.get("additionalProperties", True)
-        need(has_only(schema, OBJECT_KEYWORDS) and isinstance(properties, dict) and len(properties) <= MAX_PARAMETERS)
-        need(isinstance(required, list) and all(isinstance(key, str) and key in properties for key in required))
+        properties, required, others = declared_members(schema)
         need(all(re.fullmatch(_KEY, key) and re.fullmatch(f"{KEY_CHARACTER}+", key) for key in properties))
         # The chat template sorts keys in this way, so it is the order that the model has learnt.
         keys = sorted(properties, key=str.lower)
@@ -142,19 +138,9 @@ class _Writer:
             label = self._terminal(f'{other_key} ":"')
             members.append(f"{label} {self.value(others)}")
             marks.append("*")
-        return self._in_braces(members, marks, rule)
-
-    def _in_braces(self, members: list[str], marks: list[str], rule: str) -> str:
-        """Any member up to the first required one may come first. A comma comes before each that follows it."""
-        openings = []
-        for index, (member, mark) in enumerate(zip(members, marks, strict=True)):
-            self.rules.append(f'{rule}_from{index}: ("," {member}){mark} {rule}_from{index + 1}')
-            if "" not in marks[:index]:
-                openings.append(f"{member} {rule}_from{index if mark == '*' else index + 1}")
-        self.rules.append(f'{rule}_from{len(members)}: "}}"')
-        if "" not in marks:
-            openings.append('"}"')
-        return f'"{{" ({" | ".join(openings)})'
+        body, rules = in_order(rule, members, marks, separator='","', closer='"}"')
+        self.rules += rules
+        return f'"{{" ({body})'
 
     def _terminal(self, body: str) -> str:
         name = f"{self._name.upper()}_TEXT{len(self.rules)}"

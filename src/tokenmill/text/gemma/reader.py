@@ -1,4 +1,4 @@
-"""Reads Gemma 4's tool calls, whose arguments have bare keys and unescaped strings, and passes them on as JSON."""
+"""Reads the arguments of Gemma's tool calls, which have bare keys and unescaped strings, and passes them on as JSON."""
 
 import json
 import re
@@ -8,39 +8,28 @@ from tokenmill.text.cursor import Read
 from tokenmill.text.parameter_types import ValueType
 from tokenmill.text.spelt_markers import unmask
 
-GEMMA_CALL = "<|tool_call>"
-GEMMA_CALL_END = "<tool_call|>"
-NAME_PREFIX = "call:"
-QUOTE = '<|"|>'
+QUOTE = '<|"|>'  # Gemma 4's
 KEY_CHARACTER = r"[^:,{}\[\]<]"  # of a bare key
 
-_NAME = re.compile(r"[^{<\n]*")
 _KEY = re.compile(f"{KEY_CHARACTER}*")
 _GAP = re.compile(r"[\s,]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")  # of any size, as in JSON
 _CLOSER_OF = {"{": "}", "[": "]"}
-_CALL_ENDS = (GEMMA_CALL_END, GEMMA_CALL)
 _BARE_VALUE = ValueType(frozenset({"string", "number", "integer", "boolean", "null"}))
 
 
-def read_gemma_call(calls: CallReader) -> Read[None]:
-    cursor = calls.cursor
-    if not (yield from cursor.take(NAME_PREFIX)):
-        return
-    name = (yield from cursor.capture(cursor.span(_NAME))).strip()
-    if not name or not (yield from cursor.sees("{", GEMMA_CALL_END)):
-        return
-    calls.open(name)
-    if (yield from cursor.take("{")):
-        yield from _Arguments(calls).read()
-    calls.close()
-    yield from calls.drop(GEMMA_CALL_END)
+def read_gemma_arguments(calls: CallReader, quote: str, ends: tuple[str, ...]) -> Read[None]:
+    """Any of `ends` closes what the model has left open."""
+    if (yield from calls.cursor.take("{")):
+        yield from _Arguments(calls, quote, ends).read()
 
 
 class _Arguments:
     """Whatever the model leaves out, the result is a JSON object. JSON itself may stand for any key or value."""
 
-    def __init__(self, calls: CallReader) -> None:
+    def __init__(self, calls: CallReader, quote: str, ends: tuple[str, ...]) -> None:
+        self._quote = quote
+        self._ends = ends
         self._cursor = calls.cursor
         self._emit = calls.add_arguments
         self._closers: list[str] = []  # of the objects and arrays that are open
@@ -52,7 +41,7 @@ class _Arguments:
         while self._closers:
             yield from cursor.span(_GAP)
             cursor.release()
-            is_over = not (yield from cursor.peek()) or (yield from cursor.sees(*_CALL_ENDS))
+            is_over = not (yield from cursor.peek()) or (yield from cursor.sees(*self._ends))
             if is_over or (yield from cursor.take("}", "]")):
                 self._emit(self._closers.pop())
                 self._separator = ", "
@@ -73,33 +62,35 @@ class _Arguments:
             self._emit(f"{json.dumps(key, ensure_ascii=False)}: ")
             yield from cursor.take(":")
             yield from cursor.spaces()
-        opening = yield from cursor.sees(QUOTE, '"', *_CLOSER_OF)
+        opening = yield from cursor.sees(self._quote, '"', *_CLOSER_OF)
         if opening in _CLOSER_OF:
             yield from cursor.take(opening)
             self._open(opening)
-        elif opening == QUOTE:
+        elif opening == self._quote:
             yield from self._stream_string()
         elif opening:
             self._emit(json.dumps((yield from self._json_string()), ensure_ascii=False))
         else:
-            text = (yield from self._text_before(",", "}", "]", *_CALL_ENDS)).strip()
+            text = (yield from self._text_before(",", "}", "]", *self._ends)).strip()
             self._emit(text if _NUMBER.fullmatch(text) else _BARE_VALUE.json_of(text))
 
     def _key(self) -> Read[str]:
         cursor = self._cursor
         if (yield from cursor.sees('"')):
             return (yield from self._json_string())
-        if (yield from cursor.take(QUOTE)):
-            key = yield from self._text_before(QUOTE)
-            yield from cursor.take(QUOTE)
+        if (yield from cursor.take(self._quote)):
+            key = yield from self._text_before(self._quote)
+            yield from cursor.take(self._quote)
             return key
         return (yield from cursor.capture(cursor.span(_KEY))).strip()
 
     def _stream_string(self) -> Read[None]:
-        yield from self._cursor.take(QUOTE)
+        yield from self._cursor.take(self._quote)
         self._emit('"')
-        yield from self._cursor.until((QUOTE,), lambda text: self._emit(json.dumps(text, ensure_ascii=False)[1:-1]))
-        yield from self._cursor.take(QUOTE)
+        yield from self._cursor.until(
+            (self._quote,), lambda text: self._emit(json.dumps(text, ensure_ascii=False)[1:-1])
+        )
+        yield from self._cursor.take(self._quote)
         self._emit('"')
 
     def _json_string(self) -> Read[str]:

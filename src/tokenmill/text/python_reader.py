@@ -1,0 +1,84 @@
+"""Reads a call's arguments as Python writes them, and passes them on as JSON."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tokenmill.text.call_reader import CallReader
+from tokenmill.text.cursor import Cursor, Read
+from tokenmill.text.parameter_types import WORDS, ParameterTypes
+
+KEYWORD = r"[\w.-]+"
+
+_KEYWORD_ARGUMENT = re.compile(rf"({KEYWORD})\s*=(.*)", re.DOTALL)
+_QUOTES = ('"""', "'''", '"', "'")
+_OPENERS = ("(", "[", "{")
+_CLOSERS = (")", "]", "}")
+
+
+def read_python_arguments(calls: CallReader, name: str) -> Read[None]:
+    """Each value is sent once it is whole. One without a keyword takes that of its place in the tool's schema."""
+    cursor = calls.cursor
+    declared = ParameterTypes(calls.schema_of(name)).keys
+    num_arguments = 0
+    goes_on = True
+    while goes_on:
+        source = (yield from cursor.capture(_pass_argument(cursor, calls.markers))).strip()
+        if source:
+            key = declared[num_arguments] if num_arguments < len(declared) else str(num_arguments)
+            if found := _KEYWORD_ARGUMENT.fullmatch(source):
+                key, source = found.groups()
+            separator = ", " if num_arguments else "{"
+            calls.add_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: {_json_of(source.strip())}")
+            num_arguments += 1
+        goes_on = yield from cursor.take(",")
+    if num_arguments:
+        calls.add_arguments("}")
+
+
+def _pass_argument(cursor: Cursor, markers: Sequence[str]) -> Read[None]:
+    depth = 0
+    while found := (yield from cursor.until((*markers, *_QUOTES, *_OPENERS, *_CLOSERS, ","), None)):
+        if found in markers or (not depth and found in (*_CLOSERS, ",")):
+            return
+        yield from cursor.take(found)
+        if found in _QUOTES:
+            yield from _pass_string(cursor, found)
+        elif found in _OPENERS:
+            depth += 1
+        elif found in _CLOSERS:
+            depth -= 1
+
+
+def _pass_string(cursor: Cursor, quote: str) -> Read[None]:
+    while found := (yield from cursor.until(("\\\\", "\\" + quote[0], quote), None)):
+        yield from cursor.take(found)
+        if found == quote:
+            return
+
+
+def _json_of(source: str) -> str:
+    """What is no literal, or has no counterpart in JSON, is a string."""
+    try:
+        text = json.dumps(_value_of(source), ensure_ascii=False, allow_nan=False)
+        text.encode()  # an escape may stand for half a character
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
+        is_quoted = source.startswith(_QUOTES) and source.endswith(source[0])
+        return json.dumps(source[1:-1] if is_quoted else source, ensure_ascii=False)
+    return text
+
+
+def _value_of(source: str) -> Any:
+    try:
+        return json.loads(source, strict=False)
+    except ValueError:
+        return ast.literal_eval(_JsonWords().visit(ast.parse(source, mode="eval")))
+
+
+class _JsonWords(ast.NodeTransformer):
+    """Models mix true, false and null into Python's literals."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(WORDS[node.id]) if node.id in WORDS else node
