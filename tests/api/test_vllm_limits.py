@@ -79,8 +79,8 @@ def test_embeddings_of_another_width_are_refused(busy_llm):
         busy_llm.generate({"prompt_embeds": torch.ones(5, HIDDEN_SIZE + 1)})
 
 
-def test_a_thinking_budget_is_refused(busy_llm):
-    with pytest.raises(InvalidRequestError, match="thinking_token_budget is not supported"):
+def test_a_thinking_budget_needs_a_reasoning_parser(busy_llm):
+    with pytest.raises(InvalidRequestError, match="thinking_token_budget needs the markers"):
         busy_llm.generate(PROMPT, greedy(5, thinking_token_budget=3))
 
 
@@ -178,7 +178,7 @@ def test_a_consumer_that_is_asked_to_hand_off_answers_by_itself(served, busy_ser
     ("path", "body", "message"),
     [
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
-        ("/v1/completions", {"prompt": "a", "thinking_token_budget": 3}, "thinking_token_budget is not supported"),
+        ("/v1/completions", {"prompt": "a", "thinking_token_budget": 3}, "thinking_token_budget needs the markers"),
         ("/v1/chat/completions", {"messages": QUESTION, "chat_template": "a"}, "--trust-request-chat-template"),
     ],
 )

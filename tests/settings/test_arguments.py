@@ -192,7 +192,7 @@ def test_bad_sampling_values_name_their_field(field, value):
         (PROMPT, {"logprobs": 21}, r"max_logprobs \(20\)"),
         (PROMPT, {"min_tokens": 250, "max_tokens": None}, "244 tokens left in the context"),
         (PROMPT, {"stop": "a"}, "use stop_token_ids"),
-        (PROMPT, {"thinking_token_budget": 5}, "thinking_token_budget is not supported"),
+        (PROMPT, {"thinking_token_budget": 5}, "thinking_token_budget needs the markers"),
         (PROMPT, {"temperature": 0, "n": 2}, "n must be 1 at temperature 0"),
     ],
 )

@@ -12,7 +12,10 @@ from tokenmill.text.reply_parser import Content, Reasoning, ReplyParser, ToolArg
 from tokenmill.text.tool_formats import REQUIRED, TOOL_FORMATS, detect_tool_format, named
 
 OFF, OPEN, OPTIONAL = ReasoningState.OFF, ReasoningState.OPEN, ReasoningState.OPTIONAL
-FORMATS = TOOL_FORMATS | {"required": REQUIRED, "named": named("weather"), "none": None}
+# test_tool_formats.py has the others.
+FORMAT_NAMES = ("hermes", "llama3_json", "llama4_json", "mistral", "deepseek_v3", "deepseek_v31", "qwen3_coder", "gemma4")
+OWN_FORMATS = {name: TOOL_FORMATS[name] for name in FORMAT_NAMES}
+FORMATS = OWN_FORMATS | {"required": REQUIRED, "named": named("weather"), "none": None}
 NAMES = ("weather", "time")
 SCHEMAS = {"weather": {"properties": {"city": {"type": "string"}, "days": {"type": ["array", "string"]}}}, "time": {}}
 CALLS, CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
@@ -38,7 +41,7 @@ LAYOUTS = [
     ("deepseek_v31", CALLS, f"{CALL}NAME{SEP}VALUE{CALL_END}", "", CALLS_END),
     ("required", "[ ", '{"name": "NAME", "parameters": VALUE}', ",\n", " ]"),
 ]
-MARKERS = sorted({marker for tools in TOOL_FORMATS.values() for marker in tools.markers} | {"<think>", "</think>"})
+MARKERS = sorted({marker for tools in OWN_FORMATS.values() for marker in tools.markers} | {"<think>", "</think>"})
 TAGS = ["<function=time>", "</function>", "<parameter=city>", "<parameter=days>", "<parameter=", "</parameter>", ">"]
 FRAGMENTS = st.sampled_from(
     [

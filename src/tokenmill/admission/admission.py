@@ -26,7 +26,6 @@ from tokenmill.text.tokenizer import Tokenizer
 
 _MAX_NAMED_LOGPROBS = 128
 _MAX_BAD_WORD_CHARACTERS = 64 * MAX_LOGIT_RULES  # in all. Longer words would be too many tokens anyway
-_UNSUPPORTED = ("thinking_token_budget",)
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,7 @@ class Admission:
         self._config = config
         self._info = info
         self._tokenizer = tokenizer
+        self._knows_reasoning = reply_format is not None
         self._seeds = random.Random(config.seed)
         self.sequence_ids = itertools.count()
         tokenizer_eos = tokenizer.hf.eos_token_id if tokenizer else None
@@ -58,10 +58,9 @@ class Admission:
 
     def check(self, params: SamplingParams) -> CheckedParams:
         """Check parameters against the model. The result has no grammars yet."""
-        for name in _UNSUPPORTED:
-            value = getattr(params, name)
-            if value is not None and value is not False:
-                raise InvalidRequestError(f"{name} is not supported. Leave it out.", name)
+        if params.thinking_token_budget is not None and not self._knows_reasoning:
+            message = "thinking_token_budget needs the markers of the model's reasoning. Start with a reasoning_parser."
+            raise InvalidRequestError(message, "thinking_token_budget")
         stop_ids = frozenset(checks.token_ids("stop_token_ids", params.stop_token_ids, self._info.vocab_size))
         if not params.ignore_eos:
             stop_ids = stop_ids.union(self.eos_ids)
@@ -100,7 +99,7 @@ class Admission:
             stop_token_ids=checked.stop_token_ids,
             embeds=prompt.embeds,
             embed_digests=digests,
-            cache_salt=self._cache_salt(prompt),
+            cache_salt=self._cache_salt(prompt, params),
             shares_prompt=self._config.shares_prefixes or num_samples > 1 or params.use_beam_search,
             prefilled_by=checked.prefilled_by,
             lora_key=lora.key if lora else b"",
@@ -129,8 +128,8 @@ class Admission:
             return 0
         return priority
 
-    def _cache_salt(self, prompt: Prompt) -> bytes:
-        if self._config.shares_prefixes:
+    def _cache_salt(self, prompt: Prompt, params: SamplingParams) -> bytes:
+        if self._config.shares_prefixes and not params.skip_reading_prefix_cache:
             return prompt.cache_salt.encode(errors="surrogatepass")
         # A random salt keeps other requests out, and still lets this one's samples share their prompt.
         return secrets.token_bytes()

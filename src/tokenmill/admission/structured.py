@@ -6,7 +6,8 @@ import threading
 from msgspec.structs import replace
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.messages import Grammar, Vocabulary
+from tokenmill.core.messages import Grammar, ReasoningBudget, Vocabulary
+from tokenmill.core.reasoning_meter import ReasoningBounds
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 from tokenmill.engine.grammar import Guides
 from tokenmill.link.client import EngineClient
@@ -54,21 +55,20 @@ class StructuredOutputs:
         self, params: StructuredOutputsParams | None, calls: OptionalCalls | None, reply_format: ReplyFormat | None
     ) -> dict[ReasoningState, Grammar]:
         """Return the grammar for each state in which a prompt may end."""
-        self.share_vocabulary()
-        if self._tokenizer is None or self._vocabulary is None:
-            message = "Structured output needs a tokenizer.json, and a model with an end-of-sequence token."
-            raise InvalidRequestError(message, "structured_outputs")
+        tokenizer = self._require_vocabulary("structured_outputs", "Structured output")
         if isinstance(reply_format, Harmony):
             return {
-                state: Grammar(self._grammars.compile_harmony(params, calls, self._tokenizer, state))
+                state: Grammar(self._grammars.compile_harmony(params, calls, tokenizer, state))
                 for state in ReasoningState
             }
-        text = self._grammars.compile(params, calls, self._tokenizer)
+        text = self._grammars.compile(params, calls, tokenizer)
         if reply_format is None:
             return {ReasoningState.OFF: Grammar(text)}
-        encode = self._tokenizer.encode
+        encode = tokenizer.encode
         call_starts = [encode(marker) for marker in calls.format.start_markers] if calls else []
-        after_reasoning = Grammar(text, reasoning_end=encode(reply_format.end), call_starts=call_starts)
+        spelt_ends = [end for end in reply_format.ends if end not in tokenizer.added_ids]
+        end = encode(reply_format.end)
+        after_reasoning = Grammar(text, reasoning_end=end, spelt_ends=spelt_ends, call_starts=call_starts)
         # The first piece of a marker that is spelt in several tokens would let any text through.
         start = encode(reply_format.start)
         return {
@@ -77,12 +77,25 @@ class StructuredOutputs:
             ReasoningState.OPTIONAL: replace(after_reasoning, reasoning_start=start if len(start) == 1 else []),
         }
 
+    def with_budget(self, grammar: Grammar | None, bounds: ReasoningBounds, num_tokens: int, end: str) -> Grammar:
+        """Return a grammar that also writes `end` once the reasoning has this many tokens."""
+        tokenizer = self._require_vocabulary("thinking_token_budget", "thinking_token_budget")
+        end_ids = [tokenizer.added_ids[end]] if end in tokenizer.added_ids else tokenizer.encode(end)
+        return replace(grammar or Grammar(""), budget=ReasoningBudget(bounds, num_tokens, end_ids))
+
     def mask_after(self, grammar: Grammar, token_ids: list[int]) -> bytes:
         """Return one bit per token that may follow. For beams, which outlive the engine's sequences."""
         return self._guides.make(grammar, token_ids).mask()
 
     def close(self) -> None:
         self._grammars.close()
+
+    def _require_vocabulary(self, param: str, feature: str) -> Tokenizer:
+        self.share_vocabulary()
+        if self._tokenizer is None or self._vocabulary is None:
+            message = f"{feature} needs a tokenizer.json, and a model with an end-of-sequence token."
+            raise InvalidRequestError(message, param)
+        return self._tokenizer
 
     @functools.cached_property
     def _guides(self) -> Guides:

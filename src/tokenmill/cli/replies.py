@@ -13,8 +13,9 @@ from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.settings import flags
 from tokenmill.text.chat import Rendering, read_chat_template
 from tokenmill.text.chat_messages import Message
-from tokenmill.text.reply_formats import ReplyFormat, new_parser
+from tokenmill.text.reply_formats import new_parser
 from tokenmill.text.reply_parts import Content, Part, Reasoning
+from tokenmill.text.stream_parser import StreamParser
 
 _SAMPLING_FLAGS = {
     "max_tokens": "the most tokens to generate",
@@ -55,10 +56,9 @@ class Replies:
         """Continue a text or answer a conversation. Print the reply as it comes, and return it."""
         engine = self._llm.llm_engine
         request_id = uuid.uuid4().hex
-        reply_format = None if isinstance(prompt, str) else self._llm.frontend.reply_format
-        if reply_format and reply_format.is_reserved:  # without its markers, the reasoning would run into the answer
+        if not isinstance(prompt, str) and self._has_hidden_markers():
             params = dataclasses.replace(self._params, skip_special_tokens=False)
-            parts = self._parsed_parts(reply_format)
+            parts = self._parsed_parts()
         else:
             params = self._params
             parts = (Content(output.outputs[0].text) for output in self._outputs())
@@ -70,6 +70,23 @@ class Replies:
         finally:
             engine.abort_request(request_id)
 
+    def _has_hidden_markers(self) -> bool:
+        """Without markers that are special tokens, the reasoning would run into the answer. So it is parsed."""
+        parsers = self._llm.frontend.parsers
+        reply_format = parsers.reply_format
+        if reply_format is None or parsers.response_template:
+            return parsers.response_template is not None
+        end_id = self._tokenizer.added_ids.get(reply_format.end)
+        return reply_format.is_reserved or end_id in self._tokenizer.special_ids
+
+    def _new_parser(self, prompt_ids: list[int]) -> StreamParser:
+        parsers = self._llm.frontend.parsers
+        if parsers.response_template:
+            return parsers.response_template.new_parser(prompt_ids, schemas={})
+        assert parsers.reply_format
+        state = parsers.reply_format.state_after(self._tokenizer, prompt_ids, is_continued=False)
+        return new_parser(parsers.reply_format, state, tools=None, schemas={})
+
     def _outputs(self) -> Iterator[RequestOutput]:
         engine = self._llm.llm_engine
         while engine.has_unfinished_requests():
@@ -78,12 +95,11 @@ class Replies:
                 if output.error:
                     raise output.error
 
-    def _parsed_parts(self, reply_format: ReplyFormat) -> Iterator[Part]:
+    def _parsed_parts(self) -> Iterator[Part]:
         parser = None
         for output in self._outputs():
             if parser is None:
-                state = reply_format.state_after(self._tokenizer, output.prompt_token_ids, is_continued=False)
-                parser = new_parser(reply_format, state, tools=None, schemas={})
+                parser = self._new_parser(output.prompt_token_ids)
             yield from parser.feed(output.outputs[0].text)
             if output.outputs[0].finish_reason == "stop":
                 yield from parser.finish()

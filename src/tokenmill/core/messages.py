@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from tokenmill.core.config import Capacity, EngineConfig, EngineInfo
 from tokenmill.core.errors import Cause, ConfigError, WorkerLostError, is_out_of_memory
+from tokenmill.core.reasoning_meter import ReasoningBounds
 
 # Stands in a prompt's token ids where the caller gave an embedding.
 EMBEDDED = -1
@@ -36,14 +37,22 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logprob_token_ids: list[int] = []
 
 
+class ReasoningBudget(Struct, frozen=True):
+    bounds: ReasoningBounds
+    num_tokens: int
+    end: list[int]  # the tokens that the output must go on with once it has reasoned for that long
+
+
 class Grammar(Struct, frozen=True):
     """An llguidance grammar. It applies once any reasoning is over."""
 
-    text: str
+    text: str  # empty if there is only a budget
     starts_in_reasoning: bool = False
     reasoning_start: list[int] = []  # if given, the output may open with these tokens instead
     reasoning_end: list[int] = []
+    spelt_ends: list[str] = []  # if the end has no token of its own, these texts count, however they are tokenized
     call_starts: list[list[int]] = []  # each ends the reasoning too, if the grammar allows it and what follows it
+    budget: ReasoningBudget | None = None
 
 
 class Vocabulary(Struct, frozen=True, tag=True):

@@ -35,6 +35,7 @@ class CompletionOutput:
     finish_reason: str | None = None  # stop, length, abort or error
     stop_reason: int | str | None = None  # the stop string or id; None for the end-of-sequence token
     lora_request: Any = None
+    num_reasoning_tokens: int = 0  # so far, even if each output holds only what is new
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -82,6 +82,13 @@ class SamplingParams:
     length_penalty: float = 1.0
     early_stopping: bool | str = False
     repetition_detection: RepetitionDetectionParams | None = None
+    skip_reading_prefix_cache: bool | None = None
+    # These tune vLLM's internals, or a watermark that this engine never adds. They have no effect.
+    stream_interval: int | None = None
+    flat_logprobs: bool = False
+    skip_clone: bool = False
+    output_text_buffer_length: int = 0
+    watermarking: bool | None = None
 
     def __post_init__(self) -> None:
         self._check_distribution()
@@ -142,6 +149,11 @@ class SamplingParams:
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise checks.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        if self.thinking_token_budget is not None:
+            budget = checks.integer("thinking_token_budget", self.thinking_token_budget, -1, 2**63 - 1)
+            self.thinking_token_budget = None if budget == -1 else budget
+        if self.stream_interval is not None:
+            self.stream_interval = checks.integer("stream_interval", self.stream_interval, 1)
         for name in ("logprobs", "prompt_logprobs", "truncate_prompt_tokens"):
             if getattr(self, name) is not None:
                 setattr(self, name, checks.integer(name, getattr(self, name), -1))

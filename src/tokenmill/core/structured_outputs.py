@@ -5,12 +5,12 @@ from typing import Any, Self
 
 from tokenmill.core.errors import InvalidRequestError
 
-_CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object")
+_CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 
 @dataclass
 class StructuredOutputsParams:
-    """Exactly one of `json` (a schema), `regex`, `choice`, `grammar` (Lark or GBNF) and `json_object`."""
+    """One of `json` (a schema), `regex`, `choice`, `grammar` (Lark or GBNF), `json_object` and `structural_tag`."""
 
     json: Any = None  # a dict, JSON text, or a pydantic model
     regex: str | None = None
@@ -20,14 +20,14 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
     disable_additional_properties: bool = False
-    structural_tag: str | None = None
+    structural_tag: str | None = None  # JSON text
     disable_fallback: bool = False  # there is one back end, so these two have no effect
     backend: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("structural_tag", "disable_additional_properties"):
-            if getattr(self, name):
-                raise InvalidRequestError(f"{name} is not supported. Say it in a schema or a grammar.", name)
+        if self.disable_additional_properties:
+            name = "disable_additional_properties"
+            raise InvalidRequestError(f"{name} is not supported. Say it in a schema or a grammar.", name)
         self.constraint()
 
     @classmethod

@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tokenmill.core.messages import Grammar, Vocabulary
+from tokenmill.core.reasoning_meter import ReasoningMeter
 
 _MAX_MARKER_TOKENS = 64  # even if each byte is a token
 _NUM_CALL_TOKENS = 2  # after a call's marker, which show that the reasoning does not merely mention it
@@ -33,9 +34,11 @@ class Guide:
         grammar: Grammar,
         output_ids: list[int],
         make_matcher: Callable[[], Any],
+        decode: Callable[[list[int]], str],
         threads: ThreadPoolExecutor,
         vocab_size: int,
     ) -> None:
+        self._decode = decode
         self._grammar = grammar
         self._threads = threads
         self._everything = b"\xff" * (math.ceil(vocab_size / 32) * 4)  # the mask that allows every token
@@ -43,8 +46,10 @@ class Guide:
         self._may_reason = bool(grammar.reasoning_start)  # only as its first token
         self._recent: list[int] = []  # the last tokens of the reasoning
         self._unread = list(output_ids)  # tokens that the matcher has yet to see
+        self._meter = ReasoningMeter(grammar.budget.bounds) if grammar.budget else None
+        self._num_forced = 0  # of the tokens that end the reasoning, since the budget ran out
         self._num_slow_masks = 0
-        self._matcher: Any = None
+        self._matcher: Any = None  # and so it stays, if there is only a budget
         self._mask: Future[bytes] | None = threads.submit(self._start, make_matcher)
 
     @property
@@ -77,7 +82,8 @@ class Guide:
                 break
             if ahead is None:
                 ahead = copy.copy(self)
-                ahead._matcher = self._matcher.deep_copy()
+                ahead._matcher = self._matcher and self._matcher.deep_copy()
+                ahead._meter = copy.copy(self._meter)
                 ahead._unread = []
             ahead._unread.append(token_id)
             try:
@@ -100,12 +106,32 @@ class Guide:
     def _next_mask(self) -> bytes:
         while self._unread:
             self._read(self._unread.pop(0))
+        mask = self._grammar_mask() if self._matcher else self._everything
+        forced = self._forced_token()
+        # A grammar that covers the reasoning forbids its end in the middle of a character.
+        if forced is not None and _allows(mask, forced):
+            return _also_allowing(bytes(len(mask)), forced)
+        return mask
+
+    def _grammar_mask(self) -> bytes:
         mask = self._everything if self._is_reasoning else self._matcher.compute_bitmask()[: len(self._everything)]
         if self._matcher.is_error():
             raise GrammarError(_describe_failure(self._matcher.get_error()))
         return _also_allowing(mask, self._grammar.reasoning_start[0]) if self._may_reason else mask
 
+    def _forced_token(self) -> int | None:
+        """Return the next token of the reasoning's end, if the budget is spent."""
+        budget = self._grammar.budget
+        if budget and self._meter and self._meter.is_open and self._meter.num_tokens >= budget.num_tokens:
+            return budget.end[self._num_forced % len(budget.end)]
+        return None
+
     def _read(self, token_id: int) -> None:
+        if self._meter:
+            self._num_forced = self._num_forced + 1 if token_id == self._forced_token() else 0
+            self._meter.add(self._decode([token_id]))
+        if not self._matcher:
+            return
         if self._may_reason and token_id == self._grammar.reasoning_start[0]:
             self._is_reasoning = True
         elif self._is_reasoning:
@@ -123,7 +149,9 @@ class Guide:
                 self._matcher.consume_tokens(start)
                 return
         end = self._grammar.reasoning_end
-        self._is_reasoning = self._recent[-len(end) :] != end
+        text = self._decode(self._recent) if self._grammar.spelt_ends else ""
+        has_ended = self._recent[-len(end) :] == end or any(each in text for each in self._grammar.spelt_ends)
+        self._is_reasoning = not has_ended
 
 
 def _describe_failure(error: str) -> str:
@@ -155,8 +183,16 @@ class Guides:
         self._compile = functools.lru_cache(maxsize=64)(lambda text: self._threads.submit(self._make_matcher, text))
 
     def make(self, grammar: Grammar, output_ids: list[int]) -> Guide:
-        compiled = self._compile(grammar.text)
-        return Guide(grammar, output_ids, lambda: compiled.result().deep_copy(), self._threads, self._vocabulary.size)
+        compiled = self._compile(grammar.text) if grammar.text else None
+
+        def make_matcher() -> Any:
+            self._tokenizer.result()  # so that `_decode` never waits for it on the engine's thread
+            return compiled.result().deep_copy() if compiled else None
+
+        return Guide(grammar, output_ids, make_matcher, self._decode, self._threads, self._vocabulary.size)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return self._tokenizer.result().decode_bytes(token_ids).decode(errors="replace")
 
     def _read_vocabulary(self) -> Any:
         import llguidance

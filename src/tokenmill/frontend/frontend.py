@@ -45,7 +45,9 @@ from tokenmill.text.call_grammar import OptionalCalls
 from tokenmill.text.chat import ChatTemplates, Rendering
 from tokenmill.text.chat_messages import Message
 from tokenmill.text.reasoning import ReasoningState
-from tokenmill.text.reply_formats import has_only_token_markers
+from tokenmill.text.reply_formats import has_only_token_markers, new_parser
+from tokenmill.text.schemas import Schema
+from tokenmill.text.stream_parser import StreamParser
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tool_formats import ToolFormat
 
@@ -76,7 +78,8 @@ class Frontend:
         config = translate(args)
         self.config = config
         started = start_engine(config, offline)
-        self._client, self.info, self.tokenizer, self.reply_format, self.sampling_defaults = started
+        self._client, self.info, self.tokenizer, self.parsers, self.sampling_defaults = started
+        self.reply_format = self.parsers.reply_format
         self._death: Died | None = None
         self.stats = Stats.at_start(self.info.capacity)
         self.requests: dict[str, Request] = {}
@@ -103,6 +106,13 @@ class Frontend:
         tokenizer = self.require_tokenizer()
         assert self._templates
         return chat_prompt(self._templates.render(messages, rendering), tokenizer, self.info)
+
+    def new_parser(self, request: Request, tools: ToolFormat | None, schemas: Mapping[str, Schema]) -> StreamParser:
+        """Return a parser for one sample of a request that was prepared with `Parsing`."""
+        template = self.parsers.response_template
+        if template and not (tools and tools.read_bare):  # a forced call is bare JSON, which a template does not know
+            return template.new_parser(request.prompt_token_ids, schemas if tools else {})
+        return new_parser(self.reply_format, request.reasoning, tools, schemas)
 
     def check_params(self, params: SamplingParams, calls: OptionalCalls | None = None) -> CheckedParams:
         """Do the work that any number of prompts with these parameters can share."""
@@ -142,6 +152,10 @@ class Frontend:
         )
         rules = self._text_rules(parsed.token_ids, checked, parsing)
         grammar = checked.grammars.get(rules.reasoning)
+        if self.reply_format and rules.reasoning_bounds and params.thinking_token_budget is not None:
+            grammar = self._structured.with_budget(
+                grammar, rules.reasoning_bounds, params.thinking_token_budget, self.reply_format.end
+            )
         lora = adapter.lora if adapter else None
         sequences = self._admission.sequences(parsed, checked, priority, grammar, pooling, lora)
 
@@ -303,20 +317,27 @@ class Frontend:
             self._templates.close()
 
     def _text_rules(self, token_ids: list[int], checked: CheckedParams, parsing: Parsing | None) -> TextRules:
+        tool_format = parsing.tool_format if parsing else None
+        call_markers = tool_format.start_markers if tool_format else ()
         reasoning = ReasoningState.OFF
+        bounds = None
         markers: tuple[str, ...] = ()
-        if self.reply_format and self.tokenizer and (parsing or checked.grammars or checked.params.stop):
+        if self.reply_format and self.tokenizer:
             is_continued = bool(parsing and parsing.is_continued)
             reasoning = self.reply_format.state_after(self.tokenizer, token_ids, is_continued)
+            bounds = self.reply_format.bounds(reasoning, call_markers)
             markers = self.reply_format.markers if parsing else ()
-        tool_format = parsing.tool_format if parsing else None
+        if parsing and self.parsers.response_template:
+            markers = self.parsers.response_template.markers
         return TextRules(
             tokenizer=self.tokenizer if checked.params.detokenize else None,
             primary_eos=self._admission.primary_eos,
             reply_format=self.reply_format,
             reasoning=reasoning,
+            reasoning_bounds=bounds,
+            is_parsed=parsing is not None,
             markers=markers + tool_format.markers if tool_format else markers,
-            call_markers=tool_format.start_markers if tool_format else (),
+            call_markers=call_markers,
             masks_spelt=bool(parsing) and has_only_token_markers(self.tokenizer, self.reply_format, tool_format),
         )
 

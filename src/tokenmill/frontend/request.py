@@ -30,6 +30,7 @@ class Request:
         self.hand_off: dict[str, Any] | None = None
         self.num_places = len(sequences)  # that it holds in the queue
         self.reasoning = rules.reasoning
+        self.is_parsed = rules.is_parsed
         self._tokenizer = rules.tokenizer
 
         self._is_truncated = prompt.is_truncated

@@ -6,6 +6,7 @@ from typing import Self
 
 from tokenmill.core.messages import FinishReason, Scores, Update
 from tokenmill.core.outputs import CompletionOutput, Logprob
+from tokenmill.core.reasoning_meter import ReasoningBounds, ReasoningMeter
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.frontend.repetition import RepetitionDetector
 from tokenmill.text.detokenizer import Detokenizer
@@ -24,6 +25,8 @@ class TextRules:
     primary_eos: int | None  # it ends a text without being given as the reason
     reply_format: ReplyFormat | None = None
     reasoning: ReasoningState = ReasoningState.OFF
+    reasoning_bounds: ReasoningBounds | None = None  # if the reply may have reasoning
+    is_parsed: bool = False  # as a conversation's reply
     markers: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser
     call_markers: tuple[str, ...] = ()  # those that start a tool call, and so end the reasoning
     masks_spelt: bool = False  # in a delta, so that its parser finds a marker only where the marker's token is
@@ -40,6 +43,7 @@ class SampleDelta:
     text_ends: list[int]  # with scores: the length of the sample's text after each token, before a stop string cuts it
     finish_reason: FinishReason | None
     stop_reason: int | str | None
+    num_reasoning_tokens: int = 0  # in the whole sample so far
 
 
 def count_logprobs(score_lists: list[list[Scores] | None]) -> int:
@@ -75,6 +79,7 @@ class Sample:
         stops = params.stop if isinstance(params.stop, list) else []
         self._stops = StopScanner(stops, params.include_stop_str_in_output)
         self._answer_finder = _answer_finder(rules, stops)
+        self._meter = ReasoningMeter(rules.reasoning_bounds) if rules.reasoning_bounds else None
         self._repetition = RepetitionDetector(params.repetition_detection) if params.repetition_detection else None
 
         self.last_token_time: float | None = None
@@ -116,6 +121,7 @@ class Sample:
         fork._logprobs = list(self._logprobs)
         fork._stops = copy.copy(self._stops)
         fork._answer_finder = copy.copy(self._answer_finder)
+        fork._meter = copy.copy(self._meter)
         fork._repetition = copy.copy(self._repetition)
         if self._detokenizer:
             fork._detokenizer = self._detokenizer.fork()
@@ -150,6 +156,7 @@ class Sample:
             logprobs=self._logprobs[first:] if self._shows_logprobs else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            num_reasoning_tokens=self._num_reasoning_tokens,
         )
 
     def delta(self, index: int) -> SampleDelta:
@@ -162,6 +169,7 @@ class Sample:
             text_ends=self._text_ends,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            num_reasoning_tokens=self._num_reasoning_tokens,
         )
         self._pieces = []
         self._delta_start += len(text)
@@ -170,6 +178,10 @@ class Sample:
         self._num_shown = len(self.token_ids)
         self.has_news = False
         return delta
+
+    @property
+    def _num_reasoning_tokens(self) -> int:
+        return self._meter.num_tokens if self._meter else 0
 
     @property
     def _may_stop(self) -> bool:
@@ -182,6 +194,8 @@ class Sample:
             self._stop_reason = token_id
         if not is_stop_token or self._params.include_stop_str_in_output:
             self._add_text_of(token_id)
+        if self._meter and self._rules.tokenizer and not is_stop_token:
+            self._meter.add(self._rules.tokenizer.token_text(token_id))
         if scores:
             self._add_scores(scores)
         is_looping = self._repetition and self._repetition.add(token_id)

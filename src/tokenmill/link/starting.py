@@ -12,7 +12,7 @@ from tokenmill.link.replicas import Replicas
 from tokenmill.link.supervisor import Supervisor
 from tokenmill.settings.sampling_defaults import GENERATION_CONFIG, read_sampling_defaults
 from tokenmill.settings.translate import FrontendConfig
-from tokenmill.text.reply_formats import ReplyFormat, choose_reply_format
+from tokenmill.text.reply_formats import Parsers, choose_parsers
 from tokenmill.text.tokenizer import Tokenizer
 
 
@@ -20,7 +20,7 @@ class Started(NamedTuple):
     client: EngineClient
     info: EngineInfo
     tokenizer: Tokenizer | None
-    reply_format: ReplyFormat | None
+    parsers: Parsers
     sampling_defaults: dict[str, Any]
 
 
@@ -41,14 +41,14 @@ def start_engine(config: FrontendConfig, offline: bool) -> Started:
         else:  # a child starts while the tokenizer loads
             client.send([Start(engine)])
             tokenizer = _load_tokenizer(config)
-        reply_format = None
+        parsers = Parsers()
         if tokenizer:
-            reply_format = choose_reply_format(tokenizer, config.reasoning_parser, config.tool_call_parser)
+            parsers = choose_parsers(tokenizer, config.reasoning_parser, config.tool_call_parser)
         info = _wait_until_ready(client)
     except BaseException:
         client.close()
         raise
-    return Started(client, info, tokenizer, reply_format, sampling_defaults)
+    return Started(client, info, tokenizer, parsers, sampling_defaults)
 
 
 def runs_in_process(config: FrontendConfig, offline: bool) -> bool:

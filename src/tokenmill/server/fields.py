@@ -1,6 +1,7 @@
 """The request fields that several protocols share, and their meaning as SamplingParams."""
 
 import dataclasses
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
@@ -46,8 +47,15 @@ class JsonSchemaFormat(Body):
 
 
 class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
+    # A structural tag has the first of these or, in its old form, the other two. They are checked with its grammar.
+    format: Any = None
+    structures: Any = None
+    triggers: Any = None
+
+    def structural_tag(self) -> str:
+        return json.dumps({name: getattr(self, name) for name in sorted(self.model_fields_set - {"json_schema"})})
 
 
 class StructuredOutputs(Body):
@@ -122,6 +130,7 @@ class SamplingFields(PromptFields):
     early_stopping: bool | Literal["never"] | None = None
     repetition_detection: RepetitionDetection | None = None
     thinking_token_budget: int | None = None
+    stream_interval: int | None = None
     kv_transfer_params: dict[str, Any] | None = None
     logits_processors: Annotated[list[Any], Field(max_length=0)] | None = None  # a request cannot name code to run
 
@@ -171,6 +180,8 @@ class SamplingFields(PromptFields):
             if self.response_format.json_schema is None:
                 raise InvalidRequestError("A response_format of type json_schema needs json_schema.", "response_format")
             given["json"] = self.response_format.json_schema.json_schema
+        elif self.response_format and self.response_format.type == "structural_tag":
+            given["structural_tag"] = self.response_format.structural_tag()
         elif self.response_format and self.response_format.type == "json_object" and given["json"] is None:
             given["json_object"] = True  # old clients send it beside a schema, and then the schema wins
         return StructuredOutputsParams.from_optional(**given)

@@ -38,6 +38,7 @@ class Generation:
     stream: Stream
     created: int = field(default_factory=lambda: int(time.time()))
     num_generated: dict[int, int] = field(default_factory=dict)  # by choice
+    _num_reasoning: dict[int, int] = field(default_factory=dict)  # likewise
 
     async def pieces(self) -> AsyncIterator[list[Piece]]:
         n = self.requests[0].params.n
@@ -49,6 +50,7 @@ class Generation:
                     is_first = index not in self.num_generated
                     pieces.append(Piece(index=index, is_first=is_first, new=new, request=self.requests[prompt_index]))
                     self.num_generated[index] = self.num_generated.get(index, 0) + len(new.token_ids)
+                    self._num_reasoning[index] = new.num_reasoning_tokens
             yield pieces
 
     async def written(self, write: Callable[[list[Piece]], Written], shows_prompt: bool) -> AsyncIterator[Written]:
@@ -57,15 +59,22 @@ class Generation:
             num_bytes = sum(_size_of(piece, shows_prompt) for piece in pieces)
             yield await off_loop(functools.partial(write, pieces), num_bytes)
 
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return sum(self._num_reasoning.values())
+
     def usage(self) -> Json:
         num_prompt = sum(len(request.prompt_token_ids) for request in self.requests)
         num_generated = sum(self.num_generated.values())
-        return {
+        usage: Json = {
             "prompt_tokens": num_prompt,
             "completion_tokens": num_generated,
             "total_tokens": num_prompt + num_generated,
             "prompt_tokens_details": {"cached_tokens": sum(request.num_cached_tokens for request in self.requests)},
         }
+        if self.requests[0].is_parsed:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self.num_reasoning_tokens}
+        return usage
 
 
 def _size_of(piece: Piece, shows_prompt: bool) -> int:

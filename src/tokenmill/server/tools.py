@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tokenmill.core.errors import InvalidRequestError
+from tokenmill.core.log import warn_once
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 from tokenmill.server.fields import Body
 from tokenmill.text import tool_formats
@@ -67,11 +68,22 @@ def plan_tools(
     tool_format = tool_formats.TOOL_FORMATS[format_name]
     if not has_structure and not any(function.strict for function in functions.values()):
         return ToolPlan(format=tool_format)
+    if format_name == tool_formats.RESPONSE_TEMPLATE_PARSER:
+        return _without_grammar(tool_format, has_structure)
     arguments = {
         name: _arguments_schema(function) if function.strict else {"type": "object"}
         for name, function in functions.items()
     }
     return ToolPlan(format=tool_format.under_grammar(), calls=OptionalCalls(tool_format, arguments, allows_several))
+
+
+def _without_grammar(tool_format: tool_formats.ToolFormat, has_structure: bool) -> ToolPlan:
+    """A tokenizer's response_template says how to read calls, but not how to write them."""
+    if has_structure:
+        message = "With this model's response_template, tools and structured output cannot be combined. Leave one out."
+        raise InvalidRequestError(message, "response_format")
+    warn_once("A response_template yields no grammar, so the arguments of strict tools may not fit their schemas.")
+    return ToolPlan(format=tool_format)
 
 
 def _without_calls(format_name: str | None) -> ToolPlan:
@@ -86,7 +98,7 @@ def _with_own_format(
     forced: ToolPlan, format_name: str | None, functions: dict[str, Function], allows_several: bool
 ) -> ToolPlan:
     """Let a forced call also follow the model's own marker, with which it may end its reasoning."""
-    if format_name is None or forced.format is None:
+    if format_name is None or format_name == tool_formats.RESPONSE_TEMPLATE_PARSER or forced.format is None:
         return forced
     marked = replace(tool_formats.TOOL_FORMATS[format_name].under_grammar(), may_start_bare=False)
     arguments = {name: _arguments_schema(function) for name, function in functions.items()}

@@ -117,7 +117,7 @@ class _Writer:
     def _lead_rules(self, name: str, text: str) -> list[str]:
         """Text up to a start marker, which a model may write as its token or, unless it is reserved, spell out."""
         rules = [f"spelt_{name}[lazy]: {text} SPELT"]
-        alternatives = []
+        alternatives: list[str] = []
         for head, rest in filter(None, map(self._spellings.from_token, self._format.start_markers)):
             terminal = f"{name.upper()}{len(alternatives)}"
             rules.append(f"{terminal}: {text} {json.dumps(head)}")

@@ -18,10 +18,12 @@ from tokenmill.text.escaping import Escaper
 from tokenmill.text.gemma import prompt as gemma_prompt
 from tokenmill.text.harmony import prompt as harmony_prompt
 from tokenmill.text.helper_processes import HelperLostError, HelperProcesses
+from tokenmill.text.kimi import with_kimi_call_ids
 from tokenmill.text.reasoning import GEMMA_THOUGHT
 from tokenmill.text.reply_formats import HARMONY, ReplyFormat
 from tokenmill.text.template_probe import TemplateProbe
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tool_formats import KIMI_CALL
 
 _MAX_ROLES = 16
 _MAX_ROLE_CHARACTERS = 256
@@ -104,6 +106,8 @@ class ChatTemplates:
         turns = _with_calls_apart(_with_system_messages_placed(turns, probe), probe)
         if self._reply_format is HARMONY:
             turns = [harmony_prompt.with_thinking(turn) for turn in turns]
+        if KIMI_CALL in str(rendering.template or self._hf.chat_template):
+            turns = with_kimi_call_ids(turns)
         is_gemma = self._reply_format is GEMMA_THOUGHT
         if is_gemma and rendering.template is None:
             gemma_prompt.check_results_follow_calls(turns)

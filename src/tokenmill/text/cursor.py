@@ -42,6 +42,12 @@ class Cursor:
             yield
         return self._ahead(1)
 
+    def next_character(self) -> Read[str]:
+        """Pass the next character and return it, or return "" at the end."""
+        character = yield from self.peek()
+        self._advance(1, None)
+        return character
+
     def sees(self, *literals: str) -> Read[str]:
         """Return the first of the literals that comes next, or ""."""
         for literal in literals:

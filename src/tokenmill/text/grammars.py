@@ -14,6 +14,7 @@ from tokenmill.text.call_grammar import ANSWER, OptionalCalls, call_grammar
 from tokenmill.text.harmony.grammar import reply_grammar
 from tokenmill.text.helper_processes import HelperLostError, HelperProcesses
 from tokenmill.text.reasoning import ReasoningState
+from tokenmill.text.structural_tags import Part, tag_grammar
 from tokenmill.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
@@ -21,8 +22,7 @@ _PARAM = "structured_outputs"
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COMPACT_OR_TIGHT = _COMPACT | {"item_separator": ", ?", "key_separator": ": ?"}  # gpt-oss writes no spaces
 
-Part = tuple[str, str, Any]  # a name, a kind, and the constraint
-GivenPart = tuple[str, str, Any, Any]  # the same before a schema is rewritten, with the options for its JSON
+GivenPart = tuple[str, str, Any, Any]  # a Part before its schema is rewritten, with the options for its JSON
 
 # llguidance words its errors for its own users. The first of these that matches says it for ours.
 _PLAIN_ERRORS = [
@@ -47,9 +47,9 @@ class Grammars:
     def compile(self, params: StructuredOutputsParams | None, calls: OptionalCalls | None, tokenizer: Tokenizer) -> str:
         """With `calls`, the reply is either tool calls or what `params` describe."""
         if calls is None:
-            return self._compile_parts([], params)
+            return self._compile_parts([], params, tokenizer)
         text, call_schemas = call_grammar(calls, tokenizer, has_answer=params is not None)
-        return self._compile_parts(_reply_parts(text, call_schemas, _COMPACT), params)
+        return self._compile_parts(_reply_parts(text, call_schemas, _COMPACT), params, tokenizer)
 
     def compile_harmony(
         self,
@@ -60,13 +60,19 @@ class Grammars:
     ) -> str:
         """The same for a reply in harmony, with its reasoning, after a prompt that ends in this state."""
         text, call_schemas = reply_grammar(state, calls, tokenizer, has_answer=params is not None)
-        return self._compile_parts(_reply_parts(text, call_schemas, _COMPACT_OR_TIGHT), params)
+        return self._compile_parts(_reply_parts(text, call_schemas, _COMPACT_OR_TIGHT), params, tokenizer)
 
     def close(self) -> None:
         self._compilers.close()
 
-    def _compile_parts(self, parts: list[GivenPart], params: StructuredOutputsParams | None) -> str:
-        if params:
+    def _compile_parts(
+        self, parts: list[GivenPart], params: StructuredOutputsParams | None, tokenizer: Tokenizer
+    ) -> str:
+        if params and params.structural_tag is not None:
+            text, tagged = tag_grammar(_checked_tag(params.structural_tag), tokenizer)
+            options = _json_options(params, self._compact_json)
+            parts += [(ANSWER, "lark", text, None), *((*part, options) for part in tagged)]
+        elif params:
             parts.append((ANSWER, *_checked_constraint(params), _json_options(params, self._compact_json)))
         try:
             line = json.dumps(parts)
@@ -94,6 +100,14 @@ class Grammars:
 
 def _reply_parts(text: str, call_schemas: dict[str, schemas.Schema], options: dict[str, Any]) -> list[GivenPart]:
     return [("reply", "lark", text, None), *((name, "json", schema, options) for name, schema in call_schemas.items())]
+
+
+def _checked_tag(tag: Any) -> str:
+    if not isinstance(tag, str):
+        raise checks.refuse("structural_tag", "JSON text", tag)
+    if len(tag) > MAX_GRAMMAR_CHARACTERS:
+        raise checks.refuse("structural_tag", f"at most {MAX_GRAMMAR_CHARACTERS} characters long", len(tag))
+    return tag
 
 
 def _checked_constraint(params: StructuredOutputsParams) -> tuple[str, Any]:

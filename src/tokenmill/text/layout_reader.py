@@ -36,7 +36,7 @@ class _Reader:
 
     def first_texts(self) -> list[str]:
         """Return the texts that this layout can begin with."""
-        texts = []
+        texts: list[str] = []
         for piece in self._layout.opening + self._layout.call:
             if not isinstance(piece, Fixed):
                 return [*texts, "{"] if piece is Slot.JSON_CALL else texts

@@ -4,13 +4,14 @@ import enum
 import re
 from dataclasses import dataclass
 
+from tokenmill.core.reasoning_meter import MAX_MARKER_CHARACTERS, ReasoningBounds
 from tokenmill.text.tokenizer import Tokenizer
 
 _NUM_TAIL_TOKENS = 24  # enough of a prompt's end to hold a marker
 _MAX_NAME_CHARACTERS = 80
-_MAX_END_CHARACTERS = 128  # of the text that shows that the reasoning is over
 # What follows a call's marker, unless the reasoning merely mentions it: a bracket, perhaps after a tool's name.
-_CALL_OPENING = rf"(?:\s\s?|[\w.:-]{{0,{_MAX_NAME_CHARACTERS}}})[\[{{<]"
+_NAME = rf"[\w.:-]{{1,{_MAX_NAME_CHARACTERS}}}"
+_CALL_OPENING = rf"(?:(?:\s{{0,2}}|{_NAME}\n?)[\[{{<]|{_NAME}\()"
 
 
 class ReasoningState(enum.Enum):
@@ -28,10 +29,21 @@ class ReasoningTags:
     label: str = ""  # a word after the start marker, which is no part of the reasoning
     is_reserved: bool = False  # the markers are never mere text, so they count anywhere in a reply
     stop_markers: tuple[str, ...] = ()  # tokens that end a reply, whether or not the checkpoint lists them
+    other_starts: tuple[str, ...] = ()
+    other_ends: tuple[str, ...] = ()
+    answer_markers: tuple[str, ...] = ()  # they stand around the answer, and are no part of it
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        return (self.start, *self.other_starts)
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        return (self.end, *self.other_ends)
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (self.start, self.end)
+        return self.starts + self.ends + self.answer_markers
 
     def state_after(self, tokenizer: Tokenizer, token_ids: list[int], is_continued: bool) -> ReasoningState:
         """Return the state at a prompt's end. With `is_continued`, the prompt is known to end inside a reply."""
@@ -50,8 +62,21 @@ class ReasoningTags:
         return ReasoningState.OPEN if turn.rfind(self.start) > turn.rfind(self.end) else ReasoningState.OFF
 
     def answer_finder(self, state: ReasoningState, call_markers: tuple[str, ...]) -> "AnswerFinder":
-        ends = [re.escape(self.end), *(re.escape(marker) + _CALL_OPENING for marker in call_markers)]
-        return AnswerFinder(state, (self.start,), re.compile("|".join(ends)))
+        return AnswerFinder(state, self.starts, re.compile(self._end_pattern(call_markers)))
+
+    def bounds(self, state: ReasoningState, call_markers: tuple[str, ...]) -> ReasoningBounds | None:
+        if state is ReasoningState.OFF and not self.is_reserved:
+            return None
+        return ReasoningBounds(
+            start="|".join(re.escape(start + self.label) for start in self.starts),
+            end=self._end_pattern(call_markers),
+            is_open=state is ReasoningState.OPEN,
+            may_reopen=self.is_reserved,
+        )
+
+    def _end_pattern(self, call_markers: tuple[str, ...]) -> str:
+        calls = [re.escape(marker) + _CALL_OPENING for marker in call_markers]
+        return "|".join([*map(re.escape, self.ends), *calls])
 
     def _start_of_last_turn(self, tokenizer: Tokenizer, token_ids: list[int]) -> int:
         """Templates set turns apart with added tokens. Return 0 if there is none but a first one, such as a BOS."""
@@ -134,7 +159,7 @@ class AnswerFinder:
         seen = self._recent + text
         end = self._end.search(seen)
         if end is None:
-            self._recent = seen[-_MAX_END_CHARACTERS:]
+            self._recent = seen[-MAX_MARKER_CHARACTERS:]
             return len(text)
         self._state = ReasoningState.OFF
         self._skips_spaces = True

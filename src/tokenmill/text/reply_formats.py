@@ -1,28 +1,92 @@
-"""Chooses how a model's replies set their reasoning apart, from its tokenizer and the parsers that the flags name."""
+"""Chooses how a model's replies are read, from its tokenizer and the parsers that the flags name."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.log import logger
 from tokenmill.text.harmony.channels import Harmony
 from tokenmill.text.harmony.markers import CHANNEL
 from tokenmill.text.harmony.parser import HarmonyParser
 from tokenmill.text.reasoning import GEMMA_THOUGHT, THINK, ReasoningState, ReasoningTags
 from tokenmill.text.reply_parser import ReplyParser
+from tokenmill.text.response_template import ResponseTemplate, has_response_template
 from tokenmill.text.schemas import Schema
 from tokenmill.text.stream_parser import StreamParser
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_formats import HARMONY_PARSER, ToolFormat
+from tokenmill.text.tool_formats import (
+    HARMONY_PARSER,
+    RESPONSE_TEMPLATE_PARSER,
+    TOOL_FORMATS,
+    ToolFormat,
+    detect_tool_format,
+)
 
 ReplyFormat = ReasoningTags | Harmony
 
 HARMONY = Harmony()
-# The keys are vLLM's names for --reasoning-parser. Two behave alike here, since the prompt shows how the reply starts.
+_MISTRAL = ReasoningTags("[THINK]", "[/THINK]")
+_COHERE = ReasoningTags(
+    "<|START_THINKING|>",
+    "<|END_THINKING|>",
+    answer_markers=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
+)
+_GRANITE = ReasoningTags(
+    "Here is my thought process:",
+    "Here is my response:",
+    other_starts=("Here's my thought process:",),
+    other_ends=("Here's my response:",),
+)
+# In vLLM, these differ in how a reply starts. Here the prompt shows that.
+_THINK_NAMES = """
+    deepseek_r1 qwen3 deepseek_v3 deepseek_v4 deepseek_v41 glm45 glm47 granite_thinking_parser holo2 hy_v3 hy_v4 kimi_k2
+    ling3 mimo minimax_m2 nemotron_v3 olmo3 poolside_v1 ripple step3 step3p5 step5 zaya
+"""
+# The keys are vLLM's names for --reasoning-parser.
 REPLY_FORMATS: dict[str, ReplyFormat] = {
-    "deepseek_r1": THINK,
-    "qwen3": THINK,
+    **dict.fromkeys(_THINK_NAMES.split(), THINK),
+    "ernie45": replace(THINK, answer_markers=("<response>", "\n</response>", "</response>")),
+    "hunyuan_a13b": replace(THINK, answer_markers=("<answer>", "\n</answer>", "</answer>")),
+    "mistral": _MISTRAL,
+    "seed_oss": ReasoningTags("<seed:think>", "</seed:think>"),
+    "minimax_m3": ReasoningTags("<mm:think>", "</mm:think>"),
+    "plamo3": ReasoningTags("<|plamo:begin_think:plamo|>", "<|plamo:end_think:plamo|>"),
+    **dict.fromkeys(("cohere_command3", "cohere_command4"), _COHERE),
+    "granite": _GRANITE,
     "gemma4": GEMMA_THOUGHT,
     "openai_gptoss": HARMONY,
 }
+_TEMPLATE_NAMES = (RESPONSE_TEMPLATE_PARSER, "beam")  # for either flag
+
+
+@dataclass(frozen=True)
+class Parsers:
+    reply_format: ReplyFormat | None = None
+    tool_call_parser: str | None = None  # a key in TOOL_FORMATS. Without one, each request's chat template decides
+    response_template: ResponseTemplate | None = None  # if given, it reads the replies
+
+
+def choose_parsers(tokenizer: Tokenizer, reasoning_parser: str | None, tool_call_parser: str | None) -> Parsers:
+    """The format that the model itself shows stands in for a name that is not known."""
+    if reasoning_parser in _TEMPLATE_NAMES or tool_call_parser in _TEMPLATE_NAMES:
+        return _by_response_template(tokenizer, reasoning_parser, tool_call_parser)
+    _check_hunyuan(tokenizer, {reasoning_parser, tool_call_parser})
+    known_reasoning = reasoning_parser if reasoning_parser in REPLY_FORMATS else None
+    known_tools = tool_call_parser if tool_call_parser in TOOL_FORMATS else None
+    reply_format = choose_reply_format(tokenizer, known_reasoning, known_tools)
+    template = _chat_template_text(tokenizer)
+    shown_tools = HARMONY_PARSER if reply_format is HARMONY else detect_tool_format(template)
+    shown_reasoning = _shown_reasoning(template, reply_format)
+    lacks_reasoning = reasoning_parser != known_reasoning
+    needs_template = not shown_tools or (lacks_reasoning and not shown_reasoning)
+    if needs_template and not reply_format and not known_tools and has_response_template(tokenizer):
+        logger.info("Replies are read with the tokenizer's response_template, for lack of another known format.")
+        return _by_response_template(tokenizer, None, None)
+    if tool_call_parser != known_tools:
+        _stand_in("tool_call_parser", tool_call_parser, shown_tools, TOOL_FORMATS)
+    if lacks_reasoning:
+        reply_format = REPLY_FORMATS[_stand_in("reasoning_parser", reasoning_parser, shown_reasoning, REPLY_FORMATS)]
+    return Parsers(reply_format, HARMONY_PARSER if reply_format is HARMONY else known_tools)
 
 
 def choose_reply_format(
@@ -46,6 +110,8 @@ def choose_reply_format(
         return HARMONY
     if named is None and _has_tokens(tokenizer, GEMMA_THOUGHT):
         return GEMMA_THOUGHT
+    if named is _MISTRAL and not _has_tokens(tokenizer, _MISTRAL) and named.end not in str(template):
+        return THINK  # the first Magistral has no tokens for it
     return named
 
 
@@ -69,3 +135,51 @@ def has_only_token_markers(
 
 def _has_tokens(tokenizer: Tokenizer, marked: ReplyFormat | ToolFormat) -> bool:
     return all(marker in tokenizer.added_ids for marker in marked.markers)
+
+
+def _chat_template_text(tokenizer: Tokenizer) -> str:
+    template = tokenizer.hf.chat_template or ""
+    if isinstance(template, dict):
+        return template.get("tool_use") or template.get("default", "")
+    return template
+
+
+def _shown_reasoning(template: str, reserved: ReplyFormat | None) -> str | None:
+    """Return the name of the format that the tokenizer has reserved, or of one whose end a template writes or cuts."""
+    if reserved:
+        return next((name for name, each in REPLY_FORMATS.items() if each is reserved), None)
+    return next((name for name, each in REPLY_FORMATS.items() if each is not HARMONY and each.end in template), None)
+
+
+def _stand_in(flag: str, unknown: str | None, shown: str | None, known: Mapping[str, object]) -> str:
+    if shown is None:
+        raise ConfigError(
+            f"{flag} must be one of {', '.join(known)}, got {unknown!r}. "
+            "The model's chat template shows none of these formats, so name the one that the model writes."
+        )
+    logger.warning("The %s %r is not known, so the chat template's format is used. It shows %s.", flag, unknown, shown)
+    return shown
+
+
+def _by_response_template(tokenizer: Tokenizer, reasoning_parser: str | None, tool_call_parser: str | None) -> Parsers:
+    if not {reasoning_parser, tool_call_parser} <= {None, *_TEMPLATE_NAMES}:
+        raise ConfigError(
+            "A response_template reads the whole reply, so hf and beam go with no other parser. "
+            "Set both reasoning_parser and tool_call_parser to hf, or neither."
+        )
+    if not has_response_template(tokenizer):
+        raise ConfigError(
+            "The parsers hf and beam need a response_template in tokenizer_config.json, and a release of transformers "
+            "that reads it. Name the model's own parsers, or leave them out."
+        )
+    template = ResponseTemplate(tokenizer)
+    return Parsers(template.tags, RESPONSE_TEMPLATE_PARSER, template)
+
+
+def _check_hunyuan(tokenizer: Tokenizer, names: set[str | None]) -> None:
+    """Some of these checkpoints add a suffix to each marker, and the plain ones would never be found."""
+    suffixed = [text for text in tokenizer.added_ids if text.startswith(("<think:", "<tool_calls:"))]
+    if suffixed and names & {"hy_v3", "hy_v4"}:
+        raise ConfigError(
+            f"The parsers hy_v3 and hy_v4 cannot read markers with a suffix, such as {suffixed[0]}. Leave them out."
+        )

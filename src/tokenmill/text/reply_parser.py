@@ -41,7 +41,7 @@ class ReplyParser(StreamParser):
 
     def _read(self, reasoning: ReasoningState) -> Read[None]:
         if reasoning is not ReasoningState.OFF:
-            has_start_marker = yield from self._cursor.take(self._tags.start)
+            has_start_marker = yield from self._cursor.take(*self._tags.starts)
             if has_start_marker or reasoning is ReasoningState.OPEN:
                 has_ended = yield from self._read_reasoning(has_start_marker)
                 if not has_ended:
@@ -58,7 +58,7 @@ class ReplyParser(StreamParser):
     def _read_reasoning(self, has_start_marker: bool) -> Read[bool]:
         """Return whether the reasoning ended before the reply did. A tool call ends it, as its end marker does."""
         cursor = self._cursor
-        end = self._tags.end
+        ends = self._tags.ends
         reasoning = _Prose(Reasoning, self._parts.append)
         num_earlier_calls = self._num_calls
         if has_start_marker and self._tags.label:
@@ -66,17 +66,17 @@ class ReplyParser(StreamParser):
         yield from cursor.spaces()
         cursor.release()
         while True:
-            marker = yield from cursor.until((end, *self._call_markers), reasoning.write)
+            marker = yield from cursor.until((*ends, *self._call_markers), reasoning.write)
             if not marker:
                 return False
             yield from cursor.take(marker)
-            if marker == end:
+            if marker in ends:
                 yield from cursor.spaces()
                 cursor.release()
                 return True
             yield from self._read_calls()
             if self._num_calls > num_earlier_calls:
-                yield from self._calls.drop(end)  # a model may write it after the call
+                yield from self._calls.drop(*ends)  # a model may write it after the call
                 return True
             reasoning.write(cursor.release())
 
@@ -93,11 +93,15 @@ class ReplyParser(StreamParser):
         cursor = self._cursor
         reasoning_markers = self._tags.markers if self._tags.is_reserved else ()
         write(cursor.release())  # what was passed in the search for reasoning or a call
-        while marker := (yield from cursor.until(self._call_markers + reasoning_markers, write)):
-            yield from cursor.take(marker)
+        markers = self._call_markers + reasoning_markers + self._tags.answer_markers
+        while marker := (yield from cursor.until(markers, write)):
+            yield from cursor.take(marker.strip())
             if marker == self._tags.start:
                 yield from self._read_reasoning(has_start_marker=True)
             elif marker == self._tags.end:
+                cursor.release()
+            elif marker in self._tags.answer_markers:
+                yield from cursor.spaces()
                 cursor.release()
             else:
                 yield from self._read_calls()

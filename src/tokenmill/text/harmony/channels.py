@@ -2,6 +2,7 @@
 
 import re
 
+from tokenmill.core.reasoning_meter import ReasoningBounds
 from tokenmill.text.harmony.markers import (
     ANALYSIS,
     ASSISTANT,
@@ -43,6 +44,15 @@ class Harmony:
 
     def answer_finder(self, state: ReasoningState, call_markers: tuple[str, ...]) -> AnswerFinder:
         return AnswerFinder(state, HEADER_OPENINGS, _ANSWER_HEADER)
+
+    def bounds(self, state: ReasoningState, call_markers: tuple[str, ...]) -> ReasoningBounds:
+        """A message on the analysis channel whose header names a recipient is a call."""
+        return ReasoningBounds(
+            start=rf"(?:\A|{re.escape(START + ASSISTANT)}){re.escape(CHANNEL + ANALYSIS + MESSAGE)}",
+            end="|".join(map(re.escape, ENDS)),
+            is_open=state is ReasoningState.OPEN,
+            may_reopen=True,
+        )
 
 
 def _start_of_last_message(tokenizer: Tokenizer, token_ids: list[int]) -> int | None:
