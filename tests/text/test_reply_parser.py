@@ -13,7 +13,16 @@ from tokenmill.text.tool_formats import REQUIRED, TOOL_FORMATS, detect_tool_form
 
 OFF, OPEN, OPTIONAL = ReasoningState.OFF, ReasoningState.OPEN, ReasoningState.OPTIONAL
 # test_tool_formats.py has the others.
-FORMAT_NAMES = ("hermes", "llama3_json", "llama4_json", "mistral", "deepseek_v3", "deepseek_v31", "qwen3_coder", "gemma4")
+FORMAT_NAMES = (
+    "hermes",
+    "llama3_json",
+    "llama4_json",
+    "mistral",
+    "deepseek_v3",
+    "deepseek_v31",
+    "qwen3_coder",
+    "gemma4",
+)
 OWN_FORMATS = {name: TOOL_FORMATS[name] for name in FORMAT_NAMES}
 FORMATS = OWN_FORMATS | {"required": REQUIRED, "named": named("weather"), "none": None}
 NAMES = ("weather", "time")

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,10 @@ _KEYWORD_ARGUMENT = re.compile(rf"({KEYWORD})\s*=(.*)", re.DOTALL)
 _QUOTES = ('"""', "'''", '"', "'")
 _OPENERS = ("(", "[", "{")
 _CLOSERS = (")", "]", "}")
+_FILE_NAME = "tool_argument"
+
+# Python's parser warns of unknown escapes, such as those of a regular expression, which are the model's business.
+warnings.filterwarnings("ignore", module=_FILE_NAME)
 
 
 def read_python_arguments(calls: CallReader, name: str) -> Read[None]:
@@ -74,7 +79,7 @@ def _value_of(source: str) -> Any:
     try:
         return json.loads(source, strict=False)
     except ValueError:
-        return ast.literal_eval(_JsonWords().visit(ast.parse(source, mode="eval")))
+        return ast.literal_eval(_JsonWords().visit(ast.parse(source, _FILE_NAME, mode="eval")))
 
 
 class _JsonWords(ast.NodeTransformer):
