@@ -20,6 +20,8 @@ from tokenmill.text.reply_parts import Content, Reasoning, ToolArguments, ToolCa
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tool_formats import TOOL_FORMATS, detect_tool_format
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*invalid .*(escape|literal)")  # pytest undoes the reader's filter
+
 OFF = ReasoningState.OFF
 PROPERTIES = {
     "city": {"type": "string"},
@@ -141,19 +143,44 @@ def test_harmony_gives_one_result_however_it_is_cut():
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [
-        ("pythonic", "[weather(city='a\\'),', hours=(1, 2,), wet=true)]", {"city": "a'),", "hours": [1, 2], "wet": True}),
+        (
+            "pythonic",
+            "[weather(city='a\\'),', hours=(1, 2,), wet=true)]",
+            {"city": "a'),", "hours": [1, 2], "wet": True},
+        ),
         ("pythonic", '[ weather ( city = """a\n"b" """ , ) ]', {"city": 'a\n"b" '}),
-        ("pythonic", "[weather('Oslo', -3, note={'a': [None, null]})]", {"city": "Oslo", "days": -3, "note": {"a": [None, None]}}),
-        ("pythonic", "[weather(city=New York, days=1 + 2, note=1e999)]", {"city": "New York", "days": "1 + 2", "note": "1e999"}),
+        (
+            "pythonic",
+            "[weather('Oslo', -3, note={'a': [None, null]})]",
+            {"city": "Oslo", "days": -3, "note": {"a": [None, None]}},
+        ),
+        (
+            "pythonic",
+            "[weather(city=New York, days=1 + 2, note=1e999)]",
+            {"city": "New York", "days": "1 + 2", "note": "1e999"},
+        ),
+        ("pythonic", '[weather(city="7", days="3")]', {"city": "7", "days": 3}),
         ("lfm2", "<|tool_call_start|>[weather(days=3<|tool_call_end|>", {"days": 3}),
         ("xlam", '```json\n[{"name": "weather", "arguments": {"days": 3}}]\n```', {"days": 3}),
         ("xlam", '<tool_call>[{"name": "weather", "arguments": {"days": 3}}]</tool_call>', {"days": 3}),
         ("internlm", '<|action_start|><|plugin|>\n{"name": "weather", "parameters": {"days": 3}}', {"days": 3}),
-        ("glm47", "<tool_call>weather<arg_key>city</arg_key><arg_value>\n</arg_value>a</arg_value>", {"city": "\n</arg_value>a"}),
-        ("kimi_k2", '<|tool_calls_section_begin|> <|tool_call_begin|> weather:0 <|tool_call_argument_begin|> {"days": 3}', {"days": 3}),
-        ("deepseek_v32", dict(WRITERS)["deepseek_v32"]([("weather", {"note": "null", "a": [1]})]), {"note": "null", "a": [1]}),
+        (
+            "glm47",
+            "<tool_call>weather<arg_key>city</arg_key><arg_value>\n</arg_value>a</arg_value>",
+            {"city": "\n</arg_value>a"},
+        ),
+        (
+            "kimi_k2",
+            '<|tool_calls_section_begin|> <|tool_call_begin|> weather:0 <|tool_call_argument_begin|> {"days": 3}',
+            {"days": 3},
+        ),
+        (
+            "deepseek_v32",
+            dict(WRITERS)["deepseek_v32"]([("weather", {"note": "null", "a": [1]})]),
+            {"note": "null", "a": [1]},
+        ),
     ],
-)  # fmt: skip
+)
 def test_other_ways_to_write_a_call(name, text, expected):
     assert calls_of(parse(text, TOOL_FORMATS[name])) == [("weather", expected)]
 

@@ -52,10 +52,12 @@ class _Reader:
             return
         # A call that begins with a tag of its own is plain to see, even if the model left out its start marker.
         may_repeat = layout.between is not None or str(layout.call[0]).startswith("<")
+        # So is one to a known tool that needs no opening, even after the closing.
+        outlasts_closing = layout.needs_known_name and not layout.opening
         while (yield from self._call()):
             yield from self._drop(layout.between or ())
             is_closed = yield from self._drop(layout.closing)
-            if is_closed or not may_repeat:
+            if (is_closed and not outlasts_closing) or not may_repeat:
                 return
 
     def _call(self) -> Read[bool]:

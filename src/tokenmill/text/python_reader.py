@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenmill.text.call_reader import CallReader
 from tokenmill.text.cursor import Cursor, Read
-from tokenmill.text.parameter_types import WORDS, ParameterTypes
+from tokenmill.text.parameter_types import WORDS, ParameterTypes, ValueType
 
 KEYWORD = r"[\w.-]+"
 
@@ -26,7 +26,8 @@ warnings.filterwarnings("ignore", module=_FILE_NAME)
 def read_python_arguments(calls: CallReader, name: str) -> Read[None]:
     """Each value is sent once it is whole. One without a keyword takes that of its place in the tool's schema."""
     cursor = calls.cursor
-    declared = ParameterTypes(calls.schema_of(name)).keys
+    types = ParameterTypes(calls.schema_of(name))
+    declared = types.keys
     num_arguments = 0
     goes_on = True
     while goes_on:
@@ -36,7 +37,8 @@ def read_python_arguments(calls: CallReader, name: str) -> Read[None]:
             if found := _KEYWORD_ARGUMENT.fullmatch(source):
                 key, source = found.groups()
             separator = ", " if num_arguments else "{"
-            calls.add_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: {_json_of(source.strip())}")
+            value = _json_of(source.strip(), types.type_of(key))
+            calls.add_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: {value}")
             num_arguments += 1
         goes_on = yield from cursor.take(",")
     if num_arguments:
@@ -64,10 +66,13 @@ def _pass_string(cursor: Cursor, quote: str) -> Read[None]:
             return
 
 
-def _json_of(source: str) -> str:
+def _json_of(source: str, declared: ValueType) -> str:
     """What is no literal, or has no counterpart in JSON, is a string."""
     try:
-        text = json.dumps(_value_of(source), ensure_ascii=False, allow_nan=False)
+        value = _value_of(source)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        if isinstance(value, str) and "string" not in declared.kinds:  # some templates quote every value
+            text = declared.json_of(value)
         text.encode()  # an escape may stand for half a character
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
         is_quoted = source.startswith(_QUOTES) and source.endswith(source[0])
