@@ -78,7 +78,8 @@ _PLAMO = (
     "<|plamo:end_tool_arguments:plamo|><|plamo:end_tool_request:plamo|>"
 )
 _STEP3 = _tagged(
-    '<｜tool_call_begin｜>function<｜tool_sep｜><steptml:invoke name="{name}">{arguments}</steptml:invoke><｜tool_call_end｜>',
+    '<｜tool_call_begin｜>function<｜tool_sep｜><steptml:invoke name="{name}">{arguments}'
+    "</steptml:invoke><｜tool_call_end｜>",
     '<steptml:parameter name="{key}">{value}</steptml:parameter>',
 )
 

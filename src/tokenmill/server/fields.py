@@ -101,6 +101,7 @@ class SamplingFields(PromptFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_prompt_text: bool = False
     return_tokens_as_token_ids: bool | None = None
 
     n: int = 1
@@ -156,7 +157,7 @@ class SamplingFields(PromptFields):
         return given | {"structured_outputs": self.structure()}
 
     def shows_prompt(self) -> bool:
-        return self.echo or self.return_token_ids or self.prompt_logprobs is not None
+        return self.echo or self.return_token_ids or self.return_prompt_text or self.prompt_logprobs is not None
 
     def prefilled_token_ids(self) -> Any:
         """Return the ids that a router passes on from a prefill server, to stand in for the prompt."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tokenmill.core.reasoning_meter import MAX_MARKER_CHARACTERS, ReasoningBounds
 from tokenmill.text.tokenizer import Tokenizer
 
-_NUM_TAIL_TOKENS = 24  # enough of a prompt's end to hold a marker
+_NUM_TAIL_TOKENS = 48  # enough of a prompt's end to hold a marker
 _MAX_NAME_CHARACTERS = 80
 # What follows a call's marker, unless the reasoning merely mentions it: a bracket, perhaps after a tool's name.
 _NAME = rf"[\w.:-]{{1,{_MAX_NAME_CHARACTERS}}}"
