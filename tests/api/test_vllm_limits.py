@@ -178,7 +178,7 @@ def test_a_consumer_that_is_asked_to_hand_off_answers_by_itself(served, busy_ser
     ("path", "body", "message"),
     [
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
-        ("/v1/completions", {"prompt": "a", "thinking_token_budget": 3}, "thinking_token_budget needs the markers"),
+        ("/v1/completions", {"prompt": "a", "thinking_token_budget": -2}, "thinking_token_budget must be"),
         ("/v1/chat/completions", {"messages": QUESTION, "chat_template": "a"}, "--trust-request-chat-template"),
     ],
 )

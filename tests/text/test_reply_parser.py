@@ -14,6 +14,7 @@ from tokenmill.text.tool_formats import REQUIRED, TOOL_FORMATS, detect_tool_form
 OFF, OPEN, OPTIONAL = ReasoningState.OFF, ReasoningState.OPEN, ReasoningState.OPTIONAL
 # test_tool_formats.py has the others.
 FORMAT_NAMES = (
+    "qwen3_xml",
     "hermes",
     "llama3_json",
     "llama4_json",
