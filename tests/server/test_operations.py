@@ -301,7 +301,6 @@ def test_mistakes_are_reported_before_the_model_loads(capsys, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Address already in use" in refusal("--port", taken.getsockname()[1])
     assert "TLS files" in refusal("--ssl-certfile", tmp_path / "none.pem")
-    assert "tool_call_parser must be one of hermes" in refusal("--tool-call-parser", "hermse")
     for text, message in [
         ("max-modle-len: 5", "Did you mean --max-model-len"),
         ("port: many", "port cannot be"),

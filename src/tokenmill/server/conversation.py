@@ -17,9 +17,8 @@ from tokenmill.server.service import Prompts, Service
 from tokenmill.server.tensors import read_embeds
 from tokenmill.server.tools import Tool, ToolChoice, ToolPlan, plan_tools
 from tokenmill.text.chat import Rendering
-from tokenmill.text.reply_formats import HARMONY, new_parser
 from tokenmill.text.reply_parser import Content, Part
-from tokenmill.text.tool_formats import HARMONY_PARSER, detect_tool_format
+from tokenmill.text.tool_formats import detect_tool_format
 from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import Json
 
@@ -106,9 +105,8 @@ class Conversation:
             is_named_call=isinstance(body.tool_choice, Tool),
             stop_token_ids=body.stop_token_ids or [],
         )
-        reasoning = generation.requests[0].reasoning
         schemas = {tool.function.name: tool.function.parameters or {} for tool in body.tools}
-        parsers = [new_parser(service.frontend.reply_format, reasoning, tools.format, schemas) for _ in range(body.n)]
+        parsers = [service.frontend.new_parser(generation.requests[0], tools.format, schemas) for _ in range(body.n)]
         self.choices = [ChoiceParser(parser, wanted) for parser in parsers]
 
     @classmethod
@@ -146,12 +144,10 @@ def _plan_tools(service: Service, body: ChatRequest) -> ToolPlan:
 
 
 def _tool_format_name(service: Service, body: ChatRequest) -> str | None:
-    if service.frontend.reply_format is HARMONY:
-        return HARMONY_PARSER
     template = body.template(service) or service.frontend.require_tokenizer().hf.chat_template or ""
     if isinstance(template, dict):
         template = template.get("tool_use") or template.get("default", "")
-    return service.engine_args.tool_call_parser or detect_tool_format(template)
+    return service.frontend.parsers.tool_call_parser or detect_tool_format(template)
 
 
 def _echo_of(message: Json) -> list[Part]:

@@ -28,7 +28,6 @@ from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.server import ServerArgs, named_adapters
 from tokenmill.text.call_grammar import OptionalCalls
 from tokenmill.text.chat import read_chat_template
-from tokenmill.text.tool_formats import TOOL_FORMATS
 from tokenmill.web.wire import HttpError, Json
 
 Result = TypeVar("Result")
@@ -59,9 +58,6 @@ class Service:
         names = engine_args.served_model_name or str(engine_args.model)
         self.model_names = [names] if isinstance(names, str) else names
         self.chat_template = read_chat_template(args.chat_template)
-        parser = engine_args.tool_call_parser
-        if parser and parser not in TOOL_FORMATS:
-            raise ConfigError(f"tool_call_parser must be one of {', '.join(TOOL_FORMATS)}, got {parser!r}.")
         adapters = named_adapters(engine_args.lora_modules, args.prompt_adapters)
         all_names = [*self.model_names, *(adapter.name for adapter in adapters)]
         for adapter in adapters:

@@ -93,6 +93,8 @@ def prompt_fields(request: Request, body: SamplingFields, tokenizer: Tokenizer |
         }
 
     fields: Json = {"prompt_logprobs": None, "prompt_token_ids": None}
+    if body.return_prompt_text:
+        fields["prompt_text"] = request.prompt_text
     if body.prompt_logprobs is not None:
         positions = prompt_positions(request)
         fields["prompt_logprobs"] = LongArray.of(map(write, positions), _positions_per_run(positions))
