@@ -52,7 +52,7 @@ class ServerArgs:
     prompt_adapters: list[str] | None = used(None, "prompt-tuning adapters to serve, each as name=path")
     response_role: str = used("assistant", "the role of replies")
     return_tokens_as_token_ids: bool = used(False, "write tokens in logprobs as token_id:N")
-    enable_force_include_usage: bool = used(False, "end every stream with its usage")
+    enable_force_include_usage: bool = used(False, "put usage on every chunk of every stream")
     enable_request_id_headers: bool = used(False, "send X-Request-Id with each response")
     generate_delimiter: str = used("nul", "what ends each object that /generate streams: nul or newline")
     shutdown_timeout: float = used(30, "seconds that open requests get to finish after SIGTERM")

@@ -40,13 +40,17 @@ def streamed_reply(
     head = envelope(generation, kind)
     if hand_off := generation.requests[0].hand_off:
         head["kv_transfer_params"] = hand_off
-    has_usage = body.stream_options.include_usage or service.args.enable_force_include_usage
-    is_continuous = has_usage and body.stream_options.continuous_usage_stats
+    is_forced = service.args.enable_force_include_usage
+    has_usage = is_forced or body.stream_options.include_usage
+    is_continuous = is_forced or (has_usage and body.stream_options.continuous_usage_stats)
 
     def write(pieces: list[Piece]) -> list[bytes]:
         chunks = [chunk for piece in pieces for chunk in chunks_of(piece)]
-        common = head | {"usage": generation.usage()} if is_continuous else head
-        return [data for chunk in chunks for data in event_pieces(common | chunk)]
+        if is_continuous:
+            usage = generation.usage()
+            for chunk in chunks:
+                chunk["usage"] = _before_any_token(usage) if "role" in _delta_of(chunk) else usage
+        return [data for chunk in chunks for data in event_pieces(head | chunk)]
 
     async def events() -> AsyncIterator[list[bytes]]:
         async for written in generation.written(write, body.shows_prompt()):
@@ -55,3 +59,15 @@ def streamed_reply(
             yield event_pieces(head | {"choices": [], "usage": generation.usage()})
 
     return stream_response(events(), on_error=event, end=DONE)
+
+
+def _delta_of(chunk: Json) -> Json:
+    """Return what a chunk adds to its choice, in a chat's terms."""
+    [choice] = chunk["choices"]
+    return choice["delta"] if "delta" in choice else {"content": choice["text"]}
+
+
+def _before_any_token(usage: Json) -> Json:
+    """The role is sent together with the first token, but does not hold it."""
+    of_prompt = {name: value for name, value in usage.items() if name.startswith("prompt_")}
+    return of_prompt | {"completion_tokens": 0, "total_tokens": usage["prompt_tokens"]}

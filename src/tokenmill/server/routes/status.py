@@ -57,8 +57,7 @@ async def get_model(name: str, service: TheService) -> Response:
 
 @development_router.post("/reset_prefix_cache")
 async def reset_prefix_cache(service: TheService) -> Response:
-    await service.engine.reset_prefix_cache()
-    return Response()
+    return json_response({"success": await service.engine.reset_prefix_cache()})
 
 
 def _card(service: Service, name: str) -> Json:
