@@ -76,6 +76,40 @@ class KvTransfer(Struct, frozen=True, kw_only=True):
     mooncake: Mooncake | None  # without it, blocks travel over the same connection as the asking
 
 
+class CacheEvents(Struct, frozen=True, kw_only=True):
+    """Where the prefix cache's changes are published, as ZeroMQ's addresses."""
+
+    endpoint: str
+    replay_endpoint: str | None
+    topic: str
+    num_kept: int  # batches, for replay
+    max_unsent: int  # batches, for each subscriber
+    has_integer_hashes: bool
+
+
+class Watching(Struct, frozen=True, kw_only=True):
+    """What the engine notes for operators, at some cost to its steps."""
+
+    cache_events: CacheEvents | None = None
+    residency_share: float = 0.0  # of the cached blocks, whose lives are timed
+    draft_runs: bool = False
+
+
+class Profiling(Struct, frozen=True, kw_only=True):
+    """vLLM's profiler_config, under its own keys. An iteration is a step."""
+
+    profiler: Literal["torch", "cuda"]
+    torch_profiler_dir: str = ""
+    torch_profiler_activities: list[Literal["CPU", "CUDA"]] | None = None
+    torch_profiler_with_stack: bool = True
+    torch_profiler_with_flops: bool = False
+    torch_profiler_with_memory: bool = False
+    torch_profiler_record_shapes: bool = False
+    torch_profiler_use_gzip: bool = True
+    delay_iterations: int = 0
+    max_iterations: int = 0  # 0 is no limit
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """The engine's settings, in one spelling. None leaves the choice to the device and the model."""
 
@@ -106,6 +140,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     parallelism: Parallelism
     swap_bytes: int
     kv_transfer: KvTransfer | None
+    watching: Watching
+    profiling: Profiling | None
 
 
 class Drafting(Struct, frozen=True, kw_only=True):

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from tokenmill.core.config import Capacity, EngineConfig, EngineInfo
 from tokenmill.core.errors import Cause, ConfigError, WorkerLostError, is_out_of_memory
+from tokenmill.core.notes import Notes
 from tokenmill.core.reasoning_meter import ReasoningBounds
 
 # Stands in a prompt's token ids where the caller gave an embedding.
@@ -90,6 +91,7 @@ class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     cache_salt: bytes = b""
     shares_prompt: bool = True  # whether another sequence can have the same salt
     lora_key: bytes = b""
+    lora_label: tuple[str, int] | None = None  # the adapter's name and id, for cache events
     priority: int = 0
     prefilled_by: str = ""  # host:port of the peer to ask first, if it is one of the allowed
     queues_as: int | None = None  # it takes the place in the queue of this earlier id
@@ -121,7 +123,17 @@ class ResetPrefixCache(Struct, frozen=True, tag=True):
     pass
 
 
-Action = ResetPrefixCache
+class StartProfile(Struct, frozen=True, tag=True):
+    prefix: str  # of the files' names
+    num_skipped_steps: int
+    max_steps: int  # 0 is no limit
+
+
+class StopProfile(Struct, frozen=True, tag=True):
+    pass
+
+
+Action = ResetPrefixCache | StartProfile | StopProfile
 
 
 class Call(Struct, frozen=True, tag=True):
@@ -133,6 +145,7 @@ class Call(Struct, frozen=True, tag=True):
 
 class Reply(Struct, frozen=True, tag=True):
     id: int  # of the call
+    error: str | None = None
 
 
 class Start(Struct, frozen=True, tag=True):
@@ -192,18 +205,26 @@ class Stats(Struct, array_like=True):
     num_draft_runs: int = 0
     num_draft_tokens: int = 0
     num_accepted_at: tuple[int, ...] = ()  # by a draft's place in its run
+    num_verified_at: tuple[int, ...] = ()
+    num_deferred: int = 0  # of those waiting, for a grammar, an adapter's slot or a peer
+    num_fetching: tuple[int, ...] = (0, 0, 0)  # of those waiting: before, during and after a transfer from a peer
+    num_host_tokens: int = 0  # of the cached ones
+    num_peer_tokens: int = 0
+    num_corrupted: int = 0  # sequences that ended on NaN
     # The supervisor fills these in.
     num_restarting: int = 0
     num_restarts: tuple[int, ...] = (0,) * len(get_args(Cause))  # by cause
 
     @classmethod
     def at_start(cls, capacity: Capacity) -> Self:
-        return cls(num_accepted_at=(0,) * capacity.drafting.max_drafts if capacity.drafting else ())
+        by_place = (0,) * capacity.drafting.max_drafts if capacity.drafting else ()
+        return cls(num_accepted_at=by_place, num_verified_at=by_place)
 
 
 class Report(Struct, frozen=True, tag=True):
     updates: list[Update]
     stats: Stats
+    notes: Notes | None = None
 
 
 class Ready(Struct, frozen=True, tag=True):

@@ -4,6 +4,7 @@ import time
 
 from tokenmill.core.config import Drafting
 from tokenmill.core.messages import Stats
+from tokenmill.core.notes import DraftRun, Notes
 from tokenmill.core.step import DISCARDED, Step, StepResult
 from tokenmill.engine.cache.kv_cache import KvCache
 from tokenmill.engine.draft_length import DraftLength
@@ -12,10 +13,11 @@ from tokenmill.engine.request import Request
 
 
 class DraftPlanner:
-    def __init__(self, limits: Drafting, cache: KvCache, stats: Stats) -> None:
+    def __init__(self, limits: Drafting, cache: KvCache, stats: Stats, notes: Notes | None) -> None:
         self._limits = limits
         self._cache = cache
         self._stats = stats
+        self._notes = notes  # if each request's runs are wanted
         self._length = DraftLength(limits)
         self._num_able = 0  # of the running requests, those that could take drafts
         self._settled_at = 0.0
@@ -59,10 +61,10 @@ class DraftPlanner:
         """Count the accepted drafts, and learn from them and from the step's time."""
         step = plan.step
         first_draws = step.first_draws()
+        items = [item for item in step.drafting if not plan.requests[item].finished]
         num_accepted = [
             step.num_drafts - result.token_ids[first_draws[item] : first_draws[item + 1]].count(DISCARDED)
-            for item in step.drafting
-            if not plan.requests[item].finished
+            for item in items
         ]
         now = time.perf_counter()
         self._length.observe(step, now - max(self._settled_at, plan.made_at), num_accepted)
@@ -74,3 +76,9 @@ class DraftPlanner:
         stats.num_accepted_at = tuple(
             total + sum(count > place for count in num_accepted) for place, total in enumerate(stats.num_accepted_at)
         )
+        stats.num_verified_at = tuple(
+            total + len(items) * (place < step.num_drafts) for place, total in enumerate(stats.num_verified_at)
+        )
+        if self._notes is not None:
+            for item, count in zip(items, num_accepted, strict=True):
+                self._notes.draft_runs.append(DraftRun(plan.requests[item].spec.id, step.num_drafts, count))

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import msgspec
 
+from tokenmill.core.config import Watching
 from tokenmill.core.errors import WorkerLostError, is_out_of_memory
 from tokenmill.core.log import logger
 from tokenmill.core.messages import (
     Abort,
-    Action,
     EditedLogits,
     ForgetLora,
     Lora,
@@ -38,11 +38,11 @@ _NO_TOKEN_MESSAGE = (
 
 
 class Engine:
-    def __init__(self, executor: Executor, stats: Stats | None = None) -> None:
+    def __init__(self, executor: Executor, stats: Stats | None = None, watching: Watching | None = None) -> None:
         self._executor = executor
         self._capacity = executor.info.capacity
         self._stats = stats or Stats.at_start(self._capacity)
-        self.scheduler = Scheduler(self._capacity, self._stats)
+        self.scheduler = Scheduler(self._capacity, self._stats, watching or Watching())
         self._requests: dict[int, Request] = {}
         self._in_flight: deque[Plan] = deque()
         self._updates: list[Update] = []
@@ -62,7 +62,7 @@ class Engine:
             return _POLL_S
         return self._executor.patience_s
 
-    def handle(self, command: Order | Action) -> None:
+    def handle(self, command: Order | ResetPrefixCache) -> None:
         self.is_idle = False
         match command:
             case NewRequest():
@@ -106,7 +106,12 @@ class Engine:
         self._stats.num_running = len(self.scheduler.running)
         self._stats.num_waiting = len(self._requests) - self._stats.num_running
         self._stats.cache_usage = 1 - self.scheduler.cache.pool.num_free / self._capacity.num_blocks
-        return Report(updates, msgspec.structs.replace(self._stats))
+        num_deferred = len(self._compiling) + self.scheduler.waiting.num_set_aside
+        if self.scheduler.consumer:
+            self._stats.num_fetching = self.scheduler.consumer.count_by_stage()
+            num_deferred += sum(self._stats.num_fetching[:2])
+        self._stats.num_deferred = min(num_deferred, self._stats.num_waiting)  # the aborted may not have left yet
+        return Report(updates, msgspec.structs.replace(self._stats), self.scheduler.notes.take())
 
     def _add(self, spec: NewRequest) -> None:
         if spec.embeds_of is not None:
@@ -193,6 +198,7 @@ class Engine:
             if request.has_used_cache:
                 self._retry_without_cache(request)
                 return
+            self._stats.num_corrupted += 1
         update = Update(request.spec.id, [], prefilled=request.prefilled(), finish_reason="stop", pooled=pooled)
         self._updates.append(update)
         self._finish(request)
@@ -231,7 +237,9 @@ class Engine:
             if request.has_used_cache:
                 self._retry_without_cache(request)
             else:
-                self._finish(request, _NO_TOKEN_MESSAGE, request.spec.can_rule_out_everything())
+                is_callers_fault = request.spec.can_rule_out_everything()
+                self._stats.num_corrupted += not is_callers_fault
+                self._finish(request, _NO_TOKEN_MESSAGE, is_callers_fault)
 
     def _retry_without_cache(self, request: Request) -> None:
         """NaN at one position spoils its whole chunk, so it may have come with a prefix that another computed."""

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
-from tokenmill.core.messages import Call, Command, Died, Event, Ready, Reply, Start, Stats, Stop
+from tokenmill.core.messages import Call, Command, Died, Event, Ready, Reply, ResetPrefixCache, Start, Stats, Stop
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.peers.link import connect
 from tokenmill.executor.base import Executor
@@ -30,27 +30,33 @@ def _start_and_serve(start: Start, receive: Receive, send: Send) -> None:
     is_local = layout.num_ranks == 1 and not (layout.uses_ray and layout.data > 1)
     executor: Executor = LocalExecutor(start.config) if is_local else RanksExecutor(start.config)
     with contextlib.closing(executor), contextlib.ExitStack() as cleanup:
-        engine = Engine(executor, start.stats)
+        engine = Engine(executor, start.stats, start.config.watching)
         if start.config.kv_transfer:
             connect(engine.scheduler, start.config, executor.info)
         if engine.scheduler.producer:
             cleanup.callback(engine.scheduler.producer.close)
         send(Ready(executor.info))
-        _serve(engine, receive, send)
+        _serve(engine, executor, receive, send)
 
 
-def _serve(engine: Engine, receive: Receive, send: Send) -> None:
+def _serve(engine: Engine, executor: Executor, receive: Receive, send: Send) -> None:
     stats = Stats()
     while True:
         for command in receive(engine.patience_s):
             if isinstance(command, Stop | Start):
                 return
             if isinstance(command, Call):
-                engine.handle(command.action)
-                send(Reply(command.id))
+                send(_carry_out(command, engine, executor))
             else:
                 engine.handle(command)
         report = engine.step()
-        if report.updates or report.stats != stats:
+        if report.updates or report.notes or report.stats != stats:
             stats = report.stats
             send(report)
+
+
+def _carry_out(call: Call, engine: Engine, executor: Executor) -> Reply:
+    if isinstance(call.action, ResetPrefixCache):
+        engine.handle(call.action)
+        return Reply(call.id)
+    return Reply(call.id, error=executor.profile(call.action))

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import time
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tokenmill.core.messages import Lora, NewRequest, Prefilled, Scores
@@ -50,6 +51,7 @@ class Request:
         self.distrusts_cache = False  # it has met NaN, which may have come from there
         self.is_beam = spec.queues_as is not None  # in a later round of a search
         self.may_ask_peers = not self.is_beam  # once, for its prompt
+        self.keys_from_peers: Sequence[bytes] = ()
         self.is_suspect = False  # it was part of a step that failed
 
         is_scored = spec.sampling.num_prompt_logprobs is not None and not spec.output_ids

@@ -4,10 +4,13 @@ import bisect
 import math
 import time
 
-from tokenmill.core.config import Capacity
+from tokenmill.core.config import Capacity, Watching
 from tokenmill.core.messages import Stats
+from tokenmill.core.notes import Notes
 from tokenmill.core.step import EXPORT, POOL, SAMPLE, RowStart
-from tokenmill.engine.cache.kv_cache import KvCache, Match
+from tokenmill.engine.cache.keys import hash_of
+from tokenmill.engine.cache.kv_cache import Match
+from tokenmill.engine.cache.watched import make_cache
 from tokenmill.engine.drafting import DraftPlanner
 from tokenmill.engine.peers.consumer import Consumer
 from tokenmill.engine.peers.producer import Producer
@@ -28,12 +31,16 @@ class Scheduler:
     as it is released, and a block may be shared as soon as the step that fills it is planned.
     """
 
-    def __init__(self, capacity: Capacity, stats: Stats) -> None:
+    def __init__(self, capacity: Capacity, stats: Stats, watching: Watching) -> None:
         self.capacity = capacity
         self.stats = stats
-        self.cache = KvCache(capacity)
+        self.notes = Notes()
+        self.cache = make_cache(capacity, watching, self.notes)
         self.step_size = StepSize(capacity.max_step_tokens)
-        self.drafts = DraftPlanner(capacity.drafting, self.cache, stats) if capacity.drafting else None
+        self.drafts: DraftPlanner | None = None
+        if capacity.drafting:
+            notes = self.notes if watching.draft_runs else None
+            self.drafts = DraftPlanner(capacity.drafting, self.cache, stats, notes)
         self.producer: Producer | None = None
         self.consumer: Consumer | None = None
         self.waiting = WaitingQueue(capacity.num_lora_slots)
@@ -188,6 +195,8 @@ class Scheduler:
             request.num_cached_tokens = request.num_scheduled
             self.stats.num_prompt_tokens += request.num_prompt_tokens
             self.stats.num_cached_tokens += request.num_cached_tokens
+            if request.keys_from_peers or len(match.on_device) < len(match.keys):
+                self._count_sources(request, match)
         start = RowStart(
             row=request.row,
             token_ids=list(request.token_ids),
@@ -200,6 +209,13 @@ class Scheduler:
         )
         plan.step.new_rows.append(start)
         plan.num_started_tokens += len(request.token_ids)
+
+    def _count_sources(self, request: Request, match: Match) -> None:
+        """A block's tokens count for the farthest place that any group's part of them came from."""
+        from_peers = {hash_of(key) for key in set(match.keys).intersection(request.keys_from_peers)}
+        from_host = {hash_of(key) for key in match.keys if key not in match.on_device} - from_peers
+        self.stats.num_peer_tokens += len(from_peers) * self.capacity.block_size
+        self.stats.num_host_tokens += len(from_host) * self.capacity.block_size
 
     def _extend(self, request: Request, plan: Plan) -> bool:
         """Add as many of a running request's next tokens as fit. Return whether any did."""
@@ -275,6 +291,7 @@ class Scheduler:
         self._release(request)
         self.add(request)
         self.stats.num_preemptions += 1
+        self.notes.preempted.append(request.spec.id)
 
     def _release(self, request: Request) -> None:
         del self.running[bisect.bisect_left(self.running, request)]

@@ -49,6 +49,10 @@ class WaitingQueue:
         if request in self._set_aside:
             self._requeue_set_aside()
 
+    @property
+    def num_set_aside(self) -> int:
+        return len(self._set_aside)
+
     def most_urgent_set_aside(self) -> Request | None:
         return min(self._set_aside, default=None)
 

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from tokenmill.core.config import EngineInfo
+from tokenmill.core.messages import StartProfile, StopProfile
 from tokenmill.core.step import Step, StepResult
 
 
@@ -29,5 +30,8 @@ class Executor(Protocol):
 
     def check(self) -> None:
         """Raise WorkerLostError if a worker is lost, as every other method does."""
+
+    def profile(self, order: StartProfile | StopProfile) -> str | None:
+        """Wait until every worker has obeyed. Return what went wrong, if anything."""
 
     def close(self) -> None: ...

@@ -4,10 +4,12 @@ from collections import deque
 from collections.abc import Callable
 
 from tokenmill.core.config import EngineConfig
+from tokenmill.core.messages import StartProfile, StopProfile
 from tokenmill.core.model_files import expand_home, fetch_weights
 from tokenmill.core.step import Step, StepResult
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
+from tokenmill.worker.profiler import Profiler
 from tokenmill.worker.start import start_worker
 
 
@@ -24,8 +26,11 @@ class LocalExecutor:
     def __init__(self, config: EngineConfig) -> None:
         self._runner, self.info = start_worker(config)
         self._launched: deque[Callable[[], StepResult]] = deque()
+        self._profiler = Profiler(config, rank=0, has_gpu=self._runner.has_gpu)
 
     def submit(self, step: Step) -> None:
+        if self._profiler.order:
+            self._profiler.count_step()
         self._runner.launch_forward(step)
         if not step.awaits_masks:
             self.submit_masks({})
@@ -46,5 +51,8 @@ class LocalExecutor:
     def check(self) -> None:
         pass
 
+    def profile(self, order: StartProfile | StopProfile) -> str | None:
+        return self._profiler.obey(order)
+
     def close(self) -> None:
-        pass
+        self.profile(StopProfile())  # torch's profiler must not outlive its thread

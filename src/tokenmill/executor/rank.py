@@ -16,7 +16,7 @@ from msgspec import Struct
 from tokenmill.core.children import die_with_parent
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.log import configure_logging, logger
-from tokenmill.core.messages import Died, Ready
+from tokenmill.core.messages import Died, Ready, StartProfile, StopProfile
 from tokenmill.core.step import Step, StepResult
 from tokenmill.core.timeouts import BEAT_S
 
@@ -46,7 +46,12 @@ class Finished(Struct, tag=True):
     result: StepResult
 
 
-News = Beat | Ready | Drafts | Finished | Died
+class Profiled(Struct, tag=True):
+    error: str | None
+
+
+RankOrder = Launch | Masks | StartProfile | StopProfile
+News = Beat | Ready | Drafts | Finished | Profiled | Died
 
 
 def socket_name(secret: str, rank: int, purpose: Literal["orders", "news"]) -> bytes:
@@ -81,7 +86,9 @@ class Rank:
         return socket
 
     def _serve(self) -> None:
-        from tokenmill.worker.start import start_worker  # it takes seconds, in which the beats have begun
+        # These take seconds, in which the beats have begun.
+        from tokenmill.worker.profiler import Profiler
+        from tokenmill.worker.start import start_worker
 
         self._orders.send(msgspec.msgpack.encode(Beat()))  # the engine can only answer a socket that it has heard from
         join = msgspec.msgpack.decode(self._orders.recv(), type=Join)
@@ -91,10 +98,16 @@ class Rank:
         config = msgspec.structs.replace(join.config, show_progress=join.config.show_progress and reports)
         runner, info = start_worker(config, self._rank, join.meeting)
         self._tell(Ready(info))
-        decoder = msgspec.msgpack.Decoder(Launch | Masks)
+        profiler = Profiler(config, self._rank, runner.has_gpu)
+        decoder = msgspec.msgpack.Decoder(RankOrder)
         while True:
             order = decoder.decode(self._orders.recv(copy=False).buffer)
+            if isinstance(order, StartProfile | StopProfile):
+                self._tell(Profiled(profiler.obey(order)))
+                continue
             if isinstance(order, Launch):
+                if profiler.order:
+                    profiler.count_step()
                 step = order.step
                 runner.launch_forward(step)
                 if reports and step.awaits_masks and step.drafting:

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from tokenmill.core.config import EngineConfig, largest_block_bytes
 from tokenmill.core.errors import ConfigError, WorkerLostError
-from tokenmill.core.messages import Died, Ready
+from tokenmill.core.messages import Died, Ready, StartProfile, StopProfile
 from tokenmill.core.step import Place, Step, StepResult
 from tokenmill.core.timeouts import BEAT_S, FIRST_WORD_S, SILENCE, START, STEP, seconds
 from tokenmill.executor.block_parts import BlockParts
 from tokenmill.executor.launchers import Launcher, RayActors, Subprocesses
-from tokenmill.executor.rank import Beat, Drafts, Finished, Join, Launch, Masks, News, socket_name
+from tokenmill.executor.rank import Beat, Drafts, Finished, Join, Launch, Masks, News, Profiled, RankOrder, socket_name
 
 
 class RanksExecutor:
@@ -100,11 +100,16 @@ class RanksExecutor:
             if deadline < now:
                 raise WorkerLostError(f"Rank {rank} has stopped answering ({SILENCE}={self._silence_s:g}).", "frozen")
 
+    def profile(self, order: StartProfile | StopProfile) -> str | None:
+        self._order(order, self._names)
+        errors = [self._await(Profiled, rank, self._step_s).error for rank in range(len(self._names))]
+        return next(filter(None, errors), None)
+
     def close(self) -> None:
         self._launcher.close()
         self._context.destroy(linger=0)
 
-    def _order(self, order: Launch | Masks, names: list[bytes]) -> None:
+    def _order(self, order: RankOrder, names: list[bytes]) -> None:
         message = zmq.Frame(msgspec.msgpack.encode(order))
         for name in names:
             self._socket.send_multipart([name, message], copy=False)

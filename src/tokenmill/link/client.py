@@ -13,9 +13,10 @@ import zmq
 
 from tokenmill.core import sharing, timeouts
 from tokenmill.core.children import Origin, describe_exit, make_socket_folder, start_child
-from tokenmill.core.messages import Action, Command, Died, Event, Pulse, Reply, Stop
+from tokenmill.core.messages import Action, Command, Died, Event, Pulse, Reply, Start, Stop
 from tokenmill.core.timeouts import FIRST_WORD_S, SILENCE, START, STEP
 from tokenmill.link.calls import Calls
+from tokenmill.link.publisher import Publisher, start_publisher
 
 _POLL_MS = 100
 _GRACE_S = 5  # in which an engine with several ranks can name the one that is stuck
@@ -47,7 +48,10 @@ class ThreadClient:
                 run_engine(self._next_commands, self._on_event)
             finally:
                 self._on_event(STOPPED)
+                if self._publisher:
+                    self._publisher.close()
 
+        self._publisher: Publisher | None = None
         self._calls = Calls()
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -55,6 +59,8 @@ class ThreadClient:
         self._thread.start()
 
     def send(self, commands: list[Command]) -> None:
+        if commands and isinstance(commands[0], Start):
+            self._publisher = start_publisher(commands[0].config)
         self._commands.put(commands)
 
     def call(self, action: Action) -> None:
@@ -69,8 +75,10 @@ class ThreadClient:
             self._thread.join()
 
     def _on_event(self, event: Event | Reply) -> None:
+        if self._publisher:
+            self._publisher.see(event)
         if isinstance(event, Reply):
-            self._calls.answer(event.id)
+            self._calls.answer(event)
             return
         if isinstance(event, Died):
             self._calls.close(event)

@@ -131,7 +131,7 @@ class Replicas:
     def _on_report(self, replica: int, report: Report) -> None:
         self._open[replica].difference_update(update.id for update in report.updates if update.finish_reason)
         self._stats[replica] = report.stats
-        self.events.put(Report(report.updates, self._total_stats()))
+        self.events.put(replace(report, stats=self._total_stats()))
 
     def _total_info(self) -> EngineInfo:
         infos = self._infos.values()

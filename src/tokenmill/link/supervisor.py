@@ -29,10 +29,12 @@ from tokenmill.core.messages import (
     Stats,
     Update,
 )
+from tokenmill.core.notes import Notes
 from tokenmill.engine.step_size import MIN_STEP_TOKENS
 from tokenmill.link.calls import Calls
 from tokenmill.link.client import STOPPED, ProcessClient
 from tokenmill.link.journal import Entry, Journal
+from tokenmill.link.publisher import Publisher, start_publisher
 
 _MAX_FRUITLESS_STARTS = 3
 _STRIKES_FOR_TRIAL = 2
@@ -49,6 +51,7 @@ class Supervisor:
         self._client = ProcessClient(self._origin)
         self._journal = Journal()
         self._calls = Calls()
+        self._publisher: Publisher | None = None
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._stats = Stats()
@@ -66,6 +69,7 @@ class Supervisor:
                 if isinstance(command, Start):
                     self._first_config = command.config
                     self._config = command.config
+                    self._publisher = start_publisher(command.config)
             if self._is_up:
                 if self._suspects:  # new sequences wait in the journal
                     commands = [command for command in commands if not isinstance(command, NewRequest)]
@@ -77,13 +81,12 @@ class Supervisor:
                 self._report([])  # the queue has changed
 
     def call(self, action: Action) -> None:
-        """The one action is to empty the prefix cache, which the loss of an engine does too."""
         with self._lock:
             call, done = self._calls.open(action)
             if self._is_up:
                 self._client.send([call])
             else:
-                self._calls.answer(call.id)
+                self._calls.answer_for_lost_engine()
         done.result()
 
     def close(self) -> None:
@@ -94,7 +97,7 @@ class Supervisor:
 
     def _supervise(self) -> None:
         try:
-            event = self._client.receive()
+            event = self._receive()
             if isinstance(event, Ready):
                 self._stats = Stats.at_start(event.info.capacity)
                 self.events.put(event)
@@ -105,15 +108,24 @@ class Supervisor:
         death = STOPPED if self._closed.is_set() else event
         self._client.close()
         self._calls.close(death)
+        if self._publisher:
+            self._publisher.see(death)
+            self._publisher.close()
         self.events.put(death)
+
+    def _receive(self) -> Event | Reply:
+        event = self._client.receive()
+        if self._publisher:
+            self._publisher.see(event)
+        return event
 
     def _serve(self, info: EngineInfo) -> Died:
         while not self._closed.is_set():
-            event = self._client.receive()
+            event = self._receive()
             if isinstance(event, Report):
                 self._pass_on(event)
             elif isinstance(event, Reply):
-                self._calls.answer(event.id)
+                self._calls.answer(event)
             elif isinstance(event, Died) and not self._closed.is_set():
                 has_culprit = self._note_loss(event, info)
                 last_death = self._restart(event, info, checks_steps=has_culprit)
@@ -132,7 +144,7 @@ class Supervisor:
                 self._journal.note_update(update)
             if report.updates:
                 self._num_fruitless_starts = 0
-            self._report(report.updates)
+            self._report(report.updates, report.notes)
             if is_acquitted:
                 self._suspects.pop()
                 self._next_trial()
@@ -149,7 +161,7 @@ class Supervisor:
         """Return whether a sequence has failed for it."""
         with self._lock:
             self._is_up = False
-            self._calls.answer_all()
+            self._calls.answer_for_lost_engine()
             logger.error("The engine was lost (%s), and restarts. %s", death.cause, death.message)
             updates = []
             max_step_tokens = self._config.max_num_batched_tokens or info.capacity.max_step_tokens
@@ -203,7 +215,7 @@ class Supervisor:
             if self._closed.is_set():
                 return STOPPED
             self._client.send([Start(self._config, self._stats)])
-            event = self._client.receive()
+            event = self._receive()
             if isinstance(event, Ready) and event.info.file_stamps != first_info.file_stamps:
                 return _refuse_changed_files(event.info.file_stamps, first_info.file_stamps)
             if isinstance(event, Ready) and checks_steps:
@@ -224,9 +236,9 @@ class Supervisor:
         if not info.can_generate:
             harmless = replace(harmless, pooling="first")
         self._client.send([harmless])
-        event = self._client.receive()
+        event = self._receive()
         while isinstance(event, Report) and not event.updates:
-            event = self._client.receive()
+            event = self._receive()
         return event if isinstance(event, Died) else None
 
     def _resume(self) -> None:
@@ -253,18 +265,19 @@ class Supervisor:
         """Whether the sequence whose turn it is has ended or been aborted."""
         return bool(self._suspects) and self._suspects[-1].spec.id not in self._journal.open
 
-    def _report(self, updates: list[Update]) -> None:
+    def _report(self, updates: list[Update], notes: Notes | None = None) -> None:
         is_restarting = not self._is_up or bool(self._suspects)
         stats = replace(self._stats, num_restarting=int(is_restarting))
         if is_restarting:  # the engine does not know of those that are held back
             stats.num_waiting = max(len(self._journal.open) - stats.num_running, 0)
-        self.events.put(Report(updates, stats))
+        self.events.put(Report(updates, stats, notes))
 
 
 def _after_loss(stats: Stats, cause: Cause) -> Stats:
     num_restarts = list(stats.num_restarts)
     num_restarts[get_args(Cause).index(cause)] += 1
-    return replace(stats, num_running=0, num_waiting=0, cache_usage=0.0, num_restarts=tuple(num_restarts))
+    idle = replace(stats, num_running=0, num_waiting=0, num_deferred=0, num_fetching=(0, 0, 0), cache_usage=0.0)
+    return replace(idle, num_restarts=tuple(num_restarts))
 
 
 def _refuse_changed_files(new: dict[str, str], old: dict[str, str]) -> Died:

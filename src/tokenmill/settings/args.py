@@ -83,6 +83,9 @@ class EngineArgs(IgnoredArgs, RefusedArgs):
     swap_space: float = used(0, "GiB of host memory per device, for prefixes that the cache evicts")
     kv_offloading_size: float | None = used(None, "the same, as GiB for all of a model's devices together")
     kv_offloading_backend: str = used("native", "native")
+    otlp_traces_endpoint: str | None = used(None, "send a span for each request to this OpenTelemetry collector")
+    kv_events_config: dict[str, Any] | None = used(None, "JSON: enable_kv_cache_events and endpoint, for routers")
+    profiler_config: dict[str, Any] | None = used(None, "JSON: profiler and torch_profiler_dir, for start_profile")
 
     # Only a server reads these.
     lora_modules: list[str] | None = used(None, "adapters to serve, each as name=path or JSON; implies enable_lora")
@@ -92,6 +95,10 @@ class EngineArgs(IgnoredArgs, RefusedArgs):
     enable_log_requests: bool = used(False, "log each request to a server, with its prompt")
     disable_log_requests: bool | None = used(None, "the opposite, under its old name")
     max_log_len: int | None = used(None, "log at most this much of a prompt")
+    kv_cache_metrics: bool = used(False, "measure how long blocks stay in the prefix cache")
+    kv_cache_metrics_sample: float = used(0.01, "the share of the blocks that is measured")
+    custom_histogram_buckets: dict[str, Any] | None = used(None, "JSON: bucket edges, by family of histograms")
+    per_request_spec_decode_metrics: str = used("none", "the drafts' figures in each reply: none, summary or detailed")
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         known = {field.name for field in dataclasses.fields(cls)}

@@ -178,6 +178,7 @@ class IgnoredArgs:
     aggregate_engine_logging: bool | None = inert()
     enable_logging_iteration_details: bool | None = inert()
     enable_layerwise_nvtx_tracing: bool | None = inert()
+    collect_detailed_traces: list[str] | str | None = inert()  # vLLM's spans no longer depend on it either
     cudagraph_metrics: bool | None = inert()
     enable_mfu_metrics: bool | None = inert()
     show_hidden_metrics_for_version: str | None = inert()

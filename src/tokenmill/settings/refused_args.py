@@ -27,8 +27,6 @@ class RefusedArgs:
     typical_acceptance_sampler_posterior_threshold: float | None = only()
     typical_acceptance_sampler_posterior_alpha: float | None = only()
     qlora_adapter_name_or_path: str | None = only()
-    otlp_traces_endpoint: str | None = only()
-    collect_detailed_traces: str | None = only()
     quantization_config: dict[str, Any] | None = only(None, {}, instead="The checkpoint's own format is used")
     kv_cache_dtype_skip_layers: list[str] | None = only(None, [])
     hf_config_path: str | None = only(instead="hf_overrides can replace keys of config.json")

@@ -21,6 +21,7 @@ _USED_VARIABLES = {
     "VLLM_API_KEY",
     "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS",
     "VLLM_HOST_IP",
+    "VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES",
     "VLLM_LOGGING_LEVEL",
     "VLLM_SERVER_DEV_MODE",
     "VLLM_USE_MODELSCOPE",
@@ -53,6 +54,8 @@ class ServerArgs:
     response_role: str = used("assistant", "the role of replies")
     return_tokens_as_token_ids: bool = used(False, "write tokens in logprobs as token_id:N")
     enable_force_include_usage: bool = used(False, "put usage on every chunk of every stream")
+    enable_per_request_metrics: bool = used(False, "put each request's timings in its reply")
+    enable_tokenizer_info_endpoint: bool = used(False, "serve /tokenizer_info, which shows the chat template")
     enable_request_id_headers: bool = used(False, "send X-Request-Id with each response")
     generate_delimiter: str = used("nul", "what ends each object that /generate streams: nul or newline")
     shutdown_timeout: float = used(30, "seconds that open requests get to finish after SIGTERM")

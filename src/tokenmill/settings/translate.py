@@ -14,6 +14,13 @@ from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.kv_transfer import read_kv_transfer
+from tokenmill.settings.operating import (
+    read_buckets,
+    read_draft_detail,
+    read_profiling,
+    read_traces_endpoint,
+    read_watching,
+)
 from tokenmill.settings.values import check_unused, read_choice, read_json_object, read_size
 
 
@@ -114,6 +121,9 @@ class FrontendConfig:
     tool_call_parser: str | None
     compact_json: bool
     max_kept_adapters: int
+    traces_endpoint: str | None
+    histogram_buckets: dict[str, list[float]]
+    draft_detail: str | None  # of the drafts' figures in a reply
 
 
 def translate(args: EngineArgs) -> FrontendConfig:
@@ -161,6 +171,8 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         parallelism=parallelism,
         max_loras=_max_loras(args),
         max_lora_rank=checks.integer("max_lora_rank", args.max_lora_rank or 16, 1, 1024),
+        watching=read_watching(args),
+        profiling=read_profiling(args),
     )
 
 
@@ -318,6 +330,9 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
         tool_call_parser=_parser_name("tool_call_parser", args.tool_call_parser),
         max_kept_adapters=max(read_size("max_cpu_loras", args.max_cpu_loras) or 8, engine.max_loras),
         compact_json=bool(structured.get("disable_any_whitespace")),
+        traces_endpoint=read_traces_endpoint(args),
+        histogram_buckets=read_buckets(args),
+        draft_detail=read_draft_detail(args),
     )
 
 

@@ -107,6 +107,10 @@ class Runner:
         self.read_drafts: Callable[[], list[list[int]]] = list
 
     @torch.inference_mode()
+    @property
+    def has_gpu(self) -> bool:
+        return self._device.type == "cuda"
+
     def launch_forward(self, step: Step) -> None:
         self._step = step
         self._read_blocks = move_blocks(step, self.storage)

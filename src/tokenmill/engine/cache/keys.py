@@ -11,5 +11,9 @@ def keys_of(block_hashes: list[bytes], group: int) -> list[bytes]:
     return [key_of(block_hash, group) for block_hash in block_hashes] if group else block_hashes
 
 
+def hash_of(key: bytes) -> bytes:
+    return key[:_HASH_BYTES]
+
+
 def group_of(key: bytes) -> int:
     return int.from_bytes(key[_HASH_BYTES:], signed=True)

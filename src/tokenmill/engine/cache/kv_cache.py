@@ -25,8 +25,8 @@ class Match(NamedTuple):
 
 
 class KvCache:
-    def __init__(self, capacity: Capacity) -> None:
-        self.pool = BlockPool(capacity.num_blocks)
+    def __init__(self, capacity: Capacity, pool: BlockPool) -> None:
+        self.pool = pool
         self.host = HostBlocks(capacity.num_host_blocks)
         self.snapshots = Snapshots(capacity, self.pool) if capacity.num_snapshot_blocks else None
         self._search = PrefixSearch(capacity, self._is_cached if capacity.num_host_blocks else self.pool.__contains__)

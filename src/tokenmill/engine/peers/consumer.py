@@ -17,7 +17,7 @@ from tokenmill.engine.cache.kv_cache import KvCache
 from tokenmill.engine.peers import wire
 from tokenmill.engine.peers.mooncake import MooncakeLink
 from tokenmill.engine.plan import Plan
-from tokenmill.engine.request import Request
+from tokenmill.engine.request import NO_ROW, Request
 
 Peer = tuple[str, int]
 _MAX_FETCHES = 64  # past this, a prompt is computed here
@@ -47,6 +47,7 @@ class Consumer:
         self._pool = cache.pool
         self._stats = stats
         self.fetches: dict[bytes, _Fetch] = {}  # by their last key
+        self._fetched: list[Request] = []  # whose fetches are over, until they start
         self._streams = threading.Semaphore(wire.NUM_STREAMS)
         self._rests_until = dict.fromkeys(terms.settings.peers, 0.0)
 
@@ -87,8 +88,16 @@ class Consumer:
             if fetch.is_over:
                 del self.fetches[key]
                 self._pool.release(reversed(fetch.blocks.values()))
+                fetch.requests[0].keys_from_peers = fetch.missing[: fetch.num_filled]
                 ready += fetch.requests
+        self._fetched = [request for request in self._fetched + ready if _has_not_started(request)]
         return ready
+
+    def count_by_stage(self) -> tuple[int, int, int]:
+        """Count the requests whose fetch waits for a stream, is under way, and is over."""
+        num_before = sum(len(fetch.requests) for fetch in self.fetches.values() if fetch.peer is None)
+        num_during = sum(len(fetch.requests) for fetch in self.fetches.values() if fetch.peer is not None)
+        return num_before, num_during, sum(map(_has_not_started, self._fetched))
 
     def _peers_to_ask(self, preferred: str) -> list[Peer]:
         names = {peer: f"{peer[0]}:{peer[1]}" for peer in self._rests_until}
@@ -185,6 +194,10 @@ class Consumer:
         if self._is_up(peer):
             logger.warning("The KV producer %s:%d failed, so prompts are computed here: %s.", *peer, reason)
         self._rests_until[peer] = time.monotonic() + _REST_S
+
+
+def _has_not_started(request: Request) -> bool:
+    return request.row == NO_ROW and not request.finished
 
 
 def _count_first_group(keys: list[bytes]) -> int:
