@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from typing import Any, Self
 
 from tokenmill.admission.prompts import PromptType
+from tokenmill.api import profiling
 from tokenmill.api.model_config import ModelConfig, describe_model
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.outputs import RequestOutput
@@ -69,6 +70,7 @@ class AsyncLLMEngine:
             request = await self._prepare_on_thread(request_id, prepare)
         else:
             request = prepare()
+        request.trace_headers = trace_headers
         with contextlib.closing(self._open(request)) as stream:
             async for [(_, output)] in stream.outputs():
                 yield output
@@ -141,6 +143,18 @@ class AsyncLLMEngine:
     async def reset_prefix_cache(self) -> bool:
         await asyncio.to_thread(self.frontend.reset_prefix_cache)
         return True
+
+    async def start_profile(
+        self, profile_prefix: str | None = None, delay_iterations: int | None = None, max_iterations: int | None = None
+    ) -> None:
+        """Have the workers record their steps, as profiler_config says."""
+        await asyncio.to_thread(
+            profiling.start_profile, self.frontend, profile_prefix, delay_iterations, max_iterations
+        )
+
+    async def stop_profile(self) -> None:
+        """Return once the traces are written."""
+        await asyncio.to_thread(profiling.stop_profile, self.frontend)
 
     def shutdown(self) -> None:
         """Stop the engine and free its memory. Open streams raise EngineDeadError."""

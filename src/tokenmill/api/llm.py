@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from tokenmill.admission.admission import CheckedParams
 from tokenmill.admission.prompts import PromptType
+from tokenmill.api import profiling
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Metric, Vector, to_metrics
 from tokenmill.api.offline_calls import OfflineCalls
@@ -183,6 +184,16 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         return self.llm_engine.reset_prefix_cache()
+
+    def start_profile(
+        self, profile_prefix: str | None = None, delay_iterations: int | None = None, max_iterations: int | None = None
+    ) -> None:
+        """Have the workers record their steps, as profiler_config says."""
+        profiling.start_profile(self.frontend, profile_prefix, delay_iterations, max_iterations)
+
+    def stop_profile(self) -> None:
+        """Return once the traces are written."""
+        profiling.stop_profile(self.frontend)
 
 
 def _final_only(params: Any) -> Any:

@@ -43,6 +43,7 @@ class LLMEngine:
         request = self.frontend.prepare(
             request_id, prompt, params, priority, tokenization_kwargs, lora_request, prompt_adapter_request
         )
+        request.trace_headers = trace_headers
         if arrival_time:
             request.metrics.arrival_time = arrival_time
         self.frontend.submit([request])

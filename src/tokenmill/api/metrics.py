@@ -40,6 +40,7 @@ def draft_totals(stats: Stats) -> dict[str, Total]:
     return {
         "spec_decode_num_drafts": Total(stats.num_draft_runs, "Runs of drafts that were verified."),
         "spec_decode_num_draft_tokens": Total(stats.num_draft_tokens, "Tokens drafted."),
+        "spec_decode_num_verified_tokens": Total(sum(stats.num_verified_at), "Drafted tokens that were checked."),
         "spec_decode_num_accepted_tokens": Total(sum(stats.num_accepted_at), "Drafted tokens that were accepted."),
     }
 
@@ -51,6 +52,19 @@ def peer_totals(stats: Stats, block_size: int) -> dict[str, Total]:
         "external_prefix_cache_queries": Total(num_queried, "Tokens asked of KV producers."),
         "external_prefix_cache_hits": Total(num_received, "Tokens received from KV producers."),
     }
+
+
+def prompt_tokens_by_source(stats: Stats) -> dict[str, int]:
+    return {
+        "local_compute": stats.num_prompt_tokens - stats.num_cached_tokens,
+        "local_cache_hit": stats.num_cached_tokens - stats.num_peer_tokens,
+        "external_kv_transfer": stats.num_peer_tokens,
+    }
+
+
+def cached_tokens_by_source(stats: Stats) -> dict[str, int]:
+    num_on_device = stats.num_cached_tokens - stats.num_host_tokens - stats.num_peer_tokens
+    return {"device": num_on_device, "host": stats.num_host_tokens, "p2p": stats.num_peer_tokens}
 
 
 def restarts_by_cause(stats: Stats) -> dict[str, int]:
@@ -71,10 +85,15 @@ def to_metrics(stats: Stats, block_size: int, model_name: str) -> list[Metric | 
     ]
     for name, total in peer_totals(stats, block_size).items():
         metrics.append(Counter(f"vllm:{name}", labels, total.value))
+    for source, count in prompt_tokens_by_source(stats).items():
+        metrics.append(Counter("vllm:prompt_tokens_by_source", labels | {"source": source}, count))
+    for source, count in cached_tokens_by_source(stats).items():
+        metrics.append(Counter("vllm:prompt_tokens_cached_by_source", labels | {"source": source}, count))
     for cause, count in restarts_by_cause(stats).items():
         metrics.append(Counter("tokenmill:engine_restarts", labels | {"cause": cause}, count))
     if stats.num_accepted_at:
         for name, total in draft_totals(stats).items():
             metrics.append(Counter(f"vllm:{name}", labels, total.value))
         metrics.append(Vector("vllm:spec_decode_num_accepted_tokens_per_pos", labels, list(stats.num_accepted_at)))
+        metrics.append(Vector("vllm:spec_decode_num_verified_tokens_per_pos", labels, list(stats.num_verified_at)))
     return metrics

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 
 from tokenmill.admission.adapters import Adapters
@@ -17,10 +18,12 @@ from tokenmill.admission.pooling import PoolingRecipe, read_pooling_recipe
 from tokenmill.admission.prompts import PromptType, read_prompt
 from tokenmill.admission.structured import StructuredOutputs
 from tokenmill.core import checks
+from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.log import configure_logging, logger
 from tokenmill.core.messages import (
     Abort,
+    Action,
     Command,
     Died,
     FinishReason,
@@ -31,12 +34,14 @@ from tokenmill.core.messages import (
     Stats,
     Update,
 )
+from tokenmill.core.notes import Notes
 from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.frontend.beams import BeamSearch
 from tokenmill.frontend.logits_processors import LogitsProcessors
 from tokenmill.frontend.request import Request
 from tokenmill.frontend.sample import TextRules
+from tokenmill.frontend.tracing import Tracer
 from tokenmill.link.client import STOPPED
 from tokenmill.link.starting import start_engine
 from tokenmill.settings.args import EngineArgs
@@ -77,6 +82,7 @@ class Frontend:
         configure_logging()
         config = translate(args)
         self.config = config
+        self._tracer = Tracer(config.traces_endpoint) if config.traces_endpoint else None
         started = start_engine(config, offline)
         self._client, self.info, self.tokenizer, self.parsers, self.sampling_defaults = started
         self.reply_format = self.parsers.reply_format
@@ -158,6 +164,8 @@ class Frontend:
             )
         lora = adapter.lora if adapter else None
         sequences = self._admission.sequences(parsed, checked, priority, grammar, pooling, lora)
+        if isinstance(lora_request, LoRARequest) and self.config.engine.watching.cache_events:
+            sequences = [msgspec.structs.replace(each, lora_label=_label_of(lora_request)) for each in sequences]
 
         kind = BeamSearch if params.use_beam_search else Request
         request = kind(request_id, parsed, params, sequences, rules)
@@ -241,6 +249,10 @@ class Frontend:
         """Wait until it is done. Any thread may call this."""
         self._client.call(ResetPrefixCache())
 
+    def call(self, action: Action) -> None:
+        """Wait until the engine has carried it out. Any thread may call this."""
+        self._client.call(action)
+
     def receive(self) -> Report:
         """Wait for the engine's next report."""
         self.check_alive()
@@ -254,6 +266,8 @@ class Frontend:
     def absorb(self, report: Report) -> list[Request]:
         """Apply a report, and return the requests that have an output to show."""
         self.stats = report.stats
+        if report.notes:
+            self._absorb_notes(report.notes)
         now = time.time()
         changed: dict[str, Request] = {}
         commands: list[Command] = []
@@ -315,6 +329,16 @@ class Frontend:
         self._structured.close()
         if self._templates:
             self._templates.close()
+        if self._tracer:
+            self._tracer.close()
+
+    def _absorb_notes(self, notes: Notes) -> None:
+        for sequence_id in notes.preempted:
+            if request := self._by_sequence.get(sequence_id):
+                request.num_preemptions += 1
+        for run in notes.draft_runs:
+            if request := self._by_sequence.get(run.id):
+                request.draft_runs.append(run)
 
     def _text_rules(self, token_ids: list[int], checked: CheckedParams, parsing: Parsing | None) -> TextRules:
         tool_format = parsing.tool_format if parsing else None
@@ -374,7 +398,14 @@ class Frontend:
         self.num_sequences -= request.num_places
         if self.observer:
             self.observer.on_close(request)
+        if self._tracer and not request.is_probe:
+            self._tracer.record(request)
 
     def _forget(self, sequence_id: int) -> None:
         self._by_sequence.pop(sequence_id, None)
         self._processors.forget(sequence_id)
+
+
+def _label_of(lora: LoRARequest) -> tuple[str, int]:
+    """Return a name and an id that a message can carry, whatever the caller gave."""
+    return str(lora.name).encode(errors="replace").decode(), checks.integer("lora_int_id", lora.adapter_id, 0, 1 << 62)

@@ -2,11 +2,13 @@
 
 import math
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.admission.adapters import Adapter
 from tokenmill.admission.prompts import Prompt
 from tokenmill.core.messages import EMBEDDED, FinishReason, NewRequest, Prefilled, Scores, Update
+from tokenmill.core.notes import DraftRun
 from tokenmill.core.outputs import Logprob, RequestMetrics, RequestOutput
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.frontend.sample import Sample, SampleDelta, TextRules, count_logprobs, to_logprobs
@@ -49,6 +51,11 @@ class Request:
         self.error: Exception | None = None
         self.metrics = RequestMetrics(arrival_time=time.time())
         self.num_cached_tokens = 0
+        self.num_preemptions = 0
+        self.draft_runs: list[DraftRun] = []  # only with per_request_spec_decode_metrics
+        self.public_id = request_id  # by which its caller knows it
+        self.trace_headers: Mapping[str, str] | None = None
+        self.is_probe = False  # it only checks the engine's health, so it is neither measured nor traced
         self._num_unfinished = len(sequences)
         self._has_shown_prompt = False
         # With best_of, the best samples are known only at the end.

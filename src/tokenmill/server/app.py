@@ -1,7 +1,7 @@
 """Puts the routes together."""
 
 import pydantic
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -10,8 +10,22 @@ from starlette.responses import Response
 from tokenmill.core.config import is_set
 from tokenmill.core.errors import EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.version import VERSION
+from tokenmill.server.headers import GatewayHeaders
+from tokenmill.server.http_metrics import HttpMetrics
 from tokenmill.server.metrics import Metrics
-from tokenmill.server.routes import anthropic, chat, completions, embeddings, generate, lora, responses, status, tokens
+from tokenmill.server.routes import (
+    anthropic,
+    chat,
+    completions,
+    embeddings,
+    generate,
+    invocations,
+    lora,
+    profile,
+    responses,
+    status,
+    tokens,
+)
 from tokenmill.server.service import Service
 from tokenmill.web.guard import Guard
 from tokenmill.web.wire import HttpError, error_response
@@ -38,15 +52,15 @@ def make_app(service: Service, metrics: Metrics) -> FastAPI:
     )
     app.state.service = service
     app.state.metrics = metrics
-    for module in (completions, chat, generate, embeddings, responses, anthropic, tokens, status):
-        app.include_router(module.router)
-    if is_set("VLLM_SERVER_DEV_MODE"):
-        app.include_router(status.development_router)
-    if is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
-        app.include_router(lora.router)
+    routes = list(app.routes)  # those of the API's description
+    for router in _routers(service):
+        app.include_router(router)
+        routes += router.routes
     for error_class in (*_EXPECTED_ERRORS, Exception):
         app.add_exception_handler(error_class, _answer_error)
+    app.add_middleware(GatewayHeaders, frontend=service.frontend)
     app.add_middleware(Guard, args=args)
+    app.add_middleware(HttpMetrics, registry=metrics.registry, routes=routes)
     app.add_middleware(  # outermost, since a browser's preflight carries no key
         CORSMiddleware,
         allow_origins=args.allowed_origins,
@@ -55,6 +69,20 @@ def make_app(service: Service, metrics: Metrics) -> FastAPI:
         allow_credentials=args.allow_credentials,
     )
     return app
+
+
+def _routers(service: Service) -> list[APIRouter]:
+    modules = (completions, chat, generate, embeddings, responses, anthropic, tokens, invocations, status)
+    routers = [module.router for module in modules]
+    if is_set("VLLM_SERVER_DEV_MODE"):
+        routers.append(status.development_router)
+    if is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
+        routers.append(lora.router)
+    if service.args.enable_tokenizer_info_endpoint:
+        routers.append(tokens.info_router)
+    if service.frontend.config.engine.profiling:
+        routers.append(profile.router)
+    return routers
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

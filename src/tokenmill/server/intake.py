@@ -21,6 +21,7 @@ class Intake:
         self._frontend = frontend
         self._max_queued = max_queued
         self._num_reserved = 0
+        self.num_rejections = 0  # for lack of places
         self._busy_threads: set[int] = set()
         # What waits for a helper process has threads of its own, so that it cannot hold up other requests.
         self._lanes: dict[Lane, ThreadPoolExecutor] = {
@@ -46,6 +47,7 @@ class Intake:
             )
         num_free = num_places - self._frontend.num_sequences - self._num_reserved
         if num_sequences > num_free:
+            self.num_rejections += 1
             raise HttpError(
                 429,
                 f"The queue is full: the request needs {num_sequences} places, and {max(num_free, 0)} are free. "

@@ -41,7 +41,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
 async def _run(service: Service, listener: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     model_name = service.model_names[0]
-    metrics = Metrics(service.frontend, model_name)
+    metrics = Metrics(service.frontend, service.intake, model_name)
     server = HttpServer(make_app(service, metrics), service.args, end_requests=service.engine.shutdown)
     serving = server.start(listener, model_name)
     interval_start = loop.time()

@@ -4,56 +4,43 @@ import time
 from collections.abc import Iterator
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from tokenmill.api.metrics import draft_totals, peer_totals, restarts_by_cause
+from tokenmill.api.metrics import (
+    cached_tokens_by_source,
+    draft_totals,
+    peer_totals,
+    prompt_tokens_by_source,
+    restarts_by_cause,
+)
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.log import logger
 from tokenmill.core.messages import FinishReason, Report, Stats
 from tokenmill.frontend.frontend import Frontend
 from tokenmill.frontend.request import Request
+from tokenmill.server.histograms import make_histograms
+from tokenmill.server.intake import Intake
 
 _LABELS = ("model_name", "engine")
-# vLLM's bucket edges are among these, so that alerts which name one keep working.
-_TOKEN_S = (
-    0.001, 0.0025, 0.005, 0.0075, 0.01, 0.02, 0.025, 0.04, 0.05, 0.06, 0.075, 0.08, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4,
-    0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560,
-)  # fmt: skip
-_REQUEST_S = (0.03, 0.1, 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
-_COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
-_HISTOGRAMS = {
-    "time_to_first_token_seconds": (_TOKEN_S, "From a request's arrival to its first token."),
-    "inter_token_latency_seconds": (_TOKEN_S, "Between two outputs of a sequence."),
-    "time_per_output_token_seconds": (_TOKEN_S, "The old name of inter_token_latency_seconds."),
-    "request_time_per_output_token_seconds": (_TOKEN_S, "A request's mean time per token after the first."),
-    "e2e_request_latency_seconds": (_REQUEST_S, "From a request's arrival to its end."),
-    "request_queue_time_seconds": (_REQUEST_S, "From a request's arrival to its first step."),
-    "request_inference_time_seconds": (_REQUEST_S, "From a request's first step to its last token."),
-    "request_prefill_time_seconds": (_REQUEST_S, "From a request's first step to its first token."),
-    "request_decode_time_seconds": (_REQUEST_S, "From a request's first token to its last."),
-    "request_prompt_tokens": (_COUNTS, "Tokens in a prompt."),
-    "request_generation_tokens": (_COUNTS, "Tokens in an output."),
-    "request_max_num_generation_tokens": (_COUNTS, "Tokens in a request's longest output."),
-    "request_params_n": (_COUNTS[:8], "A request's n."),
-    "request_params_best_of": (_COUNTS[:8], "A request's best_of."),
-    "request_params_max_tokens": (_COUNTS, "A request's max_tokens."),
-    "iteration_tokens_total": ((1, *(2**power for power in range(3, 15))), "Tokens admitted or generated in a step."),
-}
+_FETCH_STAGES = ("waiting_to_start", "in_progress", "completed_waiting")
 
 
 class Metrics:
     """Observes a frontend. Totals and levels are read from the engine's last report when they are scraped."""
 
-    def __init__(self, frontend: Frontend, model_name: str) -> None:
+    def __init__(self, frontend: Frontend, intake: Intake, model_name: str) -> None:
+        self._intake = intake
         self._frontend = frontend
         self._labels = (model_name, "0")
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._histograms = {
-            name: Histogram(f"vllm:{name}", text, _LABELS, buckets=edges, registry=self.registry).labels(*self._labels)
-            for name, (edges, text) in _HISTOGRAMS.items()
-        }
+        self._histograms = make_histograms(
+            self.registry,
+            labels=dict(zip(_LABELS, self._labels, strict=True)),
+            custom_edges=frontend.config.histogram_buckets,
+            times_blocks=frontend.config.engine.watching.residency_share > 0,
+        )
         ends = Counter(
             "vllm:request_success", "Ended sequences.", [*_LABELS, "finished_reason"], registry=self.registry
         )
@@ -71,15 +58,22 @@ class Metrics:
         self._last_reported = report.stats
         if num_tokens:
             self._histograms["iteration_tokens_total"].observe(num_tokens)
-        for name in ("inter_token_latency_seconds", "time_per_output_token_seconds"):
-            for gap_s in token_gaps_s:
-                self._histograms[name].observe(gap_s)
+        self._observe_all("inter_token_latency_seconds", token_gaps_s)
+        self._observe_all("time_per_output_token_seconds", token_gaps_s)
+        if report.notes:
+            self._observe_all("kv_block_lifetime_seconds", report.notes.block_lifetimes_s)
+            self._observe_all("kv_block_idle_before_evict_seconds", report.notes.block_idle_times_s)
+            self._observe_all("kv_block_reuse_gap_seconds", report.notes.block_reuse_gaps_s)
 
     def on_first_token(self, request: Request) -> None:
+        if request.is_probe:
+            return
         times = request.metrics
         self._histograms["time_to_first_token_seconds"].observe((times.first_token_time or 0) - times.arrival_time)
 
     def on_close(self, request: Request) -> None:
+        if request.is_probe:
+            return
         times = request.metrics
         params = request.params
         longest = max(len(sample.token_ids) for sample in request.samples.values())
@@ -89,6 +83,7 @@ class Metrics:
         values = {
             "request_prompt_tokens": len(request.prompt_token_ids),
             "request_max_num_generation_tokens": longest,
+            "request_num_preemptions": request.num_preemptions,
             "request_params_n": params.n,
             "request_params_best_of": max(params.n, params.best_of or 1),
             "request_params_max_tokens": params.max_tokens,
@@ -97,6 +92,7 @@ class Metrics:
         }
         if times.first_scheduled_time and times.first_token_time and times.last_token_time:
             decode_s = times.last_token_time - times.first_token_time
+            values["request_prefill_kv_computed_tokens"] = len(request.prompt_token_ids) - request.num_cached_tokens
             values["request_prefill_time_seconds"] = times.first_token_time - times.first_scheduled_time
             values["request_inference_time_seconds"] = times.last_token_time - times.first_scheduled_time
             values["request_decode_time_seconds"] = decode_s
@@ -107,13 +103,11 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         stats = self._frontend.stats
-        if stats.num_accepted_at:
-            by_position = {str(position): count for position, count in enumerate(stats.num_accepted_at)}
-            name = "vllm:spec_decode_num_accepted_tokens_per_pos"
-            yield self._counter_by("position", name, "Accepted drafts, by their place in a run.", by_position)
-        yield self._counter_by("cause", "tokenmill:engine_restarts", "Engines lost.", restarts_by_cause(stats))
         yield from self._gauges(stats)
+        yield from self._waiting_gauges(stats)
         yield from self._counters(stats)
+        yield from self._split_counters(stats)
+        yield self._rejections()
         yield self._gauge("engine_sleep_state", "The engine is always awake.", 1, sleep_state="awake")
         yield self._cache_info()
         if self._frontend.info.capacity.num_lora_slots:
@@ -141,6 +135,10 @@ class Metrics:
                 100 * _hit_rate(stats),
             )
 
+    def _observe_all(self, name: str, values: list[float]) -> None:
+        for value in values:
+            self._histograms[name].observe(value)
+
     def _gauges(self, stats: Stats) -> Iterator[Metric]:
         gauges = {
             "num_requests_running": (stats.num_running, "Sequences that are running."),
@@ -156,12 +154,43 @@ class Metrics:
         for name, (value, text) in gauges.items():
             yield self._gauge(name, text, value)
 
+    def _waiting_gauges(self, stats: Stats) -> Iterator[Metric]:
+        by_reason = {"capacity": stats.num_waiting - stats.num_deferred, "deferred": stats.num_deferred}
+        text = "Sequences that wait for room, or else for a grammar, an adapter's slot or a peer."
+        yield self._split(GaugeMetricFamily, "vllm:num_requests_waiting_by_reason", text, "reason", by_reason)
+        if self._frontend.config.engine.kv_transfer:
+            by_stage = dict(zip(_FETCH_STAGES, stats.num_fetching, strict=True))
+            text = "Waiting sequences whose prompt is asked of a KV producer."
+            yield self._split(GaugeMetricFamily, "vllm:num_requests_kv_fetch_by_stage", text, "stage", by_stage)
+
+    def _split_counters(self, stats: Stats) -> Iterator[Metric]:
+        counters = [
+            ("tokenmill:engine_restarts", "Engines lost.", "cause", restarts_by_cause(stats)),
+            ("vllm:prompt_tokens_by_source", "Prompt tokens admitted.", "source", prompt_tokens_by_source(stats)),
+            ("vllm:prompt_tokens_cached_by_source", "Prompt tokens found.", "source", cached_tokens_by_source(stats)),
+        ]
+        for kind, counts in (("accepted", stats.num_accepted_at), ("verified", stats.num_verified_at)):
+            if counts:
+                by_position = {str(position): count for position, count in enumerate(counts)}
+                text = f"Drafts that were {kind}, by their place in a run."
+                counters.append((f"vllm:spec_decode_num_{kind}_tokens_per_pos", text, "position", by_position))
+        for counter in counters:
+            yield self._split(CounterMetricFamily, *counter)
+
+    def _rejections(self) -> Metric:
+        """They never reach an engine, so they lack that label. The reason is vLLM's name for the queue's limit."""
+        text = "Requests that found the queue full."
+        family = CounterMetricFamily("vllm:admission_rejections", text, labels=["model_name", "reason"])
+        family.add_metric([self._labels[0], "max_num_queued_reqs"], self._intake.num_rejections)
+        return family
+
     def _counters(self, stats: Stats) -> Iterator[Metric]:
         counters = {
             "prompt_tokens": (stats.num_prompt_tokens, "Prompt tokens admitted."),
             "prompt_tokens_cached": (stats.num_cached_tokens, "Prompt tokens found in the cache."),
             "generation_tokens": (stats.num_generated_tokens, "Tokens generated."),
             "num_preemptions": (stats.num_preemptions, "Times that a sequence gave up its blocks."),
+            "corrupted_requests": (stats.num_corrupted, "Sequences that failed because the model gave NaN."),
             "prefix_cache_queries": (stats.num_prompt_tokens, "Tokens looked up in the prefix cache."),
             "prefix_cache_hits": (stats.num_cached_tokens, "Tokens found in the prefix cache."),
         }
@@ -211,8 +240,15 @@ class Metrics:
         family.add_metric([*self._labels, *map(str, labels.values())], value)
         return family
 
-    def _counter_by(self, label: str, full_name: str, text: str, counts: dict[str, int]) -> Metric:
-        family = CounterMetricFamily(full_name, text, labels=[*_LABELS, label])
+    def _split(
+        self,
+        kind: type[CounterMetricFamily | GaugeMetricFamily],
+        full_name: str,
+        text: str,
+        label: str,
+        counts: dict[str, int],
+    ) -> Metric:
+        family = kind(full_name, text, labels=[*_LABELS, label])
         for label_value, count in counts.items():
             family.add_metric([*self._labels, label_value], count)
         return family

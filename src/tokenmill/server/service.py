@@ -22,6 +22,7 @@ from tokenmill.frontend.request import Request
 from tokenmill.frontend.streams import Stream
 from tokenmill.server.fields import PromptFields, SamplingFields
 from tokenmill.server.generation import Generation
+from tokenmill.server.headers import trace_headers
 from tokenmill.server.intake import Intake, Lane
 from tokenmill.server.responses.store import ResponseStore
 from tokenmill.settings.args import EngineArgs
@@ -136,6 +137,9 @@ class Service:
         with self.intake.reserve(num_sequences):
             prepare_all = functools.partial(self._prepare_all, generation_id, body, prompts, start_preparing)
             requests = await self.intake.prepare(prepare_all, prompts.lane(has_grammar))
+            for request in requests:
+                request.public_id = generation_id
+                request.trace_headers = trace_headers.get()
             for index, batch in enumerate(_in_batches(requests)):
                 if index:
                     await asyncio.sleep(0)

@@ -18,7 +18,7 @@ from tokenmill.web.wire import HttpError, json_response
 BODY_TEXT = "tokenmill.body_text"  # the key in a request's scope under which the guard leaves the text that it checked
 CALLER = "tokenmill.caller"  # and the one for the digest of the caller's API key, which is empty if none is needed
 
-_OPEN_PATHS = frozenset({"/health", "/ready", "/ping", "/metrics"})
+_OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/ping", "/metrics"})
 
 
 class Guard:

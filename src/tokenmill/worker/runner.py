@@ -106,11 +106,11 @@ class Runner:
         self._read_blocks: Callable[[], list[bytes]] = list
         self.read_drafts: Callable[[], list[list[int]]] = list
 
-    @torch.inference_mode()
     @property
     def has_gpu(self) -> bool:
         return self._device.type == "cuda"
 
+    @torch.inference_mode()
     def launch_forward(self, step: Step) -> None:
         self._step = step
         self._read_blocks = move_blocks(step, self.storage)

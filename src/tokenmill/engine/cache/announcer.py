@@ -2,24 +2,25 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from tokenmill.core.cache_events import DEVICE, AllBlocksCleared, BlockHash, BlockRemoved, BlockStored
 from tokenmill.core.config import CacheEvents, Capacity
 from tokenmill.core.notes import Notes
 from tokenmill.engine.cache.keys import group_of, hash_of, keys_of
+from tokenmill.engine.cache.pool import BlockPool
 from tokenmill.engine.request import Request
 
 
 class Announcer:
     """Only a request knows a block's tokens. So one from the host or a peer is announced when a request takes it."""
 
-    def __init__(self, settings: CacheEvents, capacity: Capacity, cached: Container[bytes], notes: Notes) -> None:
+    def __init__(self, settings: CacheEvents, capacity: Capacity, pool: BlockPool, notes: Notes) -> None:
         self._has_integer_hashes = settings.has_integer_hashes
         self._block_size = capacity.block_size
         self._windows = capacity.windows
-        self._cached = cached
+        self._pool = pool
         self._notes = notes
         self._announced: set[bytes] = set()  # keys
 
@@ -48,7 +49,7 @@ class Announcer:
         self._notes.cache_events.append(AllBlocksCleared())
 
     def _is_new(self, key: bytes) -> bool:
-        return key not in self._announced and key in self._cached
+        return key not in self._announced and key in self._pool
 
     def _describe(self, request: Request, group: int, hashes: list[bytes], first: int, end: int) -> BlockStored:
         token_ids = request.token_ids[first * self._block_size : end * self._block_size]

@@ -6,6 +6,7 @@ from starlette.responses import Response
 
 from tokenmill.server.fields import SamplingFields
 from tokenmill.server.generation import Generation, Piece
+from tokenmill.server.replies.timings import metrics_field
 from tokenmill.server.service import Service
 from tokenmill.web.encoding import LongArray
 from tokenmill.web.wire import DONE, Json, event, event_pieces, stream_response
@@ -16,7 +17,7 @@ def envelope(generation: Generation, kind: str) -> Json:
 
 
 async def whole_reply(
-    body: SamplingFields, generation: Generation, kind: str, write_choice: Callable[[Piece], Json]
+    service: Service, body: SamplingFields, generation: Generation, kind: str, write_choice: Callable[[Piece], Json]
 ) -> Json:
     def write(pieces: list[Piece]) -> dict[int, LongArray]:
         return {piece.index: LongArray.of([write_choice(piece)]) for piece in pieces}
@@ -30,6 +31,7 @@ async def whole_reply(
         "kv_transfer_params": generation.requests[0].hand_off,
         "service_tier": None,
         "system_fingerprint": None,
+        **metrics_field(service, generation),
     }
 
 
@@ -43,9 +45,14 @@ def streamed_reply(
     is_forced = service.args.enable_force_include_usage
     has_usage = is_forced or body.stream_options.include_usage
     is_continuous = is_forced or (has_usage and body.stream_options.continuous_usage_stats)
+    first_content_time: float | None = None
 
     def write(pieces: list[Piece]) -> list[bytes]:
+        nonlocal first_content_time
         chunks = [chunk for piece in pieces for chunk in chunks_of(piece)]
+        if first_content_time is None and any(_delta_of(chunk).get("content") for chunk in chunks):
+            times = pieces[0].request.metrics
+            first_content_time = times.first_token_time if pieces[0].is_first else times.last_token_time
         if is_continuous:
             usage = generation.usage()
             for chunk in chunks:
@@ -56,7 +63,8 @@ def streamed_reply(
         async for written in generation.written(write, body.shows_prompt()):
             yield written
         if has_usage:
-            yield event_pieces(head | {"choices": [], "usage": generation.usage()})
+            metrics = metrics_field(service, generation, first_content_time)
+            yield event_pieces(head | {"choices": [], "usage": generation.usage()} | metrics)
 
     return stream_response(events(), on_error=event, end=DONE)
 

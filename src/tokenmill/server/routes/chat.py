@@ -97,7 +97,7 @@ class _ChoiceWriter:
 async def complete_chat(service: Service, body: ChatRequest) -> Json:
     conversation = await Conversation.start(service, body)
     writer = _ChoiceWriter(service, body, conversation)
-    reply = await whole_reply(body, conversation.generation, "chat.completion", writer.whole_choice)
+    reply = await whole_reply(service, body, conversation.generation, "chat.completion", writer.whole_choice)
     return reply | writer.prompt_fields
 
 

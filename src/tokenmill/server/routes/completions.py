@@ -179,7 +179,8 @@ class _ChoiceWriter:
 
 async def complete(service: Service, body: CompletionRequest) -> Json:
     generation = await start_completion(service, body)
-    return await whole_reply(body, generation, "text_completion", _ChoiceWriter(service, body, generation).choice)
+    writer = _ChoiceWriter(service, body, generation)
+    return await whole_reply(service, body, generation, "text_completion", writer.choice)
 
 
 @router.post("/v1/completions")

@@ -1,10 +1,15 @@
 """The routes that describe the server."""
 
+import asyncio
+
 from fastapi import Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import Response
 
+from tokenmill.core import checks
+from tokenmill.core.errors import EngineDeadError, RequestFailedError
 from tokenmill.core.version import VERSION
+from tokenmill.server.probe import wait_for_progress
 from tokenmill.server.routing import make_router
 from tokenmill.server.service import Service, TheService
 from tokenmill.web.wire import Json, json_response
@@ -19,6 +24,21 @@ development_router = make_router()
 async def health(service: TheService) -> Response:
     """Answer 200 while the engine runs or restarts, and 503 once only a new server would help."""
     service.frontend.check_alive()
+    return Response()
+
+
+@router.get("/health_generate")
+async def health_generate(service: TheService, timeout_s: float = 20) -> Response:
+    """Answer 200 once the engine has computed something, and 503 if it does not in time."""
+    checks.number("timeout_s", timeout_s, 0, 86_400, above=True)
+    try:
+        await asyncio.wait_for(wait_for_progress(service.engine.streams), timeout_s)
+    except TimeoutError:
+        return _not_ready("probe_timeout", f"The engine computed nothing in {timeout_s:g} s.")
+    except RequestFailedError:
+        return _not_ready("probe_failed", "A request for one token failed. The log says why.")
+    except EngineDeadError:
+        return _not_ready("engine_dead", "The engine has stopped.")
     return Response()
 
 
@@ -58,6 +78,10 @@ async def get_model(name: str, service: TheService) -> Response:
 @development_router.post("/reset_prefix_cache")
 async def reset_prefix_cache(service: TheService) -> Response:
     return json_response({"success": await service.engine.reset_prefix_cache()})
+
+
+def _not_ready(reason: str, message: str) -> Response:
+    return json_response({"status": "not_ready", "reason": reason, "message": message}, 503)
 
 
 def _card(service: Service, name: str) -> Json:

@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize."""
+"""POST /tokenize and /detokenize, and GET /tokenizer_info."""
 
 import itertools
 from collections.abc import Iterable
@@ -17,6 +17,12 @@ from tokenmill.web.encoding import LongArray, LongString
 from tokenmill.web.wire import Json, json_response
 
 router = make_router()
+info_router = make_router()
+
+# transformers keeps these beside a tokenizer's settings. They say where it came from, or hold its whole vocabulary.
+_LOADING_KEYS = frozenset(
+    {"name_or_path", "is_local", "local_files_only", "cache_dir", "token", "vocab", "merges", "tokenizer_object"}
+)
 
 
 class TokenizeRequest(ConversationFields):
@@ -95,3 +101,25 @@ async def detokenize(body: DetokenizeRequest, service: TheService) -> Response:
 
     text = await service.on_thread(decode)
     return json_response({"prompt": text})
+
+
+@info_router.get("/tokenizer_info")
+async def tokenizer_info(service: TheService) -> Response:
+    """Show what tokenizer_config.json would hold, with the chat template that is in use."""
+    hf = service.frontend.require_tokenizer().hf
+    settings = {key: value for key, value in hf.init_kwargs.items() if key not in _LOADING_KEYS}
+    info = {key: _to_json(value) for key, value in settings.items() if not key.endswith("_file")}
+    info["tokenizer_class"] = type(hf).__name__
+    if template := service.chat_template or hf.chat_template:
+        info["chat_template"] = template
+    return json_response(info)
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_json(item) for item in value]
+    if isinstance(value, str | int | float | None):
+        return value
+    return getattr(value, "content", None)  # an added token is shown as its text

@@ -1,0 +1,49 @@
+"""POST /invocations, SageMaker's one route, which leaves it to the body to say what is asked for."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+from fastapi import Header
+from pydantic import RootModel
+from starlette.responses import Response
+
+from tokenmill.core.errors import InvalidRequestError
+from tokenmill.server.conversation import ChatRequest
+from tokenmill.server.fields import Body
+from tokenmill.server.routes.chat import create_chat_completion
+from tokenmill.server.routes.completions import CompletionRequest, create_completion
+from tokenmill.server.routes.embeddings import EmbeddingRequest, create_embeddings
+from tokenmill.server.routing import make_router
+from tokenmill.server.service import RequestId, Service, TheService
+from tokenmill.web.off_loop import body_bytes, off_loop
+from tokenmill.web.wire import Json
+
+router = make_router()
+
+AdapterName = Annotated[str | None, Header(alias="X-Amzn-SageMaker-Adapter-Identifier")]
+Endpoint = Callable[[Any, Service, str | None], Awaitable[Response]]
+
+
+class Invocation(RootModel[dict[str, Any]]):
+    """The body of a chat completion, a completion or an embedding."""
+
+
+@router.post("/invocations")
+async def invoke(
+    body: Invocation, service: TheService, request_id: RequestId = None, adapter: AdapterName = None
+) -> Response:
+    fields = body.root | {"model": adapter} if adapter else body.root
+    body_class, endpoint = _choose_route(fields, service.frontend.info.can_generate)
+    parsed = await off_loop(lambda: body_class.model_validate(fields), body_bytes.get())
+    return await endpoint(parsed, service, request_id)
+
+
+def _choose_route(fields: Json, can_generate: bool) -> tuple[type[Body], Endpoint]:
+    given = {name for name in ("messages", "prompt", "prompt_embeds", "input") if fields.get(name) is not None}
+    if "messages" in given and can_generate:
+        return ChatRequest, create_chat_completion
+    if given & {"prompt", "prompt_embeds"}:
+        return CompletionRequest, create_completion
+    if given:
+        return EmbeddingRequest, create_embeddings
+    raise InvalidRequestError("Give messages for a chat, prompt for a completion, or input for embeddings.")
