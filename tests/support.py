@@ -143,8 +143,9 @@ def tokens_of(results):
     return [result.outputs[0].token_ids for result in results]
 
 
-def metric(llm, name):
-    return next(each.value for each in llm.get_metrics() if each.name == f"vllm:{name}")
+def metric(llm, name, **labels):
+    named = [each for each in llm.get_metrics() if each.name == f"vllm:{name}"]
+    return next(each.value for each in named if labels.items() <= each.labels.items())
 
 
 @torch.no_grad()

@@ -5,14 +5,19 @@ import logging
 import random
 from collections import Counter, defaultdict
 
+import msgspec
 import pytest
+from routers import CacheCopy
 from simulation import POISON, SimulatedExecutor, alone
 
-from tokenmill.core.config import Capacity, Drafting
+from tokenmill.core.config import CacheEvents, Capacity, Drafting, Watching
 from tokenmill.core.messages import EMBEDDED, Abort, EditedLogits, Lora, NewRequest, ResetPrefixCache, Sampling
-from tokenmill.core.step import NO_BLOCK
+from tokenmill.core.step import NO_BLOCK, SNAPSHOT
 from tokenmill.engine.cache import snapshots
+from tokenmill.engine.cache.keys import group_of, hash_of
 from tokenmill.engine.engine import Engine
+
+EVENTS = CacheEvents(endpoint="", replay_endpoint=None, topic="", num_kept=0, max_unsent=0, has_integer_hashes=False)
 
 
 def make_engine(
@@ -25,6 +30,7 @@ def make_engine(
     num_slots=2,
     num_stages=1,
     swap=0,
+    watching=None,
     **groups,
 ):
     capacity = Capacity(
@@ -33,7 +39,7 @@ def make_engine(
         num_host_blocks=swap, **groups,
     )  # fmt: skip
     device = SimulatedExecutor(capacity)
-    engine = Engine(device)
+    engine = Engine(device, watching=watching)
     for key in (b"a", b"b", b"c"):
         engine.handle(Lora(key, {}, b""))
     return engine, device
@@ -80,6 +86,13 @@ def assert_blocks_are_accounted_for(engine):
     assert len({each.row for each in running}) == len(running)
 
 
+def assert_events_describe_the_cache(engine, report, copy):
+    for event in report.notes.cache_events if report.notes else ():
+        copy.apply(msgspec.to_builtins(event, builtin_types=[bytes]))
+    keys = engine.scheduler.cache.pool._block_by_key
+    assert copy.blocks.keys() == {(group_of(key), hash_of(key)) for key in keys if group_of(key) != SNAPSHOT}
+
+
 def simulate(seed, has_windows, has_state):
     rng = random.Random(seed)
     sizes = [rng.randint(*span) for span in ((2, 12), (1, 4), (1, 6), (1, 16), (1, 3))]
@@ -90,9 +103,11 @@ def simulate(seed, has_windows, has_state):
         max_drafts=rng.randint(1, 4), max_draws=min(sizes[2] + rng.randint(0, 12), sizes[3]),
         max_length=sizes[0] * sizes[1], upkeep=rng.choice([0, 0.1]), adapts=False,
     )  # fmt: skip
+    watching = Watching(cache_events=EVENTS, residency_share=0.5) if seed % 5 == 0 else None
+    copy = CacheCopy()
     engine, device = make_engine(
         *sizes, drafting if seed % 2 else None, rng.randint(1, 2), rng.choice([1, sizes[4]]), rng.choice([0, 3, 50]),
-        windows=windows, num_snapshot_blocks=snapshot_blocks,
+        watching, windows=windows, num_snapshot_blocks=snapshot_blocks,
     )  # fmt: skip
     device.fails_late, has_faults = rng.random() < 0.5, rng.random() < 0.3
     specs = [random_request(rng, n, device.capacity, has_faults and rng.random() < 0.1) for n in range(25)]
@@ -114,6 +129,8 @@ def simulate(seed, has_windows, has_state):
             continue
         report = engine.step()
         assert_blocks_are_accounted_for(engine)
+        if watching:
+            assert_events_describe_the_cache(engine, report, copy)
         for update in report.updates:
             assert update.id not in ends and update.id not in aborted
             tokens[update.id] += update.token_ids
@@ -154,6 +171,14 @@ def finishing_order(engine):
     while not engine.is_idle:
         order += [update.id for update in engine.step().updates if update.finish_reason]
     return order
+
+
+def test_a_request_without_a_slot_for_its_adapter_counts_as_deferred():
+    engine, _ = make_engine(num_rows=2, num_slots=1)
+    for index, key in enumerate([b"a", b"b", b"", b""]):
+        engine.handle(request(index, [0, 1], max_tokens=5, lora_key=key))
+    stats = engine.step().stats
+    assert (stats.num_running, stats.num_waiting, stats.num_deferred) == (2, 2, 1)
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

@@ -152,13 +152,17 @@ def test_a_silent_producer_holds_up_neither_short_prompts_nor_the_next_producer(
     producer.generate(prompts, greedy(1))
     with socket.create_server(("127.0.0.1", 0)) as silent:
         peers = [f"127.0.0.1:{each}" for each in (silent.getsockname()[1], port)]
-        engine = start_peer(tiny.folder, "kv_consumer", port, {"peers": peers, "timeout": 6}).llm_engine
+        consumer = start_peer(tiny.folder, "kv_consumer", port, {"peers": peers, "timeout": 6})
+        engine = consumer.llm_engine
         for index, prompt in enumerate([*prompts, [5, 6]]):
             engine.add_request(str(index), prompt, greedy(1))
-        outputs = []
+        outputs, num_fetching = [], []
         while engine.has_unfinished_requests():
             outputs += engine.step()
+            num_fetching.append(sum(engine.frontend.stats.num_fetching))
     assert [output.num_cached_tokens for output in outputs] == [0] + [32] * 6
+    assert (max(num_fetching), num_fetching[-1]) == (6, 0)
+    assert metric(consumer, "prompt_tokens_cached_by_source", source="p2p") == 32 * 6
 
 
 def test_a_request_cannot_name_a_peer_that_is_not_allowed(tiny):
@@ -196,6 +200,7 @@ def test_evicted_blocks_come_back_from_host_memory(tiny, swap_space, num_cached)
         reference_greedy(tiny.model, PROMPT, 2),
         num_cached,
     )
+    assert metric(llm, "prompt_tokens_cached_by_source", source="host") == num_cached
     llm.generate(random_ids(190, 1), greedy(2))
     llm.reset_prefix_cache()
     assert llm.generate(PROMPT, greedy(2))[0].num_cached_tokens == 0
