@@ -79,7 +79,7 @@ def test_a_profile_skips_and_limits_its_steps(tiny, tiny_llm, tmp_path):
         llm.generate([5, 6], greedy(6))
         llm.stop_profile()
     counts = [
-        sum(each.get("name") == "aten::argmax" for each in json.loads(path.read_text())["traceEvents"])
+        sum(each.get("name") == "aten::silu" for each in json.loads(path.read_text())["traceEvents"])
         for path in sorted(tmp_path.iterdir())
     ]
     assert counts[0] / 3 == counts[1] / 2 > 0

@@ -53,6 +53,14 @@ OBJECTS = {
     "structured_outputs_config": {"reasoning_parser": "qwen3", "disable_any_whitespace": True},
     "hf_overrides": {"rope_theta": 1e16, "layer_types": ["a"], "rope_scaling": {"factor": 2}},
     "default_chat_template_kwargs": {"enable_thinking": False},
+    "kv_events_config": {
+        "enable_kv_cache_events": True, "publisher": "zmq", "endpoint": "tcp://127.0.0.1:1", "topic": "a", "hwm": 5,
+        "replay_endpoint": "ipc://a", "buffer_steps": 5,
+    },
+    "profiler_config": {
+        "profiler": "torch", "torch_profiler_dir": "~/a", "torch_profiler_activities": ["CPU"], "max_iterations": 2,
+    },
+    "custom_histogram_buckets": {"request_latency": [0.5, 2]},
     "lora_modules": {"name": "a", "path": "b"},
     **{f"allowed_{name}": ["a", "b"] for name in ("origins", "methods", "headers")},
 }  # fmt: skip

@@ -1,7 +1,9 @@
 """Data parallelism against a single engine, and the choice of a replica."""
 
+import msgspec
 import psutil
 import pytest
+from routers import replay
 from support import embed, greedy, metric, random_ids, reference_greedy, save_lora, start, tokens_of
 
 from tokenmill import ConfigError, LoRARequest, SamplingParams
@@ -40,8 +42,15 @@ def _one_gpu_is_enough():
 
 
 @pytest.fixture(scope="module")
-def pair(tiny):
-    return start(tiny.folder, data_parallel_size=2, enable_lora=True)
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("pair")
+
+
+@pytest.fixture(scope="module")
+def pair(tiny, folder):
+    addresses = {"endpoint": f"ipc://{folder}/events", "replay_endpoint": f"ipc://{folder}/replay"}
+    events = {"enable_kv_cache_events": True} | addresses
+    return start(tiny.folder, data_parallel_size=2, enable_lora=True, kv_events_config=events)
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +115,15 @@ def test_a_repeated_prefix_goes_where_it_is_cached(tiny, pair, lora):
 
     pair.reset_prefix_cache()
     assert [each.num_cached_tokens for each in pair.generate([each for each, _ in variants[:2]], greedy(1))] == [0, 0]
+
+
+def test_each_replica_publishes_its_own_cache_events(pair, folder):
+    prompt = random_ids(16, seed=102)
+    _, counts = work_done(pair, prompt, greedy(1))
+    for replica, name in enumerate(["replay", "replay_dp1"]):
+        batches = [msgspec.msgpack.decode(payload) for _, _, payload in replay(f"ipc://{folder}/{name}", 0)]
+        assert {rank for _, _, rank in batches} == {replica}
+        assert sum(event.get("token_ids") == prompt for _, events, _ in batches for event in events) == counts[replica]
 
 
 def test_a_beam_search_stays_on_one_replica(pair):

@@ -53,6 +53,10 @@ def assert_same_as_one_process(folder, model, layout, targets="all-linear", more
     assert metric(llm, "prefix_cache_hits") > 0
     if options.get("speculative_config"):
         assert 0 < metric(llm, "spec_decode_num_accepted_tokens") < metric(llm, "spec_decode_num_draft_tokens")
+    if "profiler_config" in layout:
+        llm.start_profile()
+        llm.generate(ids, greedy(2), use_tqdm=False)
+        llm.stop_profile()
     llm.llm_engine.shutdown()
 
 
@@ -63,7 +67,10 @@ def drafting(**config):
 def test_tp2_with_act_order_gptq_and_a_draft_model(tmp_path):
     model = save_quantized(tmp_path, "gptq-asymmetric-act-order")
     save_tiny(tmp_path / "draft", "llama")
-    assert_same_as_one_process(tmp_path, model, {"tensor_parallel_size": 2}, **drafting(model=tmp_path / "draft"))
+    profiler = {"profiler": "torch", "torch_profiler_dir": tmp_path / "traces", "torch_profiler_with_stack": False}
+    layout = {"tensor_parallel_size": 2, "profiler_config": profiler}
+    assert_same_as_one_process(tmp_path, model, layout, **drafting(model=tmp_path / "draft"))
+    assert sorted(path.name.partition(".")[0] for path in (tmp_path / "traces").iterdir()) == ["dp0_rank0", "dp0_rank1"]
 
 
 def test_tp4_with_copied_kv_heads_grouped_projections_and_a_host_tier(tmp_path):

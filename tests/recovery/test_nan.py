@@ -1,7 +1,7 @@
 """NaN at one position spoils its whole chunk, but must not fail others that share the chunk's blocks."""
 
 import pytest
-from support import HYBRID, greedy, random_ids, reference_greedy, save_tiny, start, tokens_of
+from support import HYBRID, greedy, metric, random_ids, reference_greedy, save_tiny, start, tokens_of
 
 from tokenmill import RequestFailedError
 from tokenmill.engine.scheduler import Scheduler
@@ -22,8 +22,10 @@ def spoilt(tmp_path_factory, request):
 
 
 def test_nan_in_one_request_does_not_fail_another_with_the_same_prefix(spoilt):
-    results = start(spoilt.folder).generate([[*PREFIX, 0, 5], [*PREFIX, 7, 8]], greedy(5))
+    llm = start(spoilt.folder)
+    results = llm.generate([[*PREFIX, 0, 5], [*PREFIX, 7, 8]], greedy(5))
     assert tokens_of(results) == [[], reference_greedy(spoilt.model, [*PREFIX, 7, 8], 5)]
+    assert metric(llm, "corrupted_requests") == 1
 
 
 def test_nan_does_not_stay_in_a_row(spoilt):

@@ -75,6 +75,8 @@ def watched(wordy, collector, router, folder):
     flags += ["--api-key", KEY, "--async-scheduling"]
     env = {"VLLM_SERVER_DEV_MODE": "1", "OTEL_BSP_SCHEDULE_DELAY": "50"}
     with serving(wordy, *flags, env=env, key=KEY) as server:
+        while not router.socket.poll(10):  # a subscription takes a moment to reach the publisher
+            server.request("/reset_prefix_cache", b"")
         yield server
 
 
@@ -279,9 +281,7 @@ def test_a_profile_holds_the_steps_between_start_and_stop(watched, folder):
     assert [watched.request("/stop_profile", b"")[0] for _ in range(2)] == [200, 200]
     [trace] = traces.iterdir()
     assert trace.name.startswith("mine_")
-    assert "aten::argmax" in {
-        each.get("name") for each in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
-    }
+    assert "aten::silu" in {each.get("name") for each in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
 
 
 def test_the_probe_needs_no_key_and_is_no_request(watched):

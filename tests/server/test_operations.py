@@ -245,6 +245,9 @@ def test_a_full_queue_gets_429_and_sigterm_drains(wordy, tmp_path):
         wait_until(lambda: server.metric("num_requests_waiting") == 1)
         status, headers, _ = server.request("/v1/completions", ENDLESS)
         assert (status, headers["Retry-After"]) == (429, "1")
+        assert server.metric("admission_rejections_total") == 1
+        assert server.metric("num_requests_waiting_by_reason", reason="capacity") == 1
+        assert server.request("/health_generate")[0] == 200  # a full queue is no fault
 
         for process in (server.process, *children):  # as a service manager does
             process.send_signal(signal.SIGTERM)

@@ -80,6 +80,7 @@ def to_metrics(stats: Stats, block_size: int, model_name: str) -> list[Metric | 
         Counter("vllm:num_preemptions", labels, stats.num_preemptions),
         Counter("vllm:prompt_tokens", labels, stats.num_prompt_tokens),
         Counter("vllm:generation_tokens", labels, stats.num_generated_tokens),
+        Counter("vllm:corrupted_requests", labels, stats.num_corrupted),
         Counter("vllm:prefix_cache_queries", labels, stats.num_prompt_tokens),
         Counter("vllm:prefix_cache_hits", labels, stats.num_cached_tokens),
     ]
