@@ -106,11 +106,10 @@ class Engine:
         self._stats.num_running = len(self.scheduler.running)
         self._stats.num_waiting = len(self._requests) - self._stats.num_running
         self._stats.cache_usage = 1 - self.scheduler.cache.pool.num_free / self._capacity.num_blocks
-        num_deferred = len(self._compiling) + self.scheduler.waiting.num_set_aside
+        self._stats.num_deferred = len(self._compiling) + self.scheduler.waiting.num_set_aside
         if self.scheduler.consumer:
             self._stats.num_fetching = self.scheduler.consumer.count_by_stage()
-            num_deferred += sum(self._stats.num_fetching[:2])
-        self._stats.num_deferred = min(num_deferred, self._stats.num_waiting)  # the aborted may not have left yet
+            self._stats.num_deferred += sum(self._stats.num_fetching[:2])
         return Report(updates, msgspec.structs.replace(self._stats), self.scheduler.notes.take())
 
     def _add(self, spec: NewRequest) -> None:

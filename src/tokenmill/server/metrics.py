@@ -155,7 +155,8 @@ class Metrics:
             yield self._gauge(name, text, value)
 
     def _waiting_gauges(self, stats: Stats) -> Iterator[Metric]:
-        by_reason = {"capacity": stats.num_waiting - stats.num_deferred, "deferred": stats.num_deferred}
+        num_deferred = min(stats.num_deferred, stats.num_waiting)  # it counts the aborted until they have left
+        by_reason = {"capacity": stats.num_waiting - num_deferred, "deferred": num_deferred}
         text = "Sequences that wait for room, or else for a grammar, an adapter's slot or a peer."
         yield self._split(GaugeMetricFamily, "vllm:num_requests_waiting_by_reason", text, "reason", by_reason)
         if self._frontend.config.engine.kv_transfer:
