@@ -43,6 +43,7 @@ STARTS = {
     "/v1/messages": {"messages": MESSAGES, "max_tokens": 3},
     "/v1/messages/count_tokens": {"messages": MESSAGES},
     "/v1/embeddings": {"input": "Hi"},
+    "/invocations": {"messages": MESSAGES},
     "/tokenize": {"messages": MESSAGES},
     "/detokenize": {"tokens": [5]},
 }
@@ -79,7 +80,8 @@ def test_every_route_with_a_body_is_fuzzed(quick_server):
 def test_no_request_gets_a_500(quick_server, path):
     spec, rng, statuses = quick_server.json("/openapi.json"), random.Random(path), Counter()
     components = spec["components"]["schemas"]
-    reference = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
+    described = "/v1/chat/completions" if path == "/invocations" else path  # which takes other routes' bodies
+    reference = spec["paths"][described]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
     fields = components[reference.rpartition("/")[2]]["properties"]
     for _ in range(NUM_REQUESTS):
         names = rng.sample(sorted(fields), rng.randint(1, min(4, len(fields))))

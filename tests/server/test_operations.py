@@ -41,7 +41,7 @@ def test_the_key_guards_all_but_health_and_metrics(server):
     for path in [*paths, "/docs", "/openapi.json", "/nowhere"]:
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": server.key}, {"x-api-key": "é"}):
             status, _, data = server.request(path, headers=headers)
-            is_open = path in ("/health", "/ready", "/ping", "/metrics")
+            is_open = path in ("/health", "/health_generate", "/ready", "/ping", "/metrics")
             assert status == (200 if is_open else 401)
             if path.startswith("/v1/messages"):
                 assert json.loads(data)["error"]["type"] == "authentication_error"
