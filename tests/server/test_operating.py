@@ -207,6 +207,10 @@ def test_hits_evictions_and_preemptions_are_measured(watched, router):
     assert grew("vllm:request_num_preemptions_sum") == grew("vllm:num_preemptions_total") > 0
 
 
+def test_the_caches_size_is_in_its_labels(watched):
+    assert watched.metric("cache_config_info", kv_cache_size_tokens="192", kv_cache_max_concurrency="1.2") == 1
+
+
 def test_custom_buckets_replace_those_of_their_family_alone(watched):
     samples = watched.samples()
     edges = {

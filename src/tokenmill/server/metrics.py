@@ -206,12 +206,17 @@ class Metrics:
     def _cache_info(self) -> Metric:
         capacity = self._frontend.info.capacity
         config = self._frontend.config
+        max_model_len = self._frontend.info.max_model_len
+        # How many sequences of full length fit. Sliding windows make that more than the slots would suggest.
+        concurrency = capacity.num_blocks / capacity.count_blocks(max_model_len)
         return self._gauge(
             "cache_config_info",
             "The KV cache's settings, as labels.",
             1,
             block_size=capacity.block_size,
             num_gpu_blocks=capacity.num_slots // capacity.block_size,
+            kv_cache_size_tokens=round(concurrency * max_model_len),
+            kv_cache_max_concurrency=round(concurrency, 2),
             cache_dtype="fp8" if config.engine.kv_cache_dtype else "auto",
             enable_prefix_caching=config.shares_prefixes,
             gpu_memory_utilization=config.engine.gpu_memory_utilization,
