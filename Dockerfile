@@ -19,7 +19,7 @@ WORKDIR /src
 # Bytecode is compiled now, since the server's user cannot write it.
 COPY pyproject.toml uv.lock ./
 RUN uv venv "$VIRTUAL_ENV" \
-    && uv export --quiet --frozen --no-dev --no-emit-project --output-file requirements.txt \
+    && uv export --quiet --frozen --no-dev --extra otel --no-emit-project --output-file requirements.txt \
     && uv pip install --no-cache --no-config --compile-bytecode --require-hashes --requirement requirements.txt
 COPY README.md LICENSE ./
 COPY src src

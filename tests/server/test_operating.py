@@ -123,7 +123,8 @@ def test_a_reply_has_its_timings_unless_it_has_several_sequences(watched):
     whole = watched.json("/v1/chat/completions", CHAT)["metrics"]
     *chunks, last = watched.events("/v1/chat/completions", CHAT)
     assert not any("metrics" in chunk for chunk in chunks)
-    for metrics in (whole, last["metrics"]):
+    response = watched.json("/v1/responses", {"input": "Hello", "max_output_tokens": 4, "ignore_eos": True})
+    for metrics in (whole, last["metrics"], response["metrics"]):
         assert metrics["mean_itl_ms"] == pytest.approx(metrics["generation_time_ms"] / 3)
         total_ms = metrics["time_to_first_token_ms"] + metrics["generation_time_ms"]
         assert metrics["tokens_per_second"] == pytest.approx(4000 / total_ms)

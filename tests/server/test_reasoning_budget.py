@@ -56,6 +56,15 @@ def test_a_budget_ends_the_reasoning(server, budget, reasoning, content):
     assert last["usage"]["completion_tokens_details"] == {"reasoning_tokens": len(reasoning)}
 
 
+def test_messages_have_a_budget_and_both_protocols_count_reasoning(server):
+    thinking = {"type": "enabled", "budget_tokens": 2}
+    message = server.json(PATHS["messages"], request_body("messages", thinking=thinking, **cue(ANSWER)))
+    assert message["content"][0]["thinking"] == "Ra"
+    assert message["usage"]["output_tokens_details"] == {"thinking_tokens": 2}
+    response = server.json(PATHS["responses"], request_body("responses", **cue(ANSWER)))
+    assert response["usage"]["output_tokens_details"] == {"reasoning_tokens": len("Rain?")}
+
+
 def test_a_budget_leaves_a_call_whole(server):
     reply = ask(server, "chat", tools=[WEATHER], thinking_token_budget=16, **cue(CALLING))
     assert reply == Reply("Rain?", calls=[["weather", '{"days": 3}']])

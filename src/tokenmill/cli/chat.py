@@ -3,12 +3,10 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Protocol
 
 from tokenmill.cli import replies
 from tokenmill.core.errors import InvalidRequestError, RequestFailedError
-from tokenmill.core.outputs import RequestOutput
 from tokenmill.text.chat_messages import Message
 
 USAGE = "tokenmill chat MODEL [options]\n       tokenmill chat --url URL [MODEL] [options]"
@@ -27,21 +25,11 @@ class _Model(Protocol):
         """Print the reply as it comes, and return it."""
 
 
-class _LoadedModel(replies.Replies):
-    finish_reason: str | None = None
-
-    def _outputs(self) -> Iterator[RequestOutput]:
-        for output in super()._outputs():
-            self.finish_reason = output.outputs[0].finish_reason
-            yield output
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system-prompt", "--system_prompt", metavar="TEXT", help="opens the conversation")
     parser.add_argument("--quick", metavar="TEXT", help="answer this one message, and leave")
-    add = parser.add_argument_group(
-        "server", "With neither --url nor MODEL, the server is localhost:8000."
-    ).add_argument
+    server = parser.add_argument_group("server", "With neither --url nor MODEL, the server is localhost:8000.")
+    add = server.add_argument
     add("--url", metavar="URL", help="talk to this server, instead of loading the model; with or without /v1")
     add("--model-name", dest="remote_model", metavar="NAME", help="like MODEL (default: the server's first)")
     add("--api-key", metavar="KEY", help="(default: OPENAI_API_KEY)")
@@ -67,7 +55,7 @@ def _open_model(args: argparse.Namespace, opening: list[Message]) -> _Model:
     if args.remote_model is not None or args.api_key is not None:
         raise InvalidRequestError("--model-name and --api-key are for a running server. Name it with --url.")
     args.seed = args.seed or 0
-    model = _LoadedModel(args)
+    model = replies.Replies(args)
     model.render([*opening, {"role": "user", "content": "Hello"}])  # fail before the first turn
     return model
 

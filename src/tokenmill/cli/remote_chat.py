@@ -18,7 +18,7 @@ class RemoteModel:
     def __init__(self, args: argparse.Namespace) -> None:
         unused = shared.engine_defaults("model", "seed") | {"chat_template": None}
         shared.refuse_flags(args, unused, "a running server. Give it to the server, or name a MODEL without --url")
-        names = (*replies._SAMPLING_FLAGS, "stop", "seed")
+        names = (*replies.SAMPLING_FLAGS, "stop", "seed")
         self._sampling = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
         SamplingParams(**self._sampling)  # checked before the first turn
         self._root_url = client.root_url("--url", _DEFAULT_URL if args.url is None else args.url)

@@ -17,7 +17,7 @@ from tokenmill.text.reply_formats import new_parser
 from tokenmill.text.reply_parts import Content, Part, Reasoning
 from tokenmill.text.stream_parser import StreamParser
 
-_SAMPLING_FLAGS = {
+SAMPLING_FLAGS = {
     "max_tokens": "the most tokens to generate",
     "temperature": "0 is greedy; like the other settings, the model's own by default",
     "top_p": "keep the likeliest tokens that make up this probability",
@@ -30,7 +30,7 @@ _SAMPLING_FLAGS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     types = {field.name: field.type for field in dataclasses.fields(SamplingParams)}
-    for name, description in _SAMPLING_FLAGS.items():
+    for name, description in SAMPLING_FLAGS.items():
         flags.add_flag(group, name, types[name], None, description)
     group.add_argument("--stop", action="append", metavar="TEXT", help="end at this text; may be repeated")
     group.add_argument("--chat-template", "--chat_template", metavar="FILE", help="instead of the model's")
@@ -39,8 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 class Replies:
     def __init__(self, args: argparse.Namespace) -> None:
-        given = {name: getattr(args, name) for name in (*_SAMPLING_FLAGS, "stop") if getattr(args, name) is not None}
+        given = {name: getattr(args, name) for name in (*SAMPLING_FLAGS, "stop") if getattr(args, name) is not None}
         SamplingParams(**given)  # checked before a model takes its time to load
+        self.finish_reason: str | None = None  # of the last reply
         self._template = read_chat_template(args.chat_template)
         self._llm = shared.start_llm(args)
         self._tokenizer = self._llm.frontend.require_tokenizer()
@@ -91,6 +92,7 @@ class Replies:
         engine = self._llm.llm_engine
         while engine.has_unfinished_requests():
             for output in engine.step():
+                self.finish_reason = output.outputs[0].finish_reason
                 yield output
                 if output.error:
                     raise output.error

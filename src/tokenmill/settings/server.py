@@ -54,6 +54,7 @@ class ServerArgs:
     response_role: str = used("assistant", "the role of replies")
     return_tokens_as_token_ids: bool = used(False, "write tokens in logprobs as token_id:N")
     enable_force_include_usage: bool = used(False, "put usage on every chunk of every stream")
+    enable_prompt_tokens_details: bool = used(False, "in /v1/messages, report cache_creation_input_tokens too")
     enable_per_request_metrics: bool = used(False, "put each request's timings in its reply")
     enable_tokenizer_info_endpoint: bool = used(False, "serve /tokenizer_info, which shows the chat template")
     enable_request_id_headers: bool = used(False, "send X-Request-Id with each response")
@@ -101,7 +102,6 @@ class ServerArgs:
     max_tokenize_tokens: int | None = only(instead="max_body_bytes limits the size of a request")
     fingerprint_value: str | None = only()
 
-    enable_prompt_tokens_details: bool = inert(False)
     enable_server_load_tracking: bool = inert(False)
     enable_ssl_refresh: bool = inert(False)
     enable_log_outputs: bool = inert(False)

@@ -13,7 +13,6 @@ from tokenmill.core.log import logger
 
 # Turning one of these on asks for what happens anyway, so it is not named as having no effect.
 _ALWAYS_ON = (
-    "enable_prompt_tokens_details",
     "enable_server_load_tracking",
     "enable_chunked_prefill",
     "enable_prompt_embeds",

@@ -85,10 +85,6 @@ class Blocks:
         num_tokens = self.generation.usage()["total_tokens" if self._body.shows_prompt() else "completion_tokens"]
         return await off_loop(functools.partial(self._write_ending, write), num_tokens * TOKEN_BYTES)
 
-    def num_reasoning_tokens(self) -> int:
-        reasoning = "".join(block.text for block in self.all if block.kind == "reasoning")
-        return len(self._tokenizer.encode(reasoning))
-
     def _write_ending(self, write: Callable[[Json], Json]) -> Json:
         request = self.generation.requests[0]
         fields = prompt_fields(request, self._body, self._tokenizer)

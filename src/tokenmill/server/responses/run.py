@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.server.generation import TOKEN_BYTES
 from tokenmill.server.replies.content_blocks import Blocks
+from tokenmill.server.replies.timings import metrics_field
 from tokenmill.server.responses.event_log import EventLog
 from tokenmill.server.responses.fitting import fit_to_context
 from tokenmill.server.responses.request import ResponsesRequest, Translation, translate
@@ -117,6 +118,7 @@ class Run:
         return await off_loop(functools.partial(self._write_ending, response), num_bytes)
 
     def _write_ending(self, response: Json) -> tuple[Json, Finished | None]:
+        response |= metrics_field(self._service, self._blocks.generation)
         if self._body.enable_response_messages:
             response |= self.writer.raw_messages(self._service.frontend.require_tokenizer())
         if not self._is_stored:

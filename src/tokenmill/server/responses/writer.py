@@ -49,7 +49,7 @@ class ResponseWriter:
                 "input_tokens": counts["prompt_tokens"],
                 "input_tokens_details": counts["prompt_tokens_details"] | {"cache_write_tokens": 0},
                 "output_tokens": counts["completion_tokens"],
-                "output_tokens_details": {"reasoning_tokens": blocks.num_reasoning_tokens()},
+                "output_tokens_details": {"reasoning_tokens": self._generation.num_reasoning_tokens},
                 "total_tokens": counts["total_tokens"],
             },
         }

@@ -101,7 +101,7 @@ class _MessageWriter:
     def _usage(self) -> Json:
         return self._input_usage() | {
             "output_tokens": self._generation.usage()["completion_tokens"],
-            "output_tokens_details": {"thinking_tokens": self._blocks.num_reasoning_tokens()},
+            "output_tokens_details": {"thinking_tokens": self._generation.num_reasoning_tokens},
         }
 
     def _input_usage(self) -> Json:
@@ -124,6 +124,8 @@ class _MessageWriter:
 @router.post("/v1/messages")
 async def create_message(body: MessagesRequest, service: TheService, request_id: RequestId = None) -> Response:
     chat = await off_loop(functools.partial(to_chat, body), body_bytes.get())
+    if body.thinking and body.thinking.type == "enabled" and service.frontend.reply_format:
+        chat.thinking_token_budget = body.thinking.budget_tokens or chat.thinking_token_budget
     writer = _MessageWriter(service, await Blocks.start(service, chat, request_id))
     if body.stream:
         return stream_response(writer.events(), on_error=lambda error: event(in_anthropic_shape(error), "error"))
