@@ -237,6 +237,8 @@ def test_truncation_keeps_the_bos_and_the_echo_does_not_show_it(server):
     for side, kept in (("left", "def"), ("right", "abc")):
         [choice] = server.json("/v1/completions", body | {"truncation_side": side})["choices"]
         assert (RECITER.tokenizer.decode(choice["prompt_token_ids"]), choice["text"]) == (BOS + kept, kept)
+        [scored] = server.json("/v1/completions", body | {"truncation_side": side, "logprobs": 0})["choices"]
+        assert (scored["logprobs"]["tokens"], scored["logprobs"]["text_offset"]) == (list(kept), [0, 1, 2])
 
 
 @streamed_or_not

@@ -40,3 +40,6 @@ def test_forced_calls_and_structured_output(server, reciter):
 def test_the_prompt_text_is_returned(server):
     reply = server.json(PATHS["chat"], request_body("chat", max_tokens=1, return_prompt_text=True))
     assert reply["prompt_text"].endswith("Hi<|bot|><|muse|>")
+    token_ids = server.json("/tokenize", {"prompt": "abc", "add_special_tokens": False})["tokens"]
+    by_ids = server.json("/v1/completions", {"prompt": token_ids, "max_tokens": 1, "return_prompt_text": True})
+    assert by_ids["choices"][0]["prompt_text"] == "abc"

@@ -85,6 +85,11 @@ class Request:
         for sample in self.samples.values():
             sample.decode_scores()
 
+    @property
+    def echoed(self) -> slice:
+        """The tokens that an echo lists. As in vLLM, a truncated prompt's lacks those that the tokenizer added."""
+        return self.written if self._is_truncated else slice(self.num_virtual, None)
+
     def echo_text(self) -> str:
         """Return what the caller wrote, as far as the model has seen it."""
         if self._has_embeds or self._tokenizer is None:

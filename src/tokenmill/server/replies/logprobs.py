@@ -95,6 +95,8 @@ def prompt_fields(request: Request, body: SamplingFields, tokenizer: Tokenizer |
     fields: Json = {"prompt_logprobs": None, "prompt_token_ids": None}
     if body.return_prompt_text:
         fields["prompt_text"] = request.prompt_text
+        if request.prompt_text is None and tokenizer:  # it came as ids
+            fields["prompt_text"] = tokenizer.decode_long([each for each in request.prompt_token_ids if each >= 0])
     if body.prompt_logprobs is not None:
         positions = prompt_positions(request)
         fields["prompt_logprobs"] = LongArray.of(map(write, positions), _positions_per_run(positions))

@@ -64,6 +64,8 @@ def streamed_reply(
             yield written
         if has_usage:
             metrics = metrics_field(service, generation, first_content_time)
+            if figures := metrics.get("metrics"):  # vLLM's streams leave out what was not measured
+                metrics = {"metrics": {name: value for name, value in figures.items() if value is not None}}
             yield event_pieces(head | {"choices": [], "usage": generation.usage()} | metrics)
 
     return stream_response(events(), on_error=event, end=DONE)

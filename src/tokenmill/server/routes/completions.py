@@ -141,7 +141,7 @@ class _ChoiceWriter:
         echo = request.echo_text() if body.echo else ""
         echo_logprobs = None
         if body.scores_echo():
-            shown = slice(request.num_virtual, None)
+            shown = request.echoed
             echo_logprobs = self._logprobs.for_completion(
                 request.prompt_token_ids[shown],
                 logprobs.prompt_positions(request)[shown],
