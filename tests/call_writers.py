@@ -27,7 +27,10 @@ def _named(pattern):
 def _tagged(call, parameter):
     def write(index, name, arguments):
         flags = {key: _json(isinstance(value, str)) for key, value in arguments.items()}
-        tags = [parameter.format(key=key, value=_bare(value), flag=flags[key]) for key, value in arguments.items()]
+        tags = [
+            parameter.format(key=key, value=_bare(value), flag=flags[key], type=_TYPES[type(value)])
+            for key, value in arguments.items()
+        ]
         return call.format(name=name, arguments="".join(tags))
 
     return write
@@ -67,6 +70,17 @@ def _deepseek(call):
     return _each(write, "<｜tool▁calls▁begin｜>", "\n", "<｜tool▁calls▁end｜>")
 
 
+def _k2_horizon(write):
+    return _each(write, "<ifm|tool_calls>\n", "\n", "\n</ifm|tool_calls>")
+
+
+def _k2_horizon_tags(type_line=""):
+    parameter = "<ifm|arg_key>{key}</ifm|arg_key>\n" + type_line + "<ifm|arg_value>{value}</ifm|arg_value>\n"
+    return _k2_horizon(_tagged("<ifm|tool_call>{name}\n{arguments}</ifm|tool_call>", parameter))
+
+
+_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object", type(None): "null"}
+_TYPES[list] = "array[integer]"
 _FLAG = ' string="{flag}"'
 _PAIR = "<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"
 _PAIR_LINES = "<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n"
@@ -119,6 +133,9 @@ WRITERS = [
         ),
     ),
     ("hy_v4", _each(_tagged("<tool_call>{name}{arguments}</tool_call>", _PAIR), "<tool_calls>", "", "</tool_calls>")),
+    ("k2_horizon", _k2_horizon(_objects("<ifm|tool_call>", "</ifm|tool_call>"))),
+    ("k2_horizon", _k2_horizon_tags()),
+    ("k2_horizon", _k2_horizon_tags("<ifm|arg_type>{type}</ifm|arg_type>\n")),
     ("minimax_m2", _invokes("minimax:tool_call")),
     ("dots", _invokes("dots_function_call")),
     ("step3", _each(_STEP3, "<｜tool_calls_begin｜>", "", "<｜tool_calls_end｜>")),

@@ -128,8 +128,7 @@ class _Writer:
 
     def _call(self, layout: Layout) -> str:
         if layout.arguments is Slot.JSON_CALL:
-            self.schemas[_CALLS] = call_schema(self._calls.arguments, layout.arguments_key)
-            return self._pieces(layout.call, {Slot.JSON_CALL: f"@{_CALLS}"})
+            return self._json_call(layout.call, layout.arguments_key)
         shared_rules, write_rules = self._notation(layout)
         self._argument_rules |= dict.fromkeys(shared_rules)
         alternatives = []
@@ -139,7 +138,14 @@ class _Writer:
             self._argument_rules |= dict.fromkeys(rules)
             self.schemas |= schemas
             alternatives.append(self._pieces(layout.call, {Slot.NAME: json.dumps(name), layout.arguments: tool}))
+        if layout.may_be_json:
+            pieces = (*layout.before_name, Slot.JSON_CALL, *layout.after_arguments)
+            alternatives.append(self._json_call(pieces, layout.arguments_key))
         return " | ".join(alternatives)
+
+    def _json_call(self, pieces: tuple[Piece, ...], arguments_key: str) -> str:
+        self.schemas[_CALLS] = call_schema(self._calls.arguments, arguments_key)
+        return self._pieces(pieces, {Slot.JSON_CALL: f"@{_CALLS}"})
 
     def _notation(self, layout: Layout) -> tuple[list[str], WriteRules]:
         """Return the rules that all tools share, and what writes those of one."""

@@ -67,6 +67,18 @@ class _Reader:
             if is_call and layout.between is None:
                 yield from self._cursor.span(_SPARE_BRACES)  # small models miscount them
             return is_call
+        if (yield from self._pass(layout.before_name)) is None:
+            return False
+        yield from self._cursor.spaces()
+        if layout.may_be_json and (yield from self._cursor.sees("{")):
+            is_call = yield from self._calls.json_call(layout.needs_known_name)
+        else:
+            is_call = yield from self._named_call()
+        if is_call:
+            yield from self._drop(layout.after_arguments)
+        return is_call
+
+    def _named_call(self) -> Read[bool]:
         name = yield from self._name()
         if not name:
             return False
@@ -74,17 +86,13 @@ class _Reader:
         yield from self._cursor.spaces()
         yield from self._arguments(name)
         self._calls.close()
-        yield from self._drop(layout.call[layout.call.index(layout.arguments) + 1 :])
         return True
 
     def _name(self) -> Read[str]:
-        """Pass all that comes before the arguments. Return the name, or "" if this is no call."""
+        """Pass the name and what joins it to the arguments. Return the name, or "" if this is no call."""
         cursor = self._cursor
         layout = self._layout
         place = layout.call.index(Slot.NAME)
-        if (yield from self._pass(layout.call[:place])) is None:
-            return ""
-        yield from cursor.spaces()
         name = (yield from cursor.capture(cursor.span(re.compile(f"{layout.name_character}*")))).strip()
         if not name or (layout.needs_known_name and not self._calls.knows(name)):
             return ""

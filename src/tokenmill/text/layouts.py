@@ -32,6 +32,7 @@ class TaggedArguments:
     value_start: str = ""
     json_start: str = ""  # if given, it stands for `value_start` before any value but a string
     padding: str = ""  # a newline at each end of a value, which is no part of it
+    type_tags: tuple[str, str] | None = None  # between them, the model may name a value's type after its key
 
     @property
     def key_character(self) -> str:
@@ -70,6 +71,7 @@ class Layout:
     closing: tuple[Fixed, ...] = ()
     arguments_key: str = "arguments"
     name_character: str = WORD
+    may_be_json: bool = False  # a JSON call may stand for all from the name to the arguments
     needs_known_name: bool = False  # where no marker tells a call from an answer that looks like one
 
     @property
@@ -78,7 +80,15 @@ class Layout:
         return found
 
     @property
+    def before_name(self) -> tuple[Piece, ...]:
+        return self.call[: self.call.index(Slot.NAME)]
+
+    @property
+    def after_arguments(self) -> tuple[Piece, ...]:
+        return self.call[self.call.index(self.arguments) + 1 :]
+
+    @property
     def ends(self) -> tuple[str, ...]:
         """The texts that follow the last call's arguments, in order."""
-        pieces = self.call[self.call.index(self.arguments) + 1 :] + self.closing
+        pieces = self.after_arguments + self.closing
         return tuple(piece.strip() for piece in pieces if isinstance(piece, str) and piece.strip())

@@ -12,7 +12,7 @@ from tokenmill.text.argument_rules import (
     literal,
     need,
 )
-from tokenmill.text.layouts import TaggedArguments
+from tokenmill.text.layouts import LABEL, TaggedArguments
 from tokenmill.text.parameter_types import WORDS, branches, is_leaf, kind_of, kinds_of, listed_values
 from tokenmill.text.schemas import Schema
 from tokenmill.text.spellings import Spellings
@@ -33,7 +33,12 @@ class TagRules:
         self.value_end = "|".join(value_ends).replace("/", "\\/").replace("\\ ", " ")
 
     def shared(self) -> list[str]:
-        return [f"BARE: /(?s:.*)/ & ~/(?s:.*)({self.value_end})(?s:.*)/", f"KEY: /{self.tags.key_character}+/"]
+        rules = [f"BARE: /(?s:.*)/ & ~/(?s:.*)({self.value_end})(?s:.*)/", f"KEY: /{self.tags.key_character}+/"]
+        if self.tags.type_tags:
+            # Any name will do, since the reader lets none overrule the schema.
+            start, end = map(self.spellings.of, self.tags.type_tags)
+            rules.append(f"stated_type: {start} /{LABEL}+/ {end} GAP?")
+        return rules
 
     def of_tool(self, name: str, schema: Schema) -> tuple[list[str], dict[str, Schema]]:
         """Return the rules of `name` and the schemas that they refer to. Where tags will not do, it is JSON."""
@@ -166,7 +171,8 @@ class _Writer:
 
     def _opened(self, value: str, start: str = "") -> str:
         start = start or self._tags.value_start
-        return f"GAP? {self._spellings.of(start)} ({value})" if start else value
+        stated_type = "stated_type? " if self._tags.type_tags else ""
+        return f"GAP? {stated_type}{self._spellings.of(start)} ({value})" if start else value
 
     def _closed(self, text: str) -> str:
         return self._ended(text, self._tags.value_end)

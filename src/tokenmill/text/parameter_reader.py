@@ -5,11 +5,12 @@ import re
 
 from tokenmill.text.call_reader import CallReader
 from tokenmill.text.cursor import Cursor, Read, Sink
-from tokenmill.text.layouts import TaggedArguments
+from tokenmill.text.layouts import LABEL, TaggedArguments
 from tokenmill.text.parameter_types import ALL_KINDS, WORDS, ParameterTypes, ValueType
 
 _NUM_HEAD_CHARACTERS = 32  # enough of a value to tell whether it can be anything but a string
 _NUMBER_HEAD = re.compile(r"[\d.eE+-]*")
+_TYPE_NAME = re.compile(f"{LABEL}*")
 _OPENING_KINDS = {"[": "array", "{": "object"}
 
 
@@ -27,12 +28,22 @@ def read_parameters(calls: CallReader, name: str, tags: TaggedArguments, ends: t
         unused_keys.discard(key)
         calls.add_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
         separator = ", "
-        value_type = yield from _open_value(cursor, tags, types.type_of(key))
+        stated = yield from _stated_type(cursor, tags)
+        value_type = yield from _open_value(cursor, tags, types.type_of(key, stated))
         value = _Value(value_type, tags.padding, calls.add_arguments)
         yield from _read_value(calls, value, tags, ends, unused_keys)
         value.finish()
     if separator != "{":
         calls.add_arguments("}")
+
+
+def _stated_type(cursor: Cursor, tags: TaggedArguments) -> Read[str]:
+    """Pass the tags that name a value's type, if any do. Return the name, without the [...] that describes items."""
+    if not tags.type_tags or not (yield from cursor.take(tags.type_tags[0])):
+        return ""
+    name = yield from cursor.capture(cursor.span(_TYPE_NAME))
+    yield from cursor.take(tags.type_tags[1])
+    return name.partition("[")[0].strip().lower()
 
 
 def _open_value(cursor: Cursor, tags: TaggedArguments, declared: ValueType) -> Read[ValueType]:

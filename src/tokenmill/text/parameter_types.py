@@ -60,11 +60,14 @@ class ParameterTypes:
     def keys(self) -> list[str]:
         return list(self._declared)
 
-    def type_of(self, key: str) -> ValueType:
+    def type_of(self, key: str, stated: str = "") -> ValueType:
+        """`stated` is the type that the model names. It counts only where the schema leaves the choice open."""
         schemas = self._declared.get(key) or self._of_others
         if not schemas:
-            return ValueType()
+            return ValueType(kinds_of({"type": stated})) if stated else ValueType()
         leaves = list(filter(is_leaf, branches({"anyOf": schemas}, self._root)))
+        if stated and kinds_of({"type": stated}) == {"string"} and any(map(_takes_short_strings, leaves)):
+            return ValueType()
         kinds = frozenset(kind for leaf in leaves for kind in kinds_of(leaf))
         strings = frozenset(value for leaf in leaves for value in listed_values(leaf) if isinstance(value, str))
         return ValueType(kinds, strings)
@@ -97,6 +100,11 @@ def kinds_of(leaf: Schema) -> frozenset[str]:
 
 def listed_values(leaf: Schema) -> list[Any]:
     return [leaf["const"]] if "const" in leaf else as_list(leaf.get("enum"))
+
+
+def _takes_short_strings(leaf: Schema) -> bool:
+    """Whether a text such as 7 or null can be meant as a string."""
+    return "string" in kinds_of(leaf) and not listed_values(leaf) and not leaf.get("minLength")
 
 
 def _reachable(schema: Any, root: Schema, stops_at_types: bool) -> list[Schema]:

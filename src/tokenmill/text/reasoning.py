@@ -31,15 +31,21 @@ class ReasoningTags:
     stop_markers: tuple[str, ...] = ()  # tokens that end a reply, whether or not the checkpoint lists them
     other_starts: tuple[str, ...] = ()
     other_ends: tuple[str, ...] = ()
+    other_pairs: tuple[tuple[str, str], ...] = ()  # a start and an end that a chat template may choose instead
     answer_markers: tuple[str, ...] = ()  # they stand around the answer, and are no part of it
 
     @property
+    def pairs(self) -> tuple[tuple[str, str], ...]:
+        """The markers that count in a prompt."""
+        return ((self.start, self.end), *self.other_pairs)
+
+    @property
     def starts(self) -> tuple[str, ...]:
-        return (self.start, *self.other_starts)
+        return (*(start for start, _ in self.pairs), *self.other_starts)
 
     @property
     def ends(self) -> tuple[str, ...]:
-        return (self.end, *self.other_ends)
+        return (*(end for _, end in self.pairs), *self.other_ends)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -53,13 +59,16 @@ class ReasoningTags:
         # The reply may have been begun. A marker that a user merely mentions must not count, so look at its turn alone.
         start = self._start_of_last_turn(tokenizer, token_ids)
         opening = decode_prompt(tokenizer, token_ids[start : start + _NUM_TAIL_TOKENS])
-        opens_with_reasoning = re.match(rf"\w*\s*{re.escape(self.start)}", opening)  # after the name of any role
+        any_start = "|".join(re.escape(marker) for marker, _ in self.pairs)
+        opens_with_reasoning = re.match(rf"\w*\s*(?:{any_start})", opening)  # after the name of any role
         if not is_continued and not (start and opens_with_reasoning):
             return ReasoningState.OPTIONAL
         turn = decode_prompt(tokenizer, token_ids[start:])
-        if self.start not in turn and self.end not in turn:
+        last_start = max(turn.rfind(marker) for marker, _ in self.pairs)
+        last_end = max(turn.rfind(marker) for _, marker in self.pairs)
+        if max(last_start, last_end) < 0:
             return ReasoningState.OPTIONAL
-        return ReasoningState.OPEN if turn.rfind(self.start) > turn.rfind(self.end) else ReasoningState.OFF
+        return ReasoningState.OPEN if last_start > last_end else ReasoningState.OFF
 
     def answer_finder(self, state: ReasoningState, call_markers: tuple[str, ...]) -> "AnswerFinder":
         return AnswerFinder(state, self.starts, re.compile(self._end_pattern(call_markers)))
@@ -96,9 +105,9 @@ GEMMA_THOUGHT = ReasoningTags(
 def reasoning_state(prompt_tail: str, tags: ReasoningTags = THINK) -> ReasoningState:
     """Return the state in which a prompt leaves its reply, judging by its very end."""
     tail = prompt_tail.rstrip()
-    if tail.endswith(tags.start + tags.label):
+    if any(tail.endswith(start + tags.label) for start, _ in tags.pairs):
         return ReasoningState.OPEN
-    if tail.endswith(tags.end):
+    if any(tail.endswith(end) for _, end in tags.pairs):
         return ReasoningState.OFF
     return ReasoningState.OPTIONAL
 

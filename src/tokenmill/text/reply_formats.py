@@ -37,6 +37,12 @@ _GRANITE = ReasoningTags(
     other_starts=("Here's my thought process:",),
     other_ends=("Here's my response:",),
 )
+# The chat template opens the first pair for high effort, and the others for medium and low.
+_K2_HORIZON = ReasoningTags(
+    "<ifm|think>",
+    "</ifm|think>",
+    other_pairs=(("<ifm|think_fast>", "</ifm|think_fast>"), ("<ifm|think_faster>", "</ifm|think_faster>")),
+)
 # In vLLM, these differ in how a reply starts. Here the prompt shows that.
 _THINK_NAMES = """
     deepseek_r1 qwen3 deepseek_v3 deepseek_v4 deepseek_v41 glm45 glm47 granite_thinking_parser holo2 hy_v3 hy_v4 kimi_k2
@@ -53,6 +59,7 @@ REPLY_FORMATS: dict[str, ReplyFormat] = {
     "plamo3": ReasoningTags("<|plamo:begin_think:plamo|>", "<|plamo:end_think:plamo|>"),
     **dict.fromkeys(("cohere_command3", "cohere_command4"), _COHERE),
     "granite": _GRANITE,
+    "k2_horizon": _K2_HORIZON,
     "gemma4": GEMMA_THOUGHT,
     "openai_gptoss": HARMONY,
 }
@@ -148,6 +155,8 @@ def _shown_reasoning(template: str, reserved: ReplyFormat | None) -> str | None:
     """Return the name of the format that the tokenizer has reserved, or of one whose end a template writes or cuts."""
     if reserved:
         return next((name for name, each in REPLY_FORMATS.items() if each is reserved), None)
+    if _K2_HORIZON.end in template:  # its template may also cut </think> from earlier replies
+        return "k2_horizon"
     return next((name for name, each in REPLY_FORMATS.items() if each is not HARMONY and each.end in template), None)
 
 

@@ -194,6 +194,15 @@ def _hunyuan(*after_name: str) -> ToolFormat:
     return _between("<tool_calls>", "</tool_calls>", layout, "<tool_call>", "</tool_call>", *after_name, *_ARG_TAGS)
 
 
+def _k2_horizon() -> ToolFormat:
+    """One layout covers the three forms that the chat template can ask for: json, xml and xml_typed."""
+    parts = ("tool_call", "arg_key", "arg_type", "arg_value")
+    call, key, kind, value = [(f"<ifm|{part}>", f"</ifm|{part}>") for part in parts]
+    arguments = TaggedArguments(*key, value_start=value[0], value_end=value[1], type_tags=kind)
+    layout = replace(_lines_of(call[0], NAME, "\n", arguments, call[1]), may_be_json=True)
+    return _between("<ifm|tool_calls>", "</ifm|tool_calls>", layout, *call, *key, *kind, *value)
+
+
 # Formats in Python's notation, and in Gemma's.
 
 _PYTHON_CALL = (NAME, "(", Slot.PYTHON_ARGUMENTS, ")")
@@ -236,6 +245,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     **dict.fromkeys(("glm45", "glm47", "ling3", "poolside_v1"), _GLM),
     "hy_v3": _hunyuan("<tool_sep>"),
     "hy_v4": _hunyuan(),
+    "k2_horizon": _k2_horizon(),
     "minimax_m2": _between("<minimax:tool_call>", "</minimax:tool_call>", _invoke()),
     "dots": _between("<dots_function_call>", "</dots_function_call>", _invoke()),
     "step3": _step3(),
@@ -269,6 +279,7 @@ def named(name: str) -> ToolFormat:
 
 # The first format whose signs are all in a chat template is the template's. None stands for one that is not known.
 _SIGNS: list[tuple[str | None, tuple[str, ...]]] = [
+    ("k2_horizon", ("<ifm|tool_calls>",)),
     ("deepseek_v3", (_DEEPSEEK_CALLS, "```json")),
     ("deepseek_v31", (_DEEPSEEK_CALLS,)),
     ("deepseek_v32", ("｜DSML｜", "function_calls>")),
