@@ -79,6 +79,19 @@ def _k2_horizon_tags(type_line=""):
     return _k2_horizon(_tagged("<ifm|tool_call>{name}\n{arguments}</ifm|tool_call>", parameter))
 
 
+def _elements(value):
+    """MiniMax's template leaves out a null. It is written here, as a model must where its key is required."""
+    if not isinstance(value, dict | list):
+        return _bare(value)
+    pairs = value.items() if isinstance(value, dict) else [("item", each) for each in value]
+    return "".join(f"{_M3}<{key}>{_elements(each)}{_M3}</{key}>" for key, each in pairs)
+
+
+def _m3_invoke(index, name, arguments):
+    return f'{_M3}<invoke name="{name}">{_elements(arguments)}{_M3}</invoke>\n'
+
+
+_M3 = "]<]minimax[>["
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object", type(None): "null"}
 _TYPES[list] = "array[integer]"
 _FLAG = ' string="{flag}"'
@@ -137,6 +150,7 @@ WRITERS = [
     ("k2_horizon", _k2_horizon_tags()),
     ("k2_horizon", _k2_horizon_tags("<ifm|arg_type>{type}</ifm|arg_type>\n")),
     ("minimax_m2", _invokes("minimax:tool_call")),
+    ("minimax_m3", _each(_m3_invoke, f"{_M3}<tool_call>\n", "", f"{_M3}</tool_call>")),
     ("dots", _invokes("dots_function_call")),
     ("step3", _each(_STEP3, "<｜tool_calls_begin｜>", "", "<｜tool_calls_end｜>")),
     ("deepseek_v32", _invokes("function_calls", "｜DSML｜", _FLAG)),

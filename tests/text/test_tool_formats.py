@@ -46,8 +46,8 @@ TAG_FORMATS = sorted(TAG_FORMATS, key=repr)
 every_format = pytest.mark.parametrize(("name", "write"), WRITERS, ids=[name for name, _ in WRITERS])
 
 
-def parse(pieces, tools, state=OFF, reply_format=THINK):
-    parser = new_parser(reply_format, state, tools, TOOLS)
+def parse(pieces, tools, state=OFF, reply_format=THINK, schemas=TOOLS):
+    parser = new_parser(reply_format, state, tools, schemas)
     return merge_parts([part for piece in pieces for part in parser.feed(piece)] + parser.finish())
 
 
@@ -204,14 +204,14 @@ def test_what_only_looks_like_a_call_is_content(name, text):
 class Bound:
     """The grammar of strict tools in one format."""
 
-    def __init__(self, compiler, name, has_tokens):
+    def __init__(self, compiler, name, has_tokens, tools=TOOLS):
         self.format = TOOL_FORMATS[name].under_grammar()
         # A marker that holds another, or is plain words, is no token of any model.
         markers = self.format.markers
         tokens = [each for each in markers if sum(other in each for other in markers) == 1 and each != "functools["]
         self.tokenizer = Tokenizer(byte_tokenizer(special_markers=tokens if has_tokens else ()))
         self.eos = self.tokenizer.hf.eos_token_id
-        grammar = compiler.compile(None, OptionalCalls(self.format, TOOLS, allows_several=True), self.tokenizer)
+        grammar = compiler.compile(None, OptionalCalls(self.format, tools, allows_several=True), self.tokenizer)
         vocabulary = llguidance.LLTokenizer(self.tokenizer.to_json(), len(self.tokenizer.hf), [self.eos])
         self.start = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
 

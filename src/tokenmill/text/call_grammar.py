@@ -6,8 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from tokenmill.text.element_grammar import ElementRules
 from tokenmill.text.gemma.grammar import gemma_rules, shared_gemma_rules
-from tokenmill.text.layouts import CallId, GemmaArguments, Layout, Lenient, Piece, Slot, TaggedArguments
+from tokenmill.text.layouts import (
+    CallId,
+    ElementArguments,
+    GemmaArguments,
+    Layout,
+    Lenient,
+    Piece,
+    Slot,
+    TaggedArguments,
+)
 from tokenmill.text.parameter_grammar import TagRules
 from tokenmill.text.python_grammar import PYTHON_RULES, python_rules
 from tokenmill.text.schemas import Schema, rebased
@@ -153,6 +163,9 @@ class _Writer:
         if isinstance(arguments, TaggedArguments):
             tag_rules = TagRules(arguments, layout.ends, self._spellings)
             return tag_rules.shared(), tag_rules.of_tool
+        if isinstance(arguments, ElementArguments):
+            element_rules = ElementRules(arguments, self._spellings)
+            return element_rules.shared(), element_rules.of_tool
         if isinstance(arguments, GemmaArguments):
             quote = arguments.quote
             return shared_gemma_rules(quote), partial(gemma_rules, quote=quote, quote_id=self._marker_ids.get(quote))

@@ -5,8 +5,19 @@ from collections.abc import Sequence
 
 from tokenmill.text.call_reader import CallReader
 from tokenmill.text.cursor import Read
+from tokenmill.text.element_reader import read_elements
 from tokenmill.text.gemma.reader import read_gemma_arguments
-from tokenmill.text.layouts import WORD, CallId, Fixed, GemmaArguments, Layout, Piece, Slot, TaggedArguments
+from tokenmill.text.layouts import (
+    WORD,
+    CallId,
+    ElementArguments,
+    Fixed,
+    GemmaArguments,
+    Layout,
+    Piece,
+    Slot,
+    TaggedArguments,
+)
 from tokenmill.text.parameter_reader import read_parameters
 from tokenmill.text.python_reader import read_python_arguments
 
@@ -127,6 +138,9 @@ class _Reader:
             yield from self._cursor.json_value(ends[:1], calls.add_arguments)
         elif isinstance(arguments, TaggedArguments):
             yield from read_parameters(calls, name, arguments, ends)
+        elif isinstance(arguments, ElementArguments):
+            next_call = str(self._layout.call[0])
+            yield from read_elements(calls, name, arguments, (*ends, next_call), self._is_bound)
         else:
             yield from read_python_arguments(calls, name)
 

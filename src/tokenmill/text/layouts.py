@@ -40,6 +40,25 @@ class TaggedArguments:
 
 
 @dataclass(frozen=True)
+class ElementArguments:
+    """Each argument is an element that is named by its key. It holds bare text, or the elements of a list or object."""
+
+    namespace: str  # it stands before each tag, and so tells a tag from text
+    item: str = "item"  # the key of each element in a list
+
+    @property
+    def start_tag(self) -> str:
+        return f"{self.namespace}<"
+
+    @property
+    def end_tag(self) -> str:
+        return f"{self.namespace}</"
+
+    def closing(self, key: str) -> str:
+        return f"{self.end_tag}{key}>"
+
+
+@dataclass(frozen=True)
 class Lenient:
     """Text that models also write in other ways, or leave out. A grammar allows only the usual way."""
 
@@ -55,7 +74,7 @@ class CallId:
     is_usual: bool = True
 
 
-Arguments = Slot | GemmaArguments | TaggedArguments
+Arguments = Slot | GemmaArguments | TaggedArguments | ElementArguments
 # A string stands for itself. One of whitespace stands for a little of it, or none.
 Fixed = str | Lenient
 Piece = Fixed | CallId | Arguments

@@ -33,16 +33,22 @@ class TagRules:
         self.value_end = "|".join(value_ends).replace("/", "\\/").replace("\\ ", " ")
 
     def shared(self) -> list[str]:
-        rules = [f"BARE: /(?s:.*)/ & ~/(?s:.*)({self.value_end})(?s:.*)/", f"KEY: /{self.tags.key_character}+/"]
+        rules = [self.bare_rule(), f"KEY: /{self.tags.key_character}+/"]
         if self.tags.type_tags:
             # Any name will do, since the reader lets none overrule the schema.
             start, end = map(self.spellings.of, self.tags.type_tags)
             rules.append(f"stated_type: {start} /{LABEL}+/ {end} GAP?")
         return rules
 
+    def bare_rule(self) -> str:
+        return f"BARE: /(?s:.*)/ & ~/(?s:.*)({self.value_end})(?s:.*)/"
+
+    def writer(self, name: str, schema: Schema) -> "TagWriter":
+        return TagWriter(name, schema, self)
+
     def of_tool(self, name: str, schema: Schema) -> tuple[list[str], dict[str, Schema]]:
         """Return the rules of `name` and the schemas that they refer to. Where tags will not do, it is JSON."""
-        writer = _Writer(name, schema, self)
+        writer = self.writer(name, schema)
         try:
             return writer.rules(), writer.json_values.schemas
         except InexpressibleError:
@@ -57,7 +63,9 @@ def plain_words(schema: Schema, root: Schema) -> list[str]:
     return [word for part in parts if is_leaf(part) for word in _words(part)]
 
 
-class _Writer:
+class TagWriter:
+    """Writes the rules of one tool."""
+
     def __init__(self, name: str, root: Schema, shared: TagRules) -> None:
         self._name = name
         self._root = root
@@ -69,10 +77,15 @@ class _Writer:
         self.json_values = JsonValues(name, root)
 
     def rules(self) -> list[str]:
-        tags = self._tags
         leaves = self._leaves(self._root)
         need(len(leaves) == 1 and leaves[0].get("type") == "object")
-        properties, required, others = declared_members(leaves[0])
+        parameters = self._parameters(leaves[0])
+        terminals = [f"{name}: {body}" for body, name in self._terminals.items()]
+        return [f"{self._name}: {parameters or literal('')}", *terminals]
+
+    def _parameters(self, arguments: Schema) -> str:
+        tags = self._tags
+        properties, required, others = declared_members(arguments)
         need(isinstance(others, bool))
         parameters = []
         for key, schema in properties.items():
@@ -84,8 +97,7 @@ class _Writer:
         if others:
             value = self._marked_value({}) if tags.json_start else self._opened(self._closed("BARE"))
             parameters.append(f"({self._other_label(list(properties))} ({value}) GAP?)*")
-        terminals = [f"{name}: {body}" for body, name in self._terminals.items()]
-        return [f"{self._name}: {' '.join(parameters) or literal('')}", *terminals]
+        return " ".join(parameters)
 
     def _other_label(self, declared: list[str]) -> str:
         tags = self._tags

@@ -46,11 +46,13 @@ class ValueType:
 class ParameterTypes:
     """A malformed schema is no error here. It merely says less."""
 
-    def __init__(self, schema: Schema) -> None:
-        self._root = schema
+    def __init__(self, schema: Schema, root: Schema | None = None) -> None:
+        """`root` is the tool's schema, if `schema` is only a part of it."""
+        self._root = root or schema
+        self._parts = _reachable(schema, self._root, stops_at_types=False)
         self._declared: dict[str, list[Any]] = {}
         self._of_others: list[Any] = []
-        for part in _reachable(schema, schema, stops_at_types=False):
+        for part in self._parts:
             for key, declared in as_dict(part.get("properties")).items():
                 self._declared.setdefault(key, []).append(declared)
             others = [part.get("additionalProperties"), *as_dict(part.get("patternProperties")).values()]
@@ -60,9 +62,28 @@ class ParameterTypes:
     def keys(self) -> list[str]:
         return list(self._declared)
 
+    def schemas_of(self, key: str) -> list[Any]:
+        return self._declared.get(key) or self._of_others
+
+    def within(self, key: str) -> "ParameterTypes":
+        """Return the types of what a parameter holds."""
+        return ParameterTypes({"anyOf": self.schemas_of(key)}, self._root)
+
+    def of_item(self, index: int) -> tuple[ValueType, "ParameterTypes"]:
+        """For the schema of a list, return the type of one item and the types of what that holds."""
+        schemas = []
+        for part in self._parts:
+            leading = as_list(part.get("prefixItems")) or as_list(part.get("items"))
+            schema = leading[index] if index < len(leading) else part.get("items")
+            if isinstance(schema, dict):
+                schemas.append(schema)
+        return self._type_among(schemas), ParameterTypes({"anyOf": schemas}, self._root)
+
     def type_of(self, key: str, stated: str = "") -> ValueType:
         """`stated` is the type that the model names. It counts only where the schema leaves the choice open."""
-        schemas = self._declared.get(key) or self._of_others
+        return self._type_among(self.schemas_of(key), stated)
+
+    def _type_among(self, schemas: list[Any], stated: str = "") -> ValueType:
         if not schemas:
             return ValueType(kinds_of({"type": stated})) if stated else ValueType()
         leaves = list(filter(is_leaf, branches({"anyOf": schemas}, self._root)))

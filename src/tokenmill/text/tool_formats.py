@@ -14,6 +14,7 @@ from tokenmill.text.layouts import (
     LABEL,
     QUOTED_LABEL,
     CallId,
+    ElementArguments,
     Fixed,
     GemmaArguments,
     Layout,
@@ -203,6 +204,18 @@ def _k2_horizon() -> ToolFormat:
     return _between("<ifm|tool_calls>", "</ifm|tool_calls>", layout, *call, *key, *kind, *value)
 
 
+_MINIMAX_NAMESPACE = "]<]minimax[>["
+
+
+def _minimax_m3() -> ToolFormat:
+    namespace = _MINIMAX_NAMESPACE
+    name = (f"{namespace}<invoke name=", Lenient('"', ("'", "")), NAME, Lenient('">', ("'>", ">")))
+    layout = _lines_of(*name, "\n", ElementArguments(namespace), f"{namespace}</invoke>")
+    layout = replace(layout, name_character=r"""[^<>\n"']""")
+    block = start, end = ("<tool_call>", "</tool_call>")
+    return _between(namespace + start, namespace + end, layout, namespace, *block)
+
+
 # Formats in Python's notation, and in Gemma's.
 
 _PYTHON_CALL = (NAME, "(", Slot.PYTHON_ARGUMENTS, ")")
@@ -247,6 +260,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "hy_v4": _hunyuan(),
     "k2_horizon": _k2_horizon(),
     "minimax_m2": _between("<minimax:tool_call>", "</minimax:tool_call>", _invoke()),
+    "minimax_m3": _minimax_m3(),
     "dots": _between("<dots_function_call>", "</dots_function_call>", _invoke()),
     "step3": _step3(),
     "deepseek_v32": _dsml("function_calls"),
@@ -280,6 +294,7 @@ def named(name: str) -> ToolFormat:
 # The first format whose signs are all in a chat template is the template's. None stands for one that is not known.
 _SIGNS: list[tuple[str | None, tuple[str, ...]]] = [
     ("k2_horizon", ("<ifm|tool_calls>",)),
+    ("minimax_m3", (_MINIMAX_NAMESPACE, "<tool_call>")),
     ("deepseek_v3", (_DEEPSEEK_CALLS, "```json")),
     ("deepseek_v31", (_DEEPSEEK_CALLS,)),
     ("deepseek_v32", ("｜DSML｜", "function_calls>")),
