@@ -66,8 +66,8 @@ class _Writer(TagWriter):
 
     def _element(self, key: str, schema: Any, depth: int) -> str:
         need(re.fullmatch(_KEY, key))
-        self.json_values.spend(len(key))
         label = self._spellings.of(f"{self._notation.start_tag}{key}>")
+        self.json_values.spend(len(label))  # references can multiply the elements
         return f"({label} {self._content(schema, key, depth)} GAP?)"
 
     def _content(self, schema: Any, key: str | None, depth: int) -> str:

@@ -11,7 +11,8 @@ _NUM_TAIL_TOKENS = 48  # enough of a prompt's end to hold a marker
 _MAX_NAME_CHARACTERS = 80
 # What follows a call's marker, unless the reasoning merely mentions it: a bracket, perhaps after a tool's name.
 _NAME = rf"[\w.:-]{{1,{_MAX_NAME_CHARACTERS}}}"
-_CALL_OPENING = rf"(?:(?:\s{{0,2}}|{_NAME}\n?)[\[{{<]|{_NAME}\(|\s{{0,2}}\]<\])"  # the last is MiniMax M3's
+_NAMESPACE = r"\s{0,2}\]<\]"  # how each of MiniMax M3's tags begins
+_CALL_OPENING = rf"(?:(?:\s{{0,2}}|{_NAME}\n?)[\[{{<]|{_NAME}\(|{_NAMESPACE})"
 
 
 class ReasoningState(enum.Enum):
