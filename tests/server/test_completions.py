@@ -190,6 +190,14 @@ def test_embeddings_of_a_generating_model(client, server, smol, ids):
     )
 
 
+def test_pooling_gives_the_embedding_and_refuses_other_tasks(server, smol, ids):
+    state = smol.model(torch.tensor([ids])).last_hidden_state[0, -1].detach()
+    [item] = server.json("/pooling", {"input": TEXT, "task": "embed"})["data"]
+    np.testing.assert_allclose(item["data"], state / state.norm(), atol=1e-4)
+    status, _, data = server.request("/pooling", {"input": TEXT, "task": "classify"})
+    assert status == 400 and b"Unsupported task: 'classify'" in data
+
+
 def test_the_client_understands_refusals(client):
     with pytest.raises(openai.NotFoundError, match="'gpt-9' does not exist"):
         client.completions.create(model="gpt-9", prompt="Hi")

@@ -43,6 +43,7 @@ STARTS = {
     "/v1/messages": {"messages": MESSAGES, "max_tokens": 3},
     "/v1/messages/count_tokens": {"messages": MESSAGES},
     "/v1/embeddings": {"input": "Hi"},
+    "/pooling": {"input": "Hi"},
     "/tokenize": {"messages": MESSAGES},
     "/detokenize": {"tokens": [5]},
 }

@@ -127,6 +127,16 @@ def test_markers_of_several_tokens_with_drafts(tmp_path):
         assert recite(llm, reciter, script, skip_reading_prefix_cache=True, skip_clone=True).num_cached_tokens == 0
 
 
+def test_a_grammar_starts_after_any_of_a_formats_closing_tags(tmp_path):
+    tags = ["<ifm|think>", "</ifm|think>", "<ifm|think_fast>", "</ifm|think_fast>"]
+    script = "Hm</ifm|think_fast>Yes"
+    reciter = Reciter([script], byte_tokenizer(tags, []))
+    with running(reciter.save(tmp_path), reasoning_parser="k2_horizon") as llm:
+        choice = StructuredOutputsParams(choice=["No"])
+        [output] = recite(llm, reciter, script, "<ifm|think_fast>", structured_outputs=choice).outputs
+        assert output.text == "Hm</ifm|think_fast>No"
+
+
 def test_a_budget_in_harmony(tmp_path):
     script = on("analysis", "Rain?") + NEXT + on("final", "Yes")
     reciter = Reciter([script], harmony_tokenizer())

@@ -66,7 +66,7 @@ class StructuredOutputs:
             return {ReasoningState.OFF: Grammar(text)}
         encode = tokenizer.encode
         call_starts = [encode(marker) for marker in calls.format.start_markers] if calls else []
-        spelt_ends = [end for end in reply_format.ends if end not in tokenizer.added_ids]
+        spelt_ends = [end for end in reply_format.ends if end != reply_format.end or end not in tokenizer.added_ids]
         end = encode(reply_format.end)
         after_reasoning = Grammar(text, reasoning_end=end, spelt_ends=spelt_ends, call_starts=call_starts)
         # The first piece of a marker that is spelt in several tokens would let any text through.

@@ -1,8 +1,8 @@
-"""POST /v1/embeddings."""
+"""POST /v1/embeddings, and /pooling, which gives the same vectors under other names."""
 
 import base64
 import itertools
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from starlette.responses import Response
@@ -37,7 +37,21 @@ class EmbeddingRequest(ConversationFields):
     padding: Literal["max_length", "do_not_pad"] | None = None
 
 
-async def embed(service: Service, body: EmbeddingRequest) -> Json:
+class PoolingRequest(EmbeddingRequest):
+    task: str | None = None
+
+
+class _ReplyNames(NamedTuple):
+    id_prefix: str
+    item: str
+    vector: str
+
+
+_FOR_EMBEDDINGS = _ReplyNames(id_prefix="embd-", item="embedding", vector="embedding")
+_FOR_POOLING = _ReplyNames(id_prefix="pool-", item="pooling", vector="data")
+
+
+async def embed(service: Service, body: EmbeddingRequest, names: _ReplyNames = _FOR_EMBEDDINGS) -> Json:
     if bool(body.input) == bool(body.messages):
         raise InvalidRequestError("Give either input or messages, and not an empty one.", "input")
     if body.input and "add_special_tokens" not in body.model_fields_set:
@@ -60,9 +74,9 @@ async def embed(service: Service, body: EmbeddingRequest) -> Json:
     def write(index: int, request: Request) -> Json:
         vector = service.frontend.embedding_of(request, params).outputs.embedding
         embedding = _to_base64(vector) if body.encoding_format == "base64" else vector
-        return {"index": index, "object": "embedding", "embedding": embedding}
+        return {"index": index, "object": names.item, names.vector: embedding}
 
-    generation = await service.submit("embd-", body, prompts, lambda: prepare)
+    generation = await service.submit(names.id_prefix, body, prompts, lambda: prepare)
     async for _ in generation.pieces():
         pass
     items = itertools.starmap(write, enumerate(generation.requests))
@@ -79,3 +93,11 @@ def _to_base64(vector: list[float]) -> str:
 async def create_embeddings(body: EmbeddingRequest, service: TheService, request_id: RequestId = None) -> Response:
     body.request_id = request_id or body.request_id
     return json_response(await embed(service, body))
+
+
+@router.post("/pooling")
+async def create_pooling(body: PoolingRequest, service: TheService, request_id: RequestId = None) -> Response:
+    if body.task not in (None, "embed"):
+        raise InvalidRequestError(f"Unsupported task: {body.task[:50]!r}. The only one is embed.", "task")
+    body.request_id = request_id or body.request_id
+    return json_response(await embed(service, body, _FOR_POOLING))
