@@ -64,7 +64,7 @@ def test_experts_and_latent_attention_on_tritons_kernels(tmp_path, cache, monkey
     assert results[0] == results[1]
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "gemma4-e", "gemma4-moe", "gpt-oss"])
 @pytest.mark.usefixtures("poisoned_blocks")
 @pytest.mark.slow
 def test_states_and_windows_with_drafts_and_adapters_on_tritons_kernels(tmp_path, name, monkeypatch):
@@ -72,7 +72,7 @@ def test_states_and_windows_with_drafts_and_adapters_on_tritons_kernels(tmp_path
 
     monkeypatch.setattr(worker_start, "choose_kernels", lambda device: TritonKernels())
     family, changes = CASES[name]
-    if name != "gemma3":
+    if name.startswith("qwen"):
         changes = changes | {"num_hidden_layers": 2, "full_attention_interval": 2, "mlp_only_layers": [0, 1]}
         changes |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
     model, prompt = save_tiny(tmp_path, family, **changes).model, random_ids(45, 0)

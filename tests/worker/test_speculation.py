@@ -152,7 +152,7 @@ def test_a_model_that_drafts_for_itself_is_right(tiny, temperature):
     params = greedy(40, temperature=temperature, top_p=0.9, repetition_penalty=1.2)
     llm.generate([ids, [*ids, 5], {"prompt_embeds": embed(tiny.model, ids)}], params)
     assert acceptance(llm) > 0.99
-    [by_place] = [each.values for each in llm.get_metrics() if each.name.endswith("per_pos")]
+    [by_place] = [each.values for each in llm.get_metrics() if each.name.endswith("accepted_tokens_per_pos")]
     assert by_place == [metric(llm, "spec_decode_num_drafts")] * 3
 
 
