@@ -52,3 +52,16 @@ def damage_value(rng, value, odd=ODD):
     else:
         copy[key] = damage_value(rng, copy[key], odd)
     return copy
+
+
+def walk_grammar(matcher, first_ids, pieces, rng):
+    """Return a random text's ids that the grammar accepts. A piece that it forbids gives way to any allowed token."""
+    matcher = matcher.deep_copy()
+    token_ids = []
+    step = first_ids
+    while matcher.consume_tokens(step) and not matcher.is_accepting():
+        token_ids += step
+        step = rng.choice(pieces)
+        if matcher.validate_tokens(step) < len(step):
+            step = [rng.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias])]
+    return token_ids + step

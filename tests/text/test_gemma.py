@@ -7,7 +7,7 @@ import jsonschema
 import llguidance
 import pytest
 from fuzz.test_replies import LETTERS, cut, draw_text
-from fuzzing import cases, showing
+from fuzzing import cases, showing, walk_grammar
 from gemma_cases import MARKERS, QUOTE, TURN_MARKERS, call_text, gemma_tokenizer, thought
 from reciter import APART, byte_tokenizer, encode_apart
 from text.test_bare_parameters import calls_of
@@ -154,15 +154,8 @@ def test_random_walks_through_the_grammar_fit_the_schema(grammars, schema):  # n
     start = matcher_of(grammars.compile(StructuredOutputsParams(choice=["no"]), calls, TOKENIZER))
     pieces = [TOKENIZER.encode(piece) for piece in [QUOTE, QUOTE, "null", "true", "a:", *'"[]{}13a ,:']]
     for rng in cases(15):
-        matcher = start.deep_copy()
-        token_ids = []
-        step = TOKENIZER.encode("<|tool_call>")
-        while matcher.consume_tokens(step) and not matcher.is_accepting():
-            token_ids += step
-            step = rng.choice(pieces)
-            if matcher.validate_tokens(step) < len(step):
-                step = [rng.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias])]
-        with showing(text := TOKENIZER.decode(token_ids + step)):
+        token_ids = walk_grammar(start, TOKENIZER.encode("<|tool_call>"), pieces, rng)
+        with showing(text := TOKENIZER.decode(token_ids)):
             [(_, arguments)] = calls_of(parse([text]))
             jsonschema.validate(arguments, tool)
 

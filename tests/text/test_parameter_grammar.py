@@ -5,7 +5,7 @@ import json
 import jsonschema
 import llguidance
 import pytest
-from fuzzing import cases, showing
+from fuzzing import cases, showing, walk_grammar
 from reciter import byte_tokenizer
 from text.test_bare_parameters import ARRAY, BOOLEAN, INTEGER, NULL, STRING, call_text, calls_of
 from text.test_call_grammar import acceptor, grammars  # noqa: F401
@@ -119,13 +119,7 @@ def test_random_walks_through_the_grammar_fit_the_schema(grammars, schema):  # n
     pieces = ["\n", "</parameter>", "\n</parameter>", "<parameter=b>", "</function>", "</tool_call>", "null", "True"]
     pieces = [tokenizer.encode(piece) for piece in [*pieces, *'"[]{}13a ']]
     for rng in cases(20):
-        matcher, token_ids = start.deep_copy(), []
-        step = tokenizer.encode("<tool_call>")
-        while matcher.consume_tokens(step) and not matcher.is_accepting():
-            token_ids += step
-            step = rng.choice(pieces)
-            if matcher.validate_tokens(step) < len(step):
-                step = [rng.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias])]
-        with showing(text := hf.decode(token_ids + step)):
+        token_ids = walk_grammar(start, tokenizer.encode("<tool_call>"), pieces, rng)
+        with showing(text := hf.decode(token_ids)):
             [(_, arguments)] = read(text, tool)
             jsonschema.validate(arguments, tool)

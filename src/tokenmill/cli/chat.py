@@ -5,7 +5,7 @@ import contextlib
 import sys
 from typing import Protocol
 
-from tokenmill.cli import replies
+from tokenmill.cli import replies, shared
 from tokenmill.core.errors import InvalidRequestError, RequestFailedError
 from tokenmill.text.chat_messages import Message
 
@@ -47,8 +47,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _open_model(args: argparse.Namespace, opening: list[Message]) -> _Model:
-    names_a_model = args.model or args.model_name or args.configured_model
-    if args.url is not None or not names_a_model:
+    if args.url is not None or not shared.named_model(args):
         from tokenmill.cli.remote_chat import RemoteModel
 
         return RemoteModel(args)

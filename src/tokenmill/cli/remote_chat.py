@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import sys
 
 import msgspec
 
@@ -10,6 +9,7 @@ from tokenmill.cli import client, replies, shared
 from tokenmill.core.errors import ConfigError, InvalidRequestError, RequestFailedError
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.text.chat_messages import Message
+from tokenmill.text.reply_parts import Content, Reasoning
 
 _DEFAULT_URL = "http://localhost:8000"
 
@@ -44,7 +44,7 @@ class RemoteModel:
             raise RequestFailedError("The stream ended before the reply did.")
         print()
         self.finish_reason = reply.finish_reason
-        return reply.answer
+        return reply.printer.answer
 
     async def _stream(self, body: bytes, reply: "_PrintedReply") -> None:
         async with client.open_session(self._headers) as session:
@@ -59,34 +59,20 @@ def _model_name(args: argparse.Namespace) -> str | None:
 
 
 class _PrintedReply:
-    """Reasoning goes to standard error, so that the output holds only the answer."""
-
     def __init__(self) -> None:
-        self.answer = ""
+        self.printer = replies.Printer()
         self.finish_reason: str | None = None
-        self._is_reasoning = False
 
     def add_event(self, event: bytes, now: float) -> None:
         chunk = client.read_chunk(event)
         if chunk is None or not chunk.choices:
             return
         choice = chunk.choices[0]
-        if choice.delta:
-            self._print(choice.delta.reasoning or choice.delta.reasoning_content, choice.delta.content)
+        if delta := choice.delta:
+            if reasoning := delta.reasoning or delta.reasoning_content:
+                self.printer.write(Reasoning(reasoning))
+            if delta.content:
+                self.printer.write(Content(delta.content))
         if choice.finish_reason:
             self.finish_reason = choice.finish_reason
-            self._end_reasoning()
-
-    def _print(self, reasoning: str | None, content: str | None) -> None:
-        if reasoning:
-            print(reasoning, end="", file=sys.stderr, flush=True)
-            self._is_reasoning = True
-        if content:
-            self._end_reasoning()
-            print(content, end="", flush=True)
-            self.answer += content
-
-    def _end_reasoning(self) -> None:
-        if self._is_reasoning:
-            print(file=sys.stderr)
-        self._is_reasoning = False
+            self.printer.end_reasoning()

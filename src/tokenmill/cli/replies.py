@@ -66,10 +66,14 @@ class Replies:
         rendered: Any = prompt if isinstance(prompt, str) else self.render(prompt)
         tokenization = {"add_special_tokens": isinstance(prompt, str)}  # a template has written them
         engine.add_request(request_id, rendered, params, tokenization_kwargs=tokenization)
+        printer = Printer()
         try:
-            return _print_reply(parts)
+            for part in parts:
+                printer.write(part)
         finally:
             engine.abort_request(request_id)
+        print()
+        return printer.answer
 
     def _has_hidden_markers(self) -> bool:
         """Without markers that are special tokens, the reasoning would run into the answer. So it is parsed."""
@@ -107,18 +111,23 @@ class Replies:
                 yield from parser.finish()
 
 
-def _print_reply(parts: Iterator[Part]) -> str:
-    """Reasoning goes to standard error, so that the output holds only the answer, which is also returned."""
-    answer = []
-    is_reasoning = False
-    for part in parts:
+class Printer:
+    """Reasoning goes to standard error, so that the output holds only the answer."""
+
+    def __init__(self) -> None:
+        self.answer = ""
+        self._is_reasoning = False
+
+    def write(self, part: Part) -> None:
         if isinstance(part, Reasoning):
             print(part.text, end="", file=sys.stderr, flush=True)
+            self._is_reasoning = True
         elif isinstance(part, Content):
-            if is_reasoning:
-                print(file=sys.stderr)
-            answer.append(part.text)
+            self.end_reasoning()
             print(part.text, end="", flush=True)
-        is_reasoning = isinstance(part, Reasoning)
-    print()
-    return "".join(answer)
+            self.answer += part.text
+
+    def end_reasoning(self) -> None:
+        if self._is_reasoning:
+            print(file=sys.stderr)
+        self._is_reasoning = False

@@ -16,6 +16,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(model=None, configured_model=None)
 
 
+def named_model(args: argparse.Namespace) -> str | None:
+    return args.model or args.model_name or args.configured_model
+
+
 def engine_args(args: argparse.Namespace) -> EngineArgs:
     models = {name for name in (args.model, args.model_name) if name is not None}
     if not models and args.configured_model is not None:

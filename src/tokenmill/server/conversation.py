@@ -18,7 +18,7 @@ from tokenmill.server.tensors import read_embeds
 from tokenmill.server.tools import Tool, ToolChoice, ToolPlan, plan_tools
 from tokenmill.text.chat import Rendering
 from tokenmill.text.reply_parser import Content, Part
-from tokenmill.text.tool_formats import detect_tool_format
+from tokenmill.text.tool_formats import detect_tool_format, template_for_tools
 from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import Json
 
@@ -144,9 +144,7 @@ def _plan_tools(service: Service, body: ChatRequest) -> ToolPlan:
 
 
 def _tool_format_name(service: Service, body: ChatRequest) -> str | None:
-    template = body.template(service) or service.frontend.require_tokenizer().hf.chat_template or ""
-    if isinstance(template, dict):
-        template = template.get("tool_use") or template.get("default", "")
+    template = template_for_tools(body.template(service) or service.frontend.require_tokenizer().hf.chat_template)
     return service.frontend.parsers.tool_call_parser or detect_tool_format(template)
 
 

@@ -14,7 +14,7 @@ from tokenmill.core.config import CacheEvents, Profiling, Watching
 from tokenmill.core.errors import ConfigError, suggestion
 from tokenmill.core.log import logger
 from tokenmill.settings.args import EngineArgs
-from tokenmill.settings.values import read_choice, read_json_object
+from tokenmill.settings.values import read_choice, read_json_object, without_none
 
 _BUCKET_FAMILIES = (
     "request_latency", "time_to_first_token", "inter_token_latency", "iteration_tokens", "request_params_n",
@@ -52,7 +52,7 @@ def read_draft_detail(args: EngineArgs) -> str | None:
 
 
 def _cache_events(args: EngineArgs) -> CacheEvents | None:
-    given = _without_nulls(read_json_object("kv_events_config", args.kv_events_config))
+    given = without_none(read_json_object("kv_events_config", args.kv_events_config))
     for key in given.keys() - _EVENT_DEFAULTS.keys():
         raise ConfigError(f"{key!r} is not a key of kv_events_config.{suggestion(key, _EVENT_DEFAULTS)}")
     config: dict[str, Any] = _EVENT_DEFAULTS | given
@@ -85,7 +85,7 @@ def _endpoint(key: str, value: Any) -> str:
 
 
 def read_profiling(args: EngineArgs) -> Profiling | None:
-    given = _without_nulls(read_json_object("profiler_config", args.profiler_config))
+    given = without_none(read_json_object("profiler_config", args.profiler_config))
     if not given:
         return None
     if given.get("profiler") not in ("torch", "cuda"):
@@ -138,7 +138,3 @@ def read_buckets(args: EngineArgs) -> dict[str, list[float]]:
             raise checks.refuse(name, "a list of rising numbers", given)
         buckets[family] = edges
     return buckets
-
-
-def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if value is not None}

@@ -21,7 +21,7 @@ from tokenmill.settings.operating import (
     read_traces_endpoint,
     read_watching,
 )
-from tokenmill.settings.values import check_unused, read_choice, read_json_object, read_size
+from tokenmill.settings.values import check_unused, read_choice, read_json_object, read_size, without_none
 
 
 def _unchanged(*names: str) -> dict[str, Any]:
@@ -267,10 +267,10 @@ def _swap_bytes(args: EngineArgs, parallelism: Parallelism) -> int:
 
 def _speculation(args: EngineArgs) -> Speculation | None:
     """What is not supported only earns a warning, since the tokens are the same without it."""
-    flags = _without_none({flag: getattr(args, flag) for flag in _SPECULATIVE_FLAGS})
+    flags = without_none({flag: getattr(args, flag) for flag in _SPECULATIVE_FLAGS})
     from_flags = {_SPECULATIVE_FLAGS[flag]: value for flag, value in flags.items()}
     from_config = read_json_object("speculative_config", args.speculative_config)
-    unread = from_flags | _without_none(from_config)  # each key is popped as it is read
+    unread = from_flags | without_none(from_config)  # each key is popped as it is read
     model = unread.pop("model", None)
     method = str(unread.pop("method", "auto")).lower()
     if model in ("[ngram]", "ngram"):
@@ -305,10 +305,6 @@ def _speculation(args: EngineArgs) -> Speculation | None:
     if unread:
         logger.info("These keys of speculative_config have no effect here: %s.", ", ".join(map(repr, unread)))
     return speculation if speculation.max_drafts else None
-
-
-def _without_none(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
 
 
 def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:

@@ -72,3 +72,7 @@ def read_json_object(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise checks.refuse(name, "a dict of JSON values", value)
     return parsed
+
+
+def without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

@@ -44,6 +44,11 @@ class JsonValues:
         need(self._num_spare_characters >= 0)
 
 
+def json_rules(name: str, schema: Schema) -> tuple[list[str], dict[str, Schema]]:
+    """Return the rules of a tool whose arguments are all one JSON value."""
+    return [f"{name}: @{name}_json"], {f"{name}_json": schema}
+
+
 def declared_members(schema: Schema) -> tuple[dict[str, Any], list[str], Any]:
     """Return an object's properties, the keys that it requires, and what it says of other keys."""
     properties = schema.get("properties", {})

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from tokenmill.text.argument_rules import json_rules
 from tokenmill.text.element_grammar import ElementRules
 from tokenmill.text.gemma.grammar import gemma_rules, shared_gemma_rules
 from tokenmill.text.layouts import (
@@ -171,7 +172,7 @@ class _Writer:
             return shared_gemma_rules(quote), partial(gemma_rules, quote=quote, quote_id=self._marker_ids.get(quote))
         if arguments is Slot.PYTHON_ARGUMENTS:
             return list(PYTHON_RULES), python_rules
-        return [], _json_rules
+        return [], json_rules
 
     def _pieces(self, pieces: tuple[Piece, ...], fillings: dict[Piece, str] | None = None) -> str:
         return " ".join((fillings or {}).get(piece) or self._piece(piece) for piece in pieces)
@@ -184,7 +185,3 @@ class _Writer:
         if text.isspace():
             return "GAP?"
         return self._spellings.of(text) if text else ""
-
-
-def _json_rules(name: str, schema: Schema) -> tuple[list[str], dict[str, Schema]]:
-    return [f"{name}: @{name}_json"], {f"{name}_json": schema}

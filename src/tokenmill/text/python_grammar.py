@@ -2,7 +2,15 @@
 
 import re
 
-from tokenmill.text.argument_rules import InexpressibleError, JsonValues, declared_members, in_order, literal, need
+from tokenmill.text.argument_rules import (
+    InexpressibleError,
+    JsonValues,
+    declared_members,
+    in_order,
+    json_rules,
+    literal,
+    need,
+)
 from tokenmill.text.parameter_grammar import plain_words
 from tokenmill.text.python_reader import KEYWORD
 from tokenmill.text.schemas import Schema
@@ -16,7 +24,7 @@ def python_rules(name: str, schema: Schema) -> tuple[list[str], dict[str, Schema
     try:
         return _rules(name, schema, json_values), json_values.schemas
     except InexpressibleError:
-        return [f"{name}: @{name}_json"], {f"{name}_json": schema}
+        return json_rules(name, schema)
 
 
 def _rules(name: str, root: Schema, json_values: JsonValues) -> list[str]:

@@ -20,6 +20,7 @@ from tokenmill.text.tool_formats import (
     TOOL_FORMATS,
     ToolFormat,
     detect_tool_format,
+    template_for_tools,
 )
 
 ReplyFormat = ReasoningTags | Harmony
@@ -81,7 +82,7 @@ def choose_parsers(tokenizer: Tokenizer, reasoning_parser: str | None, tool_call
     known_reasoning = reasoning_parser if reasoning_parser in REPLY_FORMATS else None
     known_tools = tool_call_parser if tool_call_parser in TOOL_FORMATS else None
     reply_format = choose_reply_format(tokenizer, known_reasoning, known_tools)
-    template = _chat_template_text(tokenizer)
+    template = template_for_tools(tokenizer.hf.chat_template)
     shown_tools = HARMONY_PARSER if reply_format is HARMONY else detect_tool_format(template)
     shown_reasoning = _shown_reasoning(template, reply_format)
     lacks_reasoning = reasoning_parser != known_reasoning
@@ -142,13 +143,6 @@ def has_only_token_markers(
 
 def _has_tokens(tokenizer: Tokenizer, marked: ReplyFormat | ToolFormat) -> bool:
     return all(marker in tokenizer.added_ids for marker in marked.markers)
-
-
-def _chat_template_text(tokenizer: Tokenizer) -> str:
-    template = tokenizer.hf.chat_template or ""
-    if isinstance(template, dict):
-        return template.get("tool_use") or template.get("default", "")
-    return template
 
 
 def _shown_reasoning(template: str, reserved: ReplyFormat | None) -> str | None:

@@ -1,8 +1,9 @@
 """Writes fixed text into a grammar. A marker in it may be its token, which no text in a grammar would match."""
 
-import json
 import re
 from collections.abc import Mapping
+
+from tokenmill.text.argument_rules import literal
 
 
 class Spellings:
@@ -20,11 +21,11 @@ class Spellings:
         for found in self._markers.finditer(text):
             token = f"<[{self._marker_ids[found[0]]}]>"
             if found.start() > position:
-                pieces.append(json.dumps(text[position : found.start()], ensure_ascii=False))
-            pieces.append(token if self._is_reserved else f"({json.dumps(found[0], ensure_ascii=False)} | {token})")
+                pieces.append(literal(text[position : found.start()]))
+            pieces.append(token if self._is_reserved else f"({literal(found[0])} | {token})")
             position = found.end()
         if text[position:] or not pieces:
-            pieces.append(json.dumps(text[position:], ensure_ascii=False))
+            pieces.append(literal(text[position:]))
         return " ".join(pieces)
 
     def from_token(self, text: str) -> tuple[str, str] | None:

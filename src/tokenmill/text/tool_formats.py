@@ -341,3 +341,10 @@ def detect_tool_format(chat_template: str) -> str | None:
     """Return the key in TOOL_FORMATS that a template's text implies, if there is one."""
     text = chat_template.replace('\\"', '"')
     return next((name for name, signs in _SIGNS if all(sign in text for sign in signs)), None)
+
+
+def template_for_tools(template: str | dict[str, str] | None) -> str:
+    """A tokenizer may have several chat templates, by name."""
+    if isinstance(template, dict):
+        return template.get("tool_use") or template.get("default", "")
+    return template or ""

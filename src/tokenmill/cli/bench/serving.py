@@ -17,7 +17,7 @@ import aiohttp
 import msgspec
 import uvloop
 
-from tokenmill.cli import client
+from tokenmill.cli import client, shared
 from tokenmill.cli.bench import flags, stream
 from tokenmill.cli.bench.datasets import Request, open_dataset
 from tokenmill.cli.bench.stream import Reply
@@ -61,7 +61,7 @@ class _Settings:
             root_url=_root_url(args),
             endpoint=endpoint,
             headers=client.request_headers(args.api_key) | headers,
-            model=args.served_model_name[0] if args.served_model_name else _named_model(args),
+            model=args.served_model_name[0] if args.served_model_name else shared.named_model(args),
             ready_timeout_s=checks.number("--ready-check-timeout-sec", args.ready_check_timeout_sec, 0),
             max_concurrency=checks.integer("--max-concurrency", concurrency, 1),
             request_rate=_positive("--request-rate", args.request_rate),
@@ -70,10 +70,6 @@ class _Settings:
             profiles=args.profile is not None,
             fields=_request_fields(args),
         )
-
-
-def _named_model(args: argparse.Namespace) -> str | None:
-    return args.model or args.model_name or args.configured_model
 
 
 def _positive(flag: str, value: float) -> float:
@@ -126,7 +122,7 @@ def measure(args: argparse.Namespace) -> Measurement:
 
 def _model_source(args: argparse.Namespace, model: client.Model) -> str:
     """Return the model's folder or id, which its name on the server need not be."""
-    named = _named_model(args)
+    named = shared.named_model(args)
     if named and named != model.id:  # --served-model-name has given the other
         return named
     return model.root or model.id

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from tokenmill.cli.doctor import fit, machine  # they import torch
 
-    has_model = bool(args.model or args.model_name or args.configured_model)
+    has_model = bool(shared.named_model(args))
     given = shared.engine_args(args) if has_model else dataclasses.replace(EngineArgs.from_cli_args(args), model=".")
     config = translate(given).engine
     _show(machine.describe(config))

@@ -11,6 +11,7 @@ from tokenmill.text.argument_rules import (
     declared_members,
     has_only,
     in_order,
+    json_rules,
     literal,
     need,
 )
@@ -36,7 +37,7 @@ def gemma_rules(name: str, schema: Schema, quote: str, quote_id: int | None) -> 
     try:
         start = writer.value(schema)
     except InexpressibleError:
-        return [f"{name}: @{name}_json"], {f"{name}_json": schema}
+        return json_rules(name, schema)
     return [f"{name}: {start}", *writer.rules], writer.json_values.schemas
 
 
