@@ -73,7 +73,7 @@ class Reference:
         if getattr(model.config, "hidden_size_per_layer_input", 0):  # what is no token's embedding counts as padding
             ids = job.ids if job.embeds is None else []
             token_ids = torch.tensor([[0] * (len(prompt) - len(ids)) + ids + list(each) for each in outputs])
-            options["per_layer_inputs"] = model.model.get_per_layer_inputs(token_ids)
+            options["per_layer_inputs"] = model.model.get_per_layer_inputs(token_ids, None)
         return len(prompt), model(inputs_embeds=embeds, past_key_values=cache, **options).logits
 
 

@@ -66,7 +66,7 @@ def test_an_embedding_finds_its_token_even_if_rounded_and_any_other_counts_as_pa
     tokens, logits = all_logits(start_for_logits(small.folder), {"prompt_embeds": embeds})
     token_ids = torch.tensor([PROMPT + tokens[:-1]]).index_fill_(1, torch.arange(5, 9), 0)
     inputs = torch.cat([embeds, embed(small.model, tokens[:-1])])[None]
-    per_layer_inputs = small.model.model.get_per_layer_inputs(token_ids)
+    per_layer_inputs = small.model.model.get_per_layer_inputs(token_ids, None)
     expected = small.model(inputs_embeds=inputs, per_layer_inputs=per_layer_inputs).logits[0]
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
 

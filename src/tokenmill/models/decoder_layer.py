@@ -1,9 +1,12 @@
 """The ways in which a layer arranges its blocks around the residual stream."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
+from tokenmill.kernels.branches import side_by_side
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.twins.layers import NormedUpdate
 from tokenmill.models.attention import Attention, LatentAttention
@@ -59,6 +62,7 @@ class _SideBySideLayer(_SandwichLayer):
         super().__init__(kernels, loader, spec, index, rope)
         name = spec.names.layer(index)
         self._kernels = kernels
+        self._ranks = loader.shard.tensor
         self._eps = spec.norm_eps
         self._plain_mlp = Mlp(kernels, loader, name, spec)
 
@@ -74,9 +78,9 @@ class _SideBySideLayer(_SandwichLayer):
         assert isinstance(self.mlp, Experts)
         attended = NormedUpdate(update, self._attention_gain)
         plain_x, experts_x, router_x = self._kernels.add_normalised(residual, attended, self._input_gains, self._eps)
-        plain = self._plain_mlp(plain_x, batch)
-        mixed = self.mlp(experts_x, batch, router_x)
-        return NormedUpdate(plain, self._mlp_gain, self._scale, mixed, self._output_gains)
+        run_plain = partial(self._plain_mlp.partial_output, plain_x)
+        plain, mixed = side_by_side(plain_x, run_plain, partial(self.mlp, experts_x, batch, router_x))
+        return NormedUpdate(self._ranks.sum(plain), self._mlp_gain, self._scale, mixed, self._output_gains)
 
 
 def load_layer(kernels: Kernels, loader: Loader, spec: DecoderSpec, index: int, rope: list[Tensor]) -> Layer:

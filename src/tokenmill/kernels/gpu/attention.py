@@ -72,6 +72,14 @@ def _prefill_tiles(card: Card, cache: Tensor, dtype: torch.dtype) -> _Tiles:
     return _Tiles(128, 32, 4, 4) if _has_room(card, dtype) else _Tiles(64, 64, 4, 2)
 
 
+def _merge_tiles(card: Card, num_results: int, num_heads: int, head_dim: int) -> tuple[int, int, int, int]:
+    """Return the parts, heads and columns of a tile, and its warps. Few results have many parts, and many have few."""
+    if num_results <= 8 * card.num_multiprocessors:
+        return 16, 1, min(_tile_dim(head_dim), 128), 1
+    tile_dim = min(_tile_dim(head_dim), 512)
+    return 4, math.gcd(num_heads, 512 // tile_dim), tile_dim, 1  # even an empty program takes a nanosecond
+
+
 def _has_room(card: Card, dtype: torch.dtype) -> bool:
     return card.shared_bytes >= 160 << 10 and dtype.itemsize == 2
 
@@ -110,12 +118,11 @@ def attend_with(
     decode(queries, cache, out, parts, group, batch, settings)
 
     num_merged = len(batch.merge_work) * batch.piece_tokens * num_heads
-    # Few results have many parts each, and many have few.
-    is_few = num_merged <= 8 * card.num_multiprocessors
-    tile_dim = min(_tile_dim(head_dim), 128 if is_few else 512)
-    _merge_splits[len(batch.merge_work) * batch.piece_tokens, num_heads, triton.cdiv(head_dim, tile_dim)](
+    tile_parts, tile_heads, tile_dim, num_warps = _merge_tiles(card, num_merged, num_heads, head_dim)
+    grid = len(batch.merge_work) * batch.piece_tokens, num_heads // tile_heads, triton.cdiv(head_dim, tile_dim)
+    _merge_splits[grid](
         parts, shared_parts, out, batch.merge_work, batch.decode_work, num_heads, group, head_dim, batch.piece_tokens,
-        16 if is_few else 4, tile_dim, num_warps=1, **card.chaining,
+        tile_parts, tile_heads, tile_dim, num_warps=num_warps, **card.chaining,
     )  # fmt: skip
     return out
 
@@ -324,10 +331,11 @@ def _load_heads(starts: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr, dtype
 def _merge_splits(
     parts: tl.tensor, shared_parts: tl.tensor, out: tl.tensor, merges: tl.tensor, pieces: tl.tensor,
     NUM_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PIECE_TOKENS: tl.constexpr,
-    TILE_PARTS: tl.constexpr, TILE_DIM: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_PARTS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_DIM: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Tensors are [part, head, column]."""
     first = tl.load(merges + tl.program_id(0) // PIECE_TOKENS)
-    head = tl.program_id(1)
+    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[None, :, None]
     piece = pieces + tl.maximum(first, 0) * PIECE_WIDTH
     in_piece = tl.program_id(0) % PIECE_TOKENS
     in_item = tl.load(piece + FIRST_QUERY) // GROUP + in_piece
@@ -340,22 +348,22 @@ def _merge_splits(
     if (first < 0) | (in_item >= count):
         return
     PART_WIDTH: tl.constexpr = HEAD_DIM + _WEIGHT_WIDTH
-    column = tl.program_id(2) * TILE_DIM + tl.arange(0, TILE_DIM)
-    total = tl.zeros((TILE_DIM,), tl.float32)
-    peak = tl.full((), -1e30, tl.float32)
-    mass = tl.zeros((), tl.float32)
+    column = tl.program_id(2) * TILE_DIM + tl.arange(0, TILE_DIM)[None, None, :]
+    total = tl.zeros((1, TILE_HEADS, TILE_DIM), tl.float32)
+    peak = tl.full((1, TILE_HEADS, 1), -1e30, tl.float32)
+    mass = tl.zeros((1, TILE_HEADS, 1), tl.float32)
     for start in range(0, num_parts, TILE_PARTS):
-        split = start + tl.arange(0, TILE_PARTS)
+        split = start + tl.arange(0, TILE_PARTS)[:, None, None]
         place = parts + (((first + split) * PIECE_TOKENS + in_piece) * NUM_HEADS + head) * PART_WIDTH
         if shared_parts is not None:
             shared = shared_parts + ((first_shared + split - num_own) * NUM_HEADS + head) * PART_WIDTH
             place = tl.where(split < num_own, place, shared)
         log_weights = tl.load(place + HEAD_DIM, split < num_parts, other=float("-inf"))
-        results = tl.load(place[:, None] + column[None, :], (split < num_parts)[:, None] & (column < HEAD_DIM), other=0)
-        new_peak = tl.maximum(peak, tl.max(log_weights))
+        results = tl.load(place + column, (split < num_parts) & (column < HEAD_DIM), other=0)
+        new_peak = tl.maximum(peak, tl.max(log_weights, 0, keep_dims=True))
         weights = tl.exp2(log_weights - new_peak)
         decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(results * weights[:, None], 0)
+        total = total * decay + tl.sum(results * weights, 0, keep_dims=True)
         peak = new_peak
-        mass = mass * decay + tl.sum(weights)
+        mass = mass * decay + tl.sum(weights, 0, keep_dims=True)
     tl.store(out + (token * NUM_HEADS + head) * HEAD_DIM + column, total / mass, column < HEAD_DIM)

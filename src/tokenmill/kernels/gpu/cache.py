@@ -9,7 +9,7 @@ from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu.card import await_inputs, card_of
 from tokenmill.kernels.gpu.fp8 import for_kernel, store_scaled
 
-_HEADS_PER_PROGRAM = 8
+_NUMBERS_PER_PROGRAM = 1024
 
 
 def rotate_and_cache(
@@ -21,11 +21,13 @@ def rotate_and_cache(
     num_heads = num_projected - settings.kv_parts * num_kv_heads
     num_all_heads = num_heads + 2 * num_kv_heads if settings.kv_parts else num_heads
     rotary_dim = head_dim if cos_sin is None else cos_sin.shape[1]
-    _rotate_and_cache[(num_tokens * triton.cdiv(num_all_heads, _HEADS_PER_PROGRAM),)](
+    tile_half = triton.next_power_of_2(head_dim // 2)
+    tile_heads = triton.cdiv(_NUMBERS_PER_PROGRAM, 2 * tile_half)
+    _rotate_and_cache[(num_tokens * triton.cdiv(num_all_heads, tile_heads),)](
         qkv, for_kernel(cache), cos_sin, batch.positions, batch.slots, head_norms, eps,
         settings.key_scale, settings.value_scale, qkv.stride(0), cache.stride(0), num_heads, num_kv_heads, head_dim,
         rotary_dim, settings.pairs_span_head, settings.kv_parts, settings.normalises_values,
-        triton.next_power_of_2(head_dim // 2), _HEADS_PER_PROGRAM, num_warps=2, **card_of(qkv.device).chaining,
+        tile_half, tile_heads, num_warps=2, **card_of(qkv.device).chaining,
     )  # fmt: skip
     return qkv[:, :num_heads]
 

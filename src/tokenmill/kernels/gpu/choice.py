@@ -8,7 +8,7 @@ from torch.torch_version import TorchVersion
 
 from tokenmill.kernels.gpu.card import IS_INTERPRETED, Card, card_of
 from tokenmill.kernels.routing import Assignment
-from tokenmill.kernels.weights import FP8_BLOCK, Fp8Weight, QuantizedWeight, Weight
+from tokenmill.kernels.weights import FP8_BLOCK, Fp4Weight, Fp8Weight, QuantizedWeight, Weight
 
 _CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
 
@@ -52,7 +52,7 @@ def _for_experts(card: Card, weight: Weight, mean_rows: float, num_outputs: int,
         if mean_rows <= 6:
             return Product.NARROW
         return Product.WIDE if mean_rows > 104 and num_outputs % 16 == 0 else Product.UNPACKING
-    if mean_rows <= 26:
+    if mean_rows <= (13 if isinstance(weight, Fp4Weight) else 26):
         return Product.NARROW
     has_whole_blocks = _rounds_by_block(weight) and num_outputs % FP8_BLOCK == 0
     return Product.WIDE if has_whole_blocks or _rounds_by_row(card, weight, num_outputs) else Product.UNPACKING
@@ -61,7 +61,9 @@ def _for_experts(card: Card, weight: Weight, mean_rows: float, num_outputs: int,
 def _for_quantized(card: Card, weight: QuantizedWeight, num_rows: int, in_gluon: bool) -> Product:
     num_outputs, num_inputs = weight.shape
     on_hopper = in_gluon and card.capability == 90
-    if in_gluon and num_rows <= (4 if weight.bits == 4 else 8):
+    # With a program or two on each multiprocessor, streaming pays only if its steps of 2,048 inputs are all full.
+    streams_badly = weight.bits == 8 and num_outputs <= 32 * card.num_multiprocessors and num_inputs % 2048 > 0
+    if in_gluon and num_rows <= (4 if weight.bits == 4 else 8) and not streams_badly:
         return Product.STREAM
     if in_gluon and num_rows <= (16 if on_hopper else 32):
         return Product.NARROW

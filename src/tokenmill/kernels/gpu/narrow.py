@@ -95,6 +95,8 @@ def _dense_tiles(card: Card, matrix: Matrix, tile_rows: int, is_gated: bool) -> 
     is_8_bits = matrix.BITS.value == 8
     if outputs_each >= 128 and tile_rows <= 16:
         return _Tiles(128, 256, 4, 1, 2) if is_8_bits else _Tiles(64, 128, 2, 2, 3)
+    if is_8_bits and tile_rows == 8 and outputs_each <= 32:
+        return _Tiles(16, 128, 1, 4, 4)
     if is_gated or outputs_each >= 128:
         return _Tiles(64, 128, 4, 1, 4) if outputs_each >= 64 or tile_rows > 16 else _Tiles(32, 128, 1, 2, 3)
     if tile_rows <= 16 and card.shared_bytes >= 160 << 10:
@@ -108,8 +110,11 @@ def _dense_tiles(card: Card, matrix: Matrix, tile_rows: int, is_gated: bool) -> 
 
 def _expert_tiles(card: Card, matrix: Matrix, tile_rows: int, num_tokens: int, top_k: int) -> _Tiles:
     warp_inputs = 64 if matrix.BITS.value == 16 else 128
+    has_long_4_bit_rows = matrix.BITS.value == 4 and matrix.NUM_INPUTS.value > 2048
     if num_tokens == 1 and top_k * matrix.NUM_OUTPUTS.value < 256 * card.num_multiprocessors:
-        return _Tiles(32, warp_inputs, 1, 2, 4)
+        return _Tiles(16, 256, 1, 2, 3) if has_long_4_bit_rows else _Tiles(32, warp_inputs, 1, 2, 4)
+    if tile_rows == 8 and has_long_4_bit_rows:
+        return _Tiles(64, 256, 2, 1, 2)
     if tile_rows == 16 and matrix.NUM_INPUTS.value > 1024 and matrix.BITS.value < 16:
         return _Tiles(512 // matrix.BITS.value, 256, 4, 1, 2)  # memory is quicker with longer pieces of a row
     if tile_rows > 8:

@@ -2,8 +2,8 @@
 
 The weights are the tensor cores' left operand, which they take from registers, where the codes are unpacked. A program
 stays on its multiprocessor and takes tile after tile. One warp starts bulk copies of codes into a ring of stages, and
-others copy the rows. Two groups of four warps multiply, each two strips of outputs: with a gate, the gates and what
-they multiply. This is Gluon, which Triton's interpreter cannot run.
+others copy the rows. Two or three groups of four warps multiply, each two strips of outputs: with a gate, the gates and
+what they multiply. This is Gluon, which Triton's interpreter cannot run.
 """
 
 from typing import NamedTuple
@@ -44,10 +44,9 @@ from tokenmill.kernels.twins.layers import Activation
 from tokenmill.kernels.weights import Weight
 
 _STRIP = gl.constexpr(32)  # outputs
-_NUM_STRIPS = gl.constexpr(4)  # in a tile
 _CHUNK = gl.constexpr(64)  # inputs, which are unpacked while the last ones are multiplied
 _ROW_WARPS = gl.constexpr(2)  # that copy rows
-_TILE_OUTPUTS = _STRIP.value * _NUM_STRIPS.value
+_WIDE_TILE_TIME = 1.4  # of six strips, in that of four
 
 
 class _Tiles(NamedTuple):
@@ -56,6 +55,7 @@ class _Tiles(NamedTuple):
     num_stages: int
     num_parts: int = 1  # programs that share a tile by its inputs
     programs_each: int = 1  # that a multiprocessor gets
+    num_strips: int = 4  # of outputs. With six, a third less of the rows passes through the L2 cache.
 
 
 def multiply(x: Tensor, weight: Weight, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
@@ -94,14 +94,17 @@ def tile_pairs(assignment: Assignment) -> int:
 # Both rules were measured on Hopper, as benchmarks/tiles.py does.
 def _dense_tiles(card: Card, matrix: Matrix, num_rows: int) -> _Tiles:
     num_inputs = matrix.NUM_INPUTS.value
-    num_slices = triton.cdiv(matrix.NUM_OUTPUTS.value, _TILE_OUTPUTS)
+    num_slices = triton.cdiv(matrix.NUM_OUTPUTS.value, 4 * _STRIP.value)
     is_small = num_inputs <= 4096 and triton.cdiv(num_rows, 64) * num_slices <= card.num_multiprocessors
     rows = 64 if num_rows <= 64 or is_small else 128
     num_tiles = triton.cdiv(num_rows, rows) * num_slices
     num_parts = max(min(card.num_multiprocessors // num_tiles, num_inputs // 512), 1)
     num_stages = 3 if matrix.BITS.value == 8 else 4
     if rows == 128:
-        return _Tiles(rows, 128, num_stages, num_parts)
+        num_wide_tiles = triton.cdiv(num_rows, rows) * triton.cdiv(matrix.NUM_OUTPUTS.value, 6 * _STRIP.value)
+        wide_time = _WIDE_TILE_TIME * triton.cdiv(num_wide_tiles, card.num_multiprocessors)
+        is_wide = matrix.BITS.value == 4 and wide_time < triton.cdiv(num_tiles, card.num_multiprocessors)
+        return _Tiles(rows, 128, num_stages, num_parts, num_strips=6 if is_wide else 4)
     # A second program on a multiprocessor pays only if each program then has a single tile.
     if card.num_multiprocessors < num_tiles <= 2 * card.num_multiprocessors:
         return _Tiles(rows, 128, num_stages, programs_each=2)
@@ -113,6 +116,8 @@ def _expert_tiles(matrix: Matrix, rows: int) -> _Tiles:
     bits = matrix.BITS.value
     if bits == 16:
         return _Tiles(rows, 128, 4) if rows <= 32 else _Tiles(rows, 64, 4, programs_each=2 if rows == 64 else 1)
+    if bits == 4 and rows == 128:
+        return _Tiles(rows, 128, 4, num_strips=6)
     return _Tiles(rows, 128, 3 if bits == 8 else 4, programs_each=2 if rows <= 64 else 1)
 
 
@@ -129,12 +134,13 @@ def _launch(
 ) -> None:
     card = card_of(x.device)
     codes = weight if isinstance(weight, Tensor) else weight.codes.view(torch.int16)
-    max_tasks = max_row_tiles * triton.cdiv(matrix.NUM_OUTPUTS.value, _TILE_OUTPUTS) * tiles.num_parts
+    max_tasks = max_row_tiles * triton.cdiv(matrix.NUM_OUTPUTS.value, tiles.num_strips * _STRIP.value) * tiles.num_parts
+    mean_registers = 128 if tiles.num_strips == 6 else 80 if tiles.rows <= 64 else 168
     sorting = (assignment.order, assignment.tiles, assignment.num_tiles) if assignment else (None, None, None)
     _unpacking[(min(max_tasks, tiles.programs_each * card.num_multiprocessors),)](
         x, describe_blocks(codes, _STRIP.value, tiles.step * matrix.BITS.value // 16), matrix, bias, out, len(x),
         tiles.num_parts, *sorting, len(out) // len(x) if assignment else 1, gate, tiles.rows, tiles.step,
-        tiles.num_stages, num_warps=4, maxnreg=80 if tiles.rows <= 64 else 168, **card.chaining,
+        tiles.num_strips, tiles.num_stages, num_warps=4, maxnreg=mean_registers, **card.chaining,
     )  # fmt: skip
 
 
@@ -149,6 +155,7 @@ class _Work(NamedTuple):
     STEP: gl.constexpr
     NUM_STEPS: gl.constexpr
     NUM_SLICES: gl.constexpr
+    NUM_STRIPS: gl.constexpr  # in a slice
 
 
 class _Ring(NamedTuple):
@@ -173,13 +180,14 @@ class _Task(NamedTuple):
 def _unpacking(
     x: gl.tensor, codes: tma.tensor_descriptor, weight: Matrix, bias: gl.tensor, out: gl.tensor, num_rows: int,
     num_parts: int, order: gl.tensor, tiles: gl.tensor, num_tiles: gl.tensor, PAIRS_PER_ROW: gl.constexpr,
-    GATE: gl.constexpr, TILE_ROWS: gl.constexpr, STEP: gl.constexpr, NUM_STAGES: gl.constexpr, CHAINED: gl.constexpr,
+    GATE: gl.constexpr, TILE_ROWS: gl.constexpr, STEP: gl.constexpr, NUM_STRIPS: gl.constexpr,
+    NUM_STAGES: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     NUM_STEPS: gl.constexpr = triton.cdiv(weight.NUM_INPUTS, STEP)
-    NUM_SLICES: gl.constexpr = triton.cdiv(weight.NUM_OUTPUTS, _STRIP * _NUM_STRIPS)
+    NUM_SLICES: gl.constexpr = triton.cdiv(weight.NUM_OUTPUTS, _STRIP * NUM_STRIPS)
     _assign_warps(
         # A variable would not keep its constants constant.
-        _Work(num_rows, num_parts, order, tiles, num_tiles, GATE, TILE_ROWS, STEP, NUM_STEPS, NUM_SLICES),
+        _Work(num_rows, num_parts, order, tiles, num_tiles, GATE, TILE_ROWS, STEP, NUM_STEPS, NUM_SLICES, NUM_STRIPS),
         x, codes, weight, bias, out, PAIRS_PER_ROW, NUM_STAGES, CHAINED,
     )  # fmt: skip
 
@@ -192,7 +200,7 @@ def _assign_warps(
     IS_SMALL: gl.constexpr = work.TILE_ROWS <= 64  # then two programs fit a multiprocessor
     SPAN: gl.constexpr = min(weight.GROUP_SIZE & -weight.GROUP_SIZE, work.STEP)
     group_type: gl.constexpr = gl.int32 if weight.codes.dtype.element_ty == gl.int32 else gl.float32
-    STRIPS: gl.constexpr = NUM_STAGES * _NUM_STRIPS
+    STRIPS: gl.constexpr = NUM_STAGES * work.NUM_STRIPS
     CHUNKS: gl.constexpr = NUM_STAGES * work.STEP // _CHUNK
     ring = _Ring(
         gl.allocate_shared_memory(codes.dtype, [STRIPS, _STRIP, codes.block_type.shape[1]], codes.layout),
@@ -201,22 +209,36 @@ def _assign_warps(
         ),
         gl.allocate_shared_memory(x.dtype.element_ty, [CHUNKS, work.TILE_ROWS, _CHUNK], gl.NVMMASharedLayout(128, 16)),
         new_barriers(NUM_STAGES, 1 + 32 + 32 * _ROW_WARPS),
-        new_barriers(NUM_STAGES, 2),
+        new_barriers(NUM_STAGES, work.NUM_STRIPS // 2),
     )
     hopper.fence_async_shared()
     # Otherwise only the rows wait for the kernel before this one, and the first weights travel while it runs.
     IS_NEWLY_SORTED: gl.constexpr = work.order is not None and work.GATE is not None
     await_inputs(CHAINED and IS_NEWLY_SORTED)
-    gl.warp_specialize(
-        [
-            (_multiply_tiles, (0, work, ring, weight, bias, out)),
-            (_multiply_tiles, (1, work, ring, weight, bias, out)),
-            (_copy_rows, (work, ring, x, weight.NUM_INPUTS, PAIRS_PER_ROW, CHAINED and not IS_NEWLY_SORTED)),
-            (_copy_weights, (work, ring, codes, weight)),
-        ],
-        worker_num_warps=[4, _ROW_WARPS, 1],
-        worker_num_regs=[96, 48, 48] if IS_SMALL else [200, 96, 96],
-    )
+    ROWS_WAIT: gl.constexpr = CHAINED and not IS_NEWLY_SORTED
+    if work.NUM_STRIPS == 4:
+        gl.warp_specialize(
+            [
+                (_multiply_tiles, (0, work, ring, weight, bias, out)),
+                (_multiply_tiles, (1, work, ring, weight, bias, out)),
+                (_copy_rows, (work, ring, x, weight.NUM_INPUTS, PAIRS_PER_ROW, ROWS_WAIT)),
+                (_copy_weights, (work, ring, codes, weight)),
+            ],
+            worker_num_warps=[4, _ROW_WARPS, 1],
+            worker_num_regs=[96, 48, 48] if IS_SMALL else [200, 96, 96],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_multiply_tiles, (0, work, ring, weight, bias, out)),
+                (_multiply_tiles, (1, work, ring, weight, bias, out)),
+                (_multiply_tiles, (2, work, ring, weight, bias, out)),
+                (_copy_rows, (work, ring, x, weight.NUM_INPUTS, PAIRS_PER_ROW, ROWS_WAIT)),
+                (_copy_weights, (work, ring, codes, weight)),
+            ],
+            worker_num_warps=[4, 4, _ROW_WARPS, 1],
+            worker_num_regs=[144, 144, 80, 80],
+        )
 
 
 @gluon.jit
@@ -244,9 +266,9 @@ def _read_task(work: _Work, index: int, num_row_tiles: int, NUM_OUTPUTS: gl.cons
 @gluon.jit
 def _strip_start(work: _Work, task: _Task, STRIP: gl.constexpr, NUM_OUTPUTS: gl.constexpr) -> gl.tensor:
     if work.GATE is None:
-        start = (task.slice * _NUM_STRIPS + STRIP) * _STRIP
+        start = (task.slice * work.NUM_STRIPS + STRIP) * _STRIP
     else:
-        start = (task.slice * 2 + STRIP // 2) * _STRIP + STRIP % 2 * (NUM_OUTPUTS // 2)
+        start = (task.slice * (work.NUM_STRIPS // 2) + STRIP // 2) * _STRIP + STRIP % 2 * (NUM_OUTPUTS // 2)
     return start
 
 
@@ -269,19 +291,20 @@ def _copy_weights(work: _Work, ring: _Ring, codes: tma.tensor_descriptor, weight
         for step in range(task.first_step, task.end_step):
             await_freed(ring.freed, turn)
             arrival = stage_of(ring.filled, turn)
-            mbarrier.expect(arrival, _NUM_STRIPS * codes.block_type.nbytes)
-            for strip in gl.static_range(_NUM_STRIPS):
+            mbarrier.expect(arrival, work.NUM_STRIPS * codes.block_type.nbytes)
+            first_strip = stage_index(ring.filled, turn) * work.NUM_STRIPS
+            for strip in gl.static_range(work.NUM_STRIPS):
                 start = task.first_output + _strip_start(work, task, strip, weight.NUM_OUTPUTS)
                 place = [start, step * codes.block_type.shape[1]]
-                bulk_load(codes, place, arrival, ring.codes.index(stage_index(ring.filled, turn) * _NUM_STRIPS + strip))
+                bulk_load(codes, place, arrival, ring.codes.index(first_strip + strip))
             if weight.SCALES_EARLY:
                 column = gl.minimum(step * work.STEP + group_start, weight.NUM_INPUTS - 1)
-                for strip in gl.static_range(_NUM_STRIPS):
+                for strip in gl.static_range(work.NUM_STRIPS):
                     output = gl.minimum(
                         _strip_start(work, task, strip, weight.NUM_OUTPUTS) + lane, weight.NUM_OUTPUTS - 1
                     )
                     scales = find_scales(weight, task.first_output + output, column)
-                    async_load(ring.groups.index(stage_index(ring.filled, turn) * _NUM_STRIPS + strip), scales)
+                    async_load(ring.groups.index(first_strip + strip), scales)
             hopper.async_copy.mbarrier_arrive(arrival, increment_count=False)
             turn += 1
     hopper.async_copy.commit_group()
@@ -349,7 +372,7 @@ def _multiply_tiles(
             stage = stage_index(ring.filled, turn)
             in_use: gl.tuple = ()  # registers that the tensor cores read until the wait
             for chunk in gl.static_range(NUM_CHUNKS):
-                weights = _unpack_chunk(ring, stage * _NUM_STRIPS + 2 * OWN, chunk, weight, SUMS)
+                weights = _unpack_chunk(ring, stage * work.NUM_STRIPS + 2 * OWN, chunk, weight, SUMS)
                 rows = ring.rows.index(stage * NUM_CHUNKS + chunk).permute((1, 0))
                 total = hopper.warpgroup_mma(weights, rows, total, is_async=True)
                 in_use += (weights,)
