@@ -20,11 +20,21 @@ def next_token(state, seed):
     return digest(state, seed, "draw") >> 8 & 1  # two tokens make shared prefixes common
 
 
+def inputs_of(prompt):
+    """Return each token of a request or a row, with its embedding, or with its image and its row of features."""
+    embeds = iter(prompt.embeds or b"")
+    inputs = [(token, next(embeds) if token == EMBEDDED else None) for token in prompt.token_ids]
+    for span in prompt.spans:
+        for position in range(span.start, span.end):
+            inputs[position] = inputs[position][0], (span.digest, span.end - position)
+    return inputs
+
+
 def alone(spec):
     """Return the tokens and prompt scores that a request gets with no cache, no chunks and no company."""
-    embeds, states = iter(spec.embeds or b""), [zlib.crc32(spec.lora_key)]
-    for token in spec.token_ids:
-        states.append(digest(states[-1], token, next(embeds) if token == EMBEDDED else None))
+    states = [zlib.crc32(spec.lora_key)]
+    for token, embed in inputs_of(spec):
+        states.append(digest(states[-1], token, embed))
     tokens, state = [], states[-1]
     while len(tokens) < spec.max_tokens and not (tokens and tokens[-1] in spec.stop_token_ids):
         tokens.append(next_token(state + spec.exports_logits, spec.sampling.seed))
@@ -45,6 +55,7 @@ class SimulatedExecutor:
         self.states = {}  # by row
         self.fails_late = False
         self.loras, self.num_lora_loads = {}, 0
+        self.features = {}  # the number of tokens, by digest
         self._luck = random.Random(0)
 
     def submit(self, step):
@@ -67,7 +78,7 @@ class SimulatedExecutor:
         pass
 
     def reset(self):
-        self.cache, self.rows, self.loras, self.results = {}, {}, {}, deque()
+        self.cache, self.rows, self.loras, self.features, self.results = {}, {}, {}, {}, deque()
 
     def _run(self, step):
         if any(isinstance(result, Exception) for result in self.results):
@@ -79,10 +90,13 @@ class SimulatedExecutor:
         assert all(0 <= slot < self.capacity.num_lora_slots for slot in step.new_loras)
         self.loras |= step.new_loras
         self.num_lora_loads += len(step.new_loras)
+        if step.new_images:
+            self.features |= {image.digest: image.num_tokens for image in step.new_images}
+            self.features = {key: self.features[key] for key in step.held_images}
+            assert sum(self.features.values()) <= self.capacity.vision.max_tokens
         for start in step.new_rows:
             assert 0 <= start.row < self.capacity.num_rows
-            embeds = iter(start.embeds or b"")
-            inputs = [(token, next(embeds) if token == EMBEDDED else None) for token in start.token_ids]
+            inputs = inputs_of(start)
             self.rows[start.row] = [inputs, list(map(list, start.blocks)), start.num_computed, start.sampling.seed]
         for row, group, index, block in step.new_blocks:
             assert index == len(self.rows[row][1][group])
@@ -113,6 +127,10 @@ class SimulatedExecutor:
                 states.append(digest(states[-1], *inputs[position]))
                 if position >= length and inputs[position][0] == POISON:
                     raise ZeroDivisionError("poisoned")
+                if position >= length and isinstance(inputs[position][1], tuple):
+                    image, num_left = inputs[position][1]
+                    assert image in self.features
+                    assert position + num_left <= length + count or not self.capacity.vision.keeps_spans_whole
                 for group, window in enumerate(self.capacity.windows):
                     if window and position <= length - window:
                         continue

@@ -80,9 +80,15 @@ def save_tiny(folder, model_type, **changes):
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(model_type, **TINY | changes), attn_implementation="eager"
     ).eval()
+    draw_weights(model, model_type)
+    model.save_pretrained(folder)
+    return Tiny(folder, model)
+
+
+def draw_weights(model, model_type):
     with torch.no_grad():  # transformers starts biases at 0 and norms at 1, which would hide their misuse
         for name, weight in model.named_parameters():
-            if "norm" in name or "ln_" in name:
+            if "norm" in name or "ln_" in name or "LayerNorm.weight" in name:
                 # A hybrid's norms add 1. With such large gains, float32 would be off by 4e-4 in transformers too.
                 adds_one = model_type.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
                 weight.uniform_(0.7 - adds_one, 1.6 - adds_one)
@@ -99,8 +105,6 @@ def save_tiny(folder, model_type, **changes):
                 buffer.normal_(0, 0.2)
             elif name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.2)
-    model.save_pretrained(folder)
-    return Tiny(folder, model)
 
 
 def save_lora(folder, model, seed=0, **settings):

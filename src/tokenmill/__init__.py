@@ -15,7 +15,7 @@ from tokenmill.core.outputs import (
     RequestMetrics,
     RequestOutput,
 )
-from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
+from tokenmill.core.pooling import PoolerConfig, PoolingParams
 from tokenmill.core.sampling_params import (
     BeamSearchParams,
     RepetitionDetectionParams,
@@ -24,6 +24,16 @@ from tokenmill.core.sampling_params import (
 )
 from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 from tokenmill.core.version import VERSION
+from tokenmill.frontend.pooling_outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from tokenmill.settings.args import AsyncEngineArgs, EngineArgs
 
 __version__ = VERSION
@@ -35,6 +45,8 @@ __all__ = [
     "BeamSearchOutput",
     "BeamSearchParams",
     "BeamSearchSequence",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "ConfigError",
     "EmbeddingOutput",
@@ -47,7 +59,10 @@ __all__ = [
     "LLMEngine",
     "LoRARequest",
     "Logprob",
+    "PoolerConfig",
+    "PoolingOutput",
     "PoolingParams",
+    "PoolingRequestOutput",
     "PromptAdapterRequest",
     "PromptType",
     "RepetitionDetectionParams",
@@ -56,6 +71,8 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

@@ -10,7 +10,9 @@ import pytest
 from routers import CacheCopy
 from simulation import POISON, SimulatedExecutor, alone
 
-from tokenmill.core.config import CacheEvents, Capacity, Drafting, Watching
+from tokenmill.admission.spans import add_to_digests
+from tokenmill.core.config import CacheEvents, Capacity, Drafting, Vision, Watching
+from tokenmill.core.images import Image, Span
 from tokenmill.core.messages import EMBEDDED, Abort, EditedLogits, Lora, NewRequest, ResetPrefixCache, Sampling
 from tokenmill.core.step import NO_BLOCK, SNAPSHOT
 from tokenmill.engine.cache import snapshots
@@ -63,13 +65,22 @@ def random_request(rng, index, capacity, is_poisoned):
         sampling=Sampling(seed=rng.randrange(2), num_prompt_logprobs=rng.choice([None, None, None, 0])),
         stop_token_ids=rng.choice([[], [], [1]]),
         embeds=memoryview(b"".join(embeds)),
-        embed_digests=[b"".join(embeds[first : first + size]) for first in range(0, len(embeds), size)],
+        block_digests=[b"".join(embeds[first : first + size]) for first in range(0, len(embeds), size)],
         priority=rng.choice([0, 0, 0, -1, 1]),
         lora_key=rng.choice([b"", b"", b"", b"a", b"b", b"c"]),
         exports_logits=rng.random() < 0.15,
         shares_prompt=index % 7 > 0,
         queues_as=rng.choice([None] * 7 + [index // 2]),
     )
+
+
+def with_images(rng, spec, images, block_size):
+    spans, start = [], rng.randint(0, 3)
+    while (end := start + (image := rng.choice(images)).num_tokens) <= len(spec.token_ids) and rng.random() < 0.7:
+        spans.append(Span(start, end, image.digest, 0, 0))
+        start = end + rng.randint(0, 3)
+    digests = add_to_digests(spec.block_digests, spans, len(spec.token_ids), block_size)
+    return msgspec.structs.replace(spec, spans=spans, block_digests=digests)
 
 
 def assert_blocks_are_accounted_for(engine):
@@ -105,12 +116,19 @@ def simulate(seed, has_windows, has_state):
     )  # fmt: skip
     watching = Watching(cache_events=EVENTS, residency_share=0.5) if seed % 5 == 0 else None
     copy = CacheCopy()
+    vision = Vision(max_tokens=6 + seed % 7, keeps_spans_whole=seed % 4 < 2) if seed % 3 == 0 else None
     engine, device = make_engine(
         *sizes, drafting if seed % 2 else None, rng.randint(1, 2), rng.choice([1, sizes[4]]), rng.choice([0, 3, 50]),
-        watching, windows=windows, num_snapshot_blocks=snapshot_blocks,
+        watching, windows=windows, num_snapshot_blocks=snapshot_blocks, vision=vision,
     )  # fmt: skip
     device.fails_late, has_faults = rng.random() < 0.5, rng.random() < 0.3
     specs = [random_request(rng, n, device.capacity, has_faults and rng.random() < 0.1) for n in range(25)]
+    if vision:
+        longest = min(6, sizes[3]) if vision.keeps_spans_whole else 6
+        images = [Image(bytes([n]), {}, rng.randint(1, longest), cost=rng.randint(0, 9)) for n in range(5)]
+        specs = [with_images(rng, spec, images, sizes[1]) for spec in specs]
+        for image in images:
+            engine.handle(image)
     arrivals, aborted, edits = list(reversed(specs)), set(), []
     tokens, scores, ends = defaultdict(list), {}, {}
     for _ in range(50_000):

@@ -16,6 +16,7 @@ BUILDS = (
     "latent attention",
     "sliding window",
     "recurrent state",
+    "images",
     "TP",
     "PP",
 )
@@ -37,6 +38,7 @@ EXCEPTIONS = [
     ),
     ("Two of " + ", ".join(_KINDS_OF_CACHE), pairs(_KINDS_OF_CACHE), "No supported family has two."),
     ("MTP and sliding window", pairs(["MTP", "sliding window"]), "No supported family has both."),
+    ("Images and latent attention", pairs(["images", "latent attention"]), "No supported family has both."),
 ]
 EXCEPTED = set().union(*(excepted for _, excepted, _ in EXCEPTIONS))
 
@@ -50,6 +52,7 @@ class Case:
     weights: str | None = None
     has_fp8_cache: bool = False
     is_split: bool = False  # over two stages of two ranks
+    has_images: bool = False  # two, in every prompt
 
     @property
     def builds(self):
@@ -60,6 +63,7 @@ class Case:
             "latent attention": self.family == "deepseek_v3",
             "sliding window": self.family in ("gemma3_text", "gemma4_text", "gpt_oss", "qwen3_moe"),
             "recurrent state": self.family.startswith(("qwen3_5", "qwen3_next")),
+            "images": self.has_images,
             "TP": self.is_split,
             "PP": self.is_split,
         }
@@ -80,15 +84,15 @@ CASES = [
     Case("draft model", "gemma3_text", "fp8-channel", has_fp8_cache=True),
     Case("EAGLE-3", "deepseek_v3", "gptq", has_fp8_cache=True),
     Case("MTP", "deepseek_v3", has_fp8_cache=True),
-    Case("ngram", "qwen3_5_moe_text", "w4a16"),
+    Case("ngram", "qwen3_5_moe_text", "w4a16", has_images=True),
     Case("draft model", "qwen3_5_text", has_fp8_cache=True),
     Case("EAGLE-3", "qwen3_next"),
-    Case("draft model", "gemma4_text", "nvfp4-modelopt", has_fp8_cache=True),
+    Case("draft model", "gemma4_text", "nvfp4-modelopt", has_fp8_cache=True, has_images=True),
     Case("EAGLE-3", "gpt_oss", "mxfp4", has_fp8_cache=True),
     Case("ngram", "gpt_oss", "mxfp4", is_split=True),
-    Case("MTP", "qwen3_5_text", is_split=True),
+    Case("MTP", "qwen3_5_text", is_split=True, has_images=True),
     Case("ngram", "deepseek_v3", has_fp8_cache=True, is_split=True),
     Case("draft model", "deepseek_v3", is_split=True),
-    Case("EAGLE-3", "gemma4_text", is_split=True),
+    Case("EAGLE-3", "gemma4_text", is_split=True, has_images=True),
     Case("MTP", "deepseek_v3", "awq", is_split=True),
 ]

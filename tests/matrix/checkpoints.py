@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from draft_heads import Eagle3, Mtp, QwenMtp
+from matrix.pictures import Tower
 from models.test_formats import quantize_saved, save_mxfp4_gpt_oss
 from support import DEEPSEEK, GEMMA4_EXPERTS, GEMMA4_SMALL, save_lora, save_soft_prompt, save_tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -54,6 +55,7 @@ class Checkpoint:
     loras: dict[Path, torch.nn.Module]
     soft_prompt_folder: Path
     soft_prompt: torch.Tensor  # [num_virtual_tokens, hidden_size]
+    tower: Tower | None
 
 
 def save_case(folder, case):
@@ -69,7 +71,8 @@ def save_case(folder, case):
     }
     soft_prompt = save_soft_prompt(folder / "soft", model).get_prompt(1)[0].detach()
     drafting = _save_drafter(folder / "drafter", case, model) | {"num_speculative_tokens": 2, "adaptive": False}
-    return Checkpoint(folder, model, drafting, loras, folder / "soft", soft_prompt)
+    tower = Tower(folder, case.family) if case.has_images else None
+    return Checkpoint(folder, model, drafting, loras, folder / "soft", soft_prompt, tower)
 
 
 def _save_model(folder, case):

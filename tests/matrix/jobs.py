@@ -7,7 +7,9 @@ from pathlib import Path
 import torch
 from matrix.cases import OPTIONS
 from matrix.checkpoints import LETTERS
+from matrix.pictures import NUM_TOKENS
 from support import EOS, HIDDEN_SIZE, VOCAB_SIZE, random_ids
+from vision_models import IMAGE
 
 from tokenmill import (
     LoRARequest,
@@ -20,6 +22,7 @@ from tokenmill import (
 STEP_TOKENS = 48
 # A prompt has a part that all share, a part that it keeps from wave to wave, and a tail that is too long for one step.
 NUM_COMMON, NUM_KEPT, _NUM_IN_TAIL = 9, 21, STEP_TOKENS + 2
+_IMAGE_STARTS = (11, 44)  # in the part that is kept, and across the end of a cold prompt's first step
 # The letters that the grammar allows in each place. Then the text must end.
 _PLACES, _BEAM_PLACES = ["abc", "cde", "af"] * 4, ["abc", "cde", "af", "bdf"]
 _LOOP = ["b"] * 3  # no other places allow a letter three times in a row
@@ -67,6 +70,18 @@ class Job:
         return _VECTORS[self.ids] if "embeddings" in self.options else None
 
     @property
+    def picture_seeds(self):
+        """A picture follows from the token before it."""
+        runs = {start: self.ids[start : start + NUM_TOKENS] for start in _IMAGE_STARTS}
+        return [self.ids[start - 1] for start, run in runs.items() if run == [IMAGE] * NUM_TOKENS]
+
+    @property
+    def known_ids(self):
+        """Return the prompt's ids, with None for each embedding."""
+        has_images = bool(self.picture_seeds)
+        return [each if self.embeds is None or (has_images and each == IMAGE) else None for each in self.ids]
+
+    @property
     def places(self):
         if "grammar" not in self.options:
             return None
@@ -110,9 +125,14 @@ class Job:
     def prepare(self, frontend, request_id, checkpoint):
         lora = LoRARequest(self.lora.name, 1, self.lora)
         soft_prompt = PromptAdapterRequest("soft", 1, checkpoint.soft_prompt_folder)
+        prompt = {"prompt_token_ids": self.ids}
+        if self.embeds is not None:
+            prompt |= {"prompt_embeds": self.embeds, "prompt_is_token_ids": [bool(each) for each in self.known_ids]}
+        if checkpoint.tower:
+            prompt["multi_modal_data"] = {"image": list(map(checkpoint.tower.picture, self.picture_seeds))}
         return frontend.prepare(
             request_id,
-            self.ids if self.embeds is None else {"prompt_embeds": self.embeds},
+            prompt,
             self.params,
             lora_request=lora if "LoRA" in self.options else None,
             prompt_adapter_request=soft_prompt if "prompt adapter" in self.options else None,
@@ -127,5 +147,10 @@ def make_wave(checkpoint, number, is_cold=False, repeats_first=False):
         start = random_ids(NUM_COMMON, 99) + random_ids(NUM_KEPT - NUM_COMMON, index)
         ids = (random_ids(NUM_KEPT, seed + 1000) if is_cold else start) + random_ids(_NUM_IN_TAIL + index % 4, seed)
         options = frozenset(option for option, mark in zip(OPTIONS, mix, strict=True) if mark == "x")
+        if checkpoint.tower:
+            options |= {"images"}
+            ids = [each + (each == IMAGE) for each in ids]
+            for first in _IMAGE_STARTS:
+                ids[first : first + NUM_TOKENS] = [IMAGE] * NUM_TOKENS
         jobs.append(Job(options, ids, loras[index % len(loras)], seed, is_cold, (index + number) % 2 == 0))
     return jobs

@@ -7,6 +7,7 @@ import torch
 from matrix.checkpoints import Checkpoint
 from support import VOCAB_SIZE
 from transformers import DynamicCache
+from vision_models import IMAGE
 
 from tokenmill.kernels.twins.sampling import _gumbel_noise
 
@@ -41,8 +42,7 @@ class Reference:
             if params.logprobs:
                 errors += _logprob_errors(rows, output.logprobs, tokens, params.logprobs)
         if params.prompt_logprobs:
-            ids = job.ids if job.embeds is None else []
-            tokens = [None] * (length - len(ids)) + ids  # an embedding has no probability
+            tokens = [None] * (length - len(job.ids)) + job.known_ids  # an embedding has no probability
             shown = result.prompt_logprobs[1:], tokens[1:], params.prompt_logprobs
             errors += _logprob_errors(all_logits[0, : length - 1], *shown)
         return float(torch.tensor(errors).max())
@@ -65,14 +65,18 @@ class Reference:
         model = self.checkpoint.loras[job.lora] if "LoRA" in job.options else self.checkpoint.model
         embed = model.get_input_embeddings()
         prompt = embed(torch.tensor(job.ids)) if job.embeds is None else job.embeds
+        before = [0] * len(self.checkpoint.soft_prompt) * ("prompt adapter" in job.options)
         if "prompt adapter" in job.options:
             prompt = torch.cat([self.checkpoint.soft_prompt, prompt])
         embeds = torch.stack([torch.cat([prompt, embed(torch.tensor(each, dtype=torch.long))]) for each in outputs])
         cache = _Fp8Cache(config=model.config) if self.has_fp8_cache else None
         options = {}
+        token_ids = torch.tensor([before + [each or 0 for each in job.known_ids] + list(each) for each in outputs])
+        if "images" in job.options:
+            is_image = (token_ids[0] == IMAGE) & (torch.arange(embeds.shape[1]) < len(prompt))
+            options = self.checkpoint.tower.apply(embeds, is_image, job.picture_seeds, model.config)
+            token_ids[:, is_image] = 0
         if getattr(model.config, "hidden_size_per_layer_input", 0):  # what is no token's embedding counts as padding
-            ids = job.ids if job.embeds is None else []
-            token_ids = torch.tensor([[0] * (len(prompt) - len(ids)) + ids + list(each) for each in outputs])
             options["per_layer_inputs"] = model.model.get_per_layer_inputs(token_ids, None)
         return len(prompt), model(inputs_embeds=embeds, past_key_values=cache, **options).logits
 
@@ -82,7 +86,7 @@ def _edit(job, logits, output):
     logits, allowed = logits.clone(), job.allowed_after(output)
     if "penalties" in job.options:
         params = job.params
-        seen = list({*output, *(job.ids if job.embeds is None else ())})
+        seen = list({*output, *filter(None, job.known_ids)})
         logits[seen] *= torch.where(logits[seen] > 0, 1 / params.repetition_penalty, params.repetition_penalty)
         for token in set(output):
             logits[token] -= params.presence_penalty + params.frequency_penalty * output.count(token)

@@ -48,7 +48,9 @@ def test_each_pair_takes_effect_and_gives_the_references_result(case, tmp_path, 
     reference, covered, errors = Reference(checkpoint, case.has_fp8_cache), set(), []
     for job, result, seeds, events in outcomes:
         errors.append(check(reference, job, result, seeds))
-        covered |= pairs(events | case.builds | effective_options(reference, job, result, seeds, errors[-1]))
+        covered |= pairs(
+            events | (case.builds - {"images"}) | effective_options(reference, job, result, seeds, errors[-1])
+        )
     assert sum(error < TOLERANCE for error in errors) > 0.75 * len(errors), "rounding apart should be rare"
     assert sorted(map(sorted, case.pairs - covered)) == [], "these never took effect on one request"
     assert sorted(map(sorted, covered & EXCEPTED)) == [], "these are no longer exceptions"

@@ -16,7 +16,7 @@ def render():
 
     def render(body, messages, **options):
         template = "{% for m in messages %}[{{ m.role }}]" + body + "{% endfor %}"
-        [text] = templates.render(messages, Rendering(template, {}, **options))
+        [text] = templates.render(messages, Rendering(template, {}, **options)).pieces
         return text
 
     yield render

@@ -163,7 +163,7 @@ def test_random_walks_through_the_grammar_fit_the_schema(grammars, schema):  # n
 def prompt_of(messages, content_format="auto", **options):
     """Return the prompt's text, and its added tokens."""
     rendering = Rendering(None, {"add_generation_prompt": True} | options, content_format)
-    texts = ChatTemplates(TOKENIZER, GEMMA_THOUGHT).render(messages, rendering)[::2]
+    texts = ChatTemplates(TOKENIZER, GEMMA_THOUGHT).render(messages, rendering).pieces[::2]
     token_ids = [token for text in texts for token in TOKENIZER.encode(text)]
     return "".join(texts), [TOKENIZER.added_tokens[token] for token in token_ids if token in TOKENIZER.added_tokens]
 

@@ -49,7 +49,7 @@ def library():
 def texts_of(messages, options, template=None):
     """Return the texts of a prompt, each of which is tokenized apart."""
     options = {"add_generation_prompt": True, "conversation_start_date": DATE} | options
-    return ChatTemplates(TOKENIZER, HARMONY).render(messages, Rendering(template, options))[::2]
+    return ChatTemplates(TOKENIZER, HARMONY).render(messages, Rendering(template, options)).pieces[::2]
 
 
 def tokens_of(texts):

@@ -275,7 +275,7 @@ def test_kimi_sees_the_names_of_earlier_calls():
 {{- '<|tool_call_begin|>' + call.id + ';' }}{% endfor %}{% endfor %}"""
     calls = [{"id": name[0], "function": {"name": name, "arguments": "{}"}} for name in ("weather", "clock")]
     messages = [{"role": "assistant", "tool_calls": calls}, {"role": "tool", "content": "Noon ", "tool_call_id": "c"}]
-    [text] = ChatTemplates(Tokenizer(byte_tokenizer())).render(messages, Rendering(template, {}))
+    [text] = ChatTemplates(Tokenizer(byte_tokenizer())).render(messages, Rendering(template, {})).pieces
     assert (
         text == ";<|tool_call_begin|>functions.weather:0;<|tool_call_begin|>functions.clock:1;Noon functions.clock:1;"
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill.admission import peft_files
+from tokenmill.admission.introductions import Introductions
 from tokenmill.admission.prompts import SoftPrompt
 from tokenmill.core import checks
 from tokenmill.core.adapters import AdapterRequest, LoRARequest, PromptAdapterRequest
@@ -47,8 +48,7 @@ class Adapters:
         self._recent: OrderedDict[Adapter, None] = OrderedDict()
         # These two only find those that are alive.
         self._by_fingerprint: weakref.WeakValueDictionary[object, Adapter] = weakref.WeakValueDictionary()
-        self._by_key: weakref.WeakValueDictionary[bytes, Adapter] = weakref.WeakValueDictionary()
-        self._introduced: set[bytes] = set()  # the keys that the engine knows
+        self._introductions: Introductions[Adapter] = Introductions(ForgetLora)
 
     def add(self, request: AdapterRequest) -> None:
         if not isinstance(request, AdapterRequest):
@@ -85,12 +85,7 @@ class Adapters:
     def introduce(self, adapters: Iterable[Adapter | None]) -> list[Command]:
         """Return what the engine must be told before requests with these adapters."""
         loras = [adapter.lora for adapter in adapters if adapter and adapter.lora]
-        new = {lora.key: lora for lora in loras if lora.key not in self._introduced}
-        if not new:
-            return []
-        gone = {key for key in self._introduced if key not in self._by_key}
-        self._introduced = (self._introduced - gone) | new.keys()
-        return [*map(ForgetLora, gone), *new.values()]
+        return self._introductions.introduce({lora.key: lora for lora in loras})
 
     def _find(self, request: AdapterRequest) -> Adapter:
         named = self.named.get(request.name)
@@ -129,7 +124,7 @@ class Adapters:
                 return adapter
             if is_lora:
                 lora = peft_files.read_lora(folder, self._info, self._config.engine.max_lora_rank)
-                adapter = self._by_key.setdefault(lora.key, Adapter(lora))
+                adapter = self._introductions.intern(lora.key, Adapter(lora))
             else:
                 adapter = Adapter(soft_prompt=peft_files.read_soft_prompt(folder, self._info))
             self._by_fingerprint[fingerprint] = adapter

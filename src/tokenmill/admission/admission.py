@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from tokenmill.admission import embeds
+from tokenmill.admission import embeds, spans
 from tokenmill.admission.hand_off import prefilled_by
 from tokenmill.admission.prompts import Prompt
 from tokenmill.core import checks
 from tokenmill.core.config import MAX_LOGIT_RULES, EngineInfo
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.log import warn_once
-from tokenmill.core.messages import Grammar, Lora, NewRequest, Pooling, Sampling
+from tokenmill.core.messages import Grammar, Lora, NewRequest, Pool, Sampling
 from tokenmill.core.sampling_params import SamplingParams, too_many_rules
 from tokenmill.settings.translate import FrontendConfig
 from tokenmill.text.reasoning import ReasoningState
@@ -73,32 +73,34 @@ class Admission:
         checked: CheckedParams,
         priority: int,
         grammar: Grammar | None,
-        pooling: Pooling | None,
+        pool: Pool | None,
         lora: Lora | None,
     ) -> list[NewRequest]:
         """Return one sequence for each sample."""
-        if not pooling and not self._info.can_generate:
+        if not pool and not self._info.can_generate:
             raise InvalidRequestError("This checkpoint has no output layer, so it can embed but not generate.", "model")
         params = checked.params
         sampling = checked.sampling
         priority = self._priority(priority)
-        room = 1 if pooling else self._info.max_model_len - len(prompt.token_ids)
+        room = 1 if pool else self._info.max_model_len - len(prompt.token_ids)
         if params.min_tokens > room:
             raise checks.refuse("min_tokens", f"at most the {room} tokens left in the context", params.min_tokens)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
-        digests = []
-        if prompt.embeds:
-            digests = embeds.block_digests(prompt.embeds, prompt.token_ids, self._info.capacity.block_size)
+        block_size = self._info.capacity.block_size
+        digests = embeds.block_digests(prompt.embeds, prompt.token_ids, block_size) if prompt.embeds else []
+        if prompt.spans:
+            digests = spans.add_to_digests(digests, prompt.spans, len(prompt.token_ids), block_size)
 
         num_samples = max(params.n, params.best_of or 1)
         first = NewRequest(
             id=next(self.sequence_ids),
-            token_ids=prompt.token_ids,
+            token_ids=prompt.typed_ids or prompt.token_ids,
             max_tokens=min(params.max_tokens or room, room),
             sampling=replace(sampling, seed=_sample_seed(seed, 0)),
             stop_token_ids=checked.stop_token_ids,
             embeds=prompt.embeds,
-            embed_digests=digests,
+            spans=prompt.spans,
+            block_digests=digests,
             cache_salt=self._cache_salt(prompt, params),
             shares_prompt=self._config.shares_prefixes or num_samples > 1 or params.use_beam_search,
             prefilled_by=checked.prefilled_by,
@@ -106,7 +108,7 @@ class Admission:
             priority=priority,
             exports_logits=bool(params.logits_processors),
             grammar=grammar,
-            pooling=pooling,
+            pool=pool,
         )
         # Only the first sample scores the prompt, and carries its embeddings.
         others = [

@@ -136,7 +136,8 @@ def _is_copy_of_base(name: str, tensor: Any, info: EngineInfo) -> bool:
 def _target(module: str, info: EngineInfo) -> str:
     """Return the model's name for a module that an adapter names."""
     # One that was trained beside a vision tower has a longer prefix.
-    for name in (module, module.replace("model.language_model.", "model.", 1), module.removeprefix("language_model.")):
+    shortened = [module.replace(f"model.{part}.", "model.", 1) for part in ("language_model", "text_model")]
+    for name in (module, *shortened, module.removeprefix("language_model.")):
         if name in info.lora_targets:
             return name
     # An adapter that was trained on a model without its head lacks the first part of each name.

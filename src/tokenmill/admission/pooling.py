@@ -1,24 +1,28 @@
-"""How a checkpoint's sentence-transformers files say to make an embedding."""
+"""What a checkpoint's sentence-transformers files say about making an embedding, or scoring a pair."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.core.config import ModelSource
+from tokenmill.core.config import ModelSource, Pooling
 from tokenmill.core.errors import ConfigError
-from tokenmill.core.messages import Pooling
 from tokenmill.core.model_files import fetch, read_json, read_json_value
 
 Vector = NDArray[np.float32]
 
 _TEXT_SETTINGS = "sentence_bert_config.json"
+_MODEL_SETTINGS = "config_sentence_transformers.json"
 _MODES: dict[str, Pooling] = {"lasttoken": "last", "cls": "first", "mean": "mean", "max": "max"}
 _OLD_MODE_KEYS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
-_ACTIVATIONS: dict[str, Callable[[Vector], Vector]] = {"Identity": lambda vector: vector, "Tanh": np.tanh}
+_ACTIVATIONS: dict[str, Callable[[Vector], Vector]] = {
+    "Identity": lambda vector: vector,
+    "Tanh": np.tanh,
+    "ReLU": lambda vector: np.maximum(vector, 0),
+}
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,21 @@ class _Dense:
     activation: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class PoolingRecipe:
     """Without sentence-transformers files: the last token's hidden state, or an encoder's first, at unit length."""
 
     pooling: Pooling
-    layers: tuple[_Dense, ...] = ()
+    layers: list[_Dense] = field(default_factory=list)
     normalises: bool = True
     lowers_case: bool = False
+    max_length: int | None = None  # a longer text is cut
+    prefixes: dict[str, str] = field(default_factory=dict)  # for kinds of text, such as "query"
+    # For a reranker.
+    is_cross_encoder: bool = False
+    label_tokens: tuple[int, ...] = ()  # as in Pool: for no and for yes, or only for yes
+    gives_logits: bool | None = None
+    template_options: dict[str, Any] = field(default_factory=dict)
 
     def adapt(self, prompt: Any) -> Any:
         """Return the prompt in lower case, if the checkpoint wants that."""
@@ -50,43 +61,55 @@ class PoolingRecipe:
     def width(self, hidden_size: int) -> int:
         return len(self.layers[-1].weight) if self.layers else hidden_size
 
-    def finish(self, pooled: bytes, dimensions: int | None, normalises: bool | None) -> Vector:
-        vector = np.frombuffer(pooled, np.float32)
+    def project(self, states: Vector) -> Vector:
         for layer in self.layers:
-            vector = _ACTIVATIONS[layer.activation](layer.weight @ vector + layer.bias)
-        vector = vector[:dimensions]
-        if normalises is None:
-            normalises = self.normalises
-        if normalises:
-            return vector / max(float(np.linalg.norm(vector)), 1e-12)
-        return vector
+            states = _ACTIVATIONS[layer.activation](states @ layer.weight.T + layer.bias)
+        return states
 
 
-def read_pooling_recipe(source: ModelSource, is_encoder: bool) -> PoolingRecipe:
-    path = fetch(source, ("config.json", "modules.json", _TEXT_SETTINGS)) / "modules.json"
-    pooling: Pooling = "first" if is_encoder else "last"
+def read_pooling_recipe(source: ModelSource, is_encoder: bool, tokenizer_limit: int | None) -> PoolingRecipe:
+    """Newer releases of sentence-transformers keep max_seq_length as the tokenizer's limit."""
+    path = fetch(source, ("config.json", "modules.json", _TEXT_SETTINGS, _MODEL_SETTINGS)) / "modules.json"
+    recipe = PoolingRecipe("first" if is_encoder else "last")
     if not path.exists():
-        return PoolingRecipe(pooling)
-    text_settings_path = path.with_name(_TEXT_SETTINGS)
-    text_settings = read_json(text_settings_path) if text_settings_path.exists() else {}
-    layers = []
-    normalises = False
+        return recipe
+    text_settings = _read_if_present(path.with_name(_TEXT_SETTINGS))
+    model_settings = _read_if_present(path.with_name(_MODEL_SETTINGS))
+    recipe.normalises = False
     try:
         for module in read_json_value(path):
-            kind = module["type"].rpartition(".")[2]
-            subfolder = module["path"]
-            if kind == "Pooling":
-                pooling = _read_pooling(_fetch_module(source, subfolder))
-            elif kind == "Dense":
-                layers.append(_read_dense(_fetch_module(source, subfolder)))
-            elif kind == "Normalize":
-                normalises = True
-            elif kind != "Transformer":
-                raise ConfigError(f"{path} names the module {kind}, which is not supported.")
-    except (KeyError, TypeError, AttributeError, OSError) as error:
-        raise ConfigError(f"{path} or a module that it names is incomplete ({error!r}).") from error
-    lowers_case = bool(text_settings.get("do_lower_case"))
-    return PoolingRecipe(pooling, layers=tuple(layers), normalises=normalises, lowers_case=lowers_case)
+            _add_module(recipe, source, module["type"].rpartition(".")[2], module["path"])
+        recipe.lowers_case = bool(text_settings.get("do_lower_case"))
+        recipe.max_length = int(text_settings.get("max_seq_length") or tokenizer_limit or 0) or None
+        recipe.template_options = dict((text_settings.get("processing_kwargs") or {}).get("chat_template") or {})
+        recipe.prefixes = {kind: str(prefix) for kind, prefix in (model_settings.get("prompts") or {}).items()}
+        recipe.is_cross_encoder = model_settings.get("model_type") == "CrossEncoder"
+        if activation := model_settings.get("activation_fn"):
+            recipe.gives_logits = activation.endswith("Identity")
+    except (KeyError, TypeError, AttributeError, ValueError, OSError) as error:
+        if isinstance(error, ConfigError):
+            raise
+        raise ConfigError(f"{path} or a file that goes with it is incomplete ({error!r}).") from error
+    return recipe
+
+
+def _read_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _add_module(recipe: PoolingRecipe, source: ModelSource, kind: str, subfolder: str) -> None:
+    if kind == "Pooling":
+        recipe.pooling = _read_pooling(_fetch_module(source, subfolder))
+    elif kind == "Dense":
+        recipe.layers.append(_read_dense(_fetch_module(source, subfolder)))
+    elif kind == "Normalize":
+        recipe.normalises = True
+    elif kind == "LogitScore":
+        config = read_json(_fetch_module(source, subfolder) / "config.json")
+        tokens = config.get("false_token_id"), config["true_token_id"]
+        recipe.label_tokens = tuple(int(token) for token in tokens if token is not None)
+    elif kind != "Transformer":
+        raise ConfigError(f"modules.json names the module {kind}, which is not supported.")
 
 
 def _fetch_module(source: ModelSource, subfolder: str) -> Path:

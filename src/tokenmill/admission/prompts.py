@@ -5,37 +5,46 @@ from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
 from tokenmill.admission import embeds
+from tokenmill.admission.pictures import Pictures
+from tokenmill.admission.spans import expand_markers, find_spans
 from tokenmill.admission.truncation import check_length, padding_for, read_truncation, tokenize
 from tokenmill.core import checks
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import InvalidRequestError, suggestion
-from tokenmill.core.messages import EMBEDDED
+from tokenmill.core.images import Span
+from tokenmill.core.messages import EMBEDDED, SECOND_SEGMENT
+from tokenmill.images.processors import Picture
 from tokenmill.text.tokenizer import Tokenizer
 
 
-class TextPrompt(TypedDict):
+class _AnyPrompt(TypedDict, total=False):
+    cache_salt: str
+    multi_modal_data: Mapping[str, Any]  # {"image": one or a list of PIL images, arrays, files' bytes or URLs}
+    mm_processor_kwargs: Mapping[str, Any]
+    multi_modal_uuids: Any  # not needed: an image is known by its contents
+
+
+class TextPrompt(_AnyPrompt):
     prompt: str
-    cache_salt: NotRequired[str]
 
 
-class TokensPrompt(TypedDict):
+class TokensPrompt(_AnyPrompt):
     prompt_token_ids: list[int]
+    token_type_ids: NotRequired[list[int]]  # for a cross-encoder: 0 in the first text of a pair, and 1 in the second
     prompt: NotRequired[str]  # only reported back
-    cache_salt: NotRequired[str]
 
 
-class EmbedsPrompt(TypedDict):
+class EmbedsPrompt(_AnyPrompt):
     prompt_embeds: Any  # a torch tensor, [num_tokens, hidden_size]
     prompt_token_ids: NotRequired[list[int]]
     prompt_is_token_ids: NotRequired[list[bool]]  # where True, the id is used instead of the embedding
     prompt: NotRequired[str]
-    cache_salt: NotRequired[str]
 
 
 PromptType = str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt
 
 _MAX_SALT_CHARACTERS = 4096
-_KEYS = EmbedsPrompt.__annotations__.keys()
+_KEYS = EmbedsPrompt.__annotations__.keys() | TokensPrompt.__annotations__.keys()
 _TOKENIZATION_KEYS = (
     "add_special_tokens", "truncate_prompt_tokens", "truncation_side", "truncation", "max_length", "padding",
 )  # fmt: skip
@@ -50,6 +59,9 @@ class Prompt:
     num_virtual: int  # how many of the first tokens are a prompt adapter's
     written: slice  # the tokens that stand for what the caller wrote
     is_truncated: bool
+    pictures: list[Picture]
+    spans: list[Span]
+    typed_ids: list[int] | None  # with SECOND_SEGMENT added, if it has token types
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,7 @@ def read_prompt(
     given: Any,
     info: EngineInfo,
     tokenizer: Tokenizer | None,
+    images: Pictures,
     tokenization: Mapping[str, Any],
     needs_room: bool,
     soft_prompt: SoftPrompt | None = None,
@@ -76,6 +89,13 @@ def read_prompt(
     max_length = max(info.max_model_len - num_reserved - num_virtual, 1)
     truncation = read_truncation(tokenization, max_length, info)
     if truncation and truncation.limit > info.max_model_len:  # what it would cut is too long anyway
+        truncation = None
+    pictures = []
+    if fields.get("multi_modal_data"):
+        pictures = images.read(fields["multi_modal_data"], fields.get("mm_processor_kwargs"))
+    limit_with_images = None
+    if pictures and truncation:
+        limit_with_images = truncation.limit
         truncation = None
     kept = truncation.kept() if truncation else slice(None)
 
@@ -100,19 +120,33 @@ def read_prompt(
 
     if not token_ids:
         raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
+    if pictures:
+        num_given = len(token_ids)
+        token_ids = expand_markers(token_ids, pictures, images.processor, tokenizer)
+        written = slice(written.start, written.stop + len(token_ids) - num_given)
+    if limit_with_images and len(token_ids) > limit_with_images:
+        message = f"A prompt with images cannot be truncated, and this one has {len(token_ids)} tokens. Shorten it."
+        raise InvalidRequestError(message, "truncate_prompt_tokens")
     check_length(info, num_tokens=num_virtual + len(token_ids), num_reserved=num_reserved)
     padding = padding_for(len(token_ids), tokenization, max_length, tokenizer)
     checks.token_ids("padding", padding[:1], info.vocab_size)
     if soft_prompt:
         data = memoryview(b"".join([soft_prompt.embeds, data])) if data else soft_prompt.embeds
+    typed_ids = None
+    if "token_type_ids" in fields:
+        typed_ids = [EMBEDDED] * num_virtual + _with_types(token_ids, fields, kept, info) + padding
+    token_ids = [EMBEDDED] * num_virtual + token_ids + padding
     return Prompt(
         text=text,
-        token_ids=[EMBEDDED] * num_virtual + token_ids + padding,
+        token_ids=token_ids,
         embeds=data,
         cache_salt=fields.get("cache_salt", ""),
         num_virtual=num_virtual,
         written=slice(num_virtual + written.start, num_virtual + written.stop),
         is_truncated=is_truncated,
+        typed_ids=typed_ids,
+        pictures=pictures,
+        spans=find_spans(token_ids, pictures, images.processor.feature_id, info.capacity) if pictures else [],
     )
 
 
@@ -124,9 +158,6 @@ def _fields(given: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise checks.refuse("prompt", "a string, or a dict with prompt, prompt_token_ids or prompt_embeds", given)
     fields = {key: value for key, value in given.items() if value is not None}
-    multi_modal_data = fields.pop("multi_modal_data", None)
-    if multi_modal_data:
-        raise InvalidRequestError("multi_modal_data is not supported. Give text, ids or prompt_embeds.", "prompt")
     for key in fields:
         if key not in _KEYS:
             raise InvalidRequestError(f"A prompt has no key {key!r}.{suggestion(str(key), _KEYS)}", "prompt")
@@ -142,6 +173,13 @@ def _given_ids(fields: dict[str, Any], rows: Any, info: EngineInfo) -> list[int]
     if rows is None:
         return checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], info.vocab_size)
     return _interleaved_ids(fields, len(rows), info)
+
+
+def _with_types(token_ids: list[int], fields: dict[str, Any], kept: slice, info: EngineInfo) -> list[int]:
+    types = checks.token_ids("token_type_ids", fields["token_type_ids"], min(max(info.num_token_types, 1), 2))[kept]
+    if len(types) != len(token_ids) or "prompt_embeds" in fields:
+        raise checks.refuse("token_type_ids", "as long as prompt_token_ids, and without prompt_embeds", len(types))
+    return [token + SECOND_SEGMENT if kind else token for token, kind in zip(token_ids, types, strict=True)]
 
 
 def _used_embeds(rows: Any, token_ids: list[int], info: EngineInfo) -> memoryview | None:

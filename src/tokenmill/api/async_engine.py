@@ -12,10 +12,14 @@ from tokenmill.api import profiling
 from tokenmill.api.model_config import ModelConfig, describe_model
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.outputs import RequestOutput
-from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
+from tokenmill.core.pooling import PoolingParams
 from tokenmill.core.sampling_params import BeamSearchParams, SamplingParams, to_sampling_params
 from tokenmill.core.threads import run_on_thread
 from tokenmill.frontend.frontend import Frontend
+from tokenmill.frontend.pooling import Pooler
+from tokenmill.frontend.pooling_outputs import (
+    PoolingRequestOutput,
+)
 from tokenmill.frontend.request import Request
 from tokenmill.frontend.streams import Stream, Streams
 from tokenmill.settings.args import EngineArgs
@@ -33,6 +37,7 @@ class AsyncLLMEngine:
         self.frontend = Frontend(engine_args, offline=False)
         self._finalizer = weakref.finalize(self, self.frontend.shut_down)
         self.streams = Streams(self.frontend)
+        self.pooler = Pooler(self.frontend)
         self.model_config = describe_model(self.frontend)
         self._is_aborted: dict[str, bool] = {}  # for the requests that are being prepared
 
@@ -89,16 +94,19 @@ class AsyncLLMEngine:
         lora_request: object = None,
         *,
         priority: int = 0,
-    ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
-        """Yield the prompt's embedding."""
-        prepare = functools.partial(
-            self.frontend.prepare_pooling, request_id, prompt, pooling_params, priority, None, lora_request
-        )
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """Yield the prompt's embedding, or whatever else the task in `pooling_params` asks for."""
+
+        def prepare() -> Request:
+            task = self.pooler.tasks.check(pooling_params)
+            return self.pooler.prepare(request_id, prompt, task, priority, tokenization_kwargs, lora_request)
+
         request = await self._prepare_on_thread(request_id, prepare)
         with contextlib.closing(self._open(request)) as stream:
             async for _ in stream.deltas():
                 if request.pooled is not None:  # it was not aborted
-                    yield self.frontend.embedding_of(request, pooling_params)
+                    yield self.pooler.output_of(request, self.pooler.tasks.check(pooling_params))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests. Their streams close with the finish reason "abort"."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from tokenmill.admission.admission import CheckedParams
+from tokenmill.admission.pairs import PairOptions, is_pair_template, list_pairs
 from tokenmill.admission.prompts import PromptType
 from tokenmill.api import profiling
 from tokenmill.api.llm_engine import LLMEngine
@@ -15,9 +16,16 @@ from tokenmill.api.offline_calls import OfflineCalls
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.outputs import BeamSearchOutput, RequestOutput
-from tokenmill.core.pooling import EmbeddingRequestOutput, PoolingParams
+from tokenmill.core.pooling import PoolingParams
 from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, to_sampling_params
 from tokenmill.frontend.beams import BeamSearch
+from tokenmill.frontend.pooling import Pooler, Scoring
+from tokenmill.frontend.pooling_outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    PoolingRequestOutput,
+    ScoringRequestOutput,
+)
 from tokenmill.frontend.request import Request
 from tokenmill.settings.args import EngineArgs
 from tokenmill.text.chat import Rendering, check_content_format, read_chat_template
@@ -40,6 +48,7 @@ class LLM:
         self.llm_engine = LLMEngine(EngineArgs(model, tokenizer=tokenizer, **engine_args))
         self.frontend = self.llm_engine.frontend
         self._calls = OfflineCalls(self.llm_engine)
+        self._pooler = Pooler(self.frontend)
 
     def generate(
         self,
@@ -52,12 +61,16 @@ class LLM:
         *,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Return one output per prompt, in order. A request that fails has `error` set; the others finish."""
         if prompt_token_ids is None:
             all_prompts = _list_prompts(prompts)
         else:
             all_prompts = _list_token_prompts(prompt_token_ids, texts=prompts)
+        if mm_processor_kwargs:  # a prompt's own win
+            shared = {"mm_processor_kwargs": mm_processor_kwargs}
+            all_prompts = [{**shared, **each} if isinstance(each, Mapping) else each for each in all_prompts]
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", sampling_params, len(all_prompts))
@@ -122,22 +135,83 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Return one embedding per prompt, in order."""
+        tokenization = _with_truncation(tokenization_kwargs, truncate_prompt_tokens)
+        return self._pool("embed", _list_prompts(prompts), pooling_params, tokenization, lora_request, use_tqdm)
+
+    def classify(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: object = None,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Return each prompt's probability of each class."""
         all_prompts = _list_prompts(prompts)
-        all_params = _one_each("pooling_params", pooling_params or PoolingParams(), len(all_prompts))
-        loras = _one_each("lora_request", lora_request, len(all_prompts))
-        tokenization = dict(tokenization_kwargs or {})
-        if truncate_prompt_tokens is not None:
-            tokenization["truncate_prompt_tokens"] = truncate_prompt_tokens
+        return self._pool("classify", all_prompts, pooling_params, tokenization_kwargs, lora_request, use_tqdm)
 
-        def prepare(request_id: str, index: int) -> Request:
-            return self.frontend.prepare_pooling(
-                request_id, all_prompts[index], all_params[index], 0, tokenization, loras[index]
-            )
+    def encode(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: object = None,
+        pooling_task: str | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput]:
+        """Return each prompt's numbers for any task, as `outputs.data`. By default, the task is the model's own."""
+        tokenization = _with_truncation(tokenization_kwargs, truncate_prompt_tokens)
+        return self._pool(pooling_task, _list_prompts(prompts), pooling_params, tokenization, lora_request, use_tqdm)
 
-        def finish(request: Request, index: int) -> EmbeddingRequestOutput:
-            return self.frontend.embedding_of(request, all_params[index])
+    def reward(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: object = None,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput]:
+        """Return what the head gives for each token. The last row of `outputs.data` is the whole prompt's reward."""
+        classifier = self._pooler.tasks.classifier
+        if pooling_params is None and classifier and len(classifier.labels) == 1:
+            pooling_params = PoolingParams(use_activation=False)
+        tokenization = _with_truncation(tokenization_kwargs, truncate_prompt_tokens)
+        all_prompts = _list_prompts(prompts)
+        return self._pool("token_classify", all_prompts, pooling_params, tokenization, lora_request, use_tqdm)
 
-        return self._calls.run(prepare, finish, len(all_prompts), use_tqdm)
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: object = None,
+        pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Return how well each document of `data_2` fits one query, or each its own, in order."""
+        own_template = self._chat_template if is_pair_template(self._chat_template) else None
+        options = PairOptions(
+            tokenization=_with_truncation(tokenization_kwargs, truncate_prompt_tokens),
+            template=read_chat_template(chat_template) or own_template,
+        )
+        scoring = Scoring(self._pooler, list_pairs(data_1, data_2), pooling_params or PoolingParams(), options)
+        prompts = scoring.prompts()
+
+        def prepare(request_id: str, _: int) -> Request:
+            return self._pooler.prepare(request_id, next(prompts), scoring.task, 0, scoring.tokenization, lora_request)
+
+        def finish(request: Request, _: int) -> PoolingRequestOutput:
+            return self._pooler.output_of(request, scoring.task)
+
+        return scoring.scores(self._calls.run(prepare, finish, scoring.num_prompts, use_tqdm))
 
     def chat(
         self,
@@ -152,6 +226,7 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
         check_content_format(chat_template_content_format)
@@ -166,7 +241,12 @@ class LLM:
         prompts: list[Any] = [self.frontend.chat_prompt(each, rendering) for each in _list_conversations(messages)]
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}  # the template has written them
         return self.generate(
-            prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request, tokenization_kwargs=tokenization
+            prompts,
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            tokenization_kwargs=tokenization,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
 
     def get_partial_results(self) -> list[Any]:
@@ -185,6 +265,10 @@ class LLM:
     def reset_prefix_cache(self) -> bool:
         return self.llm_engine.reset_prefix_cache()
 
+    def reset_mm_cache(self) -> None:
+        """Let go of the processed images that no open request has."""
+        self.frontend.pictures.forget_all()
+
     def start_profile(
         self, profile_prefix: str | None = None, delay_iterations: int | None = None, max_iterations: int | None = None
     ) -> None:
@@ -194,6 +278,33 @@ class LLM:
     def stop_profile(self) -> None:
         """Return once the traces are written."""
         profiling.stop_profile(self.frontend)
+
+    def _pool(
+        self,
+        task: str | None,
+        prompts: list[Any],
+        params: PoolingParams | Sequence[PoolingParams] | None,
+        tokenization: Mapping[str, Any] | None,
+        lora_request: object,
+        use_tqdm: bool | Callable[..., Any],
+    ) -> list[Any]:
+        all_params = _one_each("pooling_params", params or PoolingParams(), len(prompts))
+        loras = _one_each("lora_request", lora_request, len(prompts))
+        distinct = {id(each): each for each in all_params}
+        tasks = {key: self._pooler.tasks.check(each, task) for key, each in distinct.items()}
+
+        def prepare(request_id: str, index: int) -> Request:
+            own = tasks[id(all_params[index])]
+            return self._pooler.prepare(request_id, prompts[index], own, 0, tokenization, loras[index])
+
+        def finish(request: Request, index: int) -> PoolingRequestOutput:
+            return self._pooler.output_of(request, tasks[id(all_params[index])])
+
+        return self._calls.run(prepare, finish, len(prompts), use_tqdm)
+
+
+def _with_truncation(tokenization: Mapping[str, Any] | None, limit: int | None) -> dict[str, Any]:
+    return {**(tokenization or {}), **({} if limit is None else {"truncate_prompt_tokens": limit})}
 
 
 def _final_only(params: Any) -> Any:

@@ -22,7 +22,7 @@ from tokenmill.core.outputs import (
     RequestMetrics,
     RequestOutput,
 )
-from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
+from tokenmill.core.pooling import PoolerConfig, PoolingParams
 from tokenmill.core.sampling_params import (
     BeamSearchParams,
     RepetitionDetectionParams,
@@ -30,6 +30,16 @@ from tokenmill.core.sampling_params import (
     SamplingParams,
 )
 from tokenmill.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
+from tokenmill.frontend.pooling_outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from tokenmill.settings.args import AsyncEngineArgs, EngineArgs
 from tokenmill.settings.kv_transfer import KVTransferConfig
 
@@ -65,9 +75,20 @@ MODULES = {
     "beam_search": _named(BeamSearchOutput, BeamSearchSequence),
     "lora.request": _named(LoRARequest),
     "prompt_adapter.request": _named(PromptAdapterRequest),
-    "config": _named(KVTransferConfig),
+    "config": _named(KVTransferConfig, PoolerConfig),
     "pooling_params": _named(PoolingParams),
-    "outputs": _named(RequestOutput, CompletionOutput, EmbeddingRequestOutput, EmbeddingOutput),
+    "outputs": _named(
+        RequestOutput,
+        CompletionOutput,
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingOutput,
+        PoolingRequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    ),
     "inputs": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),
     "inputs.data": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),
     "utils": _named(random_uuid=lambda: uuid.uuid4().hex, FlexibleArgumentParser=argparse.ArgumentParser),

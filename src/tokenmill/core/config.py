@@ -8,6 +8,8 @@ from msgspec import Struct
 
 DType = Literal["float32", "float16", "bfloat16"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+Pooling = Literal["last", "first", "mean", "max", "all"]
+ScoreActivation = Literal["softmax", "sigmoid", "none"]
 LoadFormat = Literal["auto", "safetensors", "pt", "dummy"]
 
 # Each row has room for this many logit rules (a biased token, a masked stop token or a bad word),
@@ -137,6 +139,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     speculation: Speculation | None
     max_loras: int  # on the device at once; 0 without LoRA
     max_lora_rank: int
+    max_images: int  # in a prompt; with 0, no tower is loaded
     parallelism: Parallelism
     swap_bytes: int
     kv_transfer: KvTransfer | None
@@ -154,6 +157,13 @@ class Drafting(Struct, frozen=True, kw_only=True):
     adapts: bool
 
 
+class Vision(Struct, frozen=True, kw_only=True):
+    """What the scheduler must know about a model that takes images."""
+
+    max_tokens: int  # whose features a worker holds at once, and so the most that one image may have
+    keeps_spans_whole: bool  # an image's tokens attend both ways, so a step cannot end among them
+
+
 class Capacity(Struct, frozen=True, kw_only=True):
     """The limits that the scheduler works within. A block holds `block_size` tokens of one group of layers."""
 
@@ -166,6 +176,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_steps_in_flight: int
     splits_prompts: bool = True  # an encoder's prompt runs in one step, and none of it comes from the cache
     drafting: Drafting | None = None
+    vision: Vision | None = None
     num_lora_slots: int = 0
     num_host_blocks: int = 0
     num_stages: int = 1  # with several, a request waits for each token, and others fill the pipeline
@@ -215,6 +226,16 @@ def largest_block_bytes(layouts: tuple[BlockLayout, ...]) -> int:
     return max(layout.num_bytes for layout in layouts[:-1])
 
 
+class Classifier(Struct, frozen=True, kw_only=True):
+    """What a checkpoint for classification, reranking or rewards says about its head."""
+
+    pooling: Pooling
+    labels: tuple[str, ...]
+    activation: ScoreActivation
+    label_tokens: tuple[str, ...] = ()  # it has no head of its own, and the logits of these tokens serve
+    step_token: str | None = None  # only the positions of this token are scored
+
+
 class EngineInfo(Struct, frozen=True, kw_only=True):
     """What a started engine tells the caller's side, which never reads the model itself."""
 
@@ -225,6 +246,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_model_len: int
     eos_token_ids: list[int]
     can_generate: bool = True  # a checkpoint made for embeddings may have no output layer
+    classifier: Classifier | None = None
+    num_token_types: int = 0
     capacity: Capacity
     lora_targets: dict[str, tuple[int, int]] = {}  # the outputs and inputs of each module that LoRA can adapt
     embedding_lengths: bytes = b""  # float32, [vocab_size]; only with LoRA

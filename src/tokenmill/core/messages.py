@@ -5,16 +5,18 @@ from typing import Literal, Self, get_args
 
 from msgspec import Struct
 
-from tokenmill.core.config import Capacity, EngineConfig, EngineInfo
+from tokenmill.core.config import Capacity, EngineConfig, EngineInfo, Pooling
 from tokenmill.core.errors import Cause, ConfigError, WorkerLostError, is_out_of_memory
+from tokenmill.core.images import ForgetImage, Image, Span
 from tokenmill.core.notes import Notes
 from tokenmill.core.reasoning_meter import ReasoningBounds
 
 # Stands in a prompt's token ids where the caller gave an embedding.
 EMBEDDED = -1
+# Is added to the ids of a pair's second text, for an encoder that tells the two apart.
+SECOND_SEGMENT = 1 << 30
 
 FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
-Pooling = Literal["last", "first", "mean", "max"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -36,6 +38,14 @@ class Sampling(Struct, frozen=True, kw_only=True):
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
     logprob_token_ids: list[int] = []
+
+
+class Pool(Struct, frozen=True):
+    """Asks for numbers in place of tokens: the prompt's hidden states, or what a head makes of them."""
+
+    pooling: Pooling
+    classifies: bool = False  # with the model's classifier
+    label_tokens: tuple[int, ...] = ()  # or with the output layer, as these tokens' logits after the prompt
 
 
 class ReasoningBudget(Struct, frozen=True):
@@ -87,7 +97,8 @@ class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     stop_token_ids: frozenset[int] = frozenset()
     embeds: memoryview | None = None  # one row per EMBEDDED id, in the model's dtype
     embeds_of: int | None = None  # or the id of a request, earlier in the same message, that has them
-    embed_digests: list[bytes] = []  # one per block of the prompt
+    spans: list[Span] = []  # in the order of their starts
+    block_digests: list[bytes] = []  # of the embeddings and images in each block of the prompt, if it has any
     cache_salt: bytes = b""
     shares_prompt: bool = True  # whether another sequence can have the same salt
     lora_key: bytes = b""
@@ -97,7 +108,7 @@ class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     queues_as: int | None = None  # it takes the place in the queue of this earlier id
     exports_logits: bool = False  # the caller edits the logits before each draw
     grammar: Grammar | None = None
-    pooling: Pooling | None = None  # instead of tokens, return the prompt's hidden states as one vector
+    pool: Pool | None = None
     # What it had got to in an engine that was lost.
     output_ids: list[int] = []
     awaits_logits: bool = False
@@ -187,7 +198,7 @@ class Update(Struct, array_like=True, gc=False):
     error: str | None = None
     logits: bytes | None = None  # to be answered with EditedLogits
     is_callers_fault: bool = False
-    pooled: bytes | None = None  # float32, [hidden_size]
+    pooled: bytes | None = None  # float32: a vector, or one for each token
 
 
 class Stats(Struct, array_like=True):
@@ -250,6 +261,6 @@ class Pulse(Struct, frozen=True, tag=True):
     busy_s: float  # since the engine's process last looked for commands
 
 
-Order = NewRequest | Abort | EditedLogits | Vocabulary | Lora | ForgetLora  # for a running engine
+Order = NewRequest | Abort | EditedLogits | Vocabulary | Lora | ForgetLora | Image | ForgetImage  # once it runs
 Command = Start | Order | Call | Stop
 Event = Ready | Report | Died

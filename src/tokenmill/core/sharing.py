@@ -12,7 +12,8 @@ from tokenmill.core.messages import Command, NewRequest
 _REQUEST_BLANKS: dict[str, Any] = {
     "token_ids": [],
     "stop_token_ids": frozenset(),
-    "embed_digests": [],
+    "spans": [],
+    "block_digests": [],
     "cache_salt": b"",
     "grammar": None,
 }

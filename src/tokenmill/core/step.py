@@ -6,13 +6,14 @@ from typing import Final, NamedTuple
 
 from msgspec import Struct
 
-from tokenmill.core.messages import Lora, Pooling, Sampling, Scores
+from tokenmill.core.images import Image, Span
+from tokenmill.core.messages import Lora, Pool, Sampling, Scores
 
 # What follows the forward pass for one item of a step.
 CONTINUE: Final = 0  # nothing: more of the prompt is to come
 SAMPLE: Final = 1  # draw a token and append it to the row
 EXPORT: Final = 2  # return the logits, and leave the last token to be computed again when they are back
-POOL: Final = 3  # return the pooled hidden states
+POOL: Final = 3  # return what its Pool asks for
 
 # Drawn in place of a token when the logits hold NaN, or rule out every token.
 NO_TOKEN: Final = -1
@@ -51,6 +52,7 @@ class RowStart(Struct, frozen=True, kw_only=True):
     snapshot: tuple[int, ...] = ()  # the blocks that hold its recurrent state after `num_computed` tokens
     sampling: Sampling
     embeds: memoryview | None
+    spans: list[Span] = []
 
 
 class Step(Struct):
@@ -68,10 +70,13 @@ class Step(Struct):
     first_tokens: list[tuple[int, int, int]] = []
     edited_logits: dict[int, bytes] = {}  # by item
     scored_positions: dict[int, tuple[int, int]] = {}  # by item: the range whose next prompt tokens are scored
-    poolings: dict[int, Pooling] = {}  # by item
+    pools: dict[int, Pool] = {}  # by item
     awaits_masks: bool = False  # only the forward pass may start; grammar masks follow
     lora_slots: dict[int, int] = {}  # by item
     new_loras: dict[int, Lora] = {}  # by slot
+    # Images are encoded before the forward pass. If there are any, only the features of `held_images` are kept.
+    new_images: list[Image] = []
+    held_images: list[bytes] = []
     # Blocks are read, and then written, before the forward pass. A step may do nothing else.
     read_blocks: list[Place] = []
     write_blocks: dict[Place, bytes] = {}

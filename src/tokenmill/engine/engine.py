@@ -8,6 +8,7 @@ import msgspec
 
 from tokenmill.core.config import Watching
 from tokenmill.core.errors import WorkerLostError, is_out_of_memory
+from tokenmill.core.images import ForgetImage, Image
 from tokenmill.core.log import logger
 from tokenmill.core.messages import (
     Abort,
@@ -48,6 +49,7 @@ class Engine:
         self._updates: list[Update] = []
         self._guides: Guides | None = None
         self._loras: dict[bytes, Lora] = {}
+        self._images: dict[bytes, Image] = {}
         self._compiling: list[Request] = []
         self.is_idle = True  # nothing is in flight
 
@@ -81,6 +83,10 @@ class Engine:
                 self._loras[command.key] = command
             case ForgetLora():
                 del self._loras[command.key]
+            case Image():
+                self._images[command.digest] = command
+            case ForgetImage():
+                del self._images[command.digest]
             case ResetPrefixCache():
                 self.scheduler.forget_prefixes()
 
@@ -117,7 +123,7 @@ class Engine:
             spec = msgspec.structs.replace(spec, embeds=self._requests[spec.embeds_of].spec.embeds)
         guide = self._guides.make(spec.grammar, spec.output_ids) if self._guides and spec.grammar else None
         lora = self._loras[spec.lora_key] if spec.lora_key else None
-        request = Request(spec, guide, lora)
+        request = Request(spec, guide, lora, {span.digest: self._images[span.digest] for span in spec.spans})
         if latest := next(reversed(self._requests.values()), None):
             request.share_hashes_with(latest)
         self._requests[spec.id] = request

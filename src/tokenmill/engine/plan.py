@@ -16,7 +16,11 @@ class Plan:
     requests: list[Request] = field(default_factory=list)  # behind each item
     readers: list[Callable[[bytes], None]] = field(default_factory=list)  # of each block that is read
     held_back: list[Request] = field(default_factory=list)  # from the queue, for a snapshot that is about to be saved
+    needed_images: dict[bytes, int] = field(default_factory=dict)  # the number of tokens, by digest
     made_at: float = field(default_factory=time.perf_counter)
+
+    def spend(self, num_tokens: int) -> None:
+        self.budget = max(self.budget - num_tokens, 0)
 
     def read_block(self, place: Place, reader: Callable[[bytes], None]) -> None:
         self.step.read_blocks.append(place)

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tokenmill.core.images import Image
 from tokenmill.core.messages import Lora, NewRequest, Prefilled, Scores
 from tokenmill.core.step import CONTINUE, EXPORT, POOL, SAMPLE
 from tokenmill.engine.grammar import Guide
@@ -23,10 +24,11 @@ class Rank(NamedTuple):
 
 
 class Request:
-    def __init__(self, spec: NewRequest, guide: Guide | None, lora: Lora | None) -> None:
+    def __init__(self, spec: NewRequest, guide: Guide | None, lora: Lora | None, images: dict[bytes, Image]) -> None:
         self.spec = spec
         self.guide = guide
         self.lora = lora
+        self.images = images  # by digest
         self.rank = Rank(spec.priority, spec.id if spec.queues_as is None else spec.queues_as, spec.id)
         # Until it has output, a sample shares the list with the other samples of its prompt.
         self.token_ids = spec.token_ids + spec.output_ids if spec.output_ids else spec.token_ids
@@ -76,7 +78,7 @@ class Request:
         """If the other is a sample of the same prompt, hash the prompt's blocks only once for both."""
         if self.spec.token_ids is not other.spec.token_ids:
             return
-        if self.spec.embed_digests == other.spec.embed_digests and self._root_hash() == other._root_hash():
+        if self.spec.block_digests == other.spec.block_digests and self._root_hash() == other._root_hash():
             self._prompt_hashes = other._prompt_hashes
             self._hashes = self._prompt_hashes
 
@@ -119,7 +121,7 @@ class Request:
     def action_after(self, count: int) -> int:
         if self.num_scheduled + count < len(self.token_ids) + self.num_drawing:
             return CONTINUE
-        if self.spec.pooling:
+        if self.spec.pool:
             return POOL
         # While a token is being drawn, the edited logits on hand are the ones it is drawn from.
         if self.spec.exports_logits and (self.edited_logits is None or self.num_drawing):
@@ -128,7 +130,7 @@ class Request:
 
     def num_skippable(self) -> int:
         """Return how many tokens may come from the cache: hidden states exist only for tokens that are computed."""
-        if self.distrusts_cache or self.spec.pooling not in (None, "last"):
+        if self.distrusts_cache or (self.spec.pool and self.spec.pool.pooling != "last"):
             return 0
         return self.num_scored if self.num_scored < self.num_to_score else len(self.token_ids) - 1
 
@@ -137,7 +139,7 @@ class Request:
 
     def block_hashes(self, num_blocks: int, block_size: int) -> list[bytes]:
         """Return at least `num_blocks` hashes, each of everything that its block's contents depend on."""
-        digests = self.spec.embed_digests
+        digests = self.spec.block_digests
         if self._hashes is self._prompt_hashes and num_blocks * block_size > self.num_prompt_tokens:
             self._hashes = list(self._prompt_hashes)
         first = len(self._hashes)

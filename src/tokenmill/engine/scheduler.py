@@ -12,6 +12,7 @@ from tokenmill.engine.cache.keys import hash_of
 from tokenmill.engine.cache.kv_cache import Match
 from tokenmill.engine.cache.watched import make_cache
 from tokenmill.engine.drafting import DraftPlanner
+from tokenmill.engine.images import ImagePlanner
 from tokenmill.engine.peers.consumer import Consumer
 from tokenmill.engine.peers.producer import Producer
 from tokenmill.engine.plan import Plan
@@ -41,6 +42,7 @@ class Scheduler:
         if capacity.drafting:
             notes = self.notes if watching.draft_runs else None
             self.drafts = DraftPlanner(capacity.drafting, self.cache, stats, notes)
+        self.images = ImagePlanner(capacity.vision) if capacity.vision else None
         self.producer: Producer | None = None
         self.consumer: Consumer | None = None
         self.waiting = WaitingQueue(capacity.num_lora_slots)
@@ -64,6 +66,8 @@ class Scheduler:
             self.add(request)
         self.cache.forget_all(self.running)
         self.waiting.empty_lora_slots()
+        if self.images:
+            self.images.forget_all()
 
     def forget_prefixes(self) -> None:
         """Nothing that was computed or asked of a peer until now will serve a later request."""
@@ -206,6 +210,7 @@ class Scheduler:
             snapshot=snapshot,
             sampling=request.spec.sampling,
             embeds=request.spec.embeds,
+            spans=request.spec.spans,
         )
         plan.step.new_rows.append(start)
         plan.num_started_tokens += len(request.token_ids)
@@ -220,6 +225,8 @@ class Scheduler:
     def _extend(self, request: Request, plan: Plan) -> bool:
         """Add as many of a running request's next tokens as fit. Return whether any did."""
         num_tokens = min(request.num_runnable(), plan.budget)
+        if self.images and request.images and num_tokens:
+            num_tokens = self.images.cut(request, num_tokens, plan)
         if not num_tokens:
             return False
         snapshots = self.cache.snapshots
@@ -263,17 +270,19 @@ class Scheduler:
         step.starts.append(start)
         step.actions.append(action)
         plan.requests.append(request)
-        plan.budget -= num_tokens
+        plan.spend(num_tokens)
         request.num_scheduled = end
 
+        if self.images and request.images:
+            self.images.provide(request, start, end, plan)
         if self.capacity.num_stages > 1:
             step.first_tokens.append((request.row, start, request.token_ids[start]))
         if request.lora:
             step.lora_slots[item] = request.lora_slot
         if num_drafts:
             step.drafting.append(item)
-        if request.spec.pooling:
-            step.poolings[item] = request.spec.pooling
+        if request.spec.pool:
+            step.pools[item] = request.spec.pool
         if action in (SAMPLE, POOL):
             request.num_drawing += 1 + num_drafts
             step.awaits_masks |= request.guide is not None

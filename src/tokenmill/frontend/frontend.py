@@ -2,24 +2,22 @@
 
 import copy
 import dataclasses
-import functools
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import msgspec
-import numpy as np
 
 from tokenmill.admission.adapters import Adapters
 from tokenmill.admission.admission import Admission, CheckedParams
 from tokenmill.admission.chat_prompt import chat_prompt
 from tokenmill.admission.hand_off import hand_off
-from tokenmill.admission.pooling import PoolingRecipe, read_pooling_recipe
+from tokenmill.admission.pictures import Pictures
 from tokenmill.admission.prompts import PromptType, read_prompt
 from tokenmill.admission.structured import StructuredOutputs
 from tokenmill.core import checks
 from tokenmill.core.adapters import LoRARequest
-from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestError, RequestFailedError
+from tokenmill.core.errors import EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.log import configure_logging, logger
 from tokenmill.core.messages import (
     Abort,
@@ -28,14 +26,13 @@ from tokenmill.core.messages import (
     Died,
     FinishReason,
     NewRequest,
-    Pooling,
+    Pool,
     Report,
     ResetPrefixCache,
     Stats,
     Update,
 )
 from tokenmill.core.notes import Notes
-from tokenmill.core.pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.frontend.beams import BeamSearch
 from tokenmill.frontend.logits_processors import LogitsProcessors
@@ -48,7 +45,7 @@ from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.translate import translate
 from tokenmill.text.call_grammar import OptionalCalls
 from tokenmill.text.chat import ChatTemplates, Rendering
-from tokenmill.text.chat_messages import Message
+from tokenmill.text.chat_messages import ImageMarkup, Message
 from tokenmill.text.reasoning import ReasoningState
 from tokenmill.text.reply_formats import has_only_token_markers, new_parser
 from tokenmill.text.schemas import Schema
@@ -91,7 +88,9 @@ class Frontend:
         self.requests: dict[str, Request] = {}
         self._by_sequence: dict[int, Request] = {}
         self.num_sequences = 0  # that are open. A beam search counts for its width
-        self._templates = ChatTemplates(self.tokenizer, self.reply_format) if self.tokenizer else None
+        takes_images = self.info.capacity.vision is not None
+        self._templates = ChatTemplates(self.tokenizer, self.reply_format, takes_images) if self.tokenizer else None
+        self.pictures = Pictures(config, self.info)
         self._admission = Admission(config, self.info, self.tokenizer, self.reply_format)
         self.adapters = Adapters(config, self.info)
         self._processors = LogitsProcessors(self._client)
@@ -99,19 +98,27 @@ class Frontend:
         self._structured = StructuredOutputs(config, self._client, self.tokenizer, self.info.vocab_size, eos_ids)
         if not offline:  # at the first grammar, this would stall the open streams
             self._structured.share_vocabulary()
+        if not offline and takes_images:
+            try:
+                self.pictures.warm_up()
+            except InvalidRequestError as error:
+                logger.warning("Images will be refused: %s", error)
         self.observer: Observer | None = None
-
-    @functools.cached_property
-    def _recipe(self) -> PoolingRecipe:
-        try:
-            return read_pooling_recipe(self.config.engine.source, self.info.is_encoder)
-        except ConfigError as error:  # the model may still generate
-            raise InvalidRequestError(str(error), "model") from error
 
     def chat_prompt(self, messages: Sequence[Message], rendering: Rendering) -> dict[str, Any]:
         tokenizer = self.require_tokenizer()
         assert self._templates
-        return chat_prompt(self._templates.render(messages, rendering), tokenizer, self.info)
+        pieces, images = self._templates.render(messages, rendering, self._image_markup)
+        prompt = chat_prompt(pieces, tokenizer, self.info)
+        return prompt | {"multi_modal_data": {"image": images}} if images else prompt
+
+    def with_images_read(self, prompt: dict[str, Any], add_special_tokens: bool) -> dict[str, Any]:
+        """Return the same prompt with all its token ids, for a caller who counts them."""
+        if "multi_modal_data" not in prompt or "prompt_embeds" in prompt:
+            return prompt
+        tokenization = {"add_special_tokens": add_special_tokens}
+        parsed = read_prompt(prompt, self.info, self.tokenizer, self.pictures, tokenization, needs_room=False)
+        return prompt | {"prompt_token_ids": parsed.token_ids, "multi_modal_data": {"image": parsed.pictures}}
 
     def new_parser(self, request: Request, tools: ToolFormat | None, schemas: Mapping[str, Schema]) -> StreamParser:
         """Return a parser for one sample of a request that was prepared with `Parsing`."""
@@ -143,7 +150,7 @@ class Frontend:
         prompt_adapter_request: object = None,
         *,
         parsing: Parsing | None = None,
-        pooling: Pooling | None = None,
+        pool: Pool | None = None,
     ) -> Request:
         """Check and tokenize a request, without queueing it."""
         if not isinstance(request_id, str):
@@ -153,9 +160,7 @@ class Frontend:
         tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **(tokenization or {})}
         adapter = self.adapters.lora(lora_request)
         soft_prompt = self.adapters.soft_prompt(prompt_adapter_request)
-        parsed = read_prompt(
-            prompt, self.info, self.tokenizer, tokenization, needs_room=not pooling, soft_prompt=soft_prompt
-        )
+        parsed = read_prompt(prompt, self.info, self.tokenizer, self.pictures, tokenization, not pool, soft_prompt)
         rules = self._text_rules(parsed.token_ids, checked, parsing)
         grammar = checked.grammars.get(rules.reasoning)
         if self.reply_format and rules.reasoning_bounds and params.thinking_token_budget is not None:
@@ -163,7 +168,7 @@ class Frontend:
                 grammar, rules.reasoning_bounds, params.thinking_token_budget, self.reply_format.end
             )
         lora = adapter.lora if adapter else None
-        sequences = self._admission.sequences(parsed, checked, priority, grammar, pooling, lora)
+        sequences = self._admission.sequences(parsed, checked, priority, grammar, pool, lora)
         if isinstance(lora_request, LoRARequest) and self.config.engine.watching.cache_events:
             sequences = [msgspec.structs.replace(each, lora_label=_label_of(lora_request)) for each in sequences]
 
@@ -181,46 +186,6 @@ class Frontend:
             )
         return request
 
-    def prepare_pooling(
-        self,
-        request_id: str,
-        prompt: PromptType | Mapping[str, Any],
-        params: PoolingParams,
-        priority: int = 0,
-        tokenization: Mapping[str, Any] | None = None,
-        *adapter_requests: object,
-    ) -> Request:
-        if not isinstance(params, PoolingParams) or params.task not in (None, "embed"):
-            raise checks.refuse("pooling_params", "a PoolingParams for the task embed", params)
-        if params.dimensions is not None:
-            checks.integer("dimensions", params.dimensions, 1, self._recipe.width(self.info.hidden_size))
-        one_step = SamplingParams(
-            temperature=0, max_tokens=1, detokenize=False, truncate_prompt_tokens=params.truncate_prompt_tokens
-        )
-        return self.prepare(
-            request_id,
-            self._recipe.adapt(prompt),
-            one_step,
-            priority,
-            tokenization,
-            *adapter_requests,
-            pooling=self._recipe.pooling,
-        )
-
-    def embedding_of(self, request: Request, params: PoolingParams) -> EmbeddingRequestOutput:
-        if request.pooled is None:
-            raise request.error or RequestFailedError("The request was aborted.")
-        normalises = params.use_activation if params.normalize is None else params.normalize
-        vector = self._recipe.finish(request.pooled, params.dimensions, normalises)
-        if not np.isfinite(vector).all():
-            raise RequestFailedError("The embedding is not finite. In float16, try bfloat16 or float32.")
-        return EmbeddingRequestOutput(
-            request_id=request.id,
-            outputs=EmbeddingOutput(vector.tolist()),
-            prompt_token_ids=request.prompt_token_ids,
-            num_cached_tokens=request.num_cached_tokens,
-        )
-
     def submit(self, requests: list[Request]) -> None:
         self.check_alive()
         for request in requests:
@@ -232,7 +197,8 @@ class Frontend:
             self._by_sequence.update(dict.fromkeys(request.samples, request))
         sequences = [sequence for request in requests for sequence in request.sequences]
         lora_commands = self.adapters.introduce(request.adapter for request in requests)
-        self._client.send([*lora_commands, *sequences])
+        image_commands = self.pictures.introduce(picture for request in requests for picture in request.pictures)
+        self._client.send([*lora_commands, *image_commands, *sequences])
 
     def abort(self, request_ids: Iterable[str]) -> list[Request]:
         """End these requests, and return those that were open."""
@@ -331,6 +297,12 @@ class Frontend:
             self._templates.close()
         if self._tracer:
             self._tracer.close()
+
+    def _image_markup(self) -> ImageMarkup:
+        processor = self.pictures.processor
+        decode = self.require_tokenizer().decode
+        tokens = decode([processor.marker_id]), decode([processor.feature_id])
+        return ImageMarkup("".join(decode([token]) for token in processor.placeholder_ids), tokens)
 
     def _absorb_notes(self, notes: Notes) -> None:
         for sequence_id in notes.preempted:

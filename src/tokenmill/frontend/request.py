@@ -29,6 +29,7 @@ class Request:
         self.first_id = sequences[0].id
         self.lora_request: object = None
         self.adapter: Adapter | None = None  # the engine keeps it while it is held here
+        self.pictures = prompt.pictures  # likewise
         self.hand_off: dict[str, Any] | None = None
         self.num_places = len(sequences)  # that it holds in the queue
         self.reasoning = rules.reasoning
@@ -118,7 +119,8 @@ class Request:
                 sample.finish(reason)
         self._num_unfinished = 0
         self.metrics.finished_time = time.time()
-        # Both may be large.
+        # These may be large.
+        self.pictures = []
         self.sequences = []
         self.adapter = None
 

@@ -10,7 +10,8 @@ class AttentionSettings:
     scale: float  # of the scores
     window: int | None = None  # a token sees only this many, itself included
     cap: float | None = None  # scores are squashed softly into (-cap, cap)
-    is_causal: bool = True  # if not, a token also sees the later ones of its item
+    is_causal: bool = True  # if not, a token also sees the later ones of its item, as far as a window goes
+    sees_ahead: bool = False  # it sees as many later ones as the batch's num_ahead says
     latent_rank: int | None = None  # all heads share one key, and the value is this many of its first numbers
     key_scale: float = 1.0  # an FP8 cache holds keys over this
     value_scale: float = 1.0
@@ -21,3 +22,4 @@ class AttentionSettings:
     kv_parts: int = 2
     normalises_values: bool = False  # as queries and keys are, but without a gain
     pairs_span_head: bool = False  # RoPE's pairs lie half a head apart, even if it turns only some of them
+    rope_axes: Tensor | None = None  # [rotary_dim / 2], int32: which of the batch's rope_shifts each pair takes

@@ -1,6 +1,6 @@
 """The device tensors that tell the kernels about a step."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -82,6 +82,11 @@ class Batch:
     # Only for a model with recurrent layers.
     states: StateWork | None = None
 
+    # Only for a model that takes images, and only those that it needs.
+    rope_shifts: Tensor | None = None  # [3, num_tokens]: what RoPE adds to a position, for time, row and column
+    num_ahead: Tensor | None = None  # [num_tokens]: the later tokens of a token's own span
+    deepstack: Tensor | None = None  # [num_tokens, num_layers, hidden_size]: is added after each of the first layers
+
     # The same step for each further group of layers, with that group's blocks and slots.
     later_groups: tuple["Batch", ...] = ()
 
@@ -90,6 +95,20 @@ class Batch:
 
     # What the twins work out once per step and reuse in every layer.
     memo: dict[Any, Any] = field(default_factory=dict)
+
+    @classmethod
+    def bare(cls, blocks: Tensor, lengths: Tensor, ends: Tensor, **given: Tensor) -> "Batch":
+        """Return a batch for attention outside the engine's steps. Each item has a row, and each block one slot."""
+        unused = ends.new_empty(0)
+        tables = {each.name: unused for each in fields(RowTables)} | {"blocks": blocks, "length": lengths}
+        required = [each.name for each in fields(cls) if each.default is MISSING and each.default_factory is MISSING]
+        values: dict[str, Any] = dict.fromkeys(required, unused) | given
+        rows = ends.new_ones(len(ends)).cumsum(0, dtype=ends.dtype) - 1
+        values |= {"tables": RowTables(**tables), "block_size": 1, "piece_tokens": 1, "rows": rows, "ends": ends}
+        return cls(**values)
+
+    def in_all_groups(self, **changes: Any) -> "Batch":
+        return replace(self, later_groups=tuple(replace(each, **changes) for each in self.later_groups), **changes)
 
     def of_layer(self, group: int, kind: int) -> "Batch":
         """A batch with one table of blocks, such as a drafter's, serves every group. The twins need no pieces."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from tokenmill.core.images import ForgetImage, Image
 from tokenmill.core.messages import Abort, Command, EditedLogits, ForgetLora, Lora, NewRequest, Update, Vocabulary
 
 
@@ -32,7 +33,7 @@ class Entry:
 class Journal:
     def __init__(self) -> None:
         self.open: dict[int, Entry] = {}
-        self.setup: dict[bytes | None, Command] = {}  # each adapter under its key, and the vocabulary under None
+        self.setup: dict[bytes | None, Command] = {}  # adapters and images by their hashes, the vocabulary by None
 
     def note_command(self, command: Command) -> None:
         match command:
@@ -55,6 +56,10 @@ class Journal:
                 self.setup[command.key] = command
             case ForgetLora():
                 self.setup.pop(command.key, None)
+            case Image():
+                self.setup[command.digest] = command
+            case ForgetImage():
+                self.setup.pop(command.digest, None)
             case Vocabulary():
                 self.setup[None] = command
 

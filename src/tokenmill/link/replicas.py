@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import astuple, replace
 
 from tokenmill.core.config import EngineInfo
+from tokenmill.core.images import ForgetImage, Image
 from tokenmill.core.messages import (
     Abort,
     Action,
@@ -41,6 +42,9 @@ class Replicas:
         self._stats: dict[int, Stats] = {}
         self._affinity = Affinity()
         self._open: list[set[int]] = [set() for _ in self._clients]
+        # A replica gets an image with the first request that needs it there.
+        self._images: dict[bytes, Image] = {}
+        self._sent_images: list[set[bytes]] = [set() for _ in self._clients]
         # Where recent sequences went, ended or not: a beam search names its first one in every later round.
         self._placements: OrderedDict[int, int] = OrderedDict()
         for replica in range(num_replicas):
@@ -66,7 +70,14 @@ class Replicas:
     def _route(self, command: Command) -> Iterator[tuple[int, Command]]:
         """Yield each replica that a command concerns, with its part of the command."""
         if isinstance(command, NewRequest):
-            yield self._place(command), command
+            replica = self._place(command)
+            for digest in {span.digest for span in command.spans} - self._sent_images[replica]:
+                self._sent_images[replica].add(digest)
+                yield replica, self._images[digest]
+            yield replica, command
+            return
+        if isinstance(command, Image):
+            self._images[command.digest] = command
             return
         for replica, open_ids in enumerate(self._open):
             match command:
@@ -80,6 +91,11 @@ class Replicas:
                         yield replica, replace(command, ids=ids)
                 case EditedLogits():
                     if command.id in open_ids:
+                        yield replica, command
+                case ForgetImage(digest):
+                    self._images.pop(digest, None)
+                    if digest in self._sent_images[replica]:
+                        self._sent_images[replica].remove(digest)
                         yield replica, command
                 case _:
                     yield replica, command
@@ -102,7 +118,7 @@ class Replicas:
         token_ids = sequence.token_ids
         ends = range(block_size, len(token_ids) + 1, block_size)
         blocks = (tuple(token_ids[end - block_size : end]) for end in ends)
-        chunks = zip(blocks, sequence.embed_digests or itertools.repeat(b""), strict=False)
+        chunks = zip(blocks, sequence.block_digests or itertools.repeat(b""), strict=False)
         namespace = (sequence.cache_salt, sequence.lora_key)
         loads = {replica: len(open_ids) for replica, open_ids in enumerate(self._open)}
         ready_loads = {replica: load for replica, load in loads.items() if not self._stats[replica].num_restarting}

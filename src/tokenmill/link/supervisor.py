@@ -21,6 +21,7 @@ from tokenmill.core.messages import (
     Died,
     Event,
     NewRequest,
+    Pool,
     Ready,
     Reply,
     Report,
@@ -234,7 +235,7 @@ class Supervisor:
         """If even this loses the engine, it is broken, and would have every request take the blame in turn."""
         harmless = NewRequest(id=-1, token_ids=[0], max_tokens=1, sampling=Sampling())
         if not info.can_generate:
-            harmless = replace(harmless, pooling="first")
+            harmless = replace(harmless, pool=Pool("first"))
         self._client.send([harmless])
         event = self._receive()
         while isinstance(event, Report) and not event.updates:

@@ -26,6 +26,7 @@ class Attention:
         lender = spec.lender_of(layer)
         window = spec.windows[layer]
         rope = spec.sliding_rope if window and spec.sliding_rope else spec.rope
+        axes = spec.vision.rope_axes if spec.vision else ()
         self._kernels = kernels
         self._spec = spec
         self._cos_sin = cos_sin
@@ -36,12 +37,14 @@ class Attention:
             window=window,
             cap=spec.attention_cap,
             is_causal=not spec.is_encoder,
+            sees_ahead=spec.sees_ahead(layer),
             key_scale=key_scale,
             value_scale=value_scale,
             sinks=_load_sinks(loader, name, spec) if spec.has_sinks else None,
             kv_parts=spec.kv_parts,
             normalises_values=spec.normalises_values,
             pairs_span_head=rope.get("rope_type") == "proportional",
+            rope_axes=torch.tensor(axes, dtype=torch.int32, device=loader.device) if axes else None,
         )
         if lender is not None:  # some checkpoints store these, though nothing reads them
             loader.skip_modules(f"{name}.{module}" for module in (*spec.names.qkv[1:], "k_norm"))

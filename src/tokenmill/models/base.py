@@ -6,7 +6,9 @@ from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
 from tokenmill.models.cache_plan import CachePlan, LayerCache
+from tokenmill.models.classifier import ClassifierHead
 from tokenmill.models.lora import LoraLayer
+from tokenmill.models.vision.sight import Sight
 
 
 class Model(Protocol):
@@ -17,6 +19,8 @@ class Model(Protocol):
     can_generate: bool  # it has an output layer
     can_be_captured: bool  # in CUDA graphs
     is_causal: bool  # if not, a prompt runs in one piece and shares nothing
+    classifier: ClassifierHead | None
+    sight: Sight | None  # if it takes images
 
     def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
         ...

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tokenmill.core.config import EngineConfig
+from tokenmill.core.config import Classifier, EngineConfig
 from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
@@ -23,6 +23,8 @@ class Blueprint:
     stored_dtype: str | None
     overflows_float16: bool  # its activations pass float16's largest number
     eos_token_ids: list[int]
+    classifier: Classifier | None
+    num_token_types: int = 0
     build: Callable[[Kernels, torch.device, torch.dtype, CheckFit], Model]
 
 

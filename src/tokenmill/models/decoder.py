@@ -9,6 +9,7 @@ from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.weights import Weight
 from tokenmill.models.cache_plan import LayerCache, plan_cache
+from tokenmill.models.classifier import ClassifierHead
 from tokenmill.models.decoder_layer import load_layer
 from tokenmill.models.formats import is_quantized, load_weight
 from tokenmill.models.layers import Linear, Norm, Update, add_update
@@ -17,6 +18,7 @@ from tokenmill.models.lora import LoraLayer
 from tokenmill.models.per_layer import PerLayerInputs
 from tokenmill.models.sharding import WeightSlice, slice_of
 from tokenmill.models.spec import DecoderSpec
+from tokenmill.models.vision.sight import Sight
 
 _VOCAB_ALIGNMENT = 16  # a rank's share of the vocabulary is a multiple of this
 
@@ -24,12 +26,13 @@ _VOCAB_ALIGNMENT = 16  # a rank's share of the vocabulary is a multiple of this
 class Decoder:
     """With several stages, each takes and gives the residual stream, and only the last has the head."""
 
-    is_causal = True
+    sight: Sight | None = None
 
     def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, rope: list[Tensor]) -> None:
         names = spec.names
         self._kernels = kernels
         self.spec = spec
+        self.is_causal = not spec.is_encoder
         self.shard = loader.shard
         self.num_heads = len(self.shard.share(spec.num_heads))
         self.can_be_captured = self.shard.tensor.can_be_captured
@@ -50,8 +53,14 @@ class Decoder:
         head_lora = LoraLayer(kernels, {names.head: head_slice})
         self._head = None if head_weight is None else Linear(kernels, [head_weight], lora_layer=head_lora)
         self.can_generate = self._head is not None
+        # Every stage reads it, since it is small and no tensor may be left over.
+        self.classifier = None
+        if spec.classifier:
+            self.classifier = ClassifierHead(loader, spec.classifier, spec.hidden_size, spec.norm_eps)
 
         self._layer_indices = self.shard.layers(spec)
+        if names.embedding_norm and not self.shard.is_first:
+            loader.skip_modules([f"{names.prefix}.{names.embedding_norm}"])
         loader.skip_modules(names.layer(index) for index in range(spec.num_layers) if index not in self._layer_indices)
         self.layers = [load_layer(kernels, loader, spec, index, rope) for index in self._layer_indices]
         self.cache_plan = plan_cache(spec, self.shard, self._layer_indices)
@@ -96,6 +105,8 @@ class Decoder:
             update = layer.feed_forward(residual, attended[kept], batch)
             if layer.per_layer_block and own_inputs is not None:
                 update = layer.per_layer_block(residual, update, own_inputs[kept, index])
+            if batch.deepstack is not None and index < batch.deepstack.shape[1]:
+                residual += batch.deepstack[kept, index]
         if self.shard.is_last:
             return self.norm(residual, update)
         return add_update(self._kernels, residual, update, self.spec.norm_eps)
@@ -144,7 +155,7 @@ def _load_positions(loader: Loader, spec: DecoderSpec) -> Tensor | None:  # [max
 def _load_head(loader: Loader, spec: DecoderSpec, embeddings: Tensor, weight_slice: WeightSlice) -> Weight | None:
     """Return this rank's rows of the head. A checkpoint made for embedding texts may have none."""
     name = spec.names.head
-    if spec.is_encoder or not loader.shard.is_last:
+    if spec.is_encoder or spec.classifier or not loader.shard.is_last:
         loader.skip_modules([name])
         return None
     if is_quantized(loader, name):

@@ -25,14 +25,21 @@ class Layer:
     def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec, index: int, rope: list[Tensor]) -> None:
         names = spec.names
         name = names.layer(index)
-        self.attention_norm = Norm(kernels, loader, f"{name}.{names.attention_norm}", spec)
+        self._normalises_stream = index == 0 and names.embedding_norm is not None
+        first_norm = f"{name}.{names.attention_norm}"
+        if self._normalises_stream:
+            first_norm = f"{names.prefix}.{names.embedding_norm}"
+        self.attention_norm = Norm(kernels, loader, first_norm, spec)
         self.attention = _load_attention(kernels, loader, spec, index, rope)
         self.mlp_norm = Norm(kernels, loader, f"{name}.{names.mlp_norm}", spec)
         self.mlp = Experts(kernels, loader, name, spec) if spec.has_experts(index) else Mlp(kernels, loader, name, spec)
         self.per_layer_block = PerLayerBlock(kernels, loader, name, spec) if spec.per_layer else None
 
     def attend(self, residual: Tensor, update: Update | None, cache: LayerCache, batch: Batch) -> Tensor:
-        return self.attention(self.attention_norm(residual, update), cache, batch)
+        x = self.attention_norm(residual, update)
+        if self._normalises_stream:
+            residual.copy_(x)
+        return self.attention(x, cache, batch)
 
     def feed_forward(self, residual: Tensor, update: Tensor, batch: Batch) -> Update:
         """Return this layer's last update. The next norm adds it to `residual`, in the same kernel."""

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from tokenmill.core.messages import SECOND_SEGMENT
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.cache_plan import LayerCache
@@ -11,14 +12,21 @@ from tokenmill.models.spec import DecoderSpec
 
 
 class Encoder(Decoder):
-    is_causal = False
-
     def __init__(self, kernels: Kernels, loader: Loader, spec: DecoderSpec) -> None:
         super().__init__(kernels, loader, spec, rope=[])
         assert self._positions is not None
-        name = f"{spec.names.prefix}.embeddings.token_type_embeddings.weight"
-        token_types = loader.load(name, spec.num_token_types, spec.hidden_size)
-        self._positions += token_types[0]  # every token of a single text is of type 0
+        self._second_type = None  # what it adds in place of the first
+        if spec.num_token_types:
+            name = f"{spec.names.prefix}.embeddings.token_type_embeddings.weight"
+            token_types = loader.load(name, spec.num_token_types, spec.hidden_size)
+            self._positions += token_types[0]
+            self._second_type = token_types[1] - token_types[0] if spec.num_token_types > 1 else None
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self._second_type is None:
+            return super().embed(token_ids)
+        embeds = super().embed(token_ids % SECOND_SEGMENT)
+        return embeds.addcmul_(token_ids[:, None] // SECOND_SEGMENT, self._second_type)
 
     def __call__(self, embeds: Tensor, caches: list[LayerCache], batch: Batch) -> Tensor:
         assert self._positions is not None

@@ -21,11 +21,16 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 from tokenmill.models.blueprint import Blueprint, CheckFit
 from tokenmill.models.checkpoint import close_files, open_checkpoint
+from tokenmill.models.classifier import ClassifierHead
 from tokenmill.models.families import overflows_float16
+from tokenmill.models.families.classifiers import SUFFIX, read_classifier, read_classifier_spec
 from tokenmill.models.hf_config import read_eos_token_ids
+from tokenmill.models.loader import Loader
+from tokenmill.models.spec import ClassifierSpec, Names
 from tokenmill.models.transformers_attention import IMPLEMENTATION
 from tokenmill.models.transformers_config import context_length, read_config
 from tokenmill.models.transformers_decoder import TransformersDecoder, body_of, dry_run
+from tokenmill.models.vision.from_transformers import find_sight
 
 _RECURRENT_CLASS = re.compile("Mamba|Recurrent|Rwkv|LSTM")
 
@@ -42,7 +47,9 @@ def read_transformers_blueprint(config: EngineConfig) -> Blueprint:
         text_config = model_config.get_text_config()
         with torch.device("meta"):  # a skeleton has the modules and their shapes, but takes no memory
             skeleton = _from_config(model_config, config, torch.float32)
-        has_head = not architectures or _names_a_head(skeleton, name)
+        classifier = read_classifier(stored, is_encoder=False)
+        head_spec = read_classifier_spec(stored, Names())
+        has_head = not architectures or (_names_a_head(skeleton, name) and head_spec is None)
         _check_modules(skeleton)
         length = context_length(text_config, config)
         dry_run(skeleton.eval())
@@ -55,11 +62,16 @@ def read_transformers_blueprint(config: EngineConfig) -> Blueprint:
                 model = _with_dummy_weights(model_config, config, device, dtype)
                 can_generate = True
             else:
-                model, can_generate = _load(skeleton, folder, config, dtype, has_head)
+                model, can_generate = _load(skeleton, folder, config, dtype, has_head, head_spec)
             if model.get_input_embeddings().weight.dtype != dtype:
                 raise ConfigError("it keeps its embeddings in float32. Use dtype='float32'.")
             model = model.to(device).eval().requires_grad_(False)
+            sight = find_sight(model, config, device, dtype)  # while the model has its own attention
             decoder = TransformersDecoder(kernels, model, can_generate)
+            decoder.sight = sight
+            if head_spec:
+                decoder.classifier = _load_classifier(config, head_spec, decoder.embeddings)
+                decoder.can_generate = False
         logger.info("%s runs through transformers' modules, without CUDA graphs.", name)
         return decoder
 
@@ -70,6 +82,7 @@ def read_transformers_blueprint(config: EngineConfig) -> Blueprint:
         stored_dtype=stored.get("dtype") or stored.get("torch_dtype"),
         overflows_float16=overflows_float16({"model_type": text_config.model_type}),
         eos_token_ids=read_eos_token_ids(folder, {"eos_token_id": eos_token_id}),
+        classifier=classifier,
         build=build,
     )
 
@@ -101,13 +114,13 @@ def _with_dummy_weights(model_config: Any, config: EngineConfig, device: torch.d
 def _names_a_head(skeleton: Any, architecture: str) -> bool:
     """Return whether `architecture` is the decoder with its head, or without. Refuse any other."""
     decoder_class = type(skeleton).__name__
-    if architecture.lower() == decoder_class.lower():
+    is_causal = decoder_class.endswith(("ForCausalLM", "LMHeadModel")) and hasattr(skeleton.config, "use_cache")
+    is_classifier = is_causal and SUFFIX.search(architecture) and not hasattr(skeleton.config, "is_decoder")
+    if architecture.lower() == decoder_class.lower() or is_classifier:
         return True
     if architecture == type(skeleton.base_model).__name__:
         return False
-    raise ConfigError(
-        f"the only decoder of its model_type is {decoder_class}. Classifiers and encoders cannot run this way."
-    )
+    raise ConfigError(f"the only decoder of its model_type is {decoder_class}. Encoders cannot run this way.")
 
 
 def _check_modules(skeleton: Any) -> None:
@@ -123,7 +136,18 @@ def _check_modules(skeleton: Any) -> None:
         raise ConfigError("it bypasses transformers' attention interface.")
 
 
-def _load(skeleton: Any, folder: Path, config: EngineConfig, dtype: torch.dtype, has_head: bool) -> tuple[Any, bool]:
+def _load_classifier(config: EngineConfig, spec: ClassifierSpec, embeddings: torch.Tensor) -> ClassifierHead:
+    stored = None if config.load_format == "dummy" else open_checkpoint(config.source, config.load_format)
+    loader = Loader(stored, Names(), embeddings.device, embeddings.dtype, quantization=None, show_progress=False)
+    head = ClassifierHead(loader, spec, embeddings.shape[1], norm_eps=0)
+    loader.skip(*stored or ())
+    loader.finish()
+    return head
+
+
+def _load(
+    skeleton: Any, folder: Path, config: EngineConfig, dtype: torch.dtype, has_head: bool, own: ClassifierSpec | None
+) -> tuple[Any, bool]:
     """Return the model, and whether it can generate."""
     stored = open_checkpoint(config.source, config.load_format)
     close_files()
@@ -137,6 +161,9 @@ def _load(skeleton: Any, folder: Path, config: EngineConfig, dtype: torch.dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+    if own:
+        own_modules = (f"{own.names.output}.", f"{own.names.inner}.")
+        report["unexpected_keys"] = [name for name in report["unexpected_keys"] if not name.startswith(own_modules)]
     _check_report(report, required_prefix="" if has_head else f"{model.base_model_prefix}.")
     lacks_head = bool(report["missing_keys"])  # nothing else may be missing
     return model, not lacks_head

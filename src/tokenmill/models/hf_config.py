@@ -10,6 +10,8 @@ from tokenmill.core.model_files import read_json
 
 HfConfig = dict[str, Any]
 
+_OLD_ROPE_TYPES = {"su": "longrope", "mrope": "default"}
+
 
 def read_hf_config(folder: Path, overrides: dict[str, Any]) -> HfConfig:
     """Return the config with `overrides` applied, in transformers 5's spelling."""
@@ -19,7 +21,7 @@ def read_hf_config(folder: Path, overrides: dict[str, Any]) -> HfConfig:
     rope = config["rope_parameters"]
     replaces_scaling = "rope_scaling" in overrides or "rope_type" in changes["rope_parameters"]
     if replaces_scaling:
-        rope = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        rope = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor", "mrope_section") if key in rope}
     rope |= changes["rope_parameters"]
     if "factor" in rope and "rope_type" not in rope:
         raise ConfigError("The RoPE scaling has a factor but no rope_type. Name one, such as yarn.")
@@ -76,6 +78,8 @@ def lift_text_config(config: HfConfig) -> HfConfig:
     whole = {key: config[key] for key in ("architectures", "model_type", "tie_word_embeddings") if config.get(key)}
     outer = {key: value for key, value in config.items() if key != "text_config"}
     nested = config.get("text_config") or {}
+    if nested.get("model_type"):
+        whole["text_model_type"] = nested["model_type"]
     return outer | {key: value for key, value in nested.items() if value is not None} | whole
 
 
@@ -90,5 +94,5 @@ def _merge_scaling(parameters: dict[str, Any], scaling: dict[str, Any] | None) -
         rope.setdefault("rope_type", old_type)
     if "rope_type" in rope:
         kind = str(rope["rope_type"]).lower()
-        rope["rope_type"] = "longrope" if kind == "su" else kind
+        rope["rope_type"] = _OLD_ROPE_TYPES.get(kind, kind)
     return rope

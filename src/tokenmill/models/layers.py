@@ -107,6 +107,8 @@ class Norm:
         self._eps = spec.norm_eps
         self.weight = load_norm_weight(loader, name, size or spec.hidden_size, spec)
         self.bias = loader.load(f"{name}.bias", spec.hidden_size) if spec.norm == "layer" else None
+        if spec.norm == "layer without bias":  # to the kernels, it is the bias that makes a layer norm
+            self.bias = torch.zeros_like(self.weight)
 
     def __call__(self, residual: Tensor, update: Update | None = None) -> Tensor:
         """Add the last block's `update` to `residual` in place, and return the next block's input."""

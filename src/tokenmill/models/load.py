@@ -4,7 +4,6 @@ import torch
 
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError
-from tokenmill.core.log import logger
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 from tokenmill.models.blueprint import Blueprint, CheckFit, choose_length
@@ -12,10 +11,12 @@ from tokenmill.models.built_in import loading_weights, read_description
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.encoder import Encoder
 from tokenmill.models.families import describe, overflows_float16
+from tokenmill.models.families.classifiers import read_classifier
 from tokenmill.models.hf_config import read_eos_token_ids, refusing_wrong_values
 from tokenmill.models.rope import context_lengths, rope_tables
 from tokenmill.models.sharding import Shard, check_split
 from tokenmill.models.spec import NotBuiltInError
+from tokenmill.models.vision.load import load_sight
 
 
 def read_blueprint(config: EngineConfig, shard: Shard) -> Blueprint:
@@ -49,8 +50,6 @@ def _built_in(config: EngineConfig, shard: Shard) -> Blueprint:
     rope = rope_tables(spec, length)
 
     def build(kernels: Kernels, device: torch.device, dtype: torch.dtype, check_fit: CheckFit) -> Model:
-        if description.hf_config.get("vision_config") and shard.is_last and shard.tensor.rank == 0:
-            logger.warning("%s has a vision tower, which is not loaded. It serves text only.", config.source.name)
         with loading_weights(
             config,
             description,
@@ -60,9 +59,13 @@ def _built_in(config: EngineConfig, shard: Shard) -> Blueprint:
             check_fit=check_fit,
             scales_cache=config.kv_cache_dtype is not None,
         ) as loader:
-            if spec.is_encoder:
+            if spec.normalises_sums:
                 return Encoder(kernels, loader, spec)
-            return Decoder(kernels, loader, spec, [table.to(device) for table in rope])
+            model = Decoder(kernels, loader, spec, [table.to(device) for table in rope])
+        model.sight = load_sight(
+            config, description, kernels, device=device, dtype=dtype, shard=shard, check_fit=check_fit
+        )
+        return model
 
     return Blueprint(
         folder=description.folder,
@@ -70,5 +73,7 @@ def _built_in(config: EngineConfig, shard: Shard) -> Blueprint:
         stored_dtype=description.hf_config.get("dtype"),
         overflows_float16=overflows_float16(description.hf_config),
         eos_token_ids=read_eos_token_ids(description.folder, description.hf_config),
+        classifier=read_classifier(description.hf_config, spec.is_encoder),
+        num_token_types=spec.num_token_types,
         build=build,
     )

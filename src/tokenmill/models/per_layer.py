@@ -13,7 +13,7 @@ from tokenmill.models.loader import Loader
 from tokenmill.models.sharding import slice_of
 from tokenmill.models.spec import DecoderSpec
 
-_PADDING_TOKEN = 0
+PADDING_TOKEN = 0
 _SEARCHED_AT_ONCE = 64  # embeddings; each takes a row of scores as long as the vocabulary
 _NUM_CANDIDATES = 4  # a product in 16 bits cannot order the nearest tokens
 _MAX_DISTANCE = 0.02  # from a token's embedding, over its length; rounding to 16 bits moves it by 0.005 at most
@@ -54,7 +54,7 @@ class PerLayerInputs:
         projected = self._project(embeds).mul_(self._spec.hidden_size**-0.5).unflatten(1, self._shape)
         inputs = functional.rms_norm(projected, (width,), self._gain, self._spec.norm_eps)
         has_row = (token_ids >= 0) & (token_ids < len(self._table))
-        looked_up = self._table[token_ids.where(has_row, _PADDING_TOKEN)].unflatten(1, self._shape)
+        looked_up = self._table[token_ids.where(has_row, PADDING_TOKEN)].unflatten(1, self._shape)
         inputs.add_(looked_up, alpha=width**0.5).mul_(2**-0.5)
         if self._carried is not None:
             self._carried[: len(inputs)] = inputs
@@ -70,7 +70,7 @@ class PerLayerInputs:
             candidates = alignments.topk(_NUM_CANDIDATES).indices
             distance, nearest = (self._embeddings[candidates] - unscaled[:, None]).norm(dim=2).min(1)
             token_ids = candidates.gather(1, nearest[:, None])[:, 0]
-            found.append(token_ids.where(distance <= _MAX_DISTANCE * unscaled.norm(dim=1), _PADDING_TOKEN))
+            found.append(token_ids.where(distance <= _MAX_DISTANCE * unscaled.norm(dim=1), PADDING_TOKEN))
         return torch.cat(found)
 
     @functools.cached_property

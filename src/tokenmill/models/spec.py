@@ -14,6 +14,16 @@ class NotBuiltInError(ConfigError):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClassifierNames:
+    """The layers of a head for classes or rewards."""
+
+    inner: str | None = None
+    activation: Literal["tanh", "relu", "gelu"] = "tanh"  # after the inner layer
+    norm: str | None = None  # after that
+    output: str = "score"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Names:
     """What a checkpoint calls each part. The defaults are Llama's."""
 
@@ -23,6 +33,9 @@ class Names:
     layers: str = "layers"
     norm: str = "norm"
     head: str = "lm_head"
+    classifier: ClassifierNames = ClassifierNames()
+    token_classifier: ClassifierNames = ClassifierNames()
+    embedding_norm: str | None = None  # it takes the place of the first layer's attention_norm, but in the stream too
     attention_norm: str = "input_layernorm"
     attention: str = "self_attn"
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
@@ -107,6 +120,24 @@ class PerLayerSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClassifierSpec:
+    names: ClassifierNames
+    num_labels: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionSpec:
+    """What a decoder does with images, beyond taking their features as embeddings."""
+
+    tower: Literal["qwen2.5", "qwen3", "transformers"]
+    modules: tuple[str, ...] = ()  # of the tower, without a leading "model."
+    rope_axes: tuple[int, ...] = ()  # for each pair that RoPE turns: 0 for time, 1 for the row or 2 for the column
+    attends_both_ways: Literal["never", "in windows", "always"] = "never"  # within a span
+    usual_span: int = 0  # its length, if it attends so
+    num_deepstack: int = 0  # the first layers, after each of which further features are added
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
     vocab_size: int
     hidden_size: int
@@ -128,7 +159,7 @@ class DecoderSpec:
     kv_parts: int = 2  # as in AttentionSettings; `of_layer` sets it
     gates_attention: bool = False  # each head's query is followed by a gate for its output
     rotary_dim: int | None = None  # if RoPE turns only the first numbers of each head
-    norm: Literal["rms", "rms plus one", "layer"] = "rms"
+    norm: Literal["rms", "rms plus one", "layer", "layer without bias"] = "rms"
     has_sandwich_norms: bool = False  # each block has a norm after it too, ahead of the residual sum
     activation: Activation = "silu"
     is_gated: bool = True
@@ -147,7 +178,10 @@ class DecoderSpec:
     full_attention: FullAttentionSpec | None = None
     borrowers: BorrowersSpec | None = None
     per_layer: PerLayerSpec | None = None
-    is_encoder: bool = False  # BERT's kind: it attends both ways, and normalises after each sum
+    vision: VisionSpec | None = None
+    is_encoder: bool = False  # it attends both ways
+    normalises_sums: bool = False  # as BERT does, and not the blocks' inputs
+    classifier: ClassifierSpec | None = None
     num_token_types: int = 0
     names: Names = Names()
 
@@ -160,6 +194,10 @@ class DecoderSpec:
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
+
+    def sees_ahead(self, layer: int) -> bool:
+        where = self.vision.attends_both_ways if self.vision else "never"
+        return where == "always" or (where == "in windows" and self.windows[layer] is not None)
 
     def lender_of(self, layer: int) -> int | None:
         """Return the layer whose cache this one reads, if that is not its own."""

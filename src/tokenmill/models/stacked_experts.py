@@ -19,7 +19,7 @@ def unstack_experts(stored: dict[str, StoredTensor], are_interleaved: bool) -> d
             continue
         experts, stack, role = match.groups("weight")
         projections = _PROJECTIONS[stack]
-        is_transposed = are_interleaved and role == "weight"
+        is_transposed = role == "weight" and (are_interleaved or _has_inputs_first(stored, experts))
         num_rows = tensor.shape[2 if is_transposed else 1] // len(projections)
         for part, projection in enumerate(projections):
             rows = slice(part * num_rows, (part + 1) * num_rows)
@@ -28,3 +28,9 @@ def unstack_experts(stored: dict[str, StoredTensor], are_interleaved: bool) -> d
             for expert in range(tensor.shape[0]):
                 separate[f"{experts}.{expert}.{projection}.{role}"] = tensor.unstack(expert, rows, is_transposed)
     return separate
+
+
+def _has_inputs_first(stored: dict[str, StoredTensor], experts: str) -> bool:
+    """Qwen3-VL is published that way, and saved by transformers the usual way. Only the shapes tell."""
+    gate_and_up, down = (stored.get(f"{experts}.{stack}") for stack in _PROJECTIONS)
+    return gate_and_up is not None and down is not None and gate_and_up.shape[-1] == 2 * down.shape[-2]

@@ -1,7 +1,7 @@
 """Paged attention, in the form that transformers' modules call."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.attention_settings import AttentionSettings
-from tokenmill.kernels.batch import NO_SLOT, Batch, RowTables
+from tokenmill.kernels.batch import NO_SLOT, Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.cache_plan import LayerCache
 
@@ -111,30 +111,11 @@ def _refuse_other_attention(module: nn.Module, mask: Any, options: dict[str, Any
 
 def rehearsal_batch(starts: list[int], counts: list[int], max_length: int, device: torch.device) -> Batch:
     """Return a step of one item per row, in blocks of one slot. Only what the twins read is meaningful."""
-    rows = torch.arange(len(counts), device=device)
     blocks = torch.arange(len(counts) * max_length, device=device).view(-1, max_length)
     row_slots = [row[start : start + count] for row, start, count in zip(blocks, starts, counts, strict=True)]
     slots = torch.cat(row_slots)
-
-    unused = rows.new_empty(0)
-    table_fields = {each.name: unused for each in fields(RowTables)}
-    table_fields.update(blocks=blocks, length=rows.new_tensor(starts))
-    batch_fields: dict[str, Any] = {each.name: unused for each in fields(Batch)}
-    batch_fields.update(
-        tables=RowTables(**table_fields),
-        block_size=1,
-        rows=rows,
-        ends=rows.new_tensor(counts).cumsum(0),
-        slots=slots,
-        positions=slots % max_length,
-        trims=False,
-        expansion=None,
-        states=None,
-        later_groups=(),
-        later_work=(),
-        memo={},
-    )
-    return Batch(**batch_fields)
+    ends = blocks.new_tensor(counts).cumsum(0)
+    return Batch.bare(blocks, blocks.new_tensor(starts), ends, slots=slots, positions=slots % max_length)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

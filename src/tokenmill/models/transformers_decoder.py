@@ -11,9 +11,11 @@ from tokenmill.core.log import logger
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.cache_plan import LayerCache, plan_plain_cache
+from tokenmill.models.classifier import ClassifierHead
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.sharding import slice_of
 from tokenmill.models.transformers_attention import IMPLEMENTATION, ForwardPass, rehearsal_batch
+from tokenmill.models.vision.sight import Sight
 
 _CHECK_STEPS = ([3, 2], [1, 1], [3, 4], [1, 1])  # how many tokens each of two sequences brings to each step
 _CHECK_LENGTH = 8
@@ -25,6 +27,8 @@ _NOISE_MARGIN = 4
 class TransformersDecoder:
     can_be_captured = False
     is_causal = True
+    classifier: ClassifierHead | None = None
+    sight: Sight | None = None
 
     def __init__(self, kernels: Kernels, model: Any, can_generate: bool) -> None:
         """Take a model with eager attention, and refuse it if paged attention gives other logits."""

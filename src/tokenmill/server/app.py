@@ -16,6 +16,7 @@ from tokenmill.server.metrics import Metrics
 from tokenmill.server.routes import (
     anthropic,
     chat,
+    cohere,
     completions,
     embeddings,
     generate,
@@ -23,6 +24,7 @@ from tokenmill.server.routes import (
     lora,
     profile,
     responses,
+    scores,
     status,
     tokens,
 )
@@ -72,8 +74,8 @@ def make_app(service: Service, metrics: Metrics) -> FastAPI:
 
 
 def _routers(service: Service) -> list[APIRouter]:
-    modules = (completions, chat, generate, embeddings, responses, anthropic, tokens, invocations, status)
-    routers = [module.router for module in modules]
+    for_text = (completions, chat, generate, responses, anthropic)
+    routers = [module.router for module in (*for_text, embeddings, scores, cohere, tokens, invocations, status)]
     if is_set("VLLM_SERVER_DEV_MODE"):
         routers.append(status.development_router)
     if is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):

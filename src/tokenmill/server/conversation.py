@@ -16,7 +16,9 @@ from tokenmill.server.generation import Generation
 from tokenmill.server.service import Prompts, Service
 from tokenmill.server.tensors import read_embeds
 from tokenmill.server.tools import Tool, ToolChoice, ToolPlan, plan_tools
+from tokenmill.settings.images import without_video_options
 from tokenmill.text.chat import Rendering
+from tokenmill.text.chat_messages import image_source
 from tokenmill.text.reply_parser import Content, Part
 from tokenmill.text.tool_formats import detect_tool_format, template_for_tools
 from tokenmill.web.off_loop import body_bytes, off_loop
@@ -24,6 +26,8 @@ from tokenmill.web.wire import Json
 
 _MAX_ITEMS = 16384
 _MAX_TEMPLATE_CHARACTERS = 1 << 18
+# Others, such as size, could have a picture scaled up until memory runs out.
+_BOUNDED_PROCESSOR_OPTIONS = ("min_pixels", "max_pixels", "max_soft_tokens", "do_image_splitting", "do_pan_and_scan")
 BOUNDED = Field(fail_fast=True, max_length=_MAX_ITEMS)
 Objects = Annotated[list[dict[str, Any]], BOUNDED]
 
@@ -38,6 +42,8 @@ class ConversationFields(PromptFields):
     reasoning_effort: str | None = None
     chat_template: str | None = Field(None, max_length=_MAX_TEMPLATE_CHARACTERS)
     chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
+    media_io_kwargs: dict[str, Any] = {}
 
     @field_validator("messages")
     @classmethod
@@ -55,7 +61,10 @@ class ConversationFields(PromptFields):
         return self.chat_template or service.chat_template
 
     def prompts(self, service: Service) -> Prompts:
-        return Prompts(1, lambda: [self._render(service)], brings_template=bool(self.chat_template))
+        contents = (message.get("content") for message in self.messages or ())
+        parts = (part for content in contents if isinstance(content, list) for part in content)
+        has_images = service.frontend.info.capacity.vision is not None and any(map(image_source, parts))
+        return Prompts(1, lambda: [self._render(service)], bool(self.chat_template), has_images)
 
     def _render(self, service: Service) -> dict[str, Any]:
         rendering = Rendering(
@@ -64,7 +73,20 @@ class ConversationFields(PromptFields):
             content_format=service.args.chat_template_content_format,
             is_trusted=not self.chat_template,
         )
-        return service.frontend.chat_prompt([_with_tensors(message) for message in self.messages or ()], rendering)
+        prompt = service.frontend.chat_prompt([_with_tensors(message) for message in self.messages or ()], rendering)
+        if "multi_modal_data" in prompt:
+            prompt["mm_processor_kwargs"] = self._processor_options(service)
+        return service.frontend.with_images_read(prompt, self.add_special_tokens)
+
+    def _processor_options(self, service: Service) -> Json:
+        if self.media_io_kwargs.get("image"):
+            message = "A request cannot change how images are decoded. Start the server with --media-io-kwargs."
+            raise InvalidRequestError(message, "media_io_kwargs")
+        options = without_video_options(self.mm_processor_kwargs)
+        if options.keys() - _BOUNDED_PROCESSOR_OPTIONS and not service.args.trust_request_mm_kwargs:
+            rule = f"among {', '.join(_BOUNDED_PROCESSOR_OPTIONS)}, without --trust-request-mm-kwargs"
+            raise checks.refuse("mm_processor_kwargs", rule, list(options))
+        return options
 
     def _template_options(self, defaults: Json) -> Json:
         options: Json = {

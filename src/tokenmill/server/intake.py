@@ -13,7 +13,7 @@ from tokenmill.web.off_loop import body_bytes, bulk_threads_for
 from tokenmill.web.wire import HttpError
 
 Result = TypeVar("Result")
-Lane = Literal["plain", "grammar", "template"]
+Lane = Literal["plain", "grammar", "template", "images"]
 
 
 class Intake:
@@ -23,11 +23,12 @@ class Intake:
         self._num_reserved = 0
         self.num_rejections = 0  # for lack of places
         self._busy_threads: set[int] = set()
-        # What waits for a helper process has threads of its own, so that it cannot hold up other requests.
+        # What waits for a helper process or a download has threads of its own, so that it cannot hold up the rest.
         self._lanes: dict[Lane, ThreadPoolExecutor] = {
             "plain": ThreadPoolExecutor(32, "tokenmill-prepare"),
             "grammar": ThreadPoolExecutor(16, "tokenmill-prepare-grammar"),
             "template": ThreadPoolExecutor(4, "tokenmill-prepare-template"),
+            "images": ThreadPoolExecutor(8, "tokenmill-prepare-images"),
         }
 
     @property

@@ -194,6 +194,8 @@ class Metrics:
             "corrupted_requests": (stats.num_corrupted, "Sequences that failed because the model gave NaN."),
             "prefix_cache_queries": (stats.num_prompt_tokens, "Tokens looked up in the prefix cache."),
             "prefix_cache_hits": (stats.num_cached_tokens, "Tokens found in the prefix cache."),
+            "mm_cache_queries": (self._frontend.pictures.num_queries, "Images looked up among the processed ones."),
+            "mm_cache_hits": (self._frontend.pictures.num_hits, "Images that were not decoded and processed again."),
         }
         counters |= peer_totals(stats, self._frontend.info.capacity.block_size)
         if stats.num_accepted_at:

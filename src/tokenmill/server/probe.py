@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import uuid
 
-from tokenmill.core.messages import Pooling
+from tokenmill.core.messages import Pool
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.frontend.frontend import Frontend
 from tokenmill.frontend.streams import Stream, Streams
@@ -27,8 +27,8 @@ async def wait_for_progress(streams: Streams) -> None:
             return
     # It has a seed, so that it does not use up one of those that other requests would get.
     params = SamplingParams(max_tokens=1, temperature=0, seed=0, detokenize=False)
-    pooling: Pooling | None = None if frontend.info.can_generate else "first"
-    request = frontend.prepare(uuid.uuid4().hex, {"prompt_token_ids": [0]}, params, pooling=pooling)
+    pool = None if frontend.info.can_generate else Pool("first")
+    request = frontend.prepare(uuid.uuid4().hex, {"prompt_token_ids": [0]}, params, pool=pool)
     request.is_probe = True
     with contextlib.closing(Stream(streams)) as stream:
         stream.submit([request])

@@ -5,7 +5,7 @@ import functools
 import itertools
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import fastapi
@@ -41,12 +41,15 @@ class Prompts(NamedTuple):
     """A request's prompts, which are counted before any work is done on them."""
 
     num_prompts: int
-    read: Callable[[], list[dict[str, Any]]]  # called on a thread, since decoding and templates take time
+    read: Callable[[], Iterable[dict[str, Any]]]  # called on a thread, since decoding and templates take time
     brings_template: bool = False
+    has_images: bool = False
 
     def lane(self, has_grammar: bool = False) -> Lane:
         if self.brings_template:
             return "template"
+        if self.has_images:
+            return "images"
         return "grammar" if has_grammar else "plain"
 
 
@@ -90,7 +93,7 @@ class Service:
     ) -> Generation:
         """Start generating. `overrides` are the fields of SamplingParams that the protocol spells in its own way."""
         lora, prompt_adapter = self.adapters_of(body.model)
-        if token_ids := body.prefilled_token_ids():
+        if not prompts.has_images and (token_ids := body.prefilled_token_ids()):  # ids alone would lose the images
             if prompts.num_prompts > 1:
                 raise checks.refuse("kv_transfer_params", "without prompt_token_ids, beside several prompts", token_ids)
             prompts = Prompts(1, lambda: [{"prompt_token_ids": token_ids}])

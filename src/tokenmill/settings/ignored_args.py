@@ -14,17 +14,12 @@ class IgnoredArgs:
     enable_auto_tool_choice: bool = inert(False)
     enable_reasoning: bool = inert(False)
     enable_prompt_adapter: bool = inert(False)
-    language_model_only: bool = inert(False)
     # In vLLM they set up features. Here those need no setting up, or a request for them is refused.
     max_prompt_adapters: int = inert(1)
     max_prompt_adapter_token: int = inert(0)
     lora_extra_vocab_size: int = inert(256)
     fully_sharded_loras: bool = inert(False)
     guided_decoding_backend: str | None = inert()
-    limit_mm_per_prompt: str | dict[str, Any] | None = inert()
-    mm_processor_kwargs: dict[str, Any] | None = inert()
-    media_io_kwargs: dict[str, Any] | None = inert()
-    allowed_local_media_path: str | None = inert()
     enable_sleep_mode: bool = inert(False)
     # They tune how vLLM computes, not what.
     ngram_prompt_lookup_min: int | None = inert()
@@ -55,7 +50,6 @@ class IgnoredArgs:
     prefix_caching_hash_algo: str | None = inert()
     stream_interval: int = inert(1)
     safetensors_load_strategy: str | None = inert()
-    disable_mm_preprocessor_cache: bool = inert(False)
     disable_cascade_attn: bool = inert(False)
     calculate_kv_scales: bool = inert(False)
     max_num_partial_prefills: int = inert(1)
@@ -77,7 +71,6 @@ class IgnoredArgs:
     mm_encoder_tp_mode: str = inert("weights")
     mm_encoder_attn_backend: str | None = inert()
     mm_processor_cache_type: str = inert("lru")
-    mm_processor_cache_gb: float = inert(4)
     skip_mm_profiling: bool = inert(False)
 
     # vLLM's kernels and compiler.
@@ -184,7 +177,6 @@ class IgnoredArgs:
     show_hidden_metrics_for_version: str | None = inert()
 
     # Images and video, and adapters of kinds that are refused when they load.
-    allowed_media_domains: list[str] | None = inert()
     enable_mm_embeds: bool | None = inert()
     interleave_mm_strings: bool | None = inert()
     disable_chunked_mm_input: bool | None = inert()

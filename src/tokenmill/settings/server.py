@@ -48,6 +48,7 @@ class ServerArgs:
     api_key: list[str] | None = used(None, "keys that guard every route but health and metrics; or VLLM_API_KEY")
     chat_template: str | None = used(None, "Jinja text or a file, instead of the model's")
     trust_request_chat_template: bool = used(False, "let requests bring a chat template")
+    trust_request_mm_kwargs: bool | None = used(False, "let a request set any option of the image processor")
     default_chat_template_kwargs: dict[str, Any] | None = used(None, "JSON: variables for the chat template")
     chat_template_content_format: str = used("auto", "content as a string, as openai parts, or as the template wants")
     prompt_adapters: list[str] | None = used(None, "prompt-tuning adapters to serve, each as name=path")
@@ -117,7 +118,6 @@ class ServerArgs:
     sse_keep_alive_interval: int | None = inert()
     h11_max_header_count: int | None = inert()
     h11_max_incomplete_event_size: int | None = inert()
-    trust_request_mm_kwargs: bool | None = inert()
 
 
 def settle(args: ServerArgs) -> ServerArgs:

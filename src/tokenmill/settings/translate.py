@@ -13,6 +13,7 @@ from tokenmill.core.config import EngineConfig, LoadFormat, LogprobsMode, ModelS
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.settings.args import EngineArgs
+from tokenmill.settings.images import ImageSettings, read_image_settings, read_max_images
 from tokenmill.settings.kv_transfer import read_kv_transfer
 from tokenmill.settings.operating import (
     read_buckets,
@@ -21,6 +22,7 @@ from tokenmill.settings.operating import (
     read_traces_endpoint,
     read_watching,
 )
+from tokenmill.settings.pooling import PoolerDefaults, read_pooler_defaults
 from tokenmill.settings.values import check_unused, read_choice, read_json_object, read_size, without_none
 
 
@@ -121,6 +123,8 @@ class FrontendConfig:
     tool_call_parser: str | None
     compact_json: bool
     max_kept_adapters: int
+    images: ImageSettings
+    pooler: PoolerDefaults
     traces_endpoint: str | None
     histogram_buckets: dict[str, list[float]]
     draft_detail: str | None  # of the drafts' figures in a reply
@@ -171,6 +175,7 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         parallelism=parallelism,
         max_loras=_max_loras(args),
         max_lora_rank=checks.integer("max_lora_rank", args.max_lora_rank or 16, 1, 1024),
+        max_images=read_max_images(args),
         watching=read_watching(args),
         profiling=read_profiling(args),
     )
@@ -326,6 +331,8 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
         tool_call_parser=_parser_name("tool_call_parser", args.tool_call_parser),
         max_kept_adapters=max(read_size("max_cpu_loras", args.max_cpu_loras) or 8, engine.max_loras),
         compact_json=bool(structured.get("disable_any_whitespace")),
+        images=read_image_settings(args),
+        pooler=read_pooler_defaults(args),
         traces_endpoint=read_traces_endpoint(args),
         histogram_buckets=read_buckets(args),
         draft_detail=read_draft_detail(args),

@@ -8,12 +8,12 @@ import secrets
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.core.checks import refuse
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.text import template_probe, template_renderer
-from tokenmill.text.chat_messages import SYSTEM_ROLES, Message, Placeholders, Turn, read_turns
+from tokenmill.text.chat_messages import SYSTEM_ROLES, ImageMarkup, Message, Placeholders, Turn, read_turns
 from tokenmill.text.escaping import Escaper
 from tokenmill.text.gemma import prompt as gemma_prompt
 from tokenmill.text.harmony import prompt as harmony_prompt
@@ -41,6 +41,11 @@ class Rendering:
     is_trusted: bool = True  # otherwise it runs in a helper process, within limits
 
 
+class Rendered(NamedTuple):
+    pieces: list[Any]  # text, with the data of each prompt_embeds part, or a seam, between two pieces of it
+    images: list[Any]  # the source of each, in the order of their placeholders in the text
+
+
 class _TemplateError(Exception):
     pass
 
@@ -64,10 +69,13 @@ def read_chat_template(template_or_path: str | os.PathLike[str] | None) -> str |
 class ChatTemplates:
     """Any number of threads may render at once."""
 
-    def __init__(self, tokenizer: Tokenizer, reply_format: ReplyFormat | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, reply_format: ReplyFormat | None = None, takes_images: bool = False
+    ) -> None:
+        self._takes_images = takes_images
         self._hf = tokenizer.hf
         self._reply_format = reply_format
-        self._escaper = Escaper(tokenizer) if reply_format and reply_format.is_reserved else None
+        self._escaper = Escaper.of_all_special_tokens(tokenizer) if reply_format and reply_format.is_reserved else None
         # gpt-oss's template only approximates the format. That of a model derived from it may differ on purpose.
         own_template = self._hf.chat_template
         is_original = not own_template or harmony_prompt.IDENTITY in str(own_template)
@@ -75,8 +83,10 @@ class ChatTemplates:
         self._renderers = HelperProcesses(template_renderer.__file__)
         self._findings_about = functools.lru_cache(maxsize=64)(_no_findings)
 
-    def render(self, messages: Sequence[Message], rendering: Rendering) -> list[Any]:
-        """Return text, with the data of each prompt_embeds part, or a seam, between two pieces of it."""
+    def render(
+        self, messages: Sequence[Message], rendering: Rendering, get_markup: Callable[[], ImageMarkup] | None = None
+    ) -> Rendered:
+        """`get_markup` is called only if there are images, and may refuse them."""
         options = rendering.options
         writes_harmony = self._writes_harmony and rendering.template is None
         if rendering.template is None and not self._hf.chat_template and not writes_harmony:
@@ -84,26 +94,41 @@ class ChatTemplates:
         if options.get("continue_final_message") and options.get("add_generation_prompt"):
             message = "continue_final_message needs add_generation_prompt=False."
             raise InvalidRequestError(message, "continue_final_message")
-        placeholders = Placeholders()
+        placeholders = Placeholders(self._takes_images)
         turns = read_turns(messages, placeholders)
-        escape = functools.partial(self._escape, placeholders=placeholders)
+        markup = get_markup() if placeholders.images and get_markup else None
+        escaper = self._escaper or (Escaper(markup.tokens) if markup else None)
+
+        def escape(value: Any, kept: tuple[str, ...] = ()) -> Any:
+            return escaper.escape(value, placeholders.add_seam, kept) if escaper else value
+
         try:
             if writes_harmony:
                 text = harmony_prompt.write_prompt(turns, options, escape)
             else:
-                text = self._write_with_template(turns, rendering, escape)
+                _check_roles(turns)
+                probe = self._probe(rendering)
+                turns = _with_calls_apart(_with_system_messages_placed(turns, probe), probe)
+                lay_out = functools.partial(_lay_out, probe=probe, placeholders=placeholders, markup=markup)
+                text = self._write_with_template(turns, rendering, probe, lay_out, escape)
         except RecursionError:
             message = "The messages or tools are nested too deeply. Flatten them."
             raise InvalidRequestError(message, "messages") from None
-        return placeholders.split(text)
+        if markup:
+            text = placeholders.with_images_spelt(text, markup.placeholder)
+        return Rendered(placeholders.split(text), placeholders.images_in(turns))
 
     def close(self) -> None:
         self._renderers.close()
 
-    def _write_with_template(self, turns: list[Turn], rendering: Rendering, escape: Callable[..., Any]) -> str:
-        _check_roles(turns)
-        probe = self._probe(rendering)
-        turns = _with_calls_apart(_with_system_messages_placed(turns, probe), probe)
+    def _write_with_template(
+        self,
+        turns: list[Turn],
+        rendering: Rendering,
+        probe: TemplateProbe,
+        lay_out: Callable[[Turn, bool], dict[str, Any]],
+        escape: Callable[..., Any],
+    ) -> str:
         if self._reply_format is HARMONY:
             turns = [harmony_prompt.with_thinking(turn) for turn in turns]
         if KIMI_CALL in str(rendering.template or self._hf.chat_template):
@@ -114,7 +139,7 @@ class ChatTemplates:
         options = {name: escape(value) if name in _TEXT_OPTIONS else value for name, value in rendering.options.items()}
 
         def write_message(turn: Turn, guesses_parts: bool) -> dict[str, Any]:
-            message = probe.write(turn, guesses_parts)
+            message = lay_out(turn, guesses_parts)
             kept = gemma_prompt.meant_tokens(turn) if is_gemma else ()
             return {key: escape(value, kept=kept if key == "content" else ()) for key, value in message.items()}
 
@@ -130,9 +155,6 @@ class ChatTemplates:
             fix = "Use another role or template" if is_auto else "Set its content format to auto"
             raise InvalidRequestError(f"The chat template leaves out the text of {role!r} messages. {fix}.", "messages")
         return text
-
-    def _escape(self, value: Any, placeholders: Placeholders, kept: tuple[str, ...] = ()) -> Any:
-        return self._escaper.escape(value, placeholders.add_seam, kept) if self._escaper else value
 
     def _probe(self, rendering: Rendering) -> TemplateProbe:
         has_tools = bool(rendering.options.get("tools"))
@@ -172,6 +194,16 @@ class ChatTemplates:
 
 def _no_findings(key: Hashable) -> dict[Hashable, Any]:
     return {}
+
+
+def _lay_out(
+    turn: Turn, guesses_parts: bool, *, probe: TemplateProbe, placeholders: Placeholders, markup: ImageMarkup | None
+) -> dict[str, Any]:
+    """Where the template would lose an image part, the image stays in the message's text."""
+    if markup is None or not placeholders.has_image(turn) or not probe.shows_images(turn["role"], markup.tokens[0]):
+        return probe.write(turn, guesses_parts)
+    message = probe.write(turn, needs_parts=True)
+    return message | {"content": placeholders.with_image_parts(message["content"])}
 
 
 def _check_roles(turns: list[Turn]) -> None:

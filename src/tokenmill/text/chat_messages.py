@@ -1,6 +1,7 @@
 """Checks messages as OpenAI's clients write them, and writes them as a chat template reads them."""
 
 import json
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,8 +13,18 @@ Message = Mapping[str, Any]
 Turn = dict[str, Any]  # a checked message, whose content is a list of texts
 
 SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
+IMAGE_PART = {"type": "image"}  # as templates know it
+_IMAGE_TYPES = ("image_url", "input_image", "image_pil", "image", None)
+_IMAGE_KEYS = ("image_url", "image_pil", "image", "url")
 SEAM = object()  # in place of embeddings: the texts on its two sides are tokenized apart
 _MAX_SEAMS = 1 << 17  # over all the times that one conversation is rendered
+
+
+class ImageMarkup(NamedTuple):
+    """How a model's prompts spell an image."""
+
+    placeholder: str  # all that its template writes for one
+    tokens: tuple[str, ...]  # those that only an image may bring. The first is in the placeholder
 
 
 class CallForm(NamedTuple):
@@ -24,11 +35,15 @@ class CallForm(NamedTuple):
 
 
 class Placeholders:
-    """Text that stands in for embeddings and seams while a template renders."""
+    """Text that stands in for embeddings, seams and images while a template renders."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_images: bool = False) -> None:
+        self.takes_images = takes_images
         self._marker = secrets.token_hex()  # no message can hold it, by chance or by design
         self._embeds: list[Any] = []
+        self._image_marker = secrets.token_hex()
+        self._image_pattern = re.compile(f"{self._image_marker}([0-9]+){self._image_marker}")
+        self.images: list[Any] = []  # in the order in which they were added
 
     def add(self, embeds: Any) -> str:
         index = len(self._embeds)
@@ -40,6 +55,24 @@ class Placeholders:
         if len(self._embeds) >= _MAX_SEAMS:
             raise InvalidRequestError("The messages spell too many special tokens. Remove some.", "messages")
         return self.add(SEAM)
+
+    def add_image(self, source: Any) -> str:
+        self.images.append(source)
+        return f"{self._image_marker}{len(self.images) - 1}{self._image_marker}"
+
+    def has_image(self, turn: Turn) -> bool:
+        return bool(self.images) and any(self._image_marker in text for text in turn["content"])
+
+    def images_in(self, turns: list[Turn]) -> list[Any]:
+        texts = (text for turn in turns for text in turn["content"]) if self.images else ()
+        return [self.images[int(index)] for text in texts for index in self._image_pattern.findall(text)]
+
+    def with_image_parts(self, parts: list[dict[str, str]]) -> list[dict[str, str]]:
+        return [IMAGE_PART if self._image_pattern.fullmatch(part["text"]) else part for part in parts]
+
+    def with_images_spelt(self, text: str, placeholder: str) -> str:
+        """Write those images that the template was given as text."""
+        return self._image_pattern.sub(lambda _: placeholder, text)
 
     def split(self, text: str) -> list[Any]:
         """Cut the text at each placeholder, and put its embeddings there."""
@@ -67,6 +100,14 @@ def for_template(turn: Turn, as_parts: bool, call_form: CallForm) -> dict[str, A
     return message
 
 
+def image_source(part: Any) -> Any:
+    """Return the URL or the picture of an image part, in any of its spellings. For another part, return None."""
+    if not isinstance(part, Mapping) or part.get("type") not in _IMAGE_TYPES:
+        return None
+    source = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+    return source.get("url") if isinstance(source, Mapping) else source
+
+
 def _read_turn(message: Message, placeholders: Placeholders) -> Turn:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise refuse("messages", "dicts with a role and a content", message)
@@ -92,8 +133,14 @@ def _text_of(part: Any, placeholders: Placeholders) -> str:
         if part.get("type") == "prompt_embeds":
             return placeholders.add(part.get("data"))
         text = part.get("text", part.get("refusal"))
+        # A part may bring a text too, for a model that cannot see it.
+        if (source := image_source(part)) is not None and (placeholders.takes_images or text is None):
+            return placeholders.add_image(source)
+        if text is None and re.search("video|audio", str(part.get("type"))):
+            message = "Video and audio are not supported. Send a video's frames as images, or a transcript as text."
+            raise InvalidRequestError(message, "messages")
     if not isinstance(text, str):
-        raise refuse("messages", "made of text and prompt_embeds parts only", part)
+        raise refuse("messages", "made of text, images with a URL and prompt_embeds parts only", part)
     return text
 
 

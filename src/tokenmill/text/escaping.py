@@ -1,7 +1,7 @@
 """Keeps the text of a message from being tokenized as the special tokens that it spells."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from tokenmill.text.tokenizer import Tokenizer
@@ -11,11 +11,14 @@ _TOKEN_LIKE = re.compile(r"(<\|?)([^<>\s]{0,40}+(?:>|\s*\Z))")
 
 
 class Escaper:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        added = tokenizer.added_tokens
-        # Other added tokens, such as Gemma's tags of HTML, are the way in which the model reads that text.
-        tokens = [text for token_id, text in added.items() if token_id in tokenizer.special_ids or "|" in text]
+    def __init__(self, tokens: Iterable[str]) -> None:
         self._beginnings = {text[:length] for text in tokens for length in range(1, len(text) + 1)}
+
+    @classmethod
+    def of_all_special_tokens(cls, tokenizer: Tokenizer) -> "Escaper":
+        # Other added tokens, such as Gemma's tags of HTML, are the way in which the model reads that text.
+        added = tokenizer.added_tokens
+        return cls(text for token_id, text in added.items() if token_id in tokenizer.special_ids or "|" in text)
 
     def escape(self, value: Any, add_seam: Callable[[], str], kept: Collection[str] = ()) -> Any:
         """Return a copy with a seam inside each such token, in strings and keys at any depth, unless it is `kept`."""

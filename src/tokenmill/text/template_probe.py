@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
-from tokenmill.text.chat_messages import CallForm, Turn, for_template
+from tokenmill.text.chat_messages import IMAGE_PART, CallForm, Turn, for_template
 
 Finding = TypeVar("Finding")
 Render = Callable[[list[dict[str, Any]]], str | None]  # None if the template refuses the messages
@@ -40,9 +40,9 @@ class TemplateProbe:
         self._forms = {"auto": (False, True), "string": (False,), "openai": (True,)}[content_format]
         self._findings = findings
 
-    def write(self, turn: Turn, guesses_parts: bool = False) -> dict[str, Any]:
+    def write(self, turn: Turn, guesses_parts: bool = False, needs_parts: bool = False) -> dict[str, Any]:
         call_form = self._call_form() if "tool_calls" in turn else CallForm()
-        form = self._content_form(turn["role"])
+        form = _ContentForm(as_parts=True) if needs_parts else self._content_form(turn["role"])
         if form.reads_one_part:
             turn = turn | {"content": ["\n".join(turn["content"])]}
         return for_template(turn, form.as_parts or (guesses_parts and form.is_guess), call_form)
@@ -74,6 +74,18 @@ class TemplateProbe:
             return _SOUGHT in text and _OTHER in text
 
         return self._remember(("after", role, is_leading), find)
+
+    def shows_images(self, role: str, marker: str) -> bool:
+        """Whether it writes the marker once for an image part of this role, and keeps the texts around it."""
+
+        def find() -> bool:
+            message = for_template(_turn(role) | {"content": [_SOUGHT, _OTHER]}, True, CallForm())
+            message["content"].insert(1, IMAGE_PART)
+            before, after = _settings_for(role)[0]
+            text = self._render_lower([*map(self.write, before), message, *map(self.write, after)]) or ""
+            return text.count(marker.lower()) == 1 and _SOUGHT in text and _OTHER in text
+
+        return True in self._forms and self._remember(("images", role), find)
 
     def needs_calls_apart(self) -> bool:
         """Whether it shows a message's text and calls, both before their result, only if they are two messages."""

@@ -2,10 +2,11 @@
 
 import copy
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.text import long_texts, tokenizer_files
@@ -19,6 +20,16 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class PairLayout(NamedTuple):
+    """The tokens that a tokenizer adds to two texts, to make them one prompt."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    has_types: bool  # the second text is of another token type
+    num_second_between: int  # of the tokens between the texts, the last ones that are of that type too
 
 
 class Tokenizer:
@@ -59,6 +70,26 @@ class Tokenizer:
         """The same, a few thousand tokens at a time."""
         _check_unicode(text)
         return long_texts.encode_in_runs(self._encode, text)
+
+    def encode_starts(self, texts: list[str], count: int) -> list[list[int]]:
+        """Return the first tokens of each text. Short ones are tokenized in parallel."""
+        if self._backend is None or max(map(len, texts)) > long_texts.WINDOW_CHARACTERS:
+            runs = (itertools.chain.from_iterable(self.encode_in_runs(text)) for text in texts)
+            return [list(itertools.islice(token_ids, count)) for token_ids in runs]
+        for text in texts:
+            _check_unicode(text)
+        return [each.ids[:count] for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @functools.cached_property
+    def pair_layout(self) -> PairLayout:
+        first, second = self._encode("a"), self._encode("b")
+        pair = self.hf("a", "b")
+        token_ids = pair["input_ids"]
+        before_second, after = _tokens_around(second, token_ids)
+        before, between = _tokens_around(first, before_second)
+        types = pair.get("token_type_ids") or [0]
+        num_second_between = sum(types[len(before) + len(first) : len(before_second)])
+        return PairLayout(before, between, after, has_types=any(types), num_second_between=num_second_between)
 
     def decode(self, token_ids: list[int]) -> str:
         """Decode every token as it is. Ids that only pad the model's vocabulary give no text."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.model_files import read_json
 
 _FILE_PATTERNS = ("tokenizer*", "vocab.*", "tekken.json", "*.model")
 _USUAL_ADVICE = "Name another with tokenizer=, or pass skip_tokenizer_init=True and use token ids."
@@ -19,6 +20,13 @@ def check_present(folder: Path) -> None:
 
 
 def load(folder: Path, trust_remote_code: bool) -> Any:
+    hf = _load_tokenizer(folder, trust_remote_code)
+    if not hf.chat_template and (path := folder / "chat_template.json").exists():  # where older processors keep it
+        hf.chat_template = read_json(path).get("chat_template")
+    return hf
+
+
+def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -12,7 +12,7 @@ from torch import Tensor
 from tokenmill.core.messages import EMBEDDED
 from tokenmill.core.step import RowStart, Step
 from tokenmill.kernels.batch import Batch
-from tokenmill.worker.transfer import upload
+from tokenmill.kernels.transfer import upload
 
 
 class _RowEmbeds(NamedTuple):

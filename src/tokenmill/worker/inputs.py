@@ -13,7 +13,7 @@ from tokenmill.kernels import expansion, recurrence
 from tokenmill.kernels.attention_work import PIECE_WIDTH, AttentionWork, Ints, Items, Sharing
 from tokenmill.kernels.batch import NO_ROW, Batch, Expansion, RowTables
 from tokenmill.kernels.recurrence import StateTables, StateWork
-from tokenmill.worker.transfer import ALIGNED_WORDS, staged, upload
+from tokenmill.kernels.transfer import ALIGNED_WORDS, staged, upload
 
 _BY_ITEM = ("rows", "ends", "draw_ends", "draw_rows", "draw_tokens", "actions")
 _FOR_STATES = ("long_items", "chunks")

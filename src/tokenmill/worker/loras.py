@@ -11,9 +11,9 @@ from tokenmill.core.messages import Lora
 from tokenmill.core.step import Step
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.routing import NO_EXPERT
+from tokenmill.kernels.transfer import staged, upload
 from tokenmill.models.base import Model
 from tokenmill.worker.inputs import Shape
-from tokenmill.worker.transfer import staged, upload
 
 
 class Loras:

@@ -11,7 +11,7 @@ from tokenmill.core.config import MAX_LOGIT_RULES
 from tokenmill.core.messages import Sampling
 from tokenmill.core.step import RowStart, Step
 from tokenmill.kernels.batch import UNTIL_MIN_LENGTH, RowTables
-from tokenmill.worker.transfer import ALIGNED_WORDS, upload
+from tokenmill.kernels.transfer import ALIGNED_WORDS, upload
 
 _FLOAT_SETTINGS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 _INTEGER_SETTINGS = ("length", "prompt_length", "min_length", "top_k", "has_allowed", "num_rules")

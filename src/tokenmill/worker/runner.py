@@ -6,9 +6,10 @@ import torch
 
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.step import Step, StepResult
-from tokenmill.kernels.batch import RowTables
+from tokenmill.kernels.batch import Batch, RowTables
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.recurrence import StateTables
+from tokenmill.kernels.transfer import download, mark
 from tokenmill.models.base import Model
 from tokenmill.models.cache_plan import CachePlan
 from tokenmill.models.decoder import Decoder
@@ -19,6 +20,7 @@ from tokenmill.worker.drafters import DrafterContext
 from tokenmill.worker.embeds import PromptEmbeds
 from tokenmill.worker.graphs import MIN_SHARING_ITEMS, Buckets, Graphs, Run
 from tokenmill.worker.hardware import StepLimits
+from tokenmill.worker.images import Images
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.loras import Loras
 from tokenmill.worker.pipeline import Pipeline
@@ -27,7 +29,6 @@ from tokenmill.worker.prefixes import Prefixes
 from tokenmill.worker.rows import Rows
 from tokenmill.worker.sampler import Sampler
 from tokenmill.worker.speculation import DrafterChoice
-from tokenmill.worker.transfer import download, mark
 
 
 class Runner:
@@ -66,8 +67,9 @@ class Runner:
         self._embeds = PromptEmbeds(
             max_step_tokens, hidden_size, self._hidden.dtype, self._device, find_tokens=find_tokens
         )
+        self._looks_up_tokens = per_layer is not None
+        self.images = Images(model.sight, self._hidden, limits.max_model_len) if model.sight else None
         self._prefixes = Prefixes(limits.num_rows, limits.max_model_len, config.block_size)
-        self._pooler = Pooler(self._hidden)
         self._sampler = Sampler(
             kernels=kernels,
             model=model,
@@ -80,12 +82,16 @@ class Runner:
             mode=config.logprobs_mode,
         )
 
+        self._pooler = Pooler(self._hidden, model.classifier, self._sampler.logits)
+
         streams = [self._hidden]  # what a forward pass leaves for the next stage
         if drafter.taps and isinstance(model, Decoder):
             streams.append(model.tap(list(drafter.taps), max_step_tokens))
         features = streams[-1]
         if per_layer and not shard.stages.is_alone:
             streams.append(per_layer.carry(max_step_tokens))
+        if self.images and self.images.deepstack.numel():
+            streams.append(self.images.deepstack)
         self._pipeline = Pipeline(shard, self._rows, streams)
         context = DrafterContext(
             kernels=kernels,
@@ -127,6 +133,8 @@ class Runner:
         self._rows.update(step)
         self.storage.start_rows(step)
         self._embeds.update(step)
+        if self.images:
+            self.images.update(step)
         self._inputs.write(step, shape, sharing)
         self.drafter.propose(step, self._draw_shape)
         self._pipeline.pass_drafts(step)
@@ -134,7 +142,7 @@ class Runner:
             self.read_drafts = self._export_drafts(step)
         self.loras.update(step, shape)
 
-        needs_all_states = step.scored_positions or step.poolings or step.lora_slots or self.drafter.reads_states
+        needs_all_states = step.scored_positions or step.pools or step.lora_slots or self.drafter.reads_states
         is_small = self.graphs.is_small(shape)
         expands = self._inputs.plan_expansion(step, is_small)
         # A trimmed step's draws take the places of its first tokens, so none of those may be padding.
@@ -148,12 +156,13 @@ class Runner:
         """Queue the rest of the step whose forward pass is launched, and return the function that waits for it."""
         step = self._step
         read_blocks = self._read_blocks
-        pooled = {}
+        read_pooled: Callable[[], dict[int, bytes]] = dict
         read_draws = None
         if step.rows and self._shard.is_last:
-            if step.poolings:
-                pooled = self._pooler.launch(step)
-            read_draws = self._sampler.launch(step, self._draw_shape, masks)
+            if self._model.is_causal:  # an encoder draws nothing, and its rows never go on
+                read_draws = self._sampler.launch(step, self._draw_shape, masks)
+            if step.pools:
+                read_pooled = self._pooler.launch(step)
             self.drafter.follow(step, self._shape)
         self.storage.save_snapshots(step)
         wait = mark(self._device)
@@ -162,7 +171,7 @@ class Runner:
             wait()
             result = read_draws() if read_draws else StepResult(token_ids=[])
             result.blocks = read_blocks()
-            result.pooled = {item: vector.numpy().tobytes() for item, vector in pooled.items()}
+            result.pooled = read_pooled()
             return result
 
         return wait_and_read
@@ -171,11 +180,12 @@ class Runner:
         batch = self._inputs.batch(shape)
         for group in (batch, *batch.later_groups):
             self._kernels.locate_tokens(group)
+        if self.images:
+            batch = self.images.describe(batch)
         lora_slots = self.loras.token_slots[: shape.num_tokens] if shape.has_loras else None
         with self.loras.applied(lora_slots):
             if self._shard.is_first:
-                embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)
-                batch = self._embeds.with_found_tokens(batch)
+                embeds, batch = self._embed(batch)
             else:
                 embeds = self._hidden[: shape.num_tokens]  # from the stage before
             states = self._model(embeds, self._cache.layers, batch)
@@ -212,9 +222,18 @@ class Runner:
         """Run what a step may do outside its stages."""
         if self._inputs.plan_largest_expansion(self.largest_shape.num_tokens):
             self.forward(self.largest_shape._replace(expands=True))
+        if self.images:
+            self.images.rehearse()
         self._pipeline.rehearse()
         if self._shard.is_last:
             self._sampler.rehearse()
+
+    def _embed(self, batch: Batch) -> tuple[torch.Tensor, Batch]:
+        embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)
+        batch = self._embeds.with_found_tokens(batch)
+        if not self.images:
+            return embeds, batch
+        return self.images.fill_in(embeds), self.images.with_padding_tokens(batch) if self._looks_up_tokens else batch
 
     def _add_model(self, num_heads: int, plan: CachePlan, tables: RowTables) -> tuple[ModelCache, StepInputs]:
         is_drafter = tables is not self._rows.tables

@@ -12,6 +12,7 @@ from tokenmill.core.messages import Sampling
 from tokenmill.core.step import EXPORT, SAMPLE, Step, StepResult
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.transfer import download, upload
 from tokenmill.kernels.twins.sampling import filtered_logits
 from tokenmill.models.base import Model
 from tokenmill.worker.graphs import Graphs
@@ -19,7 +20,6 @@ from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.loras import Loras
 from tokenmill.worker.rows import Rows
 from tokenmill.worker.scores import CHUNK_ROWS, PendingScores, group_draws, score
-from tokenmill.worker.transfer import download, upload
 
 
 class Sampler:

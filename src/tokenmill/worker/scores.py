@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.core.messages import EMBEDDED, Sampling, Scores
-from tokenmill.worker.transfer import download, upload
+from tokenmill.kernels.transfer import download, upload
 
 CHUNK_ROWS = 128  # bounds the memory for [rows, vocab_size] intermediates
 

@@ -84,7 +84,7 @@ def _load(
 
 def _config_of_drafter(config: EngineConfig, speculation: Speculation, method: str, length: int) -> EngineConfig:
     is_targets_checkpoint = speculation.source == config.source
-    config = replace(config, max_model_len=None if method == "draft_model" else length)
+    config = replace(config, max_model_len=None if method == "draft_model" else length, max_images=0)
     if is_targets_checkpoint and method == "mtp":
         return config
     return replace(

@@ -56,6 +56,8 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, reports: bo
     has_state = model.cache_plan.state_shape is not None
     length = blueprint.max_model_len
     own_limits = choose_step_limits(config, device, length, drafter.max_drafts, model.is_causal, has_state)
+    if model.sight and model.sight.spec.usual_span > own_limits.max_step_tokens:  # a span runs in one piece
+        own_limits = own_limits._replace(max_step_tokens=model.sight.spec.usual_span)
     limits = StepLimits(*shard.least(list(own_limits), device))
     runner = Runner(config, kernels, model, shard, drafter, limits)
     graph_bytes = warm_up.rehearse(runner, kernels, shard, device) if device.type == "cuda" else 0
@@ -77,11 +79,14 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, reports: bo
         max_model_len=max_model_len,
         eos_token_ids=blueprint.eos_token_ids,
         can_generate=model.can_generate,
+        classifier=blueprint.classifier,
+        num_token_types=blueprint.num_token_types,
         capacity=replace(
             capacity,
             max_steps_in_flight=max(2 if plans_ahead else 1, shard.stages.size),
             num_stages=shard.stages.size,
             drafting=_describe_drafting(config, drafter, runner, limits.max_draws, max_model_len),
+            vision=runner.images.vision if runner.images else None,
             num_host_blocks=config.swap_bytes // max(largest_block_bytes(storage.layouts), 1),
             num_lora_slots=config.max_loras,
         ),

@@ -11,6 +11,7 @@ from tokenmill.cli.doctor.footprint import META, Footprint, measure
 from tokenmill.cli.doctor.machine import logged
 from tokenmill.core.config import EngineConfig, Parallelism
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.images import MAX_IMAGE_TOKENS
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
 from tokenmill.worker.cache.sizing import fit_context, longest_context, size_cache
@@ -41,7 +42,10 @@ def describe(config: EngineConfig) -> Iterator[tuple[str, str]]:
     found = forecast(config, device)
     each = " on each device" if config.parallelism.num_workers > 1 else ""
     yield "Model", f"{config.source.name}: {found.footprint.form}, in {found.dtype}"
-    yield "Weights", f"{found.footprint.weight_bytes / GIB:.2f} GiB{each}"
+    yield "Takes", found.footprint.takes.capitalize()
+    tower_bytes = found.footprint.tower_bytes
+    tower = f", of which {tower_bytes / GIB:.2f} GiB are the vision tower" if tower_bytes else ""
+    yield "Weights", f"{found.footprint.weight_bytes / GIB:.2f} GiB{each}{tower}"
     cache = f"{found.num_slots * found.token_bytes / GIB:.2f} GiB{each}, at {found.token_bytes / 1024:.4g} KiB a token"
     if found.footprint.is_causal:  # an encoder's cache only serves the step in flight
         yield "KV cache", f"About {found.num_slots:,} tokens ({cache})"
@@ -134,6 +138,8 @@ def _step_bytes(footprint: Footprint, limits: StepLimits, dtype: torch.dtype, bl
     column_bytes = limits.max_step_tokens * dtype.itemsize
     logit_row_bytes = footprint.vocab_size * 4 if footprint.is_causal else 0
     buffers = 2 * footprint.hidden_size * column_bytes + limits.max_draws * logit_row_bytes
+    num_features = min(limits.max_model_len, MAX_IMAGE_TOKENS) + limits.max_step_tokens
+    buffers += num_features * footprint.feature_width * dtype.itemsize
     activations = 3 * (footprint.hidden_size + footprint.mlp_width) * column_bytes
     scoring = (limits.max_draws + 3 * CHUNK_ROWS) * logit_row_bytes
     return rows.token_ids.untyped_storage().nbytes() + buffers + max(activations, scoring)
@@ -173,6 +179,8 @@ def _changes(config: EngineConfig, device: torch.device, found: Forecast) -> Ite
         yield f"--dtype {narrow}", replace(config, dtype=narrow)
     if config.gpu_memory_utilization < 0.9 and device.type == "cuda" and not has_given_size:
         yield "--gpu-memory-utilization 0.92", replace(config, gpu_memory_utilization=0.92)
+    if found.footprint.tower_bytes:
+        yield "--language-model-only", replace(config, max_images=0)
     small_cache = replace(config, kv_cache_dtype="float8_e4m3fn")
     if not config.kv_cache_dtype:
         yield "--kv-cache-dtype fp8", small_cache

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.model_files import fetch
+from tokenmill.images.processors import has_processor
 from tokenmill.kernels.collectives import Group
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.blueprint import Blueprint
@@ -23,7 +24,8 @@ from tokenmill.models.families import describe
 from tokenmill.models.loader import Loader, Part
 from tokenmill.models.rope import rope_tables
 from tokenmill.models.sharding import Shard
-from tokenmill.models.spec import NotBuiltInError
+from tokenmill.models.spec import Names, NotBuiltInError
+from tokenmill.models.vision.load import build_tower, wants_tower
 
 META = torch.device("meta")
 
@@ -38,6 +40,9 @@ class Footprint:
     mlp_width: int
     is_causal: bool = True
     can_quantize: bool = False
+    takes: str = "text"
+    tower_bytes: int = 0  # among the weights
+    feature_width: int = 0  # of an image's token
 
 
 def measure(config: EngineConfig, blueprint: Blueprint, dtype: torch.dtype) -> Footprint:
@@ -68,15 +73,23 @@ def _built_in(config: EngineConfig, dtype: torch.dtype) -> Footprint:
     for alike in by_kind.values():
         _, layer_bytes = _weigh(load_layer, Kernels(), loader, spec, alike[0], [torch.empty(0)])
         num_bytes += layer_bytes * len(alike)
+    has_tower = wants_tower(config, description)
+    tower_bytes = 0
+    if has_tower:
+        tower_loader = _ShapeLoader(None, Names(), META, dtype, None, show_progress=False)
+        _, tower_bytes = _weigh(build_tower, config, description, Kernels(), tower_loader)
     return Footprint(
         form=f"a built-in family, {quantization.method if quantization else 'not quantized'}",
-        weight_bytes=num_bytes,
+        weight_bytes=num_bytes + tower_bytes,
         cache_plan=plan_cache(spec, shard, held),
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
         mlp_width=spec.intermediate_size // layout.tensor,
         is_causal=not spec.is_encoder,
         can_quantize=quantization is None,
+        takes="text and images" if has_tower else "text",
+        tower_bytes=tower_bytes,
+        feature_width=spec.hidden_size * (1 + spec.vision.num_deepstack) if has_tower and spec.vision else 0,
     )
 
 
@@ -92,7 +105,9 @@ def _through_transformers(config: EngineConfig, blueprint: Blueprint, dtype: tor
     with contextlib.suppress(InterruptedError):
         blueprint.build(Kernels(), META, dtype, note_and_stop)
     # The engine learns the cache's shape by running the model. Most configs state it.
-    text = read_config(fetch(config.source), config).get_text_config()
+    model_config = read_config(fetch(config.source), config)
+    text = model_config.get_text_config()
+    may_see = config.max_images and hasattr(model_config, "vision_config") and has_processor(config.source)
     num_kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     return Footprint(
@@ -102,6 +117,8 @@ def _through_transformers(config: EngineConfig, blueprint: Blueprint, dtype: tor
         vocab_size=text.vocab_size,
         hidden_size=text.hidden_size,
         mlp_width=4 * text.hidden_size,
+        takes="text, and images if they pass a check at the start" if may_see else "text",
+        feature_width=text.hidden_size if may_see else 0,
     )
 
 

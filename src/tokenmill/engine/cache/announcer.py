@@ -80,4 +80,4 @@ def _extra_keys(request: Request, index: int) -> list[Any]:
     keys: list[Any] = [spec.lora_label[0]] if spec.lora_label else []
     if spec.cache_salt and index == 0:  # later blocks depend on it through their parents
         keys.append(spec.cache_salt.decode(errors="replace"))
-    return keys + [digest for digest in spec.embed_digests[index : index + 1] if digest]
+    return keys + [digest for digest in spec.block_digests[index : index + 1] if digest]

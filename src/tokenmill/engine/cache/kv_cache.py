@@ -68,7 +68,7 @@ class KvCache:
         cached = self._gather(match, step)
         request.num_scheduled = match.length * self._block_size
         request.num_published = match.length
-        request.may_publish = True
+        request.may_publish = self._capacity.splits_prompts
         request.num_trimmed = [self._search.first_needed(group, request.num_scheduled) for group in self._groups]
         length = len(request.token_ids)
         if any(self._capacity.windows):  # it grows chunk by chunk, and gives back what leaves the window

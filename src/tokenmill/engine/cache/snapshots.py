@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenmill.core.config import Capacity
+from tokenmill.core.images import spans_within
 from tokenmill.core.step import SNAPSHOT, Save, Step
 from tokenmill.engine.cache.keys import key_of
 from tokenmill.engine.cache.pool import BlockPool
@@ -45,6 +46,7 @@ class Snapshots:
         self._size = capacity.num_snapshot_blocks
         self._block_size = capacity.block_size
         self._max_steps_in_flight = capacity.max_steps_in_flight
+        self._keeps_spans_whole = capacity.vision is not None and capacity.vision.keeps_spans_whole
         self._min_gain = min(self._size * capacity.block_size // 8, _MAX_MIN_GAIN)
         interval = _REPLY_INTERVAL * (2 if capacity.drafting else 1)
         self._reply_interval = math.ceil(interval / capacity.block_size) * capacity.block_size
@@ -97,10 +99,13 @@ class Snapshots:
             return 1
         schedule = self._schedules[request]
         start = request.num_scheduled
+        while self._splits_span(request, schedule.next):
+            self._pass(request, schedule)
         end = min(start + num_tokens, schedule.next)
         if end < len(request.token_ids):
             boundary = self._round_down(end)
-            if boundary > start and boundary - schedule.last >= _PROMPT_INTERVAL:  # the chunk ends here anyway
+            is_due = boundary > start and boundary - schedule.last >= _PROMPT_INTERVAL
+            if is_due and not self._splits_span(request, boundary):  # the chunk ends here anyway
                 schedule.next = boundary
                 end = boundary
         elif request.spec.exports_logits and end - start > 1:
@@ -127,11 +132,7 @@ class Snapshots:
                 self._saved.append(_Saved(request, length, block, replaces=schedule.last_in_reply))
                 if length > request.num_prompt_tokens and length not in schedule.promised:
                     schedule.last_in_reply = length
-            schedule.promised.pop(length, None)
-            if not schedule.promised:
-                self._promising.pop(request, None)
-            schedule.last = length
-            self._choose_next(schedule)
+            self._pass(request, schedule)
         self._due.clear()
 
     def publish(self) -> None:
@@ -158,6 +159,18 @@ class Snapshots:
     def _is_gain(self, request: Request, num_tokens: int) -> bool:
         """Each round of a beam search starts from the cache, so there, any gain comes back many times."""
         return num_tokens > 0 and (request.is_beam or num_tokens >= self._min_gain)
+
+    def _splits_span(self, request: Request, length: int) -> bool:
+        """Whether a step cannot end at this length. Only a drafter has state beside such a model."""
+        return self._keeps_spans_whole and bool(spans_within(request.spec.spans, length, length))
+
+    def _pass(self, request: Request, schedule: _Schedule) -> None:
+        """Be done with the next snapshot, saved or not."""
+        schedule.promised.pop(schedule.next, None)
+        if not schedule.promised:
+            self._promising.pop(request, None)
+        schedule.last = schedule.next
+        self._choose_next(schedule)
 
     def _choose_next(self, schedule: _Schedule) -> None:
         schedule.next = min(schedule.promised, default=schedule.last + self._reply_interval)

@@ -14,7 +14,7 @@ from tokenmill.kernels.attention_work import PREFILL_QUERIES, AttentionWork, max
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.fp8 import for_kernel, widen
-from tokenmill.kernels.gpu.heads import add_sink
+from tokenmill.kernels.gpu.heads import add_sink, last_seen
 from tokenmill.kernels.gpu.pieces import (
     FIRST_PREFIX_PART,
     FIRST_QUERY,
@@ -161,12 +161,13 @@ def _run_pieces(
     group = group_of(num_heads, cache)
     scale = settings.scale * settings.key_scale
     cap = settings.cap / scale if settings.cap else None
+    sees_ahead = settings.sees_ahead and sharers is None
     is_decoding = parts is not None and sharers is None
     tiles_per_piece = PREFILL_QUERIES // tiles.queries if parts is None else 1
     _attend[(len(pieces) * tiles_per_piece * num_heads // group,)](
         queries, for_kernel(cache), out, parts, pieces, sharers, batch.tables.length, batch.tables.blocks,
         batch.tables.blocks.stride(0), scale * math.log2(math.e), settings.value_scale, cap,
-        settings.sinks if sharers is None else None,
+        settings.sinks if sharers is None else None, batch.num_ahead if sees_ahead else None,
         queries.stride(0), cache.stride(0), num_heads // group, group, head_dim, tail_dim, batch.block_size,
         settings.window or 0, settings.is_causal, batch.piece_tokens if is_decoding else None,
         tiles_per_piece, tiles.queries, tiles.keys, _tile_dim(head_dim), _tile_dim(tail_dim),
@@ -178,7 +179,8 @@ def _run_pieces(
 def _attend(
     queries: tl.tensor, cache: tl.tensor, out: tl.tensor, parts: tl.tensor, pieces: tl.tensor,
     sharers: tl.tensor, lengths: tl.tensor, row_blocks: tl.tensor, block_stride: int,
-    scale: float, value_scale: float, cap: float | None, sinks: tl.tensor, QUERY_STRIDE: tl.constexpr,
+    scale: float, value_scale: float, cap: float | None, sinks: tl.tensor, num_ahead: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     TAIL_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, IS_CAUSAL: tl.constexpr,
     PIECE_TOKENS: tl.constexpr, TILES_PER_PIECE: tl.constexpr, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr,
@@ -202,6 +204,7 @@ def _attend(
     if first_query >= count * GROUP:
         return
 
+    item_count = count
     if PIECE_TOKENS is not None:
         count = tl.minimum(count, first_query // GROUP + PIECE_TOKENS)
     query = first_query + tl.arange(0, TILE_QUERIES)
@@ -222,16 +225,14 @@ def _attend(
         tail = tl.arange(0, TILE_TAIL)[None, :]
         q_tail = tl.load(source + HEAD_DIM + tail, is_real[:, None] & (tail < TAIL_DIM), other=0)
     positions = past + query // GROUP
+    reach = past + last_seen(query // GROUP, item_count, num_ahead, first_token, IS_CAUSAL, WINDOW)
 
     first_position = past + first_query // GROUP
     begin = 0
     if WINDOW:  # no earlier key is loaded: its slot may hold NaN, which a weight of 0 would not hide
         begin = tl.maximum(first_position - WINDOW + 1, 0)
-    end = past + tl.minimum(count, (first_query + TILE_QUERIES - 1) // GROUP + 1)
-    if not IS_CAUSAL:  # every query sees what the last one does
-        end = past + count
-        first_position = end - 1
-        positions = positions * 0 + end - 1
+    last = tl.minimum(count - 1, (first_query + TILE_QUERIES - 1) // GROUP)
+    end = past + tl.minimum(item_count, last_seen(last, item_count, num_ahead, first_token, IS_CAUSAL, WINDOW) + 1)
     if sharers is not None:
         end = shared_length
     elif parts is not None and not WINDOW:
@@ -248,17 +249,17 @@ def _attend(
     mass = tl.zeros((TILE_QUERIES,), tl.float32)
     if PIECE_TOKENS is None and not WINDOW:
         # Every query of the tile sees the keys before the first one's position: those need no mask.
-        unmasked_end = (first_position + 1) // TILE_KEYS * TILE_KEYS
+        unmasked_end = (first_position + 1 if IS_CAUSAL else end) // TILE_KEYS * TILE_KEYS
         if sharers is not None:
             unmasked_end = tl.maximum(end // TILE_KEYS * TILE_KEYS, begin)
-            positions = positions * 0 + end
+            reach = reach * 0 + end
         total, peak, mass = _accumulate(
-            total, peak, mass, q, q_tail, positions, keys, blocks, begin, unmasked_end, scale, cap,
+            total, peak, mass, q, q_tail, positions, reach, keys, blocks, begin, unmasked_end, scale, cap,
             SLOT_STRIDE, NUM_KV_HEADS, HEAD_DIM, TAIL_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, False,
         )  # fmt: skip
         begin = unmasked_end
     total, peak, mass = _accumulate(
-        total, peak, mass, q, q_tail, positions, keys, blocks, begin, end, scale, cap,
+        total, peak, mass, q, q_tail, positions, reach, keys, blocks, begin, end, scale, cap,
         SLOT_STRIDE, NUM_KV_HEADS, HEAD_DIM, TAIL_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, True,
     )  # fmt: skip
 
@@ -279,12 +280,12 @@ def _attend(
 @triton.jit
 def _accumulate(
     total: tl.tensor, peak: tl.tensor, mass: tl.tensor, q: tl.tensor, q_tail: tl.tensor, positions: tl.tensor,
-    keys: tl.tensor, blocks: tl.tensor, begin: int, end: int, scale: float, cap: float | None,
+    reach: tl.tensor, keys: tl.tensor, blocks: tl.tensor, begin: int, end: int, scale: float, cap: float | None,
     SLOT_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TAIL_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Fold the keys from `begin` to `end` into a running softmax, in base 2."""
+    """Fold the keys from `begin` to `end` into a running softmax, in base 2. A query sees none past its `reach`."""
     KV_WIDTH: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
     # Keys past the end repeat the last one: a mask would not hide NaN in a slot that belongs to someone else.
     last = tl.maximum(end - 1, 0)
@@ -305,10 +306,9 @@ def _accumulate(
         if cap is not None:  # in units of unscaled scores; tanh(z) is 2 * sigmoid(2z) - 1
             scores = tl.sigmoid(scores * (2 / cap)) * (2 * cap) - cap
         if MASKED:
-            distance = positions[:, None] - key[None, :]
-            is_visible = (distance >= 0) & (key < end)[None, :]
+            is_visible = (key[None, :] <= reach[:, None]) & (key < end)[None, :]
             if WINDOW:
-                is_visible &= distance < WINDOW
+                is_visible &= positions[:, None] - key[None, :] < WINDOW
             scores = tl.where(is_visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])

@@ -21,10 +21,12 @@ def rotate_and_cache(
     num_heads = num_projected - settings.kv_parts * num_kv_heads
     num_all_heads = num_heads + 2 * num_kv_heads if settings.kv_parts else num_heads
     rotary_dim = head_dim if cos_sin is None else cos_sin.shape[1]
+    shifts = None if settings.rope_axes is None else batch.rope_shifts
+    axes = (None, None, None) if shifts is None else (shifts, shifts.stride(0), settings.rope_axes)
     tile_half = triton.next_power_of_2(head_dim // 2)
     tile_heads = triton.cdiv(_NUMBERS_PER_PROGRAM, 2 * tile_half)
     _rotate_and_cache[(num_tokens * triton.cdiv(num_all_heads, tile_heads),)](
-        qkv, for_kernel(cache), cos_sin, batch.positions, batch.slots, head_norms, eps,
+        qkv, for_kernel(cache), cos_sin, batch.positions, *axes, batch.slots, head_norms, eps,
         settings.key_scale, settings.value_scale, qkv.stride(0), cache.stride(0), num_heads, num_kv_heads, head_dim,
         rotary_dim, settings.pairs_span_head, settings.kv_parts, settings.normalises_values,
         tile_half, tile_heads, num_warps=2, **card_of(qkv.device).chaining,
@@ -49,8 +51,8 @@ def cache_latent(
 
 @triton.jit
 def _rotate_and_cache(
-    qkv: tl.tensor, cache: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    head_norms: tl.tensor, eps: float, key_scale: float, value_scale: float,
+    qkv: tl.tensor, cache: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor, shifts: tl.tensor, shift_stride: int,
+    axes: tl.tensor, slots: tl.tensor, head_norms: tl.tensor, eps: float, key_scale: float, value_scale: float,
     TOKEN_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr, ROTARY_DIM: tl.constexpr, PAIRS_SPAN_HEAD: tl.constexpr, KV_PARTS: tl.constexpr,
     NORMALISES_VALUES: tl.constexpr, TILE_HALF: tl.constexpr, TILE_HEADS: tl.constexpr, CHAINED: tl.constexpr,
@@ -76,7 +78,11 @@ def _rotate_and_cache(
         cos = 1.0
         sin = 0.0
     else:
-        angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY_DIM + column
+        position = tl.load(positions + token)
+        if shifts is not None:
+            axis = tl.load(axes + column, column < NUM_PAIRS, other=0)
+            position += tl.load(shifts + axis * shift_stride + token)
+        angles = cos_sin + position.to(tl.int64) * ROTARY_DIM + column
         cos = tl.load(angles, column < NUM_PAIRS, other=1)
         sin = tl.load(angles + NUM_PAIRS, column < NUM_PAIRS, other=0)
     await_inputs(CHAINED)

@@ -51,5 +51,18 @@ def add_sink(peak: tl.tensor, mass: tl.tensor, sink: tl.tensor) -> tuple[tl.tens
 
 
 @triton.jit
+def last_seen(
+    token: tl.tensor, count: tl.tensor, num_ahead: tl.tensor, first_token: tl.tensor, IS_CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return the last token that one attends to, both counted within their item. It may lie past the item's end."""
+    if not IS_CAUSAL:
+        token += WINDOW - 1 if WINDOW else count
+    elif num_ahead is not None:
+        token += tl.load(num_ahead + first_token + token, (token >= 0) & (token < count), other=0)
+    return token
+
+
+@triton.jit
 def find_heads(heads: Heads, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     return heads.data + token.to(tl.int64) * heads.TOKEN_STRIDE + head * heads.HEAD_STRIDE

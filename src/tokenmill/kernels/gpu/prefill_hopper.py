@@ -21,7 +21,7 @@ from tokenmill.kernels.attention_work import PREFILL_QUERIES
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu import pieces as fields
 from tokenmill.kernels.gpu.card import await_inputs, card_of
-from tokenmill.kernels.gpu.heads import Heads, Operands, add_sink, find_heads
+from tokenmill.kernels.gpu.heads import Heads, Operands, add_sink, find_heads, last_seen
 from tokenmill.kernels.gpu.layers import sigmoid
 from tokenmill.kernels.gpu.rings import await_filled, await_freed, new_barriers, release, stage_of
 from tokenmill.kernels.gpu.versions import async_load
@@ -42,6 +42,7 @@ class _Work(NamedTuple):
     row_blocks: gl.tensor
     block_stride: gl.tensor
     sinks: gl.tensor
+    num_ahead: gl.tensor
     BLOCK_SIZE: gl.constexpr
     NUM_KV_HEADS: gl.constexpr
     GROUP: gl.constexpr
@@ -62,8 +63,9 @@ def attend(
     tile_keys = 64 if operands.value.SIZE.value > 128 else 128  # the result takes the registers that scores would
     sizes = batch.block_size, num_kv_heads, group, settings.window or 0, settings.is_causal, tile_keys
     scale = settings.scale * settings.key_scale
+    num_ahead = batch.num_ahead if settings.sees_ahead else None
     _prefill[(min(len(pieces) * num_kv_heads, card.num_multiprocessors),)](
-        operands, log_weights, pieces, len(pieces), *paging, settings.sinks, scale * math.log2(math.e),
+        operands, log_weights, pieces, len(pieces), *paging, settings.sinks, num_ahead, scale * math.log2(math.e),
         settings.value_scale, settings.cap / scale if settings.cap else None, *sizes, num_warps=4, **card.chaining,
     )  # fmt: skip
 
@@ -71,14 +73,14 @@ def attend(
 @gluon.jit(do_not_specialize=["num_pieces", "block_stride"])
 def _prefill(
     operands: Operands, log_weights: gl.tensor, pieces: gl.tensor, num_pieces: int, lengths: gl.tensor,
-    row_blocks: gl.tensor, block_stride: int | None, sinks: gl.tensor, scale: float, value_scale: float,
-    cap: float | None, BLOCK_SIZE: gl.constexpr, NUM_KV_HEADS: gl.constexpr, GROUP: gl.constexpr, WINDOW: gl.constexpr,
-    IS_CAUSAL: gl.constexpr, TILE_KEYS: gl.constexpr, CHAINED: gl.constexpr,
+    row_blocks: gl.tensor, block_stride: int | None, sinks: gl.tensor, num_ahead: gl.tensor, scale: float,
+    value_scale: float, cap: float | None, BLOCK_SIZE: gl.constexpr, NUM_KV_HEADS: gl.constexpr, GROUP: gl.constexpr,
+    WINDOW: gl.constexpr, IS_CAUSAL: gl.constexpr, TILE_KEYS: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     _assign_warps(
         _Work(  # a variable would not keep its constants constant
-            pieces, num_pieces, lengths, row_blocks, block_stride, sinks, BLOCK_SIZE, NUM_KV_HEADS, GROUP, WINDOW,
-            IS_CAUSAL, TILE_KEYS,
+            pieces, num_pieces, lengths, row_blocks, block_stride, sinks, num_ahead, BLOCK_SIZE, NUM_KV_HEADS, GROUP,
+            WINDOW, IS_CAUSAL, TILE_KEYS,
         ),
         operands, log_weights, scale, value_scale, cap, CHAINED,
     )  # fmt: skip
@@ -155,12 +157,10 @@ def _read_piece(work: _Work, lap: int) -> _Piece:
     else:
         past = gl.load(work.lengths + gl.load(place + fields.ROW))
         end = past + count
-    if work.IS_CAUSAL:
-        end = gl.minimum(end, past + gl.minimum(count, (first_query + TILE_QUERIES - 1) // work.GROUP + 1))
-    else:  # every query sees what the last one does
-        past = end
-    begin = gl.maximum(past + first_query // work.GROUP - work.WINDOW + 1, 0) if work.WINDOW else past * 0
     first_token = gl.load(place + fields.FIRST_TOKEN)
+    last = gl.minimum(count - 1, (first_query + TILE_QUERIES - 1) // work.GROUP)
+    end = gl.minimum(end, past + last_seen(last, count, work.num_ahead, first_token, work.IS_CAUSAL, work.WINDOW) + 1)
+    begin = gl.maximum(past + first_query // work.GROUP - work.WINDOW + 1, 0) if work.WINDOW else past * 0
     return _Piece(place, task % work.NUM_KV_HEADS, first_token, first_query, count * work.GROUP, past, begin, end)
 
 
@@ -330,15 +330,19 @@ def _cap_and_mask(scores: gl.tensor, work: _Work, piece: _Piece, first_query: in
     SCORES: gl.constexpr = scores.type.layout
     if cap is not None:  # in units of unscaled scores; tanh(z) is 2 * sigmoid(2z) - 1
         scores = sigmoid(scores * (2 / cap)) * (2 * cap) - cap
-    hides_keys = start + work.TILE_KEYS > gl.minimum(piece.past + first_query // work.GROUP + 1, piece.end)
+    count = piece.num_queries // work.GROUP
+    seen_by_all = last_seen(first_query // work.GROUP, count, None, 0, work.IS_CAUSAL, work.WINDOW) + 1
+    hides_keys = start + work.TILE_KEYS > gl.minimum(piece.past + seen_by_all, piece.end)
     if work.WINDOW:
         hides_keys |= start + work.WINDOW <= piece.past + (first_query + _OWN_QUERIES - 1) // work.GROUP
     if hides_keys:
-        positions = piece.past + (first_query + gl.arange(0, _OWN_QUERIES, gl.SliceLayout(1, SCORES))) // work.GROUP
+        token = (first_query + gl.arange(0, _OWN_QUERIES, gl.SliceLayout(1, SCORES))) // work.GROUP
+        positions = piece.past + token
+        reach = piece.past + last_seen(token, count, work.num_ahead, piece.first_token, work.IS_CAUSAL, work.WINDOW)
         key = gl.arange(0, work.TILE_KEYS, gl.SliceLayout(0, SCORES))[None, :]
         # Bits 1 and 2 of a key are its thread's. Without them it is a constant, which needs no register.
         first = start + (key & 6)
-        is_visible = key & ~6 <= gl.minimum(positions, piece.end - 1)[:, None] - first
+        is_visible = key & ~6 <= gl.minimum(reach, piece.end - 1)[:, None] - first
         if work.WINDOW:
             is_visible &= key & ~6 > positions[:, None] - work.WINDOW - first
         scores = gl.where(is_visible, scores, float("-inf"))

@@ -21,6 +21,7 @@ class _Run(NamedTuple):
     row: int
     first_token: int  # in the batch
     length: int
+    end: int  # of the keys that its last token sees
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def attend(
     settings: AttentionSettings,
 ) -> Tensor:  # [num_tokens, num_heads, head_dim or latent_rank]; undefined for tokens that pad the batch
     """Let each token attend to its row's tokens up to itself."""
-    key = ("attention", settings.window)
+    key = ("attention", settings.window, settings.sees_ahead)
     if key not in batch.memo:
         batch.memo[key] = _bundle(batch, cache, queries.dtype, settings)
     bundles, places = batch.memo[key]
@@ -96,11 +97,11 @@ def _bundle(
 
     Also return each token's place among the bundles' results.
     """
-    runs = _cut_into_runs(batch, settings.is_causal)
+    runs = _cut_into_runs(batch, _num_ahead(batch, settings), is_whole=not settings.is_causal and not settings.window)
     groups = [[run] for run in runs if run.length > 1]
     singles = sorted((run for run in runs if run.length == 1), reverse=True)
     while singles:
-        longest_bytes = cache[0].nbytes * (singles[0].position + 1)
+        longest_bytes = cache[0].nbytes * singles[0].end
         size = max(1, _BUNDLE_BYTES // longest_bytes)
         groups.append(singles[:size])
         del singles[:size]
@@ -112,15 +113,24 @@ def _bundle(
     return bundles, places
 
 
-def _cut_into_runs(batch: Batch, is_causal: bool) -> list[_Run]:
+def _num_ahead(batch: Batch, settings: AttentionSettings) -> Tensor | None:  # [num_tokens]
+    """Return how many later tokens each one would see, if its item had them."""
+    if not settings.is_causal:
+        return torch.full_like(batch.slots, settings.window - 1 if settings.window else len(batch.slots))
+    return batch.num_ahead if settings.sees_ahead else None
+
+
+def _cut_into_runs(batch: Batch, num_ahead: Tensor | None, is_whole: bool) -> list[_Run]:
     runs = []
     first = 0
     pasts = batch.tables.length[batch.rows].tolist()
     for row, end, past in zip(batch.rows.tolist(), batch.ends.tolist(), pasts, strict=True):
         if row != NO_ROW:
-            max_length = _MAX_QUERY_TOKENS if is_causal else end - first
+            max_length = end - first if is_whole else _MAX_QUERY_TOKENS
             for token in range(first, end, max_length):
-                runs.append(_Run(past + token - first, row, token, min(end - token, max_length)))
+                stop = min(token + max_length, end)
+                seen_stop = stop if num_ahead is None else min(stop + int(num_ahead[stop - 1]), end)
+                runs.append(_Run(past + token - first, row, token, stop - token, past + seen_stop - first))
         first = end
     return runs
 
@@ -129,12 +139,12 @@ def _plan_bundle(runs: list[_Run], batch: Batch, dtype: torch.dtype, settings: A
     """The runs are equally long, and sorted from the latest position to the earliest."""
     device = batch.rows.device
     window = settings.window
-    starts, rows, firsts, _ = torch.tensor(runs, device=device).T[..., None]
+    starts, rows, firsts, _, ends = torch.tensor(runs, device=device).T[..., None]
     offsets = torch.arange(runs[0].length, device=device)
     query_positions = starts + offsets  # [num_runs, run_length]
-    last_positions = query_positions[:, -1:]
+    last_positions = ends - 1
     first_key = 0 if window is None else max(0, runs[-1].position - window + 1)
-    key_positions = torch.arange(first_key, runs[0].position + runs[0].length, device=device)
+    key_positions = torch.arange(first_key, max(run.end for run in runs), device=device)
 
     # A run repeats its own slots where it sees no key: a mask would not hide NaN in a slot that is someone else's.
     positions = torch.minimum(key_positions, last_positions)
@@ -142,9 +152,11 @@ def _plan_bundle(runs: list[_Run], batch: Batch, dtype: torch.dtype, settings: A
         positions = torch.maximum(positions, starts - window + 1)
     slots = batch.tables.blocks[rows, positions // batch.block_size] * batch.block_size + positions % batch.block_size
 
-    distances = (query_positions if settings.is_causal else last_positions)[:, None, :, None] - key_positions
-    is_hidden = distances < 0
+    last_seen = query_positions
+    if (num_ahead := _num_ahead(batch, settings)) is not None:
+        last_seen = torch.minimum(query_positions + num_ahead[firsts + offsets], last_positions)
+    is_hidden = key_positions > last_seen[:, None, :, None]
     if window is not None:
-        is_hidden |= distances >= window
+        is_hidden |= key_positions <= query_positions[:, None, :, None] - window
     mask = torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf) if is_hidden.any() else None
     return _Bundle(num_runs=len(runs), tokens=(firsts + offsets).flatten(), slots=slots.flatten(), mask=mask)

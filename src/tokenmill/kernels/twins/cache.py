@@ -29,7 +29,7 @@ def rotate_and_cache(
         num_pairs = cos_sin.shape[1] // 2
         span = heads if settings.pairs_span_head else heads[..., : 2 * num_pairs]
         turned = span.unflatten(2, (2, -1))[..., :num_pairs]
-        turned.copy_(_rotate(turned.flatten(2), cos_sin, batch).view(turned.shape))
+        turned.copy_(_rotate(turned.flatten(2), cos_sin, batch, settings.rope_axes).view(turned.shape))
     if settings.kv_parts:
         values = qkv[:, -num_kv_heads:]
         if settings.normalises_values:
@@ -57,10 +57,14 @@ def cache_latent(
     return functional.pad(tails[:, :-1], (rank, 0))
 
 
-def _rotate(heads: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+def _rotate(heads: Tensor, cos_sin: Tensor, batch: Batch, axes: Tensor | None = None) -> Tensor:
     key = "rope", id(cos_sin)  # sliding layers may have a table of their own
     if key not in batch.memo:
-        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
+        if axes is None or batch.rope_shifts is None:
+            angles = cos_sin[batch.positions]
+        else:
+            angles = cos_sin.gather(0, (batch.positions + batch.rope_shifts[axes.repeat(2)]).T.long())
+        cos, sin = angles[:, None].chunk(2, dim=-1)
         batch.memo[key] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
     cos, sin = batch.memo[key]
     return heads.roll(heads.shape[2] // 2, -1).mul_(sin).addcmul_(heads, cos)

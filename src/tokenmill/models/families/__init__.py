@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.routing import Routing
-from tokenmill.models.families.classic import bert, gpt2, opt, roberta
+from tokenmill.models.families.classic import gpt2, opt
+from tokenmill.models.families.classifiers import SUFFIX, read_classifier_spec
 from tokenmill.models.families.deepseek import deepseek_v2, deepseek_v3
+from tokenmill.models.families.encoders import bert, distilbert, modernbert, roberta
 from tokenmill.models.families.gemma import gemma2, gemma3, gemma4
 from tokenmill.models.families.gpt_oss import gpt_oss
-from tokenmill.models.families.llama_like import internlm2, llama, mistral, mixtral, phi3
+from tokenmill.models.families.llama_like import internlm2, llama, mistral, mixtral, phi3, smolvlm
 from tokenmill.models.families.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
 from tokenmill.models.families.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
+from tokenmill.models.families.qwen_vision import qwen2_5_vl, qwen3_vl, qwen3_vl_moe
 from tokenmill.models.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, NotBuiltInError
 
@@ -38,6 +42,11 @@ FAMILIES: dict[str, Family] = {
     "Qwen3_5ForConditionalGeneration": qwen3_5,
     "Qwen3_5MoeForCausalLM": qwen3_5_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5_moe,
+    "Qwen2_5_VLForConditionalGeneration": qwen2_5_vl,
+    "Qwen3VLForConditionalGeneration": qwen3_vl,
+    "Qwen3VLMoeForConditionalGeneration": qwen3_vl_moe,
+    "Idefics3ForConditionalGeneration": smolvlm,
+    "SmolVLMForConditionalGeneration": smolvlm,
     "DeepseekV2ForCausalLM": deepseek_v2,
     "DeepseekV3ForCausalLM": deepseek_v3,
     "GPT2LMHeadModel": gpt2,
@@ -45,6 +54,8 @@ FAMILIES: dict[str, Family] = {
     "BertModel": bert,
     "RobertaModel": roberta,
     "XLMRobertaModel": roberta,
+    "DistilBertModel": distilbert,
+    "ModernBertModel": modernbert,
 }
 _OVERFLOWING_FAMILIES = (gemma2, gemma3, gemma4)
 
@@ -60,12 +71,20 @@ def describe(config: HfConfig) -> DecoderSpec:
         raise ConfigError("In config.json, num_attention_heads must be a multiple of num_key_value_heads.")
     if spec.experts:
         _check_routing(spec.experts.routing)
-    return spec
+    return _with_classifier(spec, config)
 
 
 def overflows_float16(config: HfConfig) -> bool:
     """Whether the model's family has activations that float16 cannot hold, whichever modules run it."""
     return _find_family(config) in _OVERFLOWING_FAMILIES
+
+
+def _with_classifier(spec: DecoderSpec, config: HfConfig) -> DecoderSpec:
+    classifier = read_classifier_spec(config, spec.names)
+    if classifier is None:
+        return spec
+    unused = tuple(prefix for prefix in spec.names.unused if not str(classifier.names.inner).startswith(prefix))
+    return replace(spec, classifier=classifier, names=replace(spec.names, unused=unused))
 
 
 def _architectures(config: HfConfig) -> list[str]:
@@ -75,8 +94,9 @@ def _architectures(config: HfConfig) -> list[str]:
 def _find_family(config: HfConfig) -> Family | None:
     by_stem = {_stem(name): family for name, family in FAMILIES.items()}
     for name in _architectures(config):
-        if _stem(name) in by_stem:
-            return by_stem[_stem(name)]
+        for suffix in ("", "ForConditionalGeneration"):  # in place of a classifier's
+            if family := by_stem.get(_stem(SUFFIX.sub(suffix, name))):
+                return family
     return None
 
 

@@ -1,4 +1,4 @@
-"""The families from before Llama."""
+"""The decoders from before Llama."""
 
 from dataclasses import replace
 
@@ -6,38 +6,6 @@ from tokenmill.models.families.llama_like import llama
 from tokenmill.models.families.reading import read_size, require
 from tokenmill.models.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, Names
-
-
-def bert(config: HfConfig, prefix: str = "bert", position_offset: int = 0) -> DecoderSpec:
-    require(config, position_embedding_type="absolute", is_decoder=False)
-    names = Names(
-        prefix=prefix,
-        embeddings="embeddings.word_embeddings",
-        positions="embeddings.position_embeddings",
-        norm="embeddings.LayerNorm",
-        layers="encoder.layer",
-        attention="attention",
-        qkv=("self.query", "self.key", "self.value"),
-        output="output.dense",
-        attention_norm="attention.output.LayerNorm",
-        gate_and_up=("intermediate.dense",),
-        down="output.dense",
-        mlp_norm="output.LayerNorm",
-        unused=(f"{prefix}.pooler.", "cls.", "lm_head."),
-    )
-    spec = _classic_transformer({"max_position_embeddings": 512} | config, names, config.get("hidden_act", "gelu"))
-    return replace(
-        spec,
-        is_encoder=True,
-        num_token_types=read_size(config, "type_vocab_size", 2),
-        position_offset=position_offset,
-        max_positions=spec.max_positions - position_offset,
-        norm_eps=config.get("layer_norm_eps", 1e-12),
-    )
-
-
-def roberta(config: HfConfig) -> DecoderSpec:
-    return bert(config, prefix="roberta", position_offset=config.get("pad_token_id", 1) + 1)
 
 
 def gpt2(config: HfConfig) -> DecoderSpec:
@@ -63,7 +31,7 @@ def gpt2(config: HfConfig) -> DecoderSpec:
         gate_and_up=("mlp.c_fc",),
         down="mlp.c_proj",
     )
-    spec = _classic_transformer(config | sizes, names, config.get("activation_function", "gelu_new"))
+    spec = classic_transformer(config | sizes, names, config.get("activation_function", "gelu_new"))
     return replace(spec, norm_eps=config.get("layer_norm_epsilon", 1e-5), stores_transposed=True)
 
 
@@ -82,11 +50,11 @@ def opt(config: HfConfig) -> DecoderSpec:
         down="fc2",
     )
     sizes = {"intermediate_size": config.get("ffn_dim")}
-    spec = _classic_transformer(config | sizes, names, config.get("activation_function", "relu"))
+    spec = classic_transformer(config | sizes, names, config.get("activation_function", "relu"))
     return replace(spec, norm_eps=1e-5, position_offset=2)
 
 
-def _classic_transformer(config: HfConfig, names: Names, activation: str) -> DecoderSpec:
+def classic_transformer(config: HfConfig, names: Names, activation: str) -> DecoderSpec:
     """It has layer norms, biases everywhere, learned positions, and neither a gate nor shared KV heads."""
     fixed = {
         "hidden_act": activation,

@@ -15,6 +15,7 @@ from tokenmill.models.spec import (
     Names,
     NotBuiltInError,
     PerLayerSpec,
+    VisionSpec,
 )
 
 _TOWERS = ("vision_tower.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio.")
@@ -64,7 +65,19 @@ def gemma3(config: HfConfig) -> DecoderSpec:
     spec = gemma2(config, period=config.get("sliding_window_pattern", 6))
     # Unlike in other families, its max_position_embeddings already counts the linear scaling.
     factor = spec.rope["factor"] if spec.rope["rope_type"] == "linear" else 1
-    return replace(spec, head_norms=True, attention_cap=None, max_positions=int(spec.max_positions / factor))
+    vision = VisionSpec(
+        tower="transformers",
+        modules=("vision_tower", "multi_modal_projector"),
+        attends_both_ways="always",
+        usual_span=config.get("mm_tokens_per_image", 256),
+    )
+    return replace(
+        spec,
+        head_norms=True,
+        attention_cap=None,
+        max_positions=int(spec.max_positions / factor),
+        vision=vision if config.get("vision_config") else None,
+    )
 
 
 def gemma4(config: HfConfig) -> DecoderSpec:
@@ -92,7 +105,15 @@ def gemma4(config: HfConfig) -> DecoderSpec:
         borrowers=_read_borrowers(config, spec),
         per_layer=_read_per_layer(config, spec),
         experts=_read_experts(config, spec) if config.get("enable_moe_block") else None,
+        vision=_read_vision(config) if config.get("vision_config") else None,
     )
+
+
+def _read_vision(config: HfConfig) -> VisionSpec:
+    vision = VisionSpec(tower="transformers", modules=("vision_tower", "embed_vision"))
+    if config.get("use_bidirectional_attention") != "vision":
+        return vision
+    return replace(vision, attends_both_ways="in windows", usual_span=config.get("vision_soft_tokens_per_image", 280))
 
 
 def _read_full_attention(config: HfConfig, spec: DecoderSpec) -> FullAttentionSpec:

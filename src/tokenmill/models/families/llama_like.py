@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from tokenmill.kernels.routing import Routing
 from tokenmill.kernels.twins.layers import Activation
-from tokenmill.models.families.reading import read_rotary_dim, read_size, read_windows
+from tokenmill.models.families.reading import read_rotary_dim, read_size, read_windows, require
 from tokenmill.models.hf_config import HfConfig
-from tokenmill.models.spec import DecoderSpec, ExpertsSpec, Names, NotBuiltInError
+from tokenmill.models.spec import DecoderSpec, ExpertsSpec, Names, NotBuiltInError, VisionSpec
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -41,6 +41,13 @@ def llama(config: HfConfig) -> DecoderSpec:
         activation=_ACTIVATIONS[activation],
         sliding_rope=config.get("sliding_rope"),
     )
+
+
+def smolvlm(config: HfConfig) -> DecoderSpec:
+    require(config, text_model_type="llama")
+    vision = VisionSpec(tower="transformers", modules=("vision_model", "connector"))
+    names = Names(other_prefixes=("model.text_model",), unused=("model.vision_model.", "model.connector."))
+    return replace(llama({"num_attention_heads": 32} | config), names=names, vision=vision)
 
 
 def mistral(config: HfConfig) -> DecoderSpec:

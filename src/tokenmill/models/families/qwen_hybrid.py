@@ -5,28 +5,25 @@ from dataclasses import replace
 from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.recurrence import DeltaShape
 from tokenmill.models.families.qwen import qwen3, read_qwen_experts, with_shared_expert
+from tokenmill.models.families.qwen_vision import with_qwen3_tower
 from tokenmill.models.families.reading import FULL, read_rotary_dim, read_size, require
 from tokenmill.models.hf_config import HfConfig
-from tokenmill.models.spec import DecoderSpec, DeltaNetSpec, Names
+from tokenmill.models.spec import DecoderSpec, DeltaNetSpec
 
 _LINEAR = "linear_attention"
-_NAMES = Names(
-    other_prefixes=("model.language_model", "language_model"),
-    unused=("mtp.", "model.visual.", "visual."),
-)
 
 
 def qwen3_5(config: HfConfig) -> DecoderSpec:
     require(config, hidden_act="silu", attn_output_gate=True)
     spec = qwen3({"head_dim": 256, "num_key_value_heads": 4} | config | {"layer_types": None, "sliding_window": None})
-    return replace(
+    spec = replace(
         spec,
-        names=_NAMES,
         norm="rms plus one",
         gates_attention=True,
         rotary_dim=read_rotary_dim(spec, default_factor=0.25),
         delta_net=_read_delta_net(config, spec.num_layers),
     )
+    return with_qwen3_tower(spec, config, default_sections=[11, 11, 10])
 
 
 def qwen3_5_moe(config: HfConfig) -> DecoderSpec:

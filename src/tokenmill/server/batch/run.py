@@ -15,7 +15,8 @@ from tokenmill.server.conversation import ChatRequest
 from tokenmill.server.fields import Body
 from tokenmill.server.routes.chat import complete_chat
 from tokenmill.server.routes.completions import CompletionRequest, complete
-from tokenmill.server.routes.embeddings import EmbeddingRequest, embed
+from tokenmill.server.routes.embeddings import EmbeddingRequest, PoolingRequest, classify, embed, pool_any
+from tokenmill.server.routes.scores import RerankRequest, ScoreRequest, rerank, score_pairs
 from tokenmill.server.service import Service
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.server import ServerArgs, settle
@@ -26,6 +27,10 @@ _ROUTES: dict[str, tuple[type[Body], Callable[[Service, Any], Awaitable[Json]]]]
     "/v1/chat/completions": (ChatRequest, complete_chat),
     "/v1/completions": (CompletionRequest, complete),
     "/v1/embeddings": (EmbeddingRequest, embed),
+    "/classify": (EmbeddingRequest, classify),
+    "/pooling": (PoolingRequest, pool_any),
+    **dict.fromkeys(("/score", "/v1/score"), (ScoreRequest, score_pairs)),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), (RerankRequest, rerank)),
 }
 
 

@@ -83,12 +83,22 @@ def _to_tool_message(result: ContentBlock) -> Json:
 
 
 def _to_part(block: str | Json) -> Any:
-    """Return a block's text. For one that has none, such as an image, a note tells the model what it is missing."""
+    """Return a block's text. For one that it cannot read, a note tells the model what it is missing."""
     if isinstance(block, str) or block.get("type") == "prompt_embeds":
         return block
     text = "\n".join(_texts_of(block))
     kind = block.get("type", "text")
-    return text if text or kind == "text" else f"[{kind} left out: only text can be shown]"
+    if text or kind == "text":
+        return text
+    note = f"[{kind} left out: only text can be shown]"
+    url = _url_of(block.get("source")) if kind == "image" else None
+    return {"type": "image_url", "image_url": url, "text": note} if url else note
+
+
+def _url_of(source: Any) -> Any:
+    if not isinstance(source, dict):
+        return None
+    return f"data:;base64,{source.get('data')}" if source.get("type") == "base64" else source.get("url")
 
 
 def _texts_of(value: Any) -> list[str]:

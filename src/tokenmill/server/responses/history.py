@@ -111,8 +111,10 @@ def _result_of(item: Item) -> str | list[Any]:
         return f"These tools are available: {', '.join(names)}." if names else "No tool was found."
     if isinstance(item.output, str):
         return item.output
-    # A tool's image stays in the client's history, so refusing it would end the session.
+    # A tool's file stays in the client's history, so refusing it would end the session. A note may stand in for it.
     return [
-        f"[{part['type']} left out: only text can be shown]" if part.get("type") in _MEDIA_PARTS else part
+        part | {"text": f"[{part['type']} left out: only text can be shown]"}
+        if part.get("type") in _MEDIA_PARTS
+        else part
         for part in item.output
     ]

@@ -1,16 +1,15 @@
-"""POST /v1/embeddings, and /pooling, which gives the same vectors under other names."""
+"""POST /v1/embeddings, /classify and /pooling: numbers for each of a request's inputs."""
 
-import base64
-import itertools
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal
 
-import numpy as np
 from starlette.responses import Response
 
+from tokenmill.admission.pooling import Vector
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.pooling import PoolingParams
-from tokenmill.frontend.request import Request
 from tokenmill.server.conversation import ConversationFields
+from tokenmill.server.pooling import check_task, pool, to_base64
 from tokenmill.server.replies.openai_stream import envelope
 from tokenmill.server.routes.completions import OneOrMorePrompts, list_prompts
 from tokenmill.server.routing import make_router
@@ -22,7 +21,6 @@ from tokenmill.web.wire import Json, json_response
 router = make_router()
 
 _MAX_PADDED_TOKENS = 1 << 21  # in one request, since padding makes them from nothing
-_NUMBER_BYTES = 20
 
 
 class EmbeddingRequest(ConversationFields):
@@ -33,60 +31,66 @@ class EmbeddingRequest(ConversationFields):
     endianness: Literal["native"] = "native"
     normalize: bool | None = None
     use_activation: bool | None = None
+    activation: bool | None = None
+    softmax: bool | None = None
     add_generation_prompt: bool = False
     padding: Literal["max_length", "do_not_pad"] | None = None
+
+    def encoded(self, values: Vector) -> Any:
+        if self.encoding_format == "base64":
+            return to_base64(values)
+        return values.tolist() if values.ndim == 1 else LongArray.of((row.tolist() for row in values), run_length=8)
 
 
 class PoolingRequest(EmbeddingRequest):
     task: str | None = None
 
 
-class _ReplyNames(NamedTuple):
-    id_prefix: str
-    item: str
-    vector: str
+async def embed(service: Service, body: EmbeddingRequest) -> Json:
+    def write(vector: Vector) -> Json:
+        return {"object": "embedding", "embedding": body.encoded(vector)}
+
+    return await _answer(service, body, "embed", "embd-", write)
 
 
-_FOR_EMBEDDINGS = _ReplyNames(id_prefix="embd-", item="embedding", vector="embedding")
-_FOR_POOLING = _ReplyNames(id_prefix="pool-", item="pooling", vector="data")
+async def classify(service: Service, body: EmbeddingRequest) -> Json:
+    def write(probabilities: Vector) -> Json:
+        classifier = service.engine.pooler.tasks.classifier
+        assert classifier
+        label = classifier.labels[probabilities.argmax()]
+        return {"label": label, "probs": probabilities.tolist(), "num_classes": len(probabilities)}
+
+    return await _answer(service, body, "classify", "classify-", write)
 
 
-async def embed(service: Service, body: EmbeddingRequest, names: _ReplyNames = _FOR_EMBEDDINGS) -> Json:
+async def pool_any(service: Service, body: PoolingRequest) -> Json:
+    def write(values: Vector) -> Json:
+        return {"object": "pooling", "data": body.encoded(values)}
+
+    return await _answer(service, body, body.task, "pool-", write)
+
+
+async def _answer(
+    service: Service, body: EmbeddingRequest, task_name: str | None, id_prefix: str, write: Callable[[Vector], Json]
+) -> Json:
     if bool(body.input) == bool(body.messages):
         raise InvalidRequestError("Give either input or messages, and not an empty one.", "input")
     if body.input and "add_special_tokens" not in body.model_fields_set:
         body.add_special_tokens = True
-    params = PoolingParams(dimensions=body.dimensions, normalize=body.normalize, use_activation=body.use_activation)
-    lora, prompt_adapter = service.adapters_of(body.model)
-
-    tokenization = body.tokenization() | {"padding": body.padding}
+    service.check_model(body.model)
+    options = body.model_dump(include={"dimensions", "normalize", "use_activation", "activation", "softmax"})
     prompts = body.prompts(service) if body.messages else list_prompts(body.input)
-    info = service.frontend.info
-    if body.padding == "max_length" and prompts.num_prompts > max(_MAX_PADDED_TOKENS // info.max_model_len, 1):
+    max_padded = max(_MAX_PADDED_TOKENS // service.frontend.info.max_model_len, 1)
+    if body.padding == "max_length" and prompts.num_prompts > max_padded:
         message = f"With padding, a request may have at most {_MAX_PADDED_TOKENS} tokens. Send fewer inputs."
         raise InvalidRequestError(message, "padding")
 
-    def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
-        return service.frontend.prepare_pooling(
-            request_id, prompt, params, body.priority, tokenization, lora, prompt_adapter
-        )
-
-    def write(index: int, request: Request) -> Json:
-        vector = service.frontend.embedding_of(request, params).outputs.embedding
-        embedding = _to_base64(vector) if body.encoding_format == "base64" else vector
-        return {"index": index, "object": names.item, names.vector: embedding}
-
-    generation = await service.submit(names.id_prefix, body, prompts, lambda: prepare)
-    async for _ in generation.pieces():
-        pass
-    items = itertools.starmap(write, enumerate(generation.requests))
-    num_bytes = prompts.num_prompts * info.hidden_size * _NUMBER_BYTES
-    data = await off_loop(lambda: LongArray.of(items, run_length=8), num_bytes)
+    task = await check_task(service, PoolingParams(**options), task_name)
+    pooled = await pool(service, id_prefix, body, prompts, task, body.tokenization() | {"padding": body.padding})
+    generation = pooled.generation
+    items = ({"index": index} | write(pooled.values_of(request)) for index, request in enumerate(generation.requests))
+    data = await off_loop(lambda: LongArray.of(items, run_length=8), pooled.num_bytes)
     return envelope(generation, "list") | {"data": data, "usage": generation.usage()}
-
-
-def _to_base64(vector: list[float]) -> str:
-    return base64.b64encode(np.array(vector, np.float32).data).decode()
 
 
 @router.post("/v1/embeddings")
@@ -95,9 +99,13 @@ async def create_embeddings(body: EmbeddingRequest, service: TheService, request
     return json_response(await embed(service, body))
 
 
+@router.post("/classify")
+async def create_classes(body: EmbeddingRequest, service: TheService, request_id: RequestId = None) -> Response:
+    body.request_id = request_id or body.request_id
+    return json_response(await classify(service, body))
+
+
 @router.post("/pooling")
 async def create_pooling(body: PoolingRequest, service: TheService, request_id: RequestId = None) -> Response:
-    if body.task not in (None, "embed"):
-        raise InvalidRequestError(f"Unsupported task: {body.task[:50]!r}. The only one is embed.", "task")
     body.request_id = request_id or body.request_id
-    return json_response(await embed(service, body, _FOR_POOLING))
+    return json_response(await pool_any(service, body))

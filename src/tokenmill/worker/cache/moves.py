@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tokenmill.core.step import SNAPSHOT, Place, Step
+from tokenmill.kernels.transfer import download, upload
 from tokenmill.worker.cache.storage import Storage
-from tokenmill.worker.transfer import download, upload
 
 _PIECE_BYTES = 64 << 20  # bounds the device memory that a move takes
 

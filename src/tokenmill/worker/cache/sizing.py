@@ -36,7 +36,8 @@ def size_cache(
         return capacity
     num_that_fit = (cache_bytes - capacity.num_rows * storage.row_bytes) // storage.block_bytes
     # An encoder needs a prompt's cache only while its step is in flight.
-    max_slots = _MAX_SLOTS if is_causal else 2 * (limits.max_step_tokens + limits.num_rows * config.block_size)
+    step_slots = (limits.max_step_tokens + limits.num_rows * config.block_size) * len(storage.windows)
+    max_slots = _MAX_SLOTS if is_causal else 2 * step_slots
     return replace(capacity, num_blocks=max(min(num_that_fit, max_slots // config.block_size), 0))
 
 

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from tokenmill.core.config import Section
 from tokenmill.kernels.recurrence import DeltaShape, DeltaState
+from tokenmill.kernels.transfer import upload
 from tokenmill.worker.cache.arena import Arena
-from tokenmill.worker.transfer import upload
 
 _ALIGNED_BYTES = 64
 

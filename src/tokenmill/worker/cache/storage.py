@@ -8,10 +8,10 @@ from torch import Tensor
 
 from tokenmill.core.config import BlockLayout, EngineConfig
 from tokenmill.core.step import Step
+from tokenmill.kernels.transfer import upload
 from tokenmill.models.cache_plan import CachePlan, LayerCache
 from tokenmill.worker.cache.arena import Arena
 from tokenmill.worker.cache.states import States
-from tokenmill.worker.transfer import upload
 
 
 class ModelCache:

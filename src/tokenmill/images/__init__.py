@@ -1,0 +1,1 @@
+"""From where a picture is to what a tower takes: fetching, decoding and transformers' processors."""
