@@ -63,8 +63,8 @@ def test_every_form_of_one_picture(llm):
     text = base64.urlsafe_b64encode(PNG).decode().rstrip("=")
     pixels = np.array(PICTURE)
     for source in [
-        PNG, data_url(PNG), f"DATA:image/jpeg;BASE64,{text[:76]}\r\n{text[76:]}\n", saved(PICTURE, "WEBP", lossless=True),
-        saved(PICTURE, "BMP"), saved(sideways, exif=exif), saved(sideways, "WEBP", lossless=True, exif=exif),
+        PNG, data_url(PNG), f"DATA:image/jpeg;BASE64,{text[:76]}\r\n{text[76:]}\n", saved(PICTURE, "BMP"),
+        saved(sideways, exif=exif), saved(sideways, "WEBP", lossless=True, exif=exif),
         PICTURE.convert("RGBA"), PICTURE.convert("CMYK"), pixels, torch.from_numpy(pixels).permute(2, 0, 1),
     ]:  # fmt: skip
         assert_seen_as(llm, source, PICTURE)

@@ -76,7 +76,7 @@ def random_request(rng, index, capacity, is_poisoned):
 
 def with_images(rng, spec, images, block_size):
     spans, start = [], rng.randint(0, 3)
-    while (end := start + (image := rng.choice(images)).num_tokens) <= len(spec.token_ids) and rng.random() < 0.7:
+    while (end := start + (image := rng.choice(images)).num_tokens) < len(spec.token_ids) and rng.random() < 0.7:
         spans.append(Span(start, end, image.digest, 0, 0))
         start = end + rng.randint(0, 3)
     digests = add_to_digests(spec.block_digests, spans, len(spec.token_ids), block_size)

@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -75,12 +76,13 @@ for dtype, cache_dtype in [(torch.bfloat16, None), (torch.float16, torch.float8_
 batch, cache = make_batch([(1500, 1)] * 4, 32, (2, 8, 128), torch.bfloat16, prefixes=[([0, 1, 2, 3], 1408)])
 TRITON.attend(cache.new_zeros(7, 32, 128), cache, batch, AttentionSettings(0.1))
 for num_heads, slot_shape, options in [
-    (64, (2, 8, 64), {"window": 128, "sinks": torch.zeros(64)}),
+    (64, (2, 8, 64), {"window": 128, "sinks": torch.zeros(64), "sees_ahead": True}),
     (16, (2, 2, 512), {"kv_parts": 1, "normalises_values": True, "pairs_span_head": True}),
 ]:
     for items in ([(0, 20), (5, 1)], [(5, 1)]):
         batch, cache = make_batch(items, num_heads, slot_shape, torch.bfloat16, has_neighbours=True)
-        settings = AttentionSettings(0.1, **options)
+        batch = replace(batch, num_ahead=batch.slots, rope_shifts=batch.slots.repeat(3, 1))
+        settings = AttentionSettings(0.1, rope_axes=batch.slots, **options)
         qkv = cache.new_zeros(24, num_heads + settings.kv_parts * slot_shape[1], slot_shape[2])
         queries = TRITON.rotate_and_cache(qkv, cache, torch.zeros(32, 64), batch, settings, qkv[0, :2], 1e-6)
         TRITON.attend(queries, cache, batch, settings)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,7 @@ MIXED = [(0, 70), (200, 1), (150, 33), (0, 1), (63, 2)]
 DECODES = [(700, 1), (0, 1), (63, 1), (64, 1)]
 
 
-def plain_attention(queries, entries, settings):
+def plain_attention(queries, entries, settings, num_ahead=0):
     """Attention for a row's last tokens, in float64 and straight from its definition."""
     entries, cap = entries.double().repeat_interleave(queries.shape[1] // entries.shape[2], 2), settings.cap
     keys, values = entries[:, 0] * settings.key_scale, entries[:, -1, :, : settings.latent_rank] * settings.value_scale
@@ -22,8 +24,10 @@ def plain_attention(queries, entries, settings):
     scores = (scores / cap).tanh() * cap if cap else scores
     positions = torch.arange(len(keys), device=keys.device)
     distances = positions[-len(queries) :, None] - positions
+    is_hidden = distances.abs() >= (settings.window or len(keys))
     if settings.is_causal:
-        scores = scores.masked_fill((distances < 0) | (distances >= (settings.window or len(keys))), -torch.inf)
+        is_hidden = (distances < -num_ahead) | (distances >= (settings.window or len(keys)))
+    scores = scores.masked_fill(is_hidden, -torch.inf)
     log_mass = scores.logsumexp(-1, keepdim=True)
     if settings.sinks is not None:
         log_mass = log_mass.logaddexp(settings.sinks.double()[:, None, None])
@@ -42,6 +46,7 @@ def check(
     prefixes=(),
     growth=0,
     has_neighbours=False,
+    spans=(),  # of tokens in the batch that see each other
     **options,
 ):
     torch.manual_seed(0)
@@ -60,6 +65,9 @@ def check(
     )
     TWINS.locate_tokens(batch)
     queries = randn(len(batch.slots), num_heads + 2 * num_kv_heads, head_dim, dtype=dtype)[:, :num_heads]
+    batch = replace(batch, num_ahead=torch.zeros_like(batch.slots))
+    for start, end in spans:
+        batch.num_ahead[start:end] = torch.arange(end - start).flip(0)
     expected, all_slots = [], []
     for row, (past, count) in zip(batch.rows, items, strict=False):
         positions = torch.arange(past + count, device=cache.device)
@@ -69,7 +77,8 @@ def check(
             cache[slots, 0] *= (1 + growth * (positions // 200))[:, None, None]
         all_slots.append(slots)
     for slots, end, (_, count) in zip(all_slots, batch.ends.tolist(), items, strict=False):
-        expected.append(plain_attention(queries[end - count : end], cache[slots], settings))
+        own = slice(end - count, end)
+        expected.append(plain_attention(queries[own], cache[slots], settings, batch.num_ahead[own, None]))
     if settings.window:  # what has left a row's window may be anything, unless another row still sees it
         seen = torch.cat(
             [slots[max(past - settings.window + 1, 0) :] for slots, (past, _) in zip(all_slots, items, strict=True)]
@@ -136,8 +145,19 @@ def test_gemma_4s_heads_between_other_layers_slots(items, heads, window):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_attention_in_both_directions(dtype):
-    check([(0, 300), (0, 1), (0, 33)], 2, 2, 32, dtype, is_causal=False)
+@pytest.mark.parametrize("window", [None, 65])
+def test_attention_in_both_directions(dtype, window):
+    check([(0, 300), (0, 1), (0, 33)], 2, 2, 80, dtype, is_causal=False, window=window)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("head_dim", "window"), [(64, None), (256, 50)])
+def test_an_images_tokens_see_each_other(dtype, head_dim, window):
+    """The last item is as short as a token with its drafts, and starts inside a span."""
+    spans = [(5, 170), (180, 200), (201, 204)]
+    check(
+        [(30, 200), (90, 1), (40, 3)], 2, 1, head_dim, dtype, num_drafts=2, spans=spans, sees_ahead=True, window=window
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

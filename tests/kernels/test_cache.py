@@ -40,6 +40,19 @@ def test_rotate_and_cache(dtype, cache_dtype, num_heads, num_kv_heads, head_dim,
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_each_pair_takes_the_position_of_its_axis(dtype):
+    batch, cache = make_batch(ITEMS, 4, (2, 2, 64), dtype)
+    TWINS.locate_tokens(batch)
+    shifts = torch.randint(20, (3, 64)).to(batch.slots)[:, : len(batch.slots)]
+    settings = replace(SETTINGS, rope_axes=(torch.arange(12) % 3).to(batch.slots))
+    qkv, twin_cache = randn(len(batch.slots), 8, 64, dtype=dtype), cache.clone()
+    rest = randn(64, 24), replace(batch, rope_shifts=shifts), settings
+    expected = TWINS.rotate_and_cache(qkv.clone(), twin_cache, *rest)
+    assert_close(TRITON.rotate_and_cache(qkv, cache, *rest), expected, dtype)
+    assert_caches_agree(cache, twin_cache)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("head_dim", "rotary_dim"), [(256, 64), (24, 18)])
 def test_only_the_first_numbers_of_a_head_turn_and_gates_follow(dtype, head_dim, rotary_dim):
     batch, cache = make_batch(ITEMS, 4, (2, 2, head_dim), dtype)

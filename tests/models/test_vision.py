@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from support import greedy, metric, start, tokens_of
 from vision_models import FAMILIES, data_url, image_part, noise, save_seeing
 
-from tokenmill import InvalidRequestError
+from tokenmill import EngineArgs, InvalidRequestError
 from tokenmill.worker.images import Images
 
 PICTURES = [noise(56, 40), noise(24, 48, seed=1)]
@@ -138,6 +138,24 @@ def test_sixteen_bits_and_dummy_weights(qwen):
     assert (logits - exact).norm() / exact.norm() < 0.08
     [result] = start_seeing(qwen, load_format="dummy").generate(prompt_of(text, PICTURES[0]), greedy(3))
     assert (result.error, len(result.outputs[0].token_ids)) == (None, 3)
+
+
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "gemma3"])
+def test_on_tritons_kernels(family, tmp_path, monkeypatch):
+    kernels = pytest.importorskip("tokenmill.kernels.gpu.interface").TritonKernels
+    monkeypatch.setattr("tokenmill.worker.start.choose_kernels", lambda device: kernels())
+    seeing = save_seeing(tmp_path, family)
+    assert_matches(start_seeing(seeing), seeing, f"A{seeing.placeholder}?", [noise(24, 16)])
+
+
+def test_the_doctor_counts_the_tower(qwen):
+    from tokenmill.cli.doctor import fit
+    from tokenmill.settings.translate import translate
+
+    configs = [translate(EngineArgs(qwen.folder, language_model_only=each)).engine for each in (False, True)]
+    seeing, blind = (fit.forecast(config, torch.device("cpu")).footprint for config in configs)
+    assert seeing.weight_bytes - blind.weight_bytes == sum(each.nbytes for each in qwen.model.model.visual.parameters())
+    assert [dict(fit.describe(config))["Takes"] for config in configs] == ["Text and images", "Text"]
 
 
 def test_an_embedding_of_an_image(qwen):

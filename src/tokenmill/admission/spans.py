@@ -52,6 +52,9 @@ def find_spans(token_ids: list[int], pictures: list[Picture], feature_id: int, c
             _check_fits_step(len(run), capacity)
             spans.append(Span(int(run[0]), int(run[-1]) + 1, picture.image.digest, first_row, picture.width))
             first_row += len(run)
+    # A prompt's last token may be computed again by itself, so no earlier one may depend on it.
+    if capacity.vision and capacity.vision.keeps_spans_whole and spans[-1].end == len(token_ids):
+        raise InvalidRequestError("The prompt ends inside an image. Add the token that closes it.", "prompt")
     return spans
 
 

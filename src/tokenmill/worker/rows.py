@@ -81,7 +81,9 @@ class Rows:
         writes = []
         for start in step.new_rows:
             self.sampling[start.row] = start.sampling
-            writes += self._start(start)
+        if step.new_rows:
+            rules = [_logit_rules(start.sampling) for start in step.new_rows]
+            writes += [self._write_settings(step.new_rows, rules), self._write_lists(step.new_rows, rules)]
         if step.new_blocks:
             rows, groups, indices, blocks = np.array(step.new_blocks, np.int64).T
             writes.append(self._writes("blocks", rows, groups * self._table_width + indices, blocks))
@@ -104,35 +106,41 @@ class Rows:
         table = self._layout[name]
         return np.stack([table.offset + rows * table.width + columns, words])
 
-    def _start(self, start: RowStart) -> list[Writes]:
-        rules = _logit_rules(start.sampling)
-        writes = [self._write_settings(start, num_rules=len(rules.biases))]
-        for name, values in self._lists(start, rules).items():
-            words = np.asarray(values, np.int64)
-            assert len(words) <= self._layout[name].width, name
-            writes.append(self._writes(name, start.row, np.arange(len(words)), words))
-        for group, table in enumerate(start.blocks):
-            assert len(table) <= self._table_width
-            columns = group * self._table_width + np.arange(len(table))
-            writes.append(self._writes("blocks", start.row, columns, np.maximum(table, 0)))  # NO_BLOCK is no address
-        return writes
+    def _write_lists(self, starts: list[RowStart], all_rules: list[_LogitRules]) -> Writes:
+        firsts = []
+        lists = []
+        for start, rules in zip(starts, all_rules, strict=True):
+            for name, values in self._lists(start, rules).items():
+                table = self._layout[name]
+                firsts.append(table.offset + start.row * table.width)
+                lists.append(np.asarray(values, np.int64))
+                assert len(lists[-1]) <= table.width, name
+            table = self._layout["blocks"]
+            for group, blocks in enumerate(start.blocks):
+                assert len(blocks) <= self._table_width
+                firsts.append(table.offset + start.row * table.width + group * self._table_width)
+                lists.append(np.maximum(np.array(blocks, np.int64), 0))  # NO_BLOCK is no address
+        lengths = np.array(list(map(len, lists)))
+        places = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+        return np.stack([places, np.concatenate(lists)])
 
-    def _write_settings(self, start: RowStart, num_rules: int) -> Writes:
-        sampling = start.sampling
-        integers = {
-            "length": start.num_computed,
-            "prompt_length": start.num_prompt_tokens,
-            "min_length": start.num_prompt_tokens + sampling.min_tokens,
-            "top_k": sampling.top_k,
-            "has_allowed": sampling.allowed_tokens is not None,
-            "num_rules": num_rules,
+    def _write_settings(self, starts: list[RowStart], all_rules: list[_LogitRules]) -> Writes:
+        columns: dict[str, ArrayLike] = {
+            "length": [start.num_computed for start in starts],
+            "prompt_length": [start.num_prompt_tokens for start in starts],
+            "min_length": [start.num_prompt_tokens + start.sampling.min_tokens for start in starts],
+            "top_k": [start.sampling.top_k for start in starts],
+            "has_allowed": [start.sampling.allowed_tokens is not None for start in starts],
+            "num_rules": [len(rules.biases) for rules in all_rules],
         }
-        floats = {name: getattr(sampling, name) for name in _FLOAT_SETTINGS}
-        for name in ("top_p", "repetition_penalty"):
-            floats[name] = min(max(floats[name], _SMALLEST), _LARGEST)
-        places = [self._layout[name].offset + start.row for name in integers | floats]
-        words = [*integers.values(), *_float_words(list(floats.values()))]
-        return np.array([places, words], np.int64)
+        for name in _FLOAT_SETTINGS:
+            values = [getattr(start.sampling, name) for start in starts]
+            if name in ("top_p", "repetition_penalty"):
+                values = [min(max(value, _SMALLEST), _LARGEST) for value in values]
+            columns[name] = _float_words(values)
+        offsets = np.array([self._layout[name].offset for name in columns])
+        places = offsets[:, None] + [start.row for start in starts]
+        return np.stack([places.ravel(), np.array(list(columns.values()), np.int64).ravel()])
 
     def _lists(self, start: RowStart, rules: _LogitRules) -> dict[str, ArrayLike]:
         sampling = start.sampling

@@ -1,6 +1,7 @@
 """What a model will take on one rank, from its config alone. The engine's own layers are built, without memory."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -77,7 +78,8 @@ def _built_in(config: EngineConfig, dtype: torch.dtype) -> Footprint:
     tower_bytes = 0
     if has_tower:
         tower_loader = _ShapeLoader(None, Names(), META, dtype, None, show_progress=False)
-        _, tower_bytes = _weigh(build_tower, config, description, Kernels(), tower_loader)
+        build_tower(config, description, Kernels(), tower_loader)
+        tower_bytes = tower_loader.num_elements * dtype.itemsize
     return Footprint(
         form=f"a built-in family, {quantization.method if quantization else 'not quantized'}",
         weight_bytes=num_bytes + tower_bytes,
@@ -129,7 +131,10 @@ def _first_of(size: int) -> Group:
 
 
 class _ShapeLoader(Loader):
+    num_elements = 0  # that it was asked for
+
     def load(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = torch.detach) -> Tensor:
+        self.num_elements += math.prod(shape)
         return part(torch.empty(shape, dtype=dtype or self.dtype, device=META)).clone()
 
 
