@@ -4,8 +4,9 @@ import functools
 import hashlib
 import json
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import PIL.Image
@@ -25,6 +26,7 @@ from tokenmill.settings.translate import FrontendConfig
 
 _PARAM = "multi_modal_data"
 _NUM_LOCKS = 256
+_NUM_THREADS = 4
 
 
 class Pictures:
@@ -37,13 +39,19 @@ class Pictures:
         self._introductions: Introductions[Picture] = Introductions(ForgetImage)
         self._recent: OrderedDict[bytes, Picture] = OrderedDict()  # by a hash of the source and the options
         self._recent_bytes = 0
+        self._load_lock = threading.Lock()
         self._recent_lock = threading.Lock()
         self._key_locks = [threading.Lock() for _ in range(_NUM_LOCKS)]  # a burst of requests processes an image once
         self.num_queries = 0
         self.num_hits = 0
 
-    @functools.cached_property
+    @property
     def processor(self) -> Processor:
+        with self._load_lock:  # transformers cannot be imported by several threads at once
+            return self._processor
+
+    @functools.cached_property
+    def _processor(self) -> Processor:
         if self._info.capacity.vision is None:
             cause = "The model has no vision tower that works here. If it should, the log of its start says why."
             if not self._config.engine.max_images:
@@ -78,6 +86,21 @@ class Pictures:
             check_length(self._info, num_tokens=num_tokens)
         return pictures
 
+    def read_ahead(self, prompts: Sequence[Any]) -> Generator[Any, None, None]:
+        """Yield the prompts with their images processed. One thread would take about as long as a GPU does."""
+        if len(prompts) < 2 or not any(map(_has_images, prompts)) or not self._info.capacity.vision:
+            yield from prompts
+            return
+        threads = ThreadPoolExecutor(_NUM_THREADS, "tokenmill-images")
+        ahead: deque[Future[Any]] = deque()
+        try:
+            for index in range(len(prompts)):
+                for later in prompts[index + len(ahead) : index + 2 * _NUM_THREADS]:
+                    ahead.append(threads.submit(self._with_images_read, later))
+                yield ahead.popleft().result()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
     def introduce(self, pictures: Iterable[Picture]) -> list[Command]:
         """Return what the engine must be told before requests with these pictures."""
         return self._introductions.introduce({picture.image.digest: picture.image for picture in pictures})
@@ -86,6 +109,11 @@ class Pictures:
         with self._recent_lock:
             self._recent.clear()
             self._recent_bytes = 0
+
+    def _with_images_read(self, prompt: Any) -> Any:
+        if not _has_images(prompt):
+            return prompt
+        return {**prompt, _PARAM: {"image": self.read(prompt[_PARAM], prompt.get("mm_processor_kwargs"))}}
 
     def _options(self, given: Any) -> dict[str, Any]:
         if not isinstance(given, Mapping | None):
@@ -143,6 +171,10 @@ class Pictures:
             self._recent[key] = picture
             while self._recent_bytes > self._settings.cache_bytes:
                 self._recent_bytes -= self._recent.popitem(last=False)[1].num_bytes
+
+
+def _has_images(prompt: Any) -> bool:
+    return isinstance(prompt, Mapping) and bool(prompt.get(_PARAM))
 
 
 def _list_sources(multi_modal_data: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Offline generation: prompts in, finished outputs back."""
 
+import contextlib
 import copy
 import numbers
 import os
@@ -86,7 +87,7 @@ class LLM:
                 checked[id(given)] = self.frontend.check_params(_final_only(given))
             return self.frontend.prepare(
                 request_id,
-                all_prompts[index],
+                next(read_prompts),
                 checked[id(given)],
                 priority=priorities[index],
                 tokenization=tokenization_kwargs,
@@ -97,7 +98,8 @@ class LLM:
         def finish(request: Request, _: int) -> RequestOutput:
             return request.output()
 
-        return self._calls.run(prepare, finish, len(all_prompts), use_tqdm)
+        with contextlib.closing(self.frontend.pictures.read_ahead(all_prompts)) as read_prompts:
+            return self._calls.run(prepare, finish, len(all_prompts), use_tqdm)
 
     def beam_search(
         self,

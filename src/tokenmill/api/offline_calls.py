@@ -14,6 +14,7 @@ from tokenmill.core.log import logger
 from tokenmill.frontend.request import Request
 
 _MAX_HOLD_S = 0.01
+_MAX_OPEN_IMAGE_BYTES = 4 << 30
 Result = TypeVar("Result")
 
 
@@ -43,7 +44,8 @@ class OfflineCalls:
         with self._lock, contextlib.closing(Progress(use_tqdm, count, frontend.stats)) as progress:
             try:
                 for batch in batches:  # the engine starts while later prompts are still being prepared
-                    self._wait(unfinished, (max_open or count) - 1, progress)
+                    max_open = min([max_open or count, *(_max_open_like(each) for each in batch if each.pictures)])
+                    self._wait(unfinished, max_open - 1, progress)
                     accepted += batch
                     frontend.submit(batch)
                     unfinished.update(batch)
@@ -95,6 +97,11 @@ class OfflineCalls:
             note = f"{num_kept} of {count} prompts had finished. llm.get_partial_results() returns them."
             error.add_note(note)
             logger.warning("%s", note)  # the caller may catch the error without showing it
+
+
+def _max_open_like(request: Request) -> int:
+    """A long list of prompts must not have all its processed images in memory at once."""
+    return max(_MAX_OPEN_IMAGE_BYTES // sum(picture.num_bytes for picture in request.pictures), 1)
 
 
 def _has_succeeded(request: Request) -> bool:
