@@ -74,6 +74,8 @@ def _prefill_tiles(card: Card, cache: Tensor, dtype: torch.dtype) -> _Tiles:
 
 def _merge_tiles(card: Card, num_results: int, num_heads: int, head_dim: int) -> tuple[int, int, int, int]:
     """Return the parts, heads and columns of a tile, and its warps. Few results have many parts, and many have few."""
+    if num_results <= card.num_multiprocessors:
+        return 16, 1, min(_tile_dim(head_dim), 32), 1
     if num_results <= 8 * card.num_multiprocessors:
         return 16, 1, min(_tile_dim(head_dim), 128), 1
     tile_dim = min(_tile_dim(head_dim), 512)

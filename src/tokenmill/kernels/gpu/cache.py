@@ -22,7 +22,7 @@ def rotate_and_cache(
     num_all_heads = num_heads + 2 * num_kv_heads if settings.kv_parts else num_heads
     rotary_dim = head_dim if cos_sin is None else cos_sin.shape[1]
     shifts = None if settings.rope_axes is None else batch.rope_shifts
-    axes = (None, None, None) if shifts is None else (shifts, shifts.stride(0), settings.rope_axes)
+    axes = (None, 0, None) if shifts is None else (shifts, shifts.stride(0), settings.rope_axes)
     tile_half = triton.next_power_of_2(head_dim // 2)
     tile_heads = triton.cdiv(_NUMBERS_PER_PROGRAM, 2 * tile_half)
     _rotate_and_cache[(num_tokens * triton.cdiv(num_all_heads, tile_heads),)](

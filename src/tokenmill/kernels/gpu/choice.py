@@ -61,8 +61,8 @@ def _for_experts(card: Card, weight: Weight, mean_rows: float, num_outputs: int,
 def _for_quantized(card: Card, weight: QuantizedWeight, num_rows: int, in_gluon: bool) -> Product:
     num_outputs, num_inputs = weight.shape
     on_hopper = in_gluon and card.capability == 90
-    # With a program or two on each multiprocessor, streaming pays only if its steps of 2,048 inputs are all full.
-    streams_badly = weight.bits == 8 and num_outputs <= 32 * card.num_multiprocessors and num_inputs % 2048 > 0
+    # Streaming does not pay with only a program or two on each multiprocessor.
+    streams_badly = weight.bits == 8 and num_outputs <= 40 * card.num_multiprocessors
     if in_gluon and num_rows <= (4 if weight.bits == 4 else 8) and not streams_badly:
         return Product.STREAM
     if in_gluon and num_rows <= (16 if on_hopper else 32):

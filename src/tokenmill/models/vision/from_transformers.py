@@ -39,7 +39,7 @@ class TransformersTower:
     def rehearse(self, num_tokens: int) -> None:
         with contextlib.suppress(ConfigError):  # without a processor, no image will come
             processor = load_processor(self._config)
-            self._encode(processor.process(blank_picture(_REHEARSED_SIDE), {}).image)
+            self._encode(processor.process(blank_picture(_REHEARSED_SIDE), {"do_resize": True}).image)
 
     def tensors_of(self, image: Image) -> dict[str, Tensor]:
         tensors = {name: on_host(array, self._device) for name, array in image.inputs.items()}
