@@ -89,16 +89,18 @@ def time_towers(llm: LLM, model: str, batch_size: int) -> dict[str, float]:
     return {name: round(ms / batch_size, 2) for name, ms in times.items()}
 
 
-def longest_pause_ms(llm: LLM) -> float:
-    """Return the longest gap in a stream, while all the requests arrive at once."""
+def longest_pause_ms(llm: LLM, burst: int) -> float:
+    """Return the longest gap in a stream, while `burst` requests arrive with each of its tokens."""
     frontend = llm.frontend
     waiting = [frontend.prepare(f"image {index}", each, ONE_TOKEN) for index, each in enumerate(new_prompts(llm))]
     engine = llm.llm_engine
     engine.add_request("stream", random_ids(16), SamplingParams(max_tokens=4096, ignore_eos=True, detokenize=False))
     engine.step()
     times = [time.perf_counter()]
-    frontend.submit(waiting)
-    while engine.get_num_unfinished_requests() > 1:
+    while waiting or engine.get_num_unfinished_requests() > 1:
+        if waiting:
+            frontend.submit(waiting[:burst])
+            del waiting[:burst]
         if any(result.request_id == "stream" for result in engine.step()):
             times.append(time.perf_counter())
     engine.abort_request("stream")
@@ -115,7 +117,8 @@ def measure(llm: LLM, model: str) -> None:
     whole_s = statistics.median(seconds_for(llm, new_prompts(llm)) for _ in range(3))
     ratio = whole_s / (tower_s + prefill_s)
     print(f"Tower {tower_s:.3f} s, prefill {prefill_s:.3f} s, requests {whole_s:.3f} s: {ratio:.3f} times their sum")
-    print(f"Longest pause of a stream: {longest_pause_ms(llm):.0f} ms", flush=True)
+    for burst in (8, NUM_REQUESTS):
+        print(f"Longest pause of a stream, in bursts of {burst}: {longest_pause_ms(llm, burst):.0f} ms", flush=True)
 
 
 def main() -> None:

@@ -160,7 +160,7 @@ def new_processor(model_type):
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     tokenizer = byte_tokenizer(special_markers=["<fake_token_around_image>", "<image>", "<global-img>", *tiles])
     if model_type == "idefics3":
-        images = transformers.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
         return transformers.Idefics3Processor(images, tokenizer, image_seq_len=16), "<image>"
     images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=square)
     options = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}

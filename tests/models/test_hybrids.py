@@ -78,12 +78,12 @@ def test_a_chunk_may_be_cut_at_every_position(name, tmp_path, chunks):
 
 
 @pytest.mark.parametrize(("model_type", "changes"), [("qwen3_5", HYBRID), ("qwen3_5_moe", HYBRID_EXPERTS)])
-def test_a_checkpoint_with_a_vision_tower_serves_text_and_says_so(model_type, changes, tmp_path, caplog):
+def test_a_tower_without_a_processor_serves_text_and_says_so(model_type, changes, tmp_path, caplog):
     model = save_with_vision_tower(tmp_path, model_type, changes)
     names = list(load_file(tmp_path / "model.safetensors"))
     assert any(name.startswith("model.visual.") for name in names)
     assert ("model.language_model.layers.0.mlp.experts.gate_up_proj" in names) == (model_type == "qwen3_5_moe")
-    assert_matches(start_for_logits(tmp_path, language_model_only=True), model)
+    assert_matches(start_for_logits(tmp_path), model)
     assert [each.levelno for each in caplog.records if "serves text only" in each.message] == [logging.WARNING]
 
 

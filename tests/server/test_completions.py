@@ -195,7 +195,7 @@ def test_pooling_gives_the_embedding_and_refuses_other_tasks(server, smol, ids):
     [item] = server.json("/pooling", {"input": TEXT, "task": "embed"})["data"]
     np.testing.assert_allclose(item["data"], state / state.norm(), atol=1e-4)
     status, _, data = server.request("/pooling", {"input": TEXT, "task": "classify"})
-    assert status == 400 and b"Unsupported task: 'classify'" in data
+    assert status == 400 and b"no head for the task classify" in data
 
 
 def test_the_client_understands_refusals(client):

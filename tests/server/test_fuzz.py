@@ -44,6 +44,10 @@ STARTS = {
     "/v1/messages/count_tokens": {"messages": MESSAGES},
     "/v1/embeddings": {"input": "Hi"},
     "/pooling": {"input": "Hi"},
+    "/classify": {"input": "Hi"},
+    "/v2/embed": {"texts": ["Hi"]},
+    **{path: {"queries": "Hi", "documents": ["a"]} for path in ("/score", "/v1/score")},
+    **{path: {"query": "Hi", "documents": ["a"]} for path in ("/rerank", "/v1/rerank", "/v2/rerank")},
     "/tokenize": {"messages": MESSAGES},
     "/detokenize": {"tokens": [5]},
 }
@@ -94,5 +98,6 @@ def test_no_request_gets_a_500(quick_server, path):
         statuses[status] += 1
         assert status < 500 and b"unexpected error" not in data, (body, quick_server.log.read_text()[-2000:])
         assert status == 200 or json.loads(data)["error"].keys() == {"message", "type", "param", "code"}
-    assert statuses[200] and statuses[400]
+    assert statuses[400]
+    assert statuses[200] or path == "/classify"  # this model has no classes
     assert "Traceback" not in quick_server.log.read_text()

@@ -70,13 +70,14 @@ def test_flags_in_either_spelling():
 def test_the_flags_of_qwens_recipes_change_no_setting(caplog):
     caplog.set_level(logging.INFO, "tokenmill")
     idle = """--mamba-cache-mode align --mamba-block-size 8 --mamba-backend flashinfer --gdn-prefill-backend triton
-        --mm-encoder-tp-mode data --mm-processor-cache-type shm --mm-processor-cache-gb 0.5 --skip-mm-profiling
-        --mm-encoder-attn-backend TORCH_SDPA --media-io-kwargs {"video":{"num_frames":-1}} --moe-backend marlin
+        --mm-encoder-tp-mode data --mm-processor-cache-type shm --skip-mm-profiling
+        --mm-encoder-attn-backend TORCH_SDPA --moe-backend marlin
         --linear-backend flashinfer_cutedsl --all2all-backend deepep_low_latency --disable-hybrid-kv-cache-manager
         --enable-flashinfer-autotune --enable-ep-weight-filter --cudagraph-capture-sizes 1 2
         --performance-mode throughput --attention-config {"use_trtllm_attention":true}""".split()  # noqa: SIM905
     parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
-    parsed = parsing.parse(parser, [*idle, "--language-model-only", "--mamba-ssm-cache-dtype", "float32"])
+    unchanging = ["--media-io-kwargs", '{"video":{"num_frames":-1}}', "--mamba-ssm-cache-dtype", "float32"]
+    parsed = parsing.parse(parser, [*idle, *unchanging])
     assert translate(EngineArgs.from_cli_args(parsed)) == translate(EngineArgs())
     [notice] = caplog.messages
     named = notice.removeprefix("These arguments have no effect here: ").removesuffix(".").split(", ")
@@ -187,7 +188,7 @@ def test_bad_sampling_values_name_their_field(field, value):
         ({"prompt_token_ids": [[5]]}, {}, "a flat list"),
         ("text", {}, "skip_tokenizer_init"),
         ({"prompt_tokens_ids": [5]}, {}, "Did you mean prompt_token_ids"),
-        ({"prompt_token_ids": [5], "multi_modal_data": {"image": 1}}, {}, "multi_modal_data is not supported"),
+        ({"prompt_token_ids": [5], "multi_modal_data": {"image": 1}}, {}, "has no vision tower"),
         (PROMPT, {"logit_bias": {VOCAB_SIZE: 1}}, "logit_bias must be token ids"),
         (PROMPT, {"logprobs": 21}, r"max_logprobs \(20\)"),
         (PROMPT, {"min_tokens": 250, "max_tokens": None}, "244 tokens left in the context"),
