@@ -214,3 +214,11 @@ def test_a_tower_that_does_not_fit_its_config_names_the_way_out(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=r"vision tower cannot be used.*language_model_only"):
         start_seeing(seeing)
+
+
+def test_a_byte_order_mark_in_the_processors_file_is_named(tmp_path):
+    seeing = save_seeing(tmp_path, "qwen3-vl")
+    path = tmp_path / "preprocessor_config.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig")
+    with pytest.raises(InvalidRequestError, match=r"preprocessor_config\.json starts with a byte order mark"):
+        start_seeing(seeing).generate(prompt_of(seeing.placeholder, PICTURES[0]))

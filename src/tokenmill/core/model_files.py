@@ -1,5 +1,6 @@
 """Finds a model's files, on disk or on a hub."""
 
+import codecs
 import json
 import os
 from pathlib import Path
@@ -50,6 +51,14 @@ def stamp_files(folder: Path, with_times: bool) -> dict[str, str]:
             # In a hub's cache, a file is a link to one that is named after its contents.
             stamps[file.name] = f"{file.resolve().name} {status.st_size} {status.st_mtime_ns if with_times else ''}"
     return stamps
+
+
+def encoding_advice(folder: Path) -> str:
+    """Name a JSON file that transformers cannot read because of its byte order mark, if there is one."""
+    for path in sorted(folder.glob("*.json"), reverse=True):
+        if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):
+            return f"{path.name} starts with a byte order mark. Save it as plain UTF-8."
+    return ""
 
 
 def read_json_value(path: Path) -> Any:

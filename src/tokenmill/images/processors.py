@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tokenmill.core.config import EngineConfig, ModelSource
 from tokenmill.core.errors import ConfigError, InvalidRequestError, suggestion
 from tokenmill.core.images import MAX_IMAGE_TOKENS, Array, Image
-from tokenmill.core.model_files import fetch, read_json
+from tokenmill.core.model_files import encoding_advice, fetch, read_json
 
 _FILES = ("preprocessor_config.json", "processor_config.json")
 _NUMBERS_PER_COST = 2048  # a tower reads this many colour values in the time that its decoder takes for a token
@@ -150,7 +150,8 @@ def load_processor(config: EngineConfig, is_float32: bool = True) -> Processor:
         for name in _FILES:  # this says more than transformers does
             if (folder / name).exists():
                 read_json(folder / name)
-        raise ConfigError(f"The image processor in {folder} could not be loaded: {error}") from error
+        message = f"The image processor in {folder} could not be loaded: {error}\n{encoding_advice(folder)}"
+        raise ConfigError(message.rstrip()) from error
 
 
 def blank_picture(side: int) -> PIL.Image.Image:

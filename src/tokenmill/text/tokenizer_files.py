@@ -1,11 +1,10 @@
 """Loads a folder's tokenizer through transformers, and catches the ways in which that misreads it."""
 
-import codecs
 from pathlib import Path
 from typing import Any
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.core.model_files import read_json
+from tokenmill.core.model_files import encoding_advice, read_json
 
 _FILE_PATTERNS = ("tokenizer*", "vocab.*", "tekken.json", "*.model")
 _USUAL_ADVICE = "Name another with tokenizer=, or pass skip_tokenizer_init=True and use token ids."
@@ -44,10 +43,7 @@ def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 def advice(folder: Path) -> str:
     """Return what to do about a tokenizer that did not load."""
-    for path in sorted(folder.glob("*.json"), reverse=True):
-        if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):
-            return f"{path.name} starts with a byte order mark. Save it as plain UTF-8."
-    return _USUAL_ADVICE
+    return encoding_advice(folder) or _USUAL_ADVICE
 
 
 def _garbles_text(hf: Any) -> bool:
