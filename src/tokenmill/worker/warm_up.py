@@ -13,8 +13,8 @@ from tokenmill.worker.graphs import Stage
 from tokenmill.worker.inputs import Shape
 from tokenmill.worker.runner import Runner
 
-# Products choose their kernels by the number of rows. Each kernel serves a range that holds a power of two.
-REHEARSED_TOKENS = tuple(2**power for power in range(14))
+# Products choose their kernels by the number of rows. Each kernel serves a range that holds one of these.
+REHEARSED_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 1025, 128), 1536, 2048, 4096, 8192)
 
 
 @torch.inference_mode()
