@@ -17,9 +17,7 @@ from tokenmill.core.sampling_params import BeamSearchParams, SamplingParams, to_
 from tokenmill.core.threads import run_on_thread
 from tokenmill.frontend.frontend import Frontend
 from tokenmill.frontend.pooling import Pooler
-from tokenmill.frontend.pooling_outputs import (
-    PoolingRequestOutput,
-)
+from tokenmill.frontend.pooling_outputs import PoolingRequestOutput
 from tokenmill.frontend.request import Request
 from tokenmill.frontend.streams import Stream, Streams
 from tokenmill.settings.args import EngineArgs

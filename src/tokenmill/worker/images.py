@@ -27,17 +27,13 @@ class _Prompt(NamedTuple):
     marks: NDArray[np.int32]  # [_NUM_MARKS, length], up to the first token after the spans, which all later ones share
 
 
-def describe_vision(sight: Sight, max_model_len: int) -> Vision:
-    keeps_spans_whole = sight.spec.attends_both_ways != "never"
-    return Vision(max_tokens=min(max_model_len, MAX_IMAGE_TOKENS), keeps_spans_whole=keeps_spans_whole)
-
-
 class Images:
     def __init__(self, sight: Sight, hidden: Tensor, max_model_len: int) -> None:  # [max_step_tokens, hidden_size]
         max_step_tokens, hidden_size = hidden.shape
         self._spec = sight.spec
         self._tower = sight.tower
-        self.vision = describe_vision(sight, max_model_len)
+        keeps_spans_whole = sight.spec.attends_both_ways != "never"
+        self.vision = Vision(max_tokens=min(max_model_len, MAX_IMAGE_TOKENS), keeps_spans_whole=keeps_spans_whole)
         self._prompts: dict[int, _Prompt] = {}  # by row
         self._held: dict[bytes, Tensor] = {}
         if self._tower and hidden.is_cuda:  # so that the cache is not given their memory

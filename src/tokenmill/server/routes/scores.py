@@ -49,7 +49,7 @@ async def rerank(service: Service, body: RerankRequest) -> Json:
         return {"index": index, "relevance_score": scores[index]} | document
 
     results = await off_loop(lambda: LongArray.of(map(write, best_first), run_length=8), body_bytes.get())
-    usage = {key: generation.usage()[key] for key in ("prompt_tokens", "total_tokens")}
+    usage = {key: count for key, count in generation.usage().items() if key in ("prompt_tokens", "total_tokens")}
     return {"id": generation.id, "model": generation.model, "usage": usage, "results": results}
 
 
