@@ -13,7 +13,7 @@ from simulation import POISON, SimulatedExecutor, alone
 from tokenmill.admission.spans import add_to_digests
 from tokenmill.core.config import CacheEvents, Capacity, Drafting, Vision, Watching
 from tokenmill.core.images import Image, Span
-from tokenmill.core.messages import EMBEDDED, Abort, EditedLogits, Lora, NewRequest, ResetPrefixCache, Sampling
+from tokenmill.core.messages import EMBEDDED, Abort, EditedLogits, Lora, NewRequest, Sampling
 from tokenmill.core.step import NO_BLOCK, SNAPSHOT
 from tokenmill.engine.cache import snapshots
 from tokenmill.engine.cache.keys import group_of, hash_of
@@ -138,7 +138,7 @@ def simulate(seed, has_windows, has_state):
             aborted.add(victim := rng.randrange(len(specs) - len(arrivals)))
             engine.handle(Abort([victim]))
         if rng.random() < 0.01:
-            engine.handle(ResetPrefixCache())
+            engine.scheduler.forget_prefixes()
         if edits and rng.random() < 0.6:
             engine.handle(edits.pop(rng.randrange(len(edits))))
         if engine.is_idle:  # as in the real loop, only a command wakes it
@@ -253,7 +253,7 @@ def test_a_request_that_runs_through_a_reset_leaves_nothing_in_the_cache(num_ste
     engine.handle(request(0, [0, 1] * 20, max_tokens=12))
     for _ in range(num_steps):
         engine.step()
-    engine.handle(ResetPrefixCache())
+    engine.scheduler.forget_prefixes()
     finishing_order(engine)
     for index, num_computed in [(1, 40), (2, 4)]:  # the second shows that caching goes on
         device.num_computed = 0

@@ -87,7 +87,7 @@ for num_heads, slot_shape, options in [
         queries = TRITON.rotate_and_cache(qkv, cache, torch.zeros(32, 64), batch, settings, qkv[0, :2], 1e-6)
         TRITON.attend(queries, cache, batch, settings)
 x = torch.zeros(4, 2816, dtype=torch.bfloat16)
-TRITON.add_normalised(x, NormedUpdate(x, x[0], 0.5, x, x[:2].float()), x[:3].float(), 1e-6)
+TRITON.add_normalised(x, NormedUpdate(x, x[0], x[0, :1].float(), x, x[:2].float()), x[:3].float(), 1e-6)
 TRITON.add_normalised(x, NormedUpdate(x, x[0]), x[:0], 1e-6)
 up, down = (make_weight("mxfp4", *shape, x.dtype) for shape in [(4 * 2880, 2880), (4 * 2880, 1440)])
 for num_tokens in (1, 16, 1000):

@@ -68,7 +68,7 @@ def test_look_up_drafts(kernels, history, drafts):
 @pytest.mark.parametrize(("num_gains", "has_two_terms"), [(0, False), (1, True), (3, False)])
 def test_add_normalised(dtype, num_gains, has_two_terms):
     residual, term, other_term = randn(3, 5, 200, dtype=dtype)
-    update = NormedUpdate(term, randn(200, dtype=dtype), 0.7)
+    update = NormedUpdate(term, randn(200, dtype=dtype), torch.tensor([0.7], device=term.device))
     if has_two_terms:
         update = update._replace(other_term=other_term, term_gains=randn(2, 200))
     gains, twin_residual = randn(num_gains, 200), residual.clone()

@@ -85,6 +85,10 @@ class Admission:
         room = 1 if pool else self._info.max_model_len - len(prompt.token_ids)
         if params.min_tokens > room:
             raise checks.refuse("min_tokens", f"at most the {room} tokens left in the context", params.min_tokens)
+        routes_from = None
+        if not pool and not params.use_beam_search:
+            sampling = self._with_candidates(sampling)
+            routes_from = self._routes_from(params, prompt)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
         block_size = self._info.capacity.block_size
         digests = embeds.block_digests(prompt.embeds, prompt.token_ids, block_size) if prompt.embeds else []
@@ -109,6 +113,7 @@ class Admission:
             exports_logits=bool(params.logits_processors),
             grammar=grammar,
             pool=pool,
+            routes_from=routes_from,
         )
         # Only the first sample scores the prompt, and carries its embeddings.
         others = [
@@ -122,6 +127,23 @@ class Admission:
             for index in range(1, num_samples)
         ]
         return [first, *others]
+
+    def _with_candidates(self, sampling: Sampling) -> Sampling:
+        if not self._config.engine.training.returns_candidates:
+            return sampling
+        if not sampling.temperature or not sampling.top_k:
+            raise InvalidRequestError(
+                "With return_sampling_mask, a request needs a temperature above 0, and a top_k to bound the mask.",
+                "top_k" if sampling.temperature else "temperature",
+            )
+        return replace(sampling, lists_candidates=True)
+
+    def _routes_from(self, params: SamplingParams, prompt: Prompt) -> int | None:
+        if not self._info.route_shape:
+            return None
+        return checks.integer(
+            "routed_experts_prompt_start", params.routed_experts_prompt_start, 0, len(prompt.token_ids)
+        )
 
     def _priority(self, priority: int) -> int:
         priority = checks.integer("priority", priority, -(2**63), 2**63 - 1)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from tokenmill.admission.prompts import PromptType
 from tokenmill.api import profiling
+from tokenmill.api.async_training import AsyncTrainerCalls
 from tokenmill.api.model_config import ModelConfig, describe_model
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.outputs import RequestOutput
@@ -30,11 +31,11 @@ _SIZED_OPTIONS = (
 )  # fmt: skip
 
 
-class AsyncLLMEngine:
+class AsyncLLMEngine(AsyncTrainerCalls):
     def __init__(self, engine_args: EngineArgs) -> None:
-        self.frontend = Frontend(engine_args, offline=False)
-        self._finalizer = weakref.finalize(self, self.frontend.shut_down)
-        self.streams = Streams(self.frontend)
+        frontend = Frontend(engine_args, offline=False)
+        self._finalizer = weakref.finalize(self, frontend.shut_down)
+        super().__init__(Streams(frontend))
         self.pooler = Pooler(self.frontend)
         self.model_config = describe_model(self.frontend)
         self._is_aborted: dict[str, bool] = {}  # for the requests that are being prepared
@@ -146,9 +147,16 @@ class AsyncLLMEngine:
     async def list_loras(self) -> set[int]:
         return set(self.frontend.adapters.lora_ids().values())
 
-    async def reset_prefix_cache(self) -> bool:
-        await asyncio.to_thread(self.frontend.reset_prefix_cache)
+    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        await asyncio.to_thread(self.frontend.reset_prefix_cache, reset_running_requests)
         return True
+
+    async def reset_mm_cache(self) -> None:
+        """Let go of the processed images that no open request has."""
+        self.frontend.pictures.forget_all()
+
+    async def reset_encoder_cache(self) -> None:
+        """There is nothing to do: a weight update forgets the features of images."""
 
     async def start_profile(
         self, profile_prefix: str | None = None, delay_iterations: int | None = None, max_iterations: int | None = None

@@ -14,6 +14,7 @@ from tokenmill.api import profiling
 from tokenmill.api.llm_engine import LLMEngine
 from tokenmill.api.metrics import Metric, Vector, to_metrics
 from tokenmill.api.offline_calls import OfflineCalls
+from tokenmill.api.training import PauseMode, TrainerCalls
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.outputs import BeamSearchOutput, RequestOutput
@@ -33,7 +34,7 @@ from tokenmill.text.chat import Rendering, check_content_format, read_chat_templ
 from tokenmill.text.chat_messages import Message
 
 
-class LLM:
+class LLM(TrainerCalls):
     """A model, ready to generate. The keywords are the fields of `EngineArgs`."""
 
     def __init__(
@@ -47,7 +48,7 @@ class LLM:
         self._model_name = str(model)
         self._chat_template = read_chat_template(chat_template)
         self.llm_engine = LLMEngine(EngineArgs(model, tokenizer=tokenizer, **engine_args))
-        self.frontend = self.llm_engine.frontend
+        super().__init__(self.llm_engine.frontend)
         self._calls = OfflineCalls(self.llm_engine)
         self._pooler = Pooler(self.frontend)
 
@@ -264,8 +265,13 @@ class LLM:
     def get_metrics(self) -> list[Metric | Vector]:
         return to_metrics(self.frontend.stats, self.frontend.info.capacity.block_size, self._model_name)
 
-    def reset_prefix_cache(self) -> bool:
-        return self.llm_engine.reset_prefix_cache()
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        return self.llm_engine.reset_prefix_cache(reset_running_requests)
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True) -> None:
+        """Pause. Level 1 also frees the cache and parks the weights in host memory, and level 2 drops them."""
+        with self._calls.lock:
+            self.llm_engine.sleep(level, mode)
 
     def reset_mm_cache(self) -> None:
         """Let go of the processed images that no open request has."""

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from tokenmill.admission.prompts import PromptType
 from tokenmill.api.model_config import ModelConfig, describe_model
+from tokenmill.api.training import PauseMode, TrainerCalls, check_mode, sleep_action
+from tokenmill.api.vllm_executor import as_model_executor
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.outputs import RequestOutput
 from tokenmill.core.sampling_params import SamplingParams
@@ -14,13 +16,14 @@ from tokenmill.frontend.request import Request
 from tokenmill.settings.args import EngineArgs
 
 
-class LLMEngine:
+class LLMEngine(TrainerCalls):
     """Requests run from the moment they are added; `step` hands over their progress. Use it from one thread."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
-        self.frontend = Frontend(engine_args, offline=True)
+        super().__init__(Frontend(engine_args, offline=True))
         self._finalizer = weakref.finalize(self, self.frontend.shut_down)
         self.model_config = describe_model(self.frontend)
+        self.model_executor = as_model_executor(TrainerCalls(self.frontend))
         # Requests of `add_request` that advanced during a call of LLM. The next `step` returns their outputs.
         self.undelivered: dict[str, Request] = {}
 
@@ -54,7 +57,7 @@ class LLMEngine:
         changed = list(self.undelivered.values())
         self.undelivered.clear()
         if not changed and self.frontend.requests:
-            changed = self.frontend.absorb(self.frontend.receive())
+            changed = self.frontend.absorb(self.frontend.receive_or_refuse())
         return [request.output() for request in changed]
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
@@ -86,9 +89,23 @@ class LLMEngine:
     def list_loras(self) -> set[int]:
         return set(self.frontend.adapters.lora_ids().values())
 
-    def reset_prefix_cache(self) -> bool:
-        self.frontend.reset_prefix_cache()
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        self.frontend.reset_prefix_cache(reset_running_requests)
         return True
+
+    def reset_encoder_cache(self) -> None:
+        """There is nothing to do: a weight update forgets the features of images."""
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True) -> None:
+        """Pause. Level 1 also frees the cache and parks the weights in host memory, and level 2 drops them."""
+        action = sleep_action(level)
+        check_mode(mode)
+        frontend = self.frontend
+        ended = frontend.abort(list(frontend.requests)) if mode == "abort" else []
+        while mode == "wait" and frontend.requests:
+            ended += frontend.absorb(frontend.receive_or_refuse())
+        self.undelivered.update((request.id, request) for request in ended)
+        frontend.call(action)
 
     def shutdown(self) -> None:
         """Stop the engine and free its memory. Dropping the last reference does the same."""

@@ -23,7 +23,7 @@ class OfflineCalls:
         self._engine = engine
         self._frontend = engine.frontend
         self._counter = itertools.count()
-        self._lock = threading.Lock()  # calls from several threads take turns
+        self.lock = threading.Lock()  # calls from several threads take turns
         self.partial_results: list[Any] = []
 
     def run(
@@ -41,7 +41,7 @@ class OfflineCalls:
         # With a limit on open requests, they go one at a time.
         batch_tokens = 1 if max_open else frontend.info.capacity.max_step_tokens
         batches = _in_batches(self._prepare(prepare, count), batch_tokens)
-        with self._lock, contextlib.closing(Progress(use_tqdm, count, frontend.stats)) as progress:
+        with self.lock, contextlib.closing(Progress(use_tqdm, count, frontend.stats)) as progress:
             try:
                 for batch in batches:  # the engine starts while later prompts are still being prepared
                     max_open = min([max_open or count, *(_max_open_like(each) for each in batch if each.pictures)])
@@ -75,7 +75,7 @@ class OfflineCalls:
         """Take in the reports that have come, and then wait for more until few enough requests are unfinished."""
         frontend = self._frontend
         while len(unfinished) > max_unfinished or (unfinished and frontend.has_report):
-            changed = frontend.absorb(frontend.receive())
+            changed = frontend.absorb(frontend.receive_or_refuse())
             for request in changed:
                 if request not in unfinished:
                     self._engine.undelivered[request.id] = request

@@ -3,9 +3,9 @@
 import re
 
 from tokenmill.core import checks
+from tokenmill.core.calls import StartProfile, StopProfile
 from tokenmill.core.config import Profiling
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.core.messages import StartProfile, StopProfile
 from tokenmill.frontend.frontend import Frontend
 
 _PREFIX = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")  # it becomes part of a file's name

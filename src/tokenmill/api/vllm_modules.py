@@ -2,12 +2,16 @@
 
 import argparse
 import importlib
+import os
 import socket
 import sys
 import types
 import uuid
 
+import psutil
+
 from tokenmill.admission.prompts import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
+from tokenmill.api import vllm_weight_transfer as transfer
 from tokenmill.api.async_engine import AsyncLLMEngine
 from tokenmill.api.llm import LLM
 from tokenmill.api.llm_engine import LLMEngine
@@ -21,6 +25,8 @@ from tokenmill.core.outputs import (
     Logprob,
     RequestMetrics,
     RequestOutput,
+    SamplingMask,
+    WeightVersionSpan,
 )
 from tokenmill.core.pooling import PoolerConfig, PoolingParams
 from tokenmill.core.sampling_params import (
@@ -56,6 +62,18 @@ def _open_port() -> int:
         return probe.getsockname()[1]
 
 
+def _own_address() -> str:
+    """By which other machines reach this one."""
+    is_up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    addresses = [each for name, own in psutil.net_if_addrs().items() if name in is_up for each in own]
+    outer = (
+        each.address for each in addresses if each.family == socket.AF_INET and not each.address.startswith("127.")
+    )
+    return os.environ.get("VLLM_HOST_IP") or next(outer, "127.0.0.1")
+
+
+_SOURCES = (transfer.ParamMeta, transfer.WeightSource, transfer.ModuleSource)
+_SYNC_CLIENTS = (transfer.HTTPVLLMWeightSyncClient, transfer.RayVLLMWeightSyncClient)
 MODULES = {
     "engine.arg_utils": _named(EngineArgs, AsyncEngineArgs),
     "engine.llm_engine": _named(LLMEngine),
@@ -75,11 +93,30 @@ MODULES = {
     "beam_search": _named(BeamSearchOutput, BeamSearchSequence),
     "lora.request": _named(LoRARequest),
     "prompt_adapter.request": _named(PromptAdapterRequest),
-    "config": _named(KVTransferConfig, PoolerConfig),
+    "config": _named(KVTransferConfig, PoolerConfig, transfer.WeightTransferConfig),
+    "config.weight_transfer": _named(transfer.WeightTransferConfig),
+    "distributed.weight_transfer": _named(*_SOURCES, *_SYNC_CLIENTS, transfer.WeightTransferTrainerFactory),
+    "distributed.weight_transfer.base": _named(
+        *_SOURCES, transfer.WeightTransferInitRequest, transfer.WeightTransferUpdateRequest
+    ),
+    "distributed.weight_transfer.clients": _named(*_SYNC_CLIENTS),
+    "distributed.weight_transfer.factory": _named(transfer.WeightTransferTrainerFactory),
+    "distributed.weight_transfer.ipc_engine": _named(
+        transfer.IPCTrainerInitInfo, transfer.IPCTrainerWeightTransferEngine
+    ),
+    "distributed.weight_transfer.nccl_common": _named(trainer_init=transfer.trainer_init),
+    "distributed.weight_transfer.nccl_engine": _named(
+        transfer.NCCLTrainerInitInfo, transfer.NCCLTrainerWeightTransferEngine
+    ),
+    "distributed.weight_transfer.packed_tensor": _named(
+        packed_nccl_broadcast_producer=transfer.packed_nccl_broadcast_producer
+    ),
     "pooling_params": _named(PoolingParams),
     "outputs": _named(
         RequestOutput,
         CompletionOutput,
+        SamplingMask,
+        WeightVersionSpan,
         ClassificationOutput,
         ClassificationRequestOutput,
         EmbeddingOutput,
@@ -93,7 +130,7 @@ MODULES = {
     "inputs.data": _named(TextPrompt, TokensPrompt, EmbedsPrompt, PromptType=PromptType),
     "utils": _named(random_uuid=lambda: uuid.uuid4().hex, FlexibleArgumentParser=argparse.ArgumentParser),
     "utils.argparse_utils": _named(FlexibleArgumentParser=argparse.ArgumentParser),
-    "utils.network_utils": _named(get_open_port=_open_port),  # lm-eval 0.4.11 imports it
+    "utils.network_utils": _named(get_open_port=_open_port, get_ip=_own_address),
     "logprobs": _named(Logprob),
     "sequence": _named(Logprob, RequestMetrics),
     "tokenizers": _named(get_tokenizer=get_tokenizer),

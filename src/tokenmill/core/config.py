@@ -47,6 +47,7 @@ class Parallelism(Struct, frozen=True, kw_only=True):
     replica: int = 0  # which of them this engine is
     splits_experts: bool = False  # a rank holds some experts whole, instead of a slice of each
     uses_ray: bool = False
+    first_gpu: int | None = None  # if a launcher has started one program for each GPU
 
     @property
     def num_ranks(self) -> int:
@@ -56,6 +57,10 @@ class Parallelism(Struct, frozen=True, kw_only=True):
     def reporting_rank(self) -> int:
         """All ranks of the last stage draw the same tokens. The first of them reports to the engine."""
         return self.num_ranks - self.tensor
+
+    def worker_index(self, rank: int) -> int:
+        """Among the workers of all replicas."""
+        return self.replica * self.num_ranks + rank
 
     @property
     def num_workers(self) -> int:
@@ -112,6 +117,16 @@ class Profiling(Struct, frozen=True, kw_only=True):
     max_iterations: int = 0  # 0 is no limit
 
 
+class Training(Struct, frozen=True, kw_only=True):
+    """What serves a trainer."""
+
+    is_batch_invariant: bool = False
+    returns_routes: bool = False
+    returns_candidates: bool = False
+    weight_transfer: Literal["nccl", "ipc"] | None = None
+    worker_extension: str | None = None  # the path of a class
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """The engine's settings, in one spelling. None leaves the choice to the device and the model."""
 
@@ -145,6 +160,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     kv_transfer: KvTransfer | None
     watching: Watching
     profiling: Profiling | None
+    training: Training
 
 
 class Drafting(Struct, frozen=True, kw_only=True):
@@ -248,6 +264,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     can_generate: bool = True  # a checkpoint made for embeddings may have no output layer
     classifier: Classifier | None = None
     num_token_types: int = 0
+    route_shape: tuple[int, int, int] | None = None  # layers, top_k and experts, if routes are returned
+    quantization: str | None = None  # of the checkpoint
     capacity: Capacity
     lora_targets: dict[str, tuple[int, int]] = {}  # the outputs and inputs of each module that LoRA can adapt
     embedding_lengths: bytes = b""  # float32, [vocab_size]; only with LoRA

@@ -3,6 +3,17 @@
 import ctypes
 import os
 
+from tokenmill.core.config import is_set
+
+SHARE_GPUS = "TOKENMILL_SHARE_GPUS"  # lets ranks outnumber the GPUs, to try a layout out
+
+
+def let_nccl_share_gpus() -> None:
+    """NCCL refuses two ranks on one card of one machine. As machines of their own, they talk over sockets."""
+    if is_set(SHARE_GPUS):
+        os.environ["NCCL_HOSTID"] = f"tokenmill-{os.uname().nodename}-{os.getpid()}"
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+
 
 def has_gpu() -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):

@@ -5,6 +5,7 @@ from typing import Literal, Self, get_args
 
 from msgspec import Struct
 
+from tokenmill.core.calls import FIRST_VERSION, Call
 from tokenmill.core.config import Capacity, EngineConfig, EngineInfo, Pooling
 from tokenmill.core.errors import Cause, ConfigError, WorkerLostError, is_out_of_memory
 from tokenmill.core.images import ForgetImage, Image, Span
@@ -38,6 +39,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
     logprob_token_ids: list[int] = []
+    lists_candidates: bool = False
 
 
 class Pool(Struct, frozen=True):
@@ -109,6 +111,7 @@ class NewRequest(Struct, frozen=True, kw_only=True, tag=True):
     exports_logits: bool = False  # the caller edits the logits before each draw
     grammar: Grammar | None = None
     pool: Pool | None = None
+    routes_from: int | None = None  # the first position whose experts are returned
     # What it had got to in an engine that was lost.
     output_ids: list[int] = []
     awaits_logits: bool = False
@@ -128,35 +131,6 @@ class Abort(Struct, frozen=True, tag=True):
 class EditedLogits(Struct, frozen=True, tag=True):
     id: int
     logits: bytes  # float32, [vocab_size]
-
-
-class ResetPrefixCache(Struct, frozen=True, tag=True):
-    pass
-
-
-class StartProfile(Struct, frozen=True, tag=True):
-    prefix: str  # of the files' names
-    num_skipped_steps: int
-    max_steps: int  # 0 is no limit
-
-
-class StopProfile(Struct, frozen=True, tag=True):
-    pass
-
-
-Action = ResetPrefixCache | StartProfile | StopProfile
-
-
-class Call(Struct, frozen=True, tag=True):
-    """An order whose caller waits until it is carried out."""
-
-    id: int
-    action: Action
-
-
-class Reply(Struct, frozen=True, tag=True):
-    id: int  # of the call
-    error: str | None = None
 
 
 class Start(Struct, frozen=True, tag=True):
@@ -199,6 +173,8 @@ class Update(Struct, array_like=True, gc=False):
     logits: bytes | None = None  # to be answered with EditedLogits
     is_callers_fault: bool = False
     pooled: bytes | None = None  # float32: a vector, or one for each token
+    candidates: list[list[int]] | None = None  # for each token, those that it was drawn from
+    routes: bytes | None = None  # int16, [positions, layers, top_k]: the experts, from where the last update's ended
 
 
 class Stats(Struct, array_like=True):
@@ -236,6 +212,7 @@ class Report(Struct, frozen=True, tag=True):
     updates: list[Update]
     stats: Stats
     notes: Notes | None = None
+    weight_version: str = FIRST_VERSION  # that drew the tokens
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -259,6 +236,7 @@ class Died(Struct, frozen=True, tag=True):
 
 class Pulse(Struct, frozen=True, tag=True):
     busy_s: float  # since the engine's process last looked for commands
+    is_in_call: bool = False
 
 
 Order = NewRequest | Abort | EditedLogits | Vocabulary | Lora | ForgetLora | Image | ForgetImage  # once it runs

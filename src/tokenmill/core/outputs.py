@@ -1,7 +1,9 @@
 """What callers get back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 
 @dataclass(slots=True)
@@ -24,6 +26,20 @@ class RequestMetrics:
 
 
 @dataclass
+class SamplingMask:
+    token_ids: list[list[int]]  # for each token, those that top-k, top-p, min-p and any masks left to draw from
+
+
+@dataclass
+class WeightVersionSpan:
+    """The output's tokens from `start` up to `end` were drawn by the weights of this version."""
+
+    version: str
+    start: int
+    end: int
+
+
+@dataclass
 class CompletionOutput:
     """One sample of a request."""
 
@@ -36,6 +52,9 @@ class CompletionOutput:
     stop_reason: int | str | None = None  # the stop string or id; None for the end-of-sequence token
     lora_request: Any = None
     num_reasoning_tokens: int = 0  # so far, even if each output holds only what is new
+    weight_versions: list[WeightVersionSpan] | None = None  # likewise
+    sampling_mask: SamplingMask | None = None
+    routed_experts: np.ndarray | None = field(default=None, compare=False)  # [positions, layers, top_k], at the end
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -89,11 +89,14 @@ class SamplingParams:
     skip_clone: bool = False
     output_text_buffer_length: int = 0
     watermarking: bool | None = None
+    routed_experts_prompt_start: int = 0  # the first position whose experts are returned
 
     def __post_init__(self) -> None:
         self._check_distribution()
         self._check_counts()
         self._check_tokens()
+        start = self.routed_experts_prompt_start
+        self.routed_experts_prompt_start = checks.integer("routed_experts_prompt_start", start, 0)
         if not isinstance(self.output_kind, RequestOutputKind):
             raise checks.refuse("output_kind", "a RequestOutputKind", self.output_kind)
         for name in ("structured_outputs", "guided_decoding"):

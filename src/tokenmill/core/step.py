@@ -105,3 +105,5 @@ class StepResult(Struct):
     logits: dict[int, bytes] = {}
     pooled: dict[int, bytes] = {}
     blocks: list[bytes] = []  # one for each of read_blocks
+    candidates: dict[int, list[int]] = {}  # by draw
+    routes: bytes = b""  # as in Update, for all the step's tokens

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from tokenmill.core.calls import FIRST_VERSION
 from tokenmill.core.config import Watching
 from tokenmill.core.errors import WorkerLostError, is_out_of_memory
 from tokenmill.core.images import ForgetImage, Image
@@ -18,7 +19,6 @@ from tokenmill.core.messages import (
     NewRequest,
     Order,
     Report,
-    ResetPrefixCache,
     Stats,
     Update,
     Vocabulary,
@@ -27,6 +27,7 @@ from tokenmill.core.step import EXPORT, NO_TOKEN, POOL, SAMPLE, StepResult
 from tokenmill.engine.grammar import GrammarError, Guides
 from tokenmill.engine.plan import Plan
 from tokenmill.engine.request import NO_ROW, Request
+from tokenmill.engine.routes import share_out_routes
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.executor.base import Executor
 
@@ -51,7 +52,10 @@ class Engine:
         self._loras: dict[bytes, Lora] = {}
         self._images: dict[bytes, Image] = {}
         self._compiling: list[Request] = []
+        self._weights_salt = b""
         self.is_idle = True  # nothing is in flight
+        self.is_held = False  # no step is planned
+        self.weight_version = FIRST_VERSION
 
     @property
     def patience_s(self) -> float | None:
@@ -64,7 +68,7 @@ class Engine:
             return _POLL_S
         return self._executor.patience_s
 
-    def handle(self, command: Order | ResetPrefixCache) -> None:
+    def handle(self, command: Order) -> None:
         self.is_idle = False
         match command:
             case NewRequest():
@@ -87,8 +91,13 @@ class Engine:
                 self._images[command.digest] = command
             case ForgetImage():
                 del self._images[command.digest]
-            case ResetPrefixCache():
-                self.scheduler.forget_prefixes()
+
+    def restart_requests(self, weights_salt: bytes) -> None:
+        """Have every request computed again, by the weights that this salt stands for. No step may be in flight."""
+        self.scheduler.restart_all()
+        self._weights_salt = weights_salt
+        for request in self._requests.values():
+            request.start_over(weights_salt)
 
     def step(self) -> Report:
         """Launch steps until enough are in flight, then wait for the oldest."""
@@ -116,14 +125,15 @@ class Engine:
         if self.scheduler.consumer:
             self._stats.num_fetching = self.scheduler.consumer.count_by_stage()
             self._stats.num_deferred += sum(self._stats.num_fetching[:2])
-        return Report(updates, msgspec.structs.replace(self._stats), self.scheduler.notes.take())
+        return Report(updates, msgspec.structs.replace(self._stats), self.scheduler.notes.take(), self.weight_version)
 
     def _add(self, spec: NewRequest) -> None:
         if spec.embeds_of is not None:
             spec = msgspec.structs.replace(spec, embeds=self._requests[spec.embeds_of].spec.embeds)
         guide = self._guides.make(spec.grammar, spec.output_ids) if self._guides and spec.grammar else None
         lora = self._loras[spec.lora_key] if spec.lora_key else None
-        request = Request(spec, guide, lora, {span.digest: self._images[span.digest] for span in spec.spans})
+        images = {span.digest: self._images[span.digest] for span in spec.spans}
+        request = Request(spec, guide, lora, images, self._weights_salt)
         if latest := next(reversed(self._requests.values()), None):
             request.share_hashes_with(latest)
         self._requests[spec.id] = request
@@ -148,7 +158,7 @@ class Engine:
                 if len(self._in_flight) > 1 and self._capacity.num_stages == 1:
                     return
                 self._send(self._in_flight[-1], self._send_masks)
-            if len(self._in_flight) == self._capacity.max_steps_in_flight:
+            if self.is_held or len(self._in_flight) == self._capacity.max_steps_in_flight:
                 return
             num_preemptions = self._stats.num_preemptions
             if plan := self.scheduler.plan():
@@ -185,6 +195,8 @@ class Engine:
             self.scheduler.drafts.settle(plan, result)
         for item, scores in result.prompt_scores.items():
             plan.requests[item].prompt_scores += scores
+        if result.routes:
+            share_out_routes(plan, result)
         first_draws = plan.step.first_draws()
         for item, (request, action) in enumerate(zip(plan.requests, plan.step.actions, strict=True)):
             if request.finished:
@@ -220,6 +232,8 @@ class Engine:
             request.add_token(token_id)
             if update.scores is not None:
                 update.scores.append(result.scores[draw])
+            if draw in result.candidates:
+                update.candidates = [*(update.candidates or ()), result.candidates[draw]]
             if token_id in request.spec.stop_token_ids:
                 update.finish_reason = "stop"
             elif len(request.token_ids) == request.max_length:
@@ -228,6 +242,7 @@ class Engine:
         if request.row != NO_ROW:
             request.num_scheduled -= len(draws) - len(update.token_ids)
         if update.token_ids:
+            update.routes = request.routes.take() if request.routes else None
             request.edited_logits = None
             request.is_suspect = False
             self._stats.num_generated_tokens += len(update.token_ids)

@@ -3,7 +3,9 @@
 import contextlib
 from collections.abc import Callable
 
-from tokenmill.core.messages import Call, Command, Died, Event, Ready, Reply, ResetPrefixCache, Start, Stats, Stop
+from tokenmill.core.calls import Call, Reply
+from tokenmill.core.messages import Command, Died, Event, Ready, Start, Stats, Stop
+from tokenmill.engine.control import Control
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.peers.link import connect
 from tokenmill.executor.base import Executor
@@ -40,23 +42,17 @@ def _start_and_serve(start: Start, receive: Receive, send: Send) -> None:
 
 
 def _serve(engine: Engine, executor: Executor, receive: Receive, send: Send) -> None:
+    control = Control(engine, executor, send)
     stats = Stats()
     while True:
         for command in receive(engine.patience_s):
             if isinstance(command, Stop | Start):
                 return
             if isinstance(command, Call):
-                send(_carry_out(command, engine, executor))
+                send(control.carry_out(command))
             else:
                 engine.handle(command)
         report = engine.step()
         if report.updates or report.notes or report.stats != stats:
             stats = report.stats
             send(report)
-
-
-def _carry_out(call: Call, engine: Engine, executor: Executor) -> Reply:
-    if isinstance(call.action, ResetPrefixCache):
-        engine.handle(call.action)
-        return Reply(call.id)
-    return Reply(call.id, error=executor.profile(call.action))

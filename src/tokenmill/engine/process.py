@@ -9,9 +9,10 @@ import msgspec
 import zmq
 
 from tokenmill.core import sharing
+from tokenmill.core.calls import Call, Reply
 from tokenmill.core.children import die_with_parent
 from tokenmill.core.log import configure_logging
-from tokenmill.core.messages import Command, Event, Pulse, Ready, Reply
+from tokenmill.core.messages import Command, Event, Pulse, Ready
 from tokenmill.core.timeouts import BEAT_S
 
 
@@ -28,6 +29,7 @@ class _Connection:
         self._send_lock = threading.Lock()
         self._is_waiting = False
         self._num_busy_beats = 0
+        self._num_open_calls = 0
 
     def receive(self, patience_s: float | None) -> list[Command]:
         arrived: list[Command] = []
@@ -38,11 +40,14 @@ class _Connection:
             patience_s = 0
         self._is_waiting = False
         self._num_busy_beats = 0
+        self._num_open_calls += sum(isinstance(command, Call) for command in arrived)
         return arrived
 
     def send(self, event: Event | Reply | Pulse) -> None:
-        if isinstance(event, Ready):  # the start's time must not pass for a step's
+        if isinstance(event, Ready | Reply):  # the time of a start or a call must not pass for a step's
             self._num_busy_beats = 0
+        if isinstance(event, Reply):
+            self._num_open_calls -= 1
         message = msgspec.msgpack.encode(event)
         with self._send_lock:
             self._events.send(message)
@@ -51,7 +56,8 @@ class _Connection:
         """Time is counted in beats, so that a paused container does not look like a hang."""
         while True:
             self._num_busy_beats += 1
-            self.send(Pulse(0 if self._is_waiting else self._num_busy_beats * BEAT_S))
+            is_in_call = self._num_open_calls > 0
+            self.send(Pulse(0 if self._is_waiting else self._num_busy_beats * BEAT_S, is_in_call))
             time.sleep(BEAT_S)
 
 

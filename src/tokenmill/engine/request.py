@@ -23,8 +23,28 @@ class Rank(NamedTuple):
     id: int
 
 
+class Routes:
+    """The experts of a request's positions, on their way to the caller. One that is computed again counts once."""
+
+    def __init__(self, first_position: int) -> None:
+        self.end = first_position
+        self._unsent = bytearray()
+
+    def add(self, position: int, routes: bytes, width: int) -> None:
+        new = routes[max(self.end - position, 0) * width :]
+        self._unsent += new
+        self.end += len(new) // width
+
+    def take(self) -> bytes:
+        taken = bytes(self._unsent)
+        self._unsent.clear()
+        return taken
+
+
 class Request:
-    def __init__(self, spec: NewRequest, guide: Guide | None, lora: Lora | None, images: dict[bytes, Image]) -> None:
+    def __init__(
+        self, spec: NewRequest, guide: Guide | None, lora: Lora | None, images: dict[bytes, Image], weights_salt: bytes
+    ) -> None:
         self.spec = spec
         self.guide = guide
         self.lora = lora
@@ -63,6 +83,8 @@ class Request:
         self.arrived_at = time.monotonic()
         self.queued_s = 0.0 if spec.output_ids else None  # a prompt is counted when this is set
         self.num_cached_tokens = 0
+        self.routes = self._new_routes()
+        self._weights_salt = weights_salt
         self._prompt_hashes: list[bytes] = []
         self._hashes = self._prompt_hashes  # the same list, until a block holds output
 
@@ -82,6 +104,13 @@ class Request:
             self._prompt_hashes = other._prompt_hashes
             self._hashes = self._prompt_hashes
 
+    def start_over(self, weights_salt: bytes) -> None:
+        """Forget what earlier weights have made of it, except the tokens that it has got."""
+        self._weights_salt = weights_salt
+        self._prompt_hashes = []
+        self._hashes = self._prompt_hashes
+        self._forget_prompt_results()
+
     def second_try(self) -> "Request":
         """Return a copy of a released request that no step in flight knows of, and that computes all its tokens."""
         fresh = copy.copy(self)
@@ -91,10 +120,19 @@ class Request:
         fresh.num_drawing = 0
         fresh.awaits_logits = False
         fresh.edited_logits = None
-        if len(self.token_ids) == self.num_prompt_tokens:
-            fresh.prompt_scores = []
-            fresh.num_scored = 0
+        fresh._forget_prompt_results()
         return fresh
+
+    def _forget_prompt_results(self) -> None:
+        if len(self.token_ids) == self.num_prompt_tokens:  # otherwise, the caller has them
+            self.prompt_scores = []
+            self.num_scored = 0
+            self.routes = self._new_routes()
+
+    def _new_routes(self) -> Routes | None:
+        if self.spec.routes_from is None:
+            return None
+        return Routes(len(self.token_ids) - 1 if self.spec.output_ids else self.spec.routes_from)
 
     def is_waiting_for_others(self) -> bool:
         """Whether it must sit steps out, for the caller's logits processors or for a slow grammar."""
@@ -132,7 +170,8 @@ class Request:
         """Return how many tokens may come from the cache: hidden states exist only for tokens that are computed."""
         if self.distrusts_cache or (self.spec.pool and self.spec.pool.pooling != "last"):
             return 0
-        return self.num_scored if self.num_scored < self.num_to_score else len(self.token_ids) - 1
+        num_known = self.num_scored if self.num_scored < self.num_to_score else len(self.token_ids) - 1
+        return min(num_known, self.routes.end) if self.routes else num_known
 
     def prefilled(self) -> Prefilled:
         return Prefilled(self.num_cached_tokens, self.queued_s or 0.0, self.prompt_scores)
@@ -152,4 +191,5 @@ class Request:
         return self._hashes
 
     def _root_hash(self) -> bytes:
-        return hashlib.sha256(hashlib.sha256(self.spec.lora_key).digest() + b"salt" + self.spec.cache_salt).digest()
+        weights = hashlib.sha256(self.spec.lora_key + self._weights_salt).digest()
+        return hashlib.sha256(weights + b"salt" + self.spec.cache_salt).digest()

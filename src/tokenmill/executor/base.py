@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
+from tokenmill.core.calls import Action, Outcome
 from tokenmill.core.config import EngineInfo
-from tokenmill.core.messages import StartProfile, StopProfile
 from tokenmill.core.step import Step, StepResult
 
 
@@ -31,7 +31,7 @@ class Executor(Protocol):
     def check(self) -> None:
         """Raise WorkerLostError if a worker is lost, as every other method does."""
 
-    def profile(self, order: StartProfile | StopProfile) -> str | None:
-        """Wait until every worker has obeyed. Return what went wrong, if anything."""
+    def call(self, action: Action) -> Outcome:
+        """Wait until every worker has done its part of an action."""
 
     def close(self) -> None: ...

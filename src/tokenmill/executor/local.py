@@ -3,13 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 
+from tokenmill.core.calls import Action, Outcome, StopProfile
 from tokenmill.core.config import EngineConfig
-from tokenmill.core.messages import StartProfile, StopProfile
 from tokenmill.core.model_files import expand_home, fetch_weights
 from tokenmill.core.step import Step, StepResult
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
-from tokenmill.worker.profiler import Profiler
 from tokenmill.worker.start import start_worker
 
 
@@ -24,13 +23,13 @@ class LocalExecutor:
     patience_s: float | None = None
 
     def __init__(self, config: EngineConfig) -> None:
-        self._runner, self.info = start_worker(config)
+        self._worker = start_worker(config)
+        self._runner = self._worker.runner
+        self.info = self._worker.info
         self._launched: deque[Callable[[], StepResult]] = deque()
-        self._profiler = Profiler(config, rank=0, has_gpu=self._runner.has_gpu)
 
     def submit(self, step: Step) -> None:
-        if self._profiler.order:
-            self._profiler.count_step()
+        self._worker.profiler.count_step()
         self._runner.launch_forward(step)
         if not step.awaits_masks:
             self.submit_masks({})
@@ -51,8 +50,8 @@ class LocalExecutor:
     def check(self) -> None:
         pass
 
-    def profile(self, order: StartProfile | StopProfile) -> str | None:
-        return self._profiler.obey(order)
+    def call(self, action: Action) -> Outcome:
+        return self._worker.carry_out(action)
 
     def close(self) -> None:
-        self.profile(StopProfile())  # torch's profiler must not outlive its thread
+        self.call(StopProfile())  # torch's profiler must not outlive its thread

@@ -13,10 +13,11 @@ import msgspec
 import zmq
 from msgspec import Struct
 
+from tokenmill.core.calls import Call, Outcome
 from tokenmill.core.children import die_with_parent
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.log import configure_logging, logger
-from tokenmill.core.messages import Died, Ready, StartProfile, StopProfile
+from tokenmill.core.messages import Died, Ready
 from tokenmill.core.step import Step, StepResult
 from tokenmill.core.timeouts import BEAT_S
 
@@ -46,12 +47,12 @@ class Finished(Struct, tag=True):
     result: StepResult
 
 
-class Profiled(Struct, tag=True):
-    error: str | None
+class Done(Struct, tag=True):
+    outcome: Outcome
 
 
-RankOrder = Launch | Masks | StartProfile | StopProfile
-News = Beat | Ready | Drafts | Finished | Profiled | Died
+RankOrder = Launch | Masks | Call
+News = Beat | Ready | Drafts | Finished | Done | Died
 
 
 def socket_name(secret: str, rank: int, purpose: Literal["orders", "news"]) -> bytes:
@@ -86,9 +87,7 @@ class Rank:
         return socket
 
     def _serve(self) -> None:
-        # These take seconds, in which the beats have begun.
-        from tokenmill.worker.profiler import Profiler
-        from tokenmill.worker.start import start_worker
+        from tokenmill.worker.start import start_worker  # it takes seconds, in which the beats have begun
 
         self._orders.send(msgspec.msgpack.encode(Beat()))  # the engine can only answer a socket that it has heard from
         join = msgspec.msgpack.decode(self._orders.recv(), type=Join)
@@ -96,18 +95,17 @@ class Rank:
         if not reports:
             logger.setLevel(max(logger.level, logging.ERROR))
         config = msgspec.structs.replace(join.config, show_progress=join.config.show_progress and reports)
-        runner, info = start_worker(config, self._rank, join.meeting)
-        self._tell(Ready(info))
-        profiler = Profiler(config, self._rank, runner.has_gpu)
+        worker = start_worker(config, self._rank, join.meeting)
+        runner = worker.runner
+        self._tell(Ready(worker.info))
         decoder = msgspec.msgpack.Decoder(RankOrder)
         while True:
             order = decoder.decode(self._orders.recv(copy=False).buffer)
-            if isinstance(order, StartProfile | StopProfile):
-                self._tell(Profiled(profiler.obey(order)))
+            if isinstance(order, Call):
+                self._tell(Done(worker.carry_out(order.action)))
                 continue
             if isinstance(order, Launch):
-                if profiler.order:
-                    profiler.count_step()
+                worker.profiler.count_step()
                 step = order.step
                 runner.launch_forward(step)
                 if reports and step.awaits_masks and step.drafting:

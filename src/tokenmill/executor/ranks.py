@@ -8,14 +8,17 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
+from tokenmill.core.calls import Action, Call, Outcome, join_outcomes
 from tokenmill.core.config import EngineConfig, largest_block_bytes
 from tokenmill.core.errors import ConfigError, WorkerLostError
-from tokenmill.core.messages import Died, Ready, StartProfile, StopProfile
+from tokenmill.core.messages import Died, Ready
 from tokenmill.core.step import Place, Step, StepResult
-from tokenmill.core.timeouts import BEAT_S, FIRST_WORD_S, SILENCE, START, STEP, seconds
+from tokenmill.core.timeouts import BEAT_S, CALL, FIRST_WORD_S, SILENCE, START, STEP, seconds
 from tokenmill.executor.block_parts import BlockParts
 from tokenmill.executor.launchers import Launcher, RayActors, Subprocesses
-from tokenmill.executor.rank import Beat, Drafts, Finished, Join, Launch, Masks, News, Profiled, RankOrder, socket_name
+from tokenmill.executor.rank import Beat, Done, Drafts, Finished, Join, Launch, Masks, News, RankOrder, socket_name
+
+_LIMITS: dict[type, str] = {Ready: START, Done: CALL}  # on the wait for news, if not that of a step
 
 
 class RanksExecutor:
@@ -100,10 +103,9 @@ class RanksExecutor:
             if deadline < now:
                 raise WorkerLostError(f"Rank {rank} has stopped answering ({SILENCE}={self._silence_s:g}).", "frozen")
 
-    def profile(self, order: StartProfile | StopProfile) -> str | None:
-        self._order(order, self._names)
-        errors = [self._await(Profiled, rank, self._step_s).error for rank in range(len(self._names))]
-        return next(filter(None, errors), None)
+    def call(self, action: Action) -> Outcome:
+        self._order(Call(0, action), self._names)
+        return join_outcomes([self._await(Done, rank, seconds(CALL)).outcome for rank in range(len(self._names))])
 
     def close(self) -> None:
         self._launcher.close()
@@ -121,7 +123,7 @@ class RanksExecutor:
             self._socket.poll(int(BEAT_S * 1000))
             self.check()
             if not inbox and time.monotonic() > deadline:
-                variable = START if kind is Ready else STEP
+                variable = _LIMITS.get(kind, STEP)
                 raise WorkerLostError(
                     f"The ranks did not finish in {limit_s:g} s ({variable}). {self._describe_hang()}", "hung"
                 )

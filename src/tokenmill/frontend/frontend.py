@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
@@ -17,18 +18,17 @@ from tokenmill.admission.prompts import PromptType, read_prompt
 from tokenmill.admission.structured import StructuredOutputs
 from tokenmill.core import checks
 from tokenmill.core.adapters import LoRARequest
+from tokenmill.core.calls import Action, Outcome, Repeatable, ResetPrefixCache, Status
 from tokenmill.core.errors import EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.log import configure_logging, logger
 from tokenmill.core.messages import (
     Abort,
-    Action,
     Command,
     Died,
     FinishReason,
     NewRequest,
     Pool,
     Report,
-    ResetPrefixCache,
     Stats,
     Update,
 )
@@ -40,7 +40,7 @@ from tokenmill.frontend.request import Request
 from tokenmill.frontend.sample import TextRules
 from tokenmill.frontend.tracing import Tracer
 from tokenmill.link.client import STOPPED
-from tokenmill.link.starting import start_engine
+from tokenmill.link.starting import runs_in_process, start_engine
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.translate import translate
 from tokenmill.text.call_grammar import OptionalCalls
@@ -82,10 +82,13 @@ class Frontend:
         self._tracer = Tracer(config.traces_endpoint) if config.traces_endpoint else None
         started = start_engine(config, offline)
         self._client, self.info, self.tokenizer, self.parsers, self.sampling_defaults = started
+        self.shares_process = runs_in_process(config, offline)  # with the engine
         self.reply_format = self.parsers.reply_format
         self._death: Died | None = None
         self.stats = Stats.at_start(self.info.capacity)
         self.requests: dict[str, Request] = {}
+        self.held: list[Request] | None = None  # while the others drain, new requests wait here
+        self.update_lock = threading.RLock()  # is held while a whole weight update is sent
         self._by_sequence: dict[int, Request] = {}
         self.num_sequences = 0  # that are open. A beam search counts for its width
         takes_images = self.info.capacity.vision is not None
@@ -184,6 +187,8 @@ class Frontend:
                 logprobs_mode=self.config.engine.logprobs_mode,
                 mask_after=self._structured.mask_after,
             )
+        elif self.info.route_shape:
+            request.expect_routes(self.info.route_shape)
         return request
 
     def submit(self, requests: list[Request]) -> None:
@@ -195,6 +200,22 @@ class Frontend:
             self.requests[request.id] = request
             self.num_sequences += request.num_places
             self._by_sequence.update(dict.fromkeys(request.samples, request))
+        if self.held is None:
+            self._send(requests)
+        else:
+            self.held += requests
+
+    def release_held(self) -> None:
+        held = self.held or []
+        self.held = None
+        self._send([request for request in held if not request.finished])
+
+    @property
+    def num_draining(self) -> int:
+        """The open requests that are not held."""
+        return len(self.requests) - sum(not request.finished for request in self.held or ())
+
+    def _send(self, requests: list[Request]) -> None:
         sequences = [sequence for request in requests for sequence in request.sequences]
         lora_commands = self.adapters.introduce(request.adapter for request in requests)
         image_commands = self.pictures.introduce(picture for request in requests for picture in request.pictures)
@@ -211,13 +232,30 @@ class Frontend:
             self._client.send(commands)
         return requests
 
-    def reset_prefix_cache(self) -> None:
+    def reset_prefix_cache(self, restarts_requests: bool = False) -> None:
         """Wait until it is done. Any thread may call this."""
-        self._client.call(ResetPrefixCache())
+        self.call(ResetPrefixCache(bool(restarts_requests)))
 
-    def call(self, action: Action) -> None:
+    def call(self, action: Action) -> Outcome:
         """Wait until the engine has carried it out. Any thread may call this."""
-        self._client.call(action)
+        outcome = self._client.call(action)
+        if outcome.is_lost and isinstance(action, Repeatable):
+            outcome = self._client.call(action)
+        if outcome.error is None:
+            return outcome
+        raise InvalidRequestError(outcome.error) if outcome.is_callers_fault else RequestFailedError(outcome.error)
+
+    @property
+    def status(self) -> Status:
+        return self._client.status
+
+    def receive_or_refuse(self) -> Report:
+        """For a caller who would wait for ever, since nobody else is there to wake the engine or to send weights."""
+        with self.update_lock:
+            reason = self.status.why_held
+        if reason and not self.has_report:
+            raise RequestFailedError(reason)
+        return self.receive()
 
     def receive(self) -> Report:
         """Wait for the engine's next report."""
@@ -254,7 +292,7 @@ class Frontend:
             elif isinstance(request, BeamSearch):
                 commands += self._advance_search(request, update, now)
             else:
-                sample = request.extend(update, now)
+                sample = request.extend(update, now, report.weight_version)
                 if sample.finish_reason:
                     commands += self._end_sample(request, update)
             if self.observer and update.prefilled and update.id == request.first_id:
@@ -273,8 +311,9 @@ class Frontend:
 
     @property
     def is_ready(self) -> bool:
-        """Whether a request would start now, rather than wait for a restart."""
-        return self.is_alive and self.stats.num_restarting < self.config.engine.parallelism.data
+        """Whether a request would start now, rather than wait for a restart or a trainer."""
+        is_up = self.is_alive and self.stats.num_restarting < self.config.engine.parallelism.data
+        return is_up and not self.status.why_held
 
     @property
     def is_alive(self) -> bool:

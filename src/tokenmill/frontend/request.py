@@ -11,6 +11,7 @@ from tokenmill.core.messages import EMBEDDED, FinishReason, NewRequest, Prefille
 from tokenmill.core.notes import DraftRun
 from tokenmill.core.outputs import Logprob, RequestMetrics, RequestOutput
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
+from tokenmill.frontend.rollout import Rollout
 from tokenmill.frontend.sample import Sample, SampleDelta, TextRules, count_logprobs, to_logprobs
 
 
@@ -99,11 +100,16 @@ class Request:
             return self.prompt_text
         return self._tokenizer.decode_long(self.prompt_token_ids[self.written])
 
-    def extend(self, update: Update, now: float) -> Sample:
+    def expect_routes(self, route_shape: tuple[int, int, int]) -> None:
+        num_prompt_routes = len(self.prompt_token_ids) - self.params.routed_experts_prompt_start
+        for sample in self.samples.values():
+            sample.rollout = Rollout(route_shape, num_prompt_routes)
+
+    def extend(self, update: Update, now: float, weight_version: str) -> Sample:
         if update.prefilled and update.id == self.first_id:
             self._note_prefill(update.prefilled, now)
         sample = self.samples[update.id]
-        sample.extend(update, now)
+        sample.extend(update, now, weight_version)
         self.pooled = update.pooled
         self.metrics.last_token_time = now
         if sample.finish_reason is not None:

@@ -4,11 +4,15 @@ import copy
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
+from tokenmill.core.calls import FIRST_VERSION
 from tokenmill.core.messages import FinishReason, Scores, Update
-from tokenmill.core.outputs import CompletionOutput, Logprob
+from tokenmill.core.outputs import CompletionOutput, Logprob, SamplingMask, WeightVersionSpan
 from tokenmill.core.reasoning_meter import ReasoningBounds, ReasoningMeter
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.frontend.repetition import RepetitionDetector
+from tokenmill.frontend.rollout import Rollout
 from tokenmill.text.detokenizer import Detokenizer
 from tokenmill.text.reasoning import AnswerFinder, ReasoningState
 from tokenmill.text.reply_formats import ReplyFormat
@@ -44,6 +48,10 @@ class SampleDelta:
     finish_reason: FinishReason | None
     stop_reason: int | str | None
     num_reasoning_tokens: int = 0  # in the whole sample so far
+    sampling_mask: SamplingMask | None = None
+    # These come with the finish reason, for the whole sample.
+    weight_versions: list[WeightVersionSpan] | None = None
+    routed_experts: np.ndarray | None = None
 
 
 def count_logprobs(score_lists: list[list[Scores] | None]) -> int:
@@ -82,6 +90,7 @@ class Sample:
         self._meter = ReasoningMeter(rules.reasoning_bounds) if rules.reasoning_bounds else None
         self._repetition = RepetitionDetector(params.repetition_detection) if params.repetition_detection else None
 
+        self.rollout = Rollout()
         self.last_token_time: float | None = None
         self.token_ids: list[int] = []
         self.cumulative_logprob: float | None = None
@@ -98,10 +107,11 @@ class Sample:
         self._num_shown = 0
         self.has_news = False  # since the last output
 
-    def extend(self, update: Update, now: float) -> None:
+    def extend(self, update: Update, now: float, weight_version: str = FIRST_VERSION) -> None:
         """Take in new tokens, up to the one that completes a stop string or a repetition."""
         self.has_news = True
         self.last_token_time = now
+        self.rollout.extend(update, len(self.token_ids), weight_version)
         for index, token_id in enumerate(update.token_ids):
             finish_reason = update.finish_reason if index == len(update.token_ids) - 1 else None
             self._add_token(token_id, update.scores[index] if update.scores else None, finish_reason)
@@ -119,6 +129,7 @@ class Sample:
         fork.new_scores = list(self.new_scores)
         fork._text_ends = list(self._text_ends)
         fork._logprobs = list(self._logprobs)
+        fork.rollout = copy.deepcopy(self.rollout)
         fork._stops = copy.copy(self._stops)
         fork._answer_finder = copy.copy(self._answer_finder)
         fork._meter = copy.copy(self._meter)
@@ -157,6 +168,9 @@ class Sample:
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             num_reasoning_tokens=self._num_reasoning_tokens,
+            weight_versions=self.rollout.weight_versions(len(self.token_ids)),
+            sampling_mask=self.rollout.sampling_mask(first, len(self.token_ids)),
+            routed_experts=self.rollout.routed_experts(len(self.token_ids)) if self.finish_reason else None,
         )
 
     def delta(self, index: int) -> SampleDelta:
@@ -170,7 +184,11 @@ class Sample:
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             num_reasoning_tokens=self._num_reasoning_tokens,
+            sampling_mask=self.rollout.sampling_mask(self._num_shown, len(self.token_ids)),
         )
+        if self.finish_reason:
+            delta.weight_versions = self.rollout.weight_versions(len(self.token_ids))
+            delta.routed_experts = self.rollout.routed_experts(len(self.token_ids))
         self._pieces = []
         self._delta_start += len(text)
         self.new_scores = []

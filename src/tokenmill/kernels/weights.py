@@ -187,6 +187,42 @@ def join(weights: list[Weight]) -> Weight | None:
     return torch.cat([weight for weight in weights if isinstance(weight, Tensor)])
 
 
+def write_rows(target: Weight, first_row: int, rows: Weight) -> None:
+    """Overwrite some of a joined weight in place. Raise ValueError if the rows are laid out in another way."""
+    place = slice(first_row, first_row + rows.shape[0])
+    if _layout_of(rows) != _layout_of(target):
+        raise ValueError("its groups or its order of inputs are not those of the weight that it replaces")
+    match target, rows:
+        case Tensor(), Tensor() if target.is_mkldnn:
+            dense = target.to_dense()
+            dense[place] = rows
+            target.copy_(dense.to_mkldnn())
+        case Fp8Weight(), Fp8Weight():
+            height = target.block_height
+            block_scales = rows.scales[::height]
+            ends_with_block = place.stop % height == 0 or place.stop == target.shape[0]
+            is_uniform = height == 1 or block_scales.repeat_interleave(height, 0)[: rows.shape[0]].equal(rows.scales)
+            if first_row % height or not ends_with_block or not is_uniform:
+                raise ValueError("its scales do not fit the blocks of the weight that it replaces")
+            target.codes[place] = rows.codes
+            target.scales.narrow(0, first_row // height, len(block_scales)).copy_(block_scales)
+        case _:
+            for whole, part in zip(tensors_of(target), tensors_of(rows), strict=True):
+                whole[place] = part
+
+
+def tensors_of(weight: Weight) -> tuple[Tensor, ...]:
+    """Return those that hold its values."""
+    match weight:
+        case IntegerWeight():
+            return weight.codes, weight.scales, weight.zeros
+        case Fp8Weight():
+            return weight.codes, weight.scales
+        case Fp4Weight():
+            return weight.codes, weight.scales, weight.output_scales
+    return (weight,)
+
+
 def _layout_of(weight: Weight) -> tuple[object, ...]:
     if isinstance(weight, Tensor):
         return (Tensor,)

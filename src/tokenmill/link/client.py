@@ -12,9 +12,10 @@ import msgspec
 import zmq
 
 from tokenmill.core import sharing, timeouts
+from tokenmill.core.calls import Action, Outcome, Reply, Status
 from tokenmill.core.children import Origin, describe_exit, make_socket_folder, start_child
-from tokenmill.core.messages import Action, Command, Died, Event, Pulse, Reply, Start, Stop
-from tokenmill.core.timeouts import FIRST_WORD_S, SILENCE, START, STEP
+from tokenmill.core.messages import Command, Died, Event, Pulse, Start, Stop
+from tokenmill.core.timeouts import CALL, FIRST_WORD_S, SILENCE, START, STEP
 from tokenmill.link.calls import Calls
 from tokenmill.link.publisher import Publisher, start_publisher
 
@@ -31,8 +32,11 @@ class EngineClient(Protocol):
     def send(self, commands: list[Command]) -> None:
         """Deliver the commands together, so that the same step sees them all."""
 
-    def call(self, action: Action) -> None:
-        """Return once the engine has carried the action out."""
+    def call(self, action: Action) -> Outcome:
+        """Return once the engine has carried the action out, or failed to."""
+
+    @property
+    def status(self) -> Status: ...
 
     def close(self) -> None: ...
 
@@ -63,10 +67,14 @@ class ThreadClient:
             self._publisher = start_publisher(commands[0].config)
         self._commands.put(commands)
 
-    def call(self, action: Action) -> None:
+    def call(self, action: Action) -> Outcome:
         call, done = self._calls.open(action)
         self.send([call])
-        done.result()
+        return done.result()
+
+    @property
+    def status(self) -> Status:
+        return self._calls.status
 
     def close(self) -> None:
         self.send([Stop()])
@@ -98,8 +106,8 @@ class ProcessClient:
 
     def __init__(self, origin: Origin, limits_start: bool = False) -> None:
         self._silence_limit_s = timeouts.seconds(SILENCE)
-        self._step_limit_s = timeouts.seconds(STEP)
-        self._start_limit_s = timeouts.seconds(START) if limits_start else math.inf
+        self._limits_s = {variable: timeouts.seconds(variable) for variable in (STEP, CALL)}
+        self._limits_s[START] = timeouts.seconds(START) if limits_start else math.inf
         self._is_ready = False
         self._folder = make_socket_folder()
         self._context = zmq.Context()
@@ -134,7 +142,7 @@ class ProcessClient:
                     if not isinstance(event, Pulse):
                         self._is_ready = True
                         return event
-                    if death := self._death_if_hung(event.busy_s):
+                    if death := self._death_if_hung(event):
                         return death
                 elif status is not None and not self._is_closed:
                     description, cause = describe_exit(status)
@@ -155,11 +163,13 @@ class ProcessClient:
             self._context.destroy(linger=0)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _death_if_hung(self, busy_s: float) -> Died | None:
-        limit_s = self._step_limit_s if self._is_ready else self._start_limit_s
-        if busy_s <= limit_s + _GRACE_S:
+    def _death_if_hung(self, pulse: Pulse) -> Died | None:
+        variable = START
+        if self._is_ready:
+            variable = CALL if pulse.is_in_call else STEP
+        limit_s = self._limits_s[variable]
+        if pulse.busy_s <= limit_s + _GRACE_S:
             return None
-        variable = STEP if self._is_ready else START
         return Died(f"It did not finish in {limit_s:g} s ({variable}).", cause="hung")
 
     def _is_frozen(self, silent_s: float) -> bool:

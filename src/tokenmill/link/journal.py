@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from tokenmill.core.calls import Action, InFolder, LoadWeights, Outcome, Restore, RunOnWorkers, Status
 from tokenmill.core.images import ForgetImage, Image
 from tokenmill.core.messages import Abort, Command, EditedLogits, ForgetLora, Lora, NewRequest, Update, Vocabulary
 
@@ -34,6 +35,29 @@ class Journal:
     def __init__(self) -> None:
         self.open: dict[int, Entry] = {}
         self.setup: dict[bytes | None, Command] = {}  # adapters and images by their hashes, the vocabulary by None
+        self._origins: dict[str, InFolder | None] = {}  # of the tensors that are not the checkpoint's; None is memory
+        self._folders: list[InFolder] = []  # that those name, oldest first
+        self._patches: list[RunOnWorkers] = []
+
+    def note_call(self, action: Action, outcome: Outcome) -> None:
+        weights = action.weights if isinstance(action, LoadWeights) and not outcome.error else None
+        folder = weights if isinstance(weights, InFolder) else None
+        self._origins.update(dict.fromkeys(outcome.written, folder))
+        if folder:
+            in_use = set(map(id, self._origins.values()))
+            self._folders = [each for each in (*self._folders, folder) if id(each) in in_use]
+        if outcome.patches_model and isinstance(action, RunOnWorkers):
+            self._patches.append(action)
+
+    def restoration(self, status: Status) -> Restore | None:
+        """Return what makes a new engine like the lost one, unless it is so from its start."""
+        if status == Status() and not self._origins and not self._patches:
+            return None
+        in_use = set(map(id, self._origins.values()))
+        folders = [each for each in self._folders if id(each) in in_use]
+        from_memory = [name for name, folder in self._origins.items() if folder is None]
+        # Nobody knows how far an open update had got.
+        return Restore(status, folders, None if status.update else from_memory, self._patches)
 
     def note_command(self, command: Command) -> None:
         match command:

@@ -12,10 +12,11 @@ import msgspec
 import zmq
 
 from tokenmill.core.cache_events import AllBlocksCleared, CacheEvent, EventBatch
+from tokenmill.core.calls import Reply
 from tokenmill.core.config import CacheEvents, EngineConfig
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
-from tokenmill.core.messages import Died, Event, Ready, Reply, Report
+from tokenmill.core.messages import Died, Event, Ready, Report
 
 _END_OF_REPLAY = (-1).to_bytes(8, signed=True)
 _LINGER_MS = 200  # for the last batch

@@ -5,15 +5,16 @@ import queue
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from msgspec.structs import astuple, replace
 
+from tokenmill.core.calls import Action, Outcome, Status, join_outcomes
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.images import ForgetImage, Image
 from tokenmill.core.messages import (
     Abort,
-    Action,
     Command,
     Died,
     EditedLogits,
@@ -59,9 +60,16 @@ class Replicas:
             for replica, batch in by_replica.items():
                 self._clients[replica].send(batch)
 
-    def call(self, action: Action) -> None:
-        for client in self._clients:
-            client.call(action)
+    def call(self, action: Action) -> Outcome:
+        """All at once, since they may all take part in one broadcast."""
+        with ThreadPoolExecutor(len(self._clients)) as threads:
+            return join_outcomes(list(threads.map(lambda client: client.call(action), self._clients)))
+
+    @property
+    def status(self) -> Status:
+        """That of a replica that is held, if there is one."""
+        statuses = [client.status for client in self._clients]
+        return next((each for each in statuses if each.why_held), statuses[0])
 
     def close(self) -> None:
         for client in self._clients:
@@ -121,8 +129,11 @@ class Replicas:
         chunks = zip(blocks, sequence.block_digests or itertools.repeat(b""), strict=False)
         namespace = (sequence.cache_salt, sequence.lora_key)
         loads = {replica: len(open_ids) for replica, open_ids in enumerate(self._open)}
-        ready_loads = {replica: load for replica, load in loads.items() if not self._stats[replica].num_restarting}
+        ready_loads = {replica: load for replica, load in loads.items() if self._is_ready(replica)}
         return self._affinity.choose(namespace, chunks, ready_loads or loads)
+
+    def _is_ready(self, replica: int) -> bool:
+        return not self._stats[replica].num_restarting and not self._clients[replica].status.why_held
 
     def _listen(self, replica: int) -> None:
         while True:

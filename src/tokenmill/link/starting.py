@@ -1,5 +1,6 @@
 """Starts an engine where it belongs, and meanwhile reads what the caller's side needs of the model."""
 
+import functools
 from typing import Any, NamedTuple
 
 from tokenmill.core.config import EngineInfo
@@ -8,6 +9,7 @@ from tokenmill.core.gpus import has_gpu
 from tokenmill.core.messages import Died, Ready, Start
 from tokenmill.core.model_files import fetch, read_json
 from tokenmill.link.client import EngineClient, ThreadClient
+from tokenmill.link.lockstep import join_group
 from tokenmill.link.replicas import Replicas
 from tokenmill.link.supervisor import Supervisor
 from tokenmill.settings.sampling_defaults import GENERATION_CONFIG, read_sampling_defaults
@@ -27,7 +29,8 @@ class Started(NamedTuple):
 def start_engine(config: FrontendConfig, offline: bool) -> Started:
     engine = config.engine
     in_process = runs_in_process(config, offline)
-    client = _new_client(in_process, num_replicas=engine.parallelism.data)
+    new_client = functools.partial(_new_client, in_process, num_replicas=engine.parallelism.data)
+    client = join_group(config.launch, new_client) if config.launch and config.launch.group_size > 1 else new_client()
     try:
         folder = fetch(engine.source, ("config.json", GENERATION_CONFIG))
         read_json(folder / "config.json")  # only to report the likeliest mistake first

@@ -11,19 +11,28 @@ from typing import get_args
 
 from msgspec.structs import replace
 
+from tokenmill.core.calls import (
+    FIRST_VERSION,
+    Action,
+    Call,
+    Outcome,
+    Reply,
+    ResetPrefixCache,
+    StartProfile,
+    Status,
+    StopProfile,
+)
 from tokenmill.core.children import Origin
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import Cause
 from tokenmill.core.log import logger
 from tokenmill.core.messages import (
-    Action,
     Command,
     Died,
     Event,
     NewRequest,
     Pool,
     Ready,
-    Reply,
     Report,
     Sampling,
     Start,
@@ -52,10 +61,13 @@ class Supervisor:
         self._client = ProcessClient(self._origin)
         self._journal = Journal()
         self._calls = Calls()
+        self._deferred: list[Call] = []  # they wait for a restart
+        self._is_wanted = threading.Event()  # by such a call
         self._publisher: Publisher | None = None
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._stats = Stats()
+        self._weight_version = FIRST_VERSION
         self._num_fruitless_starts = 0  # since an engine last did any work
         self._is_up = True  # the engine takes commands
         self._suspects: list[Entry] = []  # the last is on trial, and every other sequence is held back
@@ -81,17 +93,25 @@ class Supervisor:
             if not self._is_up or self._suspects:
                 self._report([])  # the queue has changed
 
-    def call(self, action: Action) -> None:
+    def call(self, action: Action) -> Outcome:
         with self._lock:
             call, done = self._calls.open(action)
             if self._is_up:
                 self._client.send([call])
+            elif isinstance(action, ResetPrefixCache | StartProfile | StopProfile):
+                self._calls.answer_for_lost_engine(except_ids=[each.id for each in self._deferred])
             else:
-                self._calls.answer_for_lost_engine()
-        done.result()
+                self._deferred.append(call)
+                self._is_wanted.set()
+        return done.result()
+
+    @property
+    def status(self) -> Status:
+        return self._calls.status
 
     def close(self) -> None:
         self._closed.set()
+        self._is_wanted.set()
         self._client.close()
         if self._thread is not threading.current_thread():
             self._thread.join(_CLOSE_S)  # it may just have started another child
@@ -126,6 +146,7 @@ class Supervisor:
             if isinstance(event, Report):
                 self._pass_on(event)
             elif isinstance(event, Reply):
+                self._journal.note_call(self._calls.action_of(event), event.outcome)
                 self._calls.answer(event)
             elif isinstance(event, Died) and not self._closed.is_set():
                 has_culprit = self._note_loss(event, info)
@@ -145,6 +166,7 @@ class Supervisor:
                 self._journal.note_update(update)
             if report.updates:
                 self._num_fruitless_starts = 0
+            self._weight_version = report.weight_version
             self._report(report.updates, report.notes)
             if is_acquitted:
                 self._suspects.pop()
@@ -162,7 +184,7 @@ class Supervisor:
         """Return whether a sequence has failed for it."""
         with self._lock:
             self._is_up = False
-            self._calls.answer_for_lost_engine()
+            self._calls.answer_for_lost_engine(except_ids=())
             logger.error("The engine was lost (%s), and restarts. %s", death.cause, death.message)
             updates = []
             max_step_tokens = self._config.max_num_batched_tokens or info.capacity.max_step_tokens
@@ -208,6 +230,8 @@ class Supervisor:
         """Start a new engine, or return why that is given up."""
         while self._num_fruitless_starts < _MAX_FRUITLESS_STARTS:
             self._client.close()
+            if self.status.asleep:  # the memory that a start needs is the trainer's until it wakes the engine
+                self._is_wanted.wait()
             pause_s = self._num_fruitless_starts  # it lets a card or a port come free
             if self._closed.wait(pause_s):
                 return STOPPED
@@ -224,8 +248,11 @@ class Supervisor:
                 if failure:
                     event = failure
             if isinstance(event, Ready) and _can_replace(event.info, first_info):
-                self._resume()
-                return None
+                failure = self._restore()
+                if failure is None:
+                    self._resume()
+                    return None
+                event = failure
             death = event if isinstance(event, Died) else Died("The model has changed, or its context no longer fits.")
             if not self._closed.is_set():
                 logger.error("The engine could not be restarted. %s", death.message)
@@ -242,10 +269,26 @@ class Supervisor:
             event = self._receive()
         return event if isinstance(event, Died) else None
 
+    def _restore(self) -> Died | None:
+        """Give the new engine the weights and the state of the lost one."""
+        action = self._journal.restoration(self.status)
+        if action is None:
+            return None
+        self._client.send([Call(-1, action)])
+        event = self._receive()
+        while isinstance(event, Report):
+            event = self._receive()
+        if isinstance(event, Reply):
+            self._journal.note_call(action, event.outcome)
+            self._calls.status = event.status
+        return event if isinstance(event, Died) else None
+
     def _resume(self) -> None:
         with self._lock:
             self._is_up = True
-            self._client.send(list(self._journal.setup.values()))
+            self._client.send([*self._journal.setup.values(), *self._deferred])
+            self._deferred = []
+            self._is_wanted.clear()
             entries = self._journal.open.values()
             # The newest is tried first: the others have run before, without harm.
             self._suspects = [entry for entry in entries if entry.num_strikes >= _STRIKES_FOR_TRIAL]
@@ -271,7 +314,7 @@ class Supervisor:
         stats = replace(self._stats, num_restarting=int(is_restarting))
         if is_restarting:  # the engine does not know of those that are held back
             stats.num_waiting = max(len(self._journal.open) - stats.num_running, 0)
-        self.events.put(Report(updates, stats, notes))
+        self.events.put(Report(updates, stats, notes, self._weight_version))
 
 
 def _after_loss(stats: Stats, cause: Cause) -> Stats:

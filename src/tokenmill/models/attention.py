@@ -1,6 +1,7 @@
 """The kinds of attention."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -56,8 +57,8 @@ class Attention:
         self._head_norms = None
         if spec.head_norms:
             norms = ("q_norm", "k_norm") if lender is None else ("q_norm",)
-            gains = [load_norm_weight(loader, f"{name}.{norm}", spec.head_dim, spec) for norm in norms]
-            self._head_norms = torch.stack(gains)
+            gains = [partial(load_norm_weight, loader, f"{name}.{norm}", spec.head_dim, spec) for norm in norms]
+            self._head_norms = loader.keep_stacked(gains)
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         assert isinstance(cache, Tensor)

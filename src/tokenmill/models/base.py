@@ -9,10 +9,12 @@ from tokenmill.models.cache_plan import CachePlan, LayerCache
 from tokenmill.models.classifier import ClassifierHead
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.vision.sight import Sight
+from tokenmill.models.weights import Weights
 
 
 class Model(Protocol):
     embeddings: Tensor  # [vocab_size, hidden_size], on the model's device and in its dtype
+    weights: list[Weights]  # its own, and its tower's
     num_heads: int
     cache_plan: CachePlan
     lora_layers: list[LoraLayer]

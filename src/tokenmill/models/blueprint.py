@@ -25,6 +25,7 @@ class Blueprint:
     eos_token_ids: list[int]
     classifier: Classifier | None
     num_token_types: int = 0
+    quantization: str | None = None  # of the checkpoint
     build: Callable[[Kernels, torch.device, torch.dtype, CheckFit], Model]
 
 

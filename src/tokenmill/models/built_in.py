@@ -11,15 +11,14 @@ from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import fetch
 from tokenmill.models.blueprint import CheckFit
-from tokenmill.models.checkpoint import StoredTensor, open_checkpoint
+from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.formats import read_quantization
 from tokenmill.models.hf_config import HfConfig, read_hf_config, refusing_wrong_values
 from tokenmill.models.loader import Loader
 from tokenmill.models.quantization import SIDE_FILES, Quantization
 from tokenmill.models.sharding import Shard
 from tokenmill.models.spec import DecoderSpec
-
-SelectTensors = Callable[[dict[str, StoredTensor]], dict[str, StoredTensor]]
+from tokenmill.models.weights import Tensors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,14 +53,10 @@ def loading_weights(
     shard: Shard,
     check_fit: CheckFit,
     scales_cache: bool = False,
-    select: SelectTensors | None = None,  # picks and renames the stored tensors
+    select: Callable[[Tensors], Tensors] = dict,  # picks and renames the stored tensors
 ) -> Iterator[Loader]:
     """Fetch the weights, and yield the loader to build layers from. Afterwards, refuse tensors that none has read."""
-    stored = None
-    if config.load_format != "dummy":
-        stored = open_checkpoint(config.source, config.load_format)
-        if select:
-            stored = select(stored)
+    stored = None if config.load_format == "dummy" else open_checkpoint(config.source, config.load_format)
     loader = Loader(
         stored,
         names=description.spec.names,
@@ -71,6 +66,7 @@ def loading_weights(
         show_progress=config.show_progress,
         scales_cache=scales_cache,
         shard=shard,
+        select=select,
     )
     check_fit(loader.bytes_needed())
     yield loader

@@ -14,17 +14,24 @@ from tokenmill.core.config import LoadFormat, ModelSource
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import fetch_weights
 
-# Bytes per element, by safetensors' name, of the types that load as they are stored.
-_PACKED_SIZES = {"I32": 4, "I64": 8, "I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1}
+# The types that load as they are stored, by safetensors' names.
+_PACKED_DTYPES = {
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    file: Path
+    file: Path | Tensor  # or the tensor itself, if it comes with an update
     name: str
     shape: tuple[int, ...]
     dtype: str  # as its file calls it
-    packed_size: int | None  # bytes per element, unless it is a float that loading converts
+    packed_dtype: torch.dtype | None  # unless it is a float that loading converts
     place: tuple[int, slice] | None = None  # if it is only some rows of one matrix, in a stored stack
     is_transposed: bool = False  # that stack's matrices are
 
@@ -32,9 +39,17 @@ class StoredTensor:
     def num_elements(self) -> int:
         return math.prod(self.shape)
 
+    @classmethod
+    def of(cls, name: str, tensor: Tensor, file: Path | None = None) -> "StoredTensor":
+        packed_dtype = None if is_wide_float(tensor) else tensor.dtype
+        return cls(file or tensor, name, tuple(tensor.shape), str(tensor.dtype), packed_dtype)
+
     def read(self) -> Tensor:
-        content = _open(self.file)
-        tensor = content[self.name] if isinstance(content, dict) else content.get_tensor(self.name)
+        tensor = self.file
+        if isinstance(tensor, Path):
+            content = _open(tensor)
+            tensor = content[self.name] if isinstance(content, dict) else content.get_tensor(self.name)
+        assert isinstance(tensor, Tensor)
         if self.is_transposed:
             tensor = tensor.mT
         return tensor[self.place] if self.place else tensor
@@ -54,7 +69,7 @@ def open_checkpoint(source: ModelSource, load_format: LoadFormat) -> dict[str, S
 
 def read_all(tensors: list[StoredTensor]) -> list[Tensor]:
     """Map the tensors one file after the other, because only one is open at a time. They outlive its closing."""
-    indices_by_file: dict[Path, list[int]] = {}
+    indices_by_file: dict[Path | Tensor, list[int]] = {}
     for index, tensor in enumerate(tensors):
         indices_by_file.setdefault(tensor.file, []).append(index)
     mapped = {index: tensors[index].read() for indices in indices_by_file.values() for index in indices}
@@ -71,14 +86,12 @@ def _list_tensors(file: Path) -> list[StoredTensor]:
     content = _open(file)
     stored = []
     if isinstance(content, dict):
-        for name, tensor in content.items():
-            packed_size = None if is_wide_float(tensor) else tensor.itemsize
-            stored.append(StoredTensor(file, name, tuple(tensor.shape), str(tensor.dtype), packed_size))
+        stored += [StoredTensor.of(name, tensor, file) for name, tensor in content.items()]
     else:
         for name in content.offset_keys():
             header = content.get_slice(name)
             dtype = header.get_dtype()
-            stored.append(StoredTensor(file, name, tuple(header.get_shape()), dtype, _PACKED_SIZES.get(dtype)))
+            stored.append(StoredTensor(file, name, tuple(header.get_shape()), dtype, _PACKED_DTYPES.get(dtype)))
     return stored
 
 

@@ -34,7 +34,7 @@ class ClassifierHead:
 
 def _load_linear(loader: Loader, name: str, num_outputs: int, num_inputs: int) -> tuple[Tensor, Tensor | None]:
     bias = _load_bias(loader, name, num_outputs)
-    return load_dense(loader, name, num_outputs, num_inputs).float(), bias
+    return loader.keep(lambda: load_dense(loader, name, num_outputs, num_inputs).float()), bias
 
 
 def _load_bias(loader: Loader, name: str, size: int) -> Tensor | None:

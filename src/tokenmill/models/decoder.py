@@ -11,9 +11,10 @@ from tokenmill.kernels.weights import Weight
 from tokenmill.models.cache_plan import LayerCache, plan_cache
 from tokenmill.models.classifier import ClassifierHead
 from tokenmill.models.decoder_layer import load_layer
+from tokenmill.models.experts import Experts
 from tokenmill.models.formats import is_quantized, load_weight
 from tokenmill.models.layers import Linear, Norm, Update, add_update
-from tokenmill.models.loader import Loader
+from tokenmill.models.loader import Loader, Source
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.per_layer import PerLayerInputs
 from tokenmill.models.sharding import WeightSlice, slice_of
@@ -34,11 +35,13 @@ class Decoder:
         self.spec = spec
         self.is_causal = not spec.is_encoder
         self.shard = loader.shard
+        self.weights = [loader.weights]
         self.num_heads = len(self.shard.share(spec.num_heads))
         self.can_be_captured = self.shard.tensor.can_be_captured
         self._taps: list[tuple[int, Tensor]] = []  # a layer's index, and where to leave its input
 
-        self.embeddings = _load_embeddings(loader, spec)
+        embeddings = _load_embeddings(loader, spec)
+        self.embeddings = embeddings.loaded
         embedding_slices = {f"{names.prefix}.{names.embeddings}": slice_of(spec.hidden_size, spec.vocab_size)}
         self._embedding_lora = LoraLayer(kernels, embedding_slices)
         self._embedding_scale = None
@@ -49,9 +52,9 @@ class Decoder:
 
         self._vocab_shares = _split_vocabulary(spec.vocab_size, self.shard.tensor.size)
         head_slice = slice_of(spec.vocab_size, spec.hidden_size, rows=self._vocab_shares[self.shard.tensor.rank])
-        head_weight = _load_head(loader, spec, self.embeddings, head_slice)
+        head_weight = _load_head(loader, spec, embeddings, head_slice)
         head_lora = LoraLayer(kernels, {names.head: head_slice})
-        self._head = None if head_weight is None else Linear(kernels, [head_weight], lora_layer=head_lora)
+        self._head = None if head_weight is None else Linear(kernels, loader, [head_weight], lora_layer=head_lora)
         self.can_generate = self._head is not None
         # Every stage reads it, since it is small and no tensor may be left over.
         self.classifier = None
@@ -77,6 +80,16 @@ class Decoder:
         features = self.embeddings.new_zeros(max_step_tokens, len(layers), self.spec.hidden_size)
         self._taps = list(zip(layers, features.unbind(1), strict=True))
         return features.flatten(1)
+
+    def record_routes(self, max_step_tokens: int) -> Tensor:  # [max_step_tokens, num_layers * top_k], int32
+        """Return a tensor in which every forward pass will leave each token's experts. A dense layer's stay 0."""
+        assert self.spec.experts
+        shape = max_step_tokens, self.spec.num_layers, self.spec.experts.routing.top_k
+        routes = self.embeddings.new_zeros(shape, dtype=torch.int32)
+        for index, layer in zip(self._layer_indices, self.layers, strict=True):
+            if isinstance(layer.mlp, Experts):
+                layer.mlp.routes = routes[:, index]
+        return routes.flatten(1)
 
     def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
         embeds = self._embedding_lora.add_to_embeddings(token_ids, self.embeddings[token_ids])
@@ -133,15 +146,19 @@ def _split_vocabulary(vocab_size: int, num_ranks: int) -> list[range]:
     return [range(start, start + size) for start in starts]
 
 
-def _load_embeddings(loader: Loader, spec: DecoderSpec) -> Tensor:  # [vocab_size, hidden_size]
+def _load_embeddings(loader: Loader, spec: DecoderSpec) -> Source[Tensor]:  # [vocab_size, hidden_size]
     shape = (spec.vocab_size, spec.hidden_size)
     name = f"{spec.names.prefix}.{spec.names.embeddings}.weight"
     if not loader.shard.is_first and not loader.shard.is_last:  # a middle stage needs only their shape
         loader.skip(name)
-        return torch.zeros((), dtype=loader.dtype, device=loader.device).expand(shape)
+        return loader.source(lambda: torch.zeros((), dtype=loader.dtype, device=loader.device).expand(shape))
     head_name = f"{spec.names.head}.weight"
     is_stored_as_head = spec.ties_embeddings and loader.has(head_name) and not loader.has(name)
-    return loader.load(head_name if is_stored_as_head else name, *shape)
+    if is_stored_as_head:
+        loader.alias(name, head_name)
+    source = loader.source(lambda: loader.load(head_name if is_stored_as_head else name, *shape))
+    loader.keep_parts([source], [source.loaded])
+    return source
 
 
 def _load_positions(loader: Loader, spec: DecoderSpec) -> Tensor | None:  # [max_positions, hidden_size]
@@ -152,19 +169,26 @@ def _load_positions(loader: Loader, spec: DecoderSpec) -> Tensor | None:  # [max
     return table[spec.position_offset :]
 
 
-def _load_head(loader: Loader, spec: DecoderSpec, embeddings: Tensor, weight_slice: WeightSlice) -> Weight | None:
+def _load_head(
+    loader: Loader, spec: DecoderSpec, embeddings: Source[Tensor], weight_slice: WeightSlice
+) -> Source[Weight] | None:
     """Return this rank's rows of the head. A checkpoint made for embedding texts may have none."""
     name = spec.names.head
     if spec.is_encoder or spec.classifier or not loader.shard.is_last:
         loader.skip_modules([name])
         return None
     if is_quantized(loader, name):
-        return load_weight(loader, name, weight_slice)
-    tied = weight_slice.take(embeddings) if spec.ties_embeddings else None
-    if not loader.has(f"{name}.weight") and (spec.ties_embeddings or loader.lacks_prefix):
-        return tied
-    # Like transformers, believe a stored head over a config that calls it tied.
-    stored = loader.load(f"{name}.weight", spec.vocab_size, spec.hidden_size, part=weight_slice.take)
-    if tied is not None and stored.equal(tied):
-        return tied  # keeps one copy in memory
-    return stored
+        return loader.source(lambda: load_weight(loader, name, weight_slice))
+    stored = None
+    if loader.has(f"{name}.weight") or not (spec.ties_embeddings or loader.lacks_prefix):
+        shape = spec.vocab_size, spec.hidden_size
+        stored = loader.source(lambda: loader.load(f"{name}.weight", *shape, part=weight_slice.take))
+    if not spec.ties_embeddings:
+        return stored
+    tied = weight_slice.take(embeddings.loaded)
+    if stored and not stored.loaded.equal(tied):  # like transformers, believe it over a config that calls it tied
+        return stored
+    loader.skip(f"{name}.weight")
+    if f"{name}.weight" not in embeddings.names:
+        loader.weights.ties[f"{name}.weight"] = embeddings.loaded
+    return Source(tied, embeddings.names, lambda: tied)  # an update has written the embeddings by then

@@ -31,7 +31,8 @@ class Layer:
             first_norm = f"{names.prefix}.{names.embedding_norm}"
         self.attention_norm = Norm(kernels, loader, first_norm, spec)
         self.attention = _load_attention(kernels, loader, spec, index, rope)
-        self.mlp_norm = Norm(kernels, loader, f"{name}.{names.mlp_norm}", spec)
+        if not (spec.experts and spec.experts.is_beside_mlp):  # there, it is one of three that run together
+            self.mlp_norm = Norm(kernels, loader, f"{name}.{names.mlp_norm}", spec)
         self.mlp = Experts(kernels, loader, name, spec) if spec.has_experts(index) else Mlp(kernels, loader, name, spec)
         self.per_layer_block = PerLayerBlock(kernels, loader, name, spec) if spec.per_layer else None
 
@@ -55,7 +56,8 @@ class _SandwichLayer(Layer):
         self._attention_gain = load_norm_weight(loader, f"{name}.post_attention_layernorm", spec.hidden_size, spec)
         self._mlp_gain = load_norm_weight(loader, f"{name}.post_feedforward_layernorm", spec.hidden_size, spec)
         scalar = f"{name}.layer_scalar"
-        self._scale = loader.read(scalar, None, 1).item() if loader.has(scalar) else 1.0
+        has_scalar = loader.has(scalar) or (loader.is_dummy and spec.scales_layers)
+        self._scale = loader.load(scalar, 1, dtype=torch.float32) if has_scalar else None
 
     def feed_forward(self, residual: Tensor, update: Tensor, batch: Batch) -> NormedUpdate:
         x = self.mlp_norm(residual, NormedUpdate(update, self._attention_gain))
@@ -76,10 +78,14 @@ class _SideBySideLayer(_SandwichLayer):
         def load_gain(tensor: str) -> Tensor:
             return loader.load(f"{name}.{tensor}", spec.hidden_size, dtype=torch.float32)
 
-        router_gain = load_gain("router.scale") * spec.hidden_size**-0.5
-        experts_gain = load_gain("pre_feedforward_layernorm_2.weight")
-        self._input_gains = torch.stack([self.mlp_norm.weight.float(), experts_gain, router_gain])
-        self._output_gains = torch.stack([load_gain(f"post_feedforward_layernorm_{each}.weight") for each in (1, 2)])
+        def load_router_gain() -> Tensor:
+            return load_gain("router.scale") * spec.hidden_size**-0.5
+
+        plain_gain = partial(load_gain, f"{spec.names.mlp_norm}.weight")
+        experts_gain = partial(load_gain, "pre_feedforward_layernorm_2.weight")
+        self._input_gains = loader.keep_stacked([plain_gain, experts_gain, load_router_gain])
+        output_norms = ("post_feedforward_layernorm_1", "post_feedforward_layernorm_2")
+        self._output_gains = loader.keep_stacked([partial(load_gain, f"{norm}.weight") for norm in output_norms])
 
     def feed_forward(self, residual: Tensor, update: Tensor, batch: Batch) -> NormedUpdate:
         assert isinstance(self.mlp, Experts)

@@ -95,15 +95,20 @@ def _load_weights(loader: Loader, name: str, spec: DecoderSpec, key_heads: range
     assert spec.delta_net
     whole = spec.delta_net.shape
     channels = _slice_channels(whole, key_heads, whole.num_taps)
-    taps = loader.load(f"{name}.conv1d.weight", channels.num_outputs, 1, whole.num_taps, dtype=torch.float32)
     value_heads = slice(key_heads.start * whole.group, key_heads.stop * whole.group)
-    log_rates = loader.load(f"{name}.A_log", whole.num_value_heads, dtype=torch.float32)
-    bias = loader.load(f"{name}.dt_bias", whole.num_value_heads, dtype=torch.float32)
+
+    def load_taps() -> Tensor:
+        taps = loader.load(f"{name}.conv1d.weight", channels.num_outputs, 1, whole.num_taps, dtype=torch.float32)
+        return channels.take_rows(taps[:, 0]).T.contiguous().unflatten(1, (len(key_heads), -1))
+
+    def load_by_head(tensor: str) -> Tensor:
+        return loader.load(f"{name}.{tensor}", whole.num_value_heads, dtype=torch.float32)[value_heads].clone()
+
     return DeltaWeights(
         shape=replace(whole, num_key_heads=len(key_heads)),
-        taps=channels.take_rows(taps[:, 0]).T.contiguous().unflatten(1, (len(key_heads), -1)),
-        decay_rates=-log_rates[value_heads].exp(),
-        time_step_bias=bias[value_heads].clone(),
+        taps=loader.keep(load_taps),
+        decay_rates=loader.keep(lambda: -load_by_head("A_log").exp()),
+        time_step_bias=loader.keep(lambda: load_by_head("dt_bias")),
         gain=loader.load(f"{name}.norm.weight", whole.value_dim, dtype=torch.float32),
         eps=spec.norm_eps,
         gating=spec.delta_net.gating,

@@ -37,6 +37,7 @@ class DraftHead(abc.ABC):
         self, kernels: Kernels, loader: Loader, spec: DecoderSpec, target: Decoder, layer: Layer, names: Names
     ) -> None:
         self._layer = layer
+        self.weights = [loader.weights]
         self.cache_plan = plan_cache(replace(spec, windows=(None,), delta_net=None), loader.shard, range(1))
         self.hidden_size = spec.hidden_size
         self.vocab_size = spec.vocab_size
@@ -54,6 +55,7 @@ class DraftHead(abc.ABC):
         self._project: Callable[[Tensor, Tensor], Tensor] = target.head
         if loader.has(f"{names.head}.weight") or has_other_width or spec.vocab_size != target_vocab_size:
             self._project = _load_linear(kernels, loader, names.head, spec.vocab_size, spec.hidden_size)
+        loader.skip(f"{names.embeddings}.weight", f"{names.head}.weight")  # an update may have copies of the target's
 
     def head(self, states: Tensor, out: Tensor) -> Tensor:
         return self._project(self._norm(states), out)
@@ -253,8 +255,8 @@ def _load_target_ids(loader: Loader, vocab_size: int, target_vocab_size: int) ->
 
 def _load_linear(kernels: Kernels, loader: Loader, name: str, num_outputs: int, num_inputs: int) -> Linear:
     """Load a projection that each rank holds whole."""
-    weight = load_weight(loader, name, slice_of(num_outputs, num_inputs))
-    return Linear(kernels, [weight])
+    weight = loader.source(lambda: load_weight(loader, name, slice_of(num_outputs, num_inputs)))
+    return Linear(kernels, loader, [weight])
 
 
 def _rope_tables(config: EngineConfig, spec: DecoderSpec, target: Decoder) -> list[Tensor]:

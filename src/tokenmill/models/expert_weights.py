@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.kernels.weights import Weight, join
-from tokenmill.models.formats import Stack, load_stack, skip_zero_biases, storage_of
+from tokenmill.kernels.weights import Weight, in_blocks, join
+from tokenmill.models.formats import Stack, keep_rows, load_stack, skip_zero_biases, storage_of
 from tokenmill.models.layers import load_biases
-from tokenmill.models.loader import Loader
+from tokenmill.models.loader import Loader, Source
 from tokenmill.models.sharding import WeightSlice, slice_of
 from tokenmill.models.spec import DecoderSpec
 
@@ -55,20 +55,25 @@ def load_expert_weights(loader: Loader, block: str, spec: DecoderSpec) -> Expert
     )
     up_slice = slice_of(width, spec.hidden_size, rows=share)
     down_slice = slice_of(spec.hidden_size, width, columns=share)
-    up_biases = []  # of the gates and of the ups, each [num_local_experts, num_rows]
+    interleaved = [name for pair in zip(gates, ups, strict=True) for name in pair]
+    up_biases: list[Tensor] = []  # of the gates and of the ups, each [num_local_experts, num_rows]
     down_bias = None
     if spec.experts.has_biases:
         up_biases = [load_biases(loader, names, up_slice) for names in (gates, ups)]
         down_bias = load_biases(loader, downs, down_slice)
-    stacks = _load_gate_and_up(loader, block, gates, ups, up_slice)
-    if up_biases and len(stacks) == 1:
+    loaded = loader.source(lambda: _load_gate_and_up(loader, block, gates, ups, up_slice))
+    if up_biases and len(loaded.loaded) == 1:
         up_biases = [torch.cat(up_biases, dim=1)]
+    projections = [interleaved] if len(loaded.loaded) == 1 else [gates, ups]
+    gate_and_up = [
+        _complete(loader, stack, bias, up_slice, names, loaded.names)
+        for stack, bias, names in itertools.zip_longest(loaded.loaded, up_biases, projections)
+    ]
+    down = loader.source(lambda: _load(loader, block, downs, down_slice))
     return ExpertWeights(
         local_experts=local_experts,
-        gate_and_up=[
-            _complete(loader, stack, bias, up_slice) for stack, bias in itertools.zip_longest(stacks, up_biases)
-        ],
-        down=_complete(loader, _load(loader, block, downs, down_slice), down_bias, down_slice),
+        gate_and_up=gate_and_up,
+        down=_complete(loader, down.loaded, down_bias, down_slice, downs, down.names),
     )
 
 
@@ -122,9 +127,51 @@ def _batches(loader: Loader, names: list[str], weight_slice: WeightSlice) -> Ite
             yield alike[start : start + max_length]
 
 
-def _complete(loader: Loader, stack: Stack, bias: Tensor | None, weight_slice: WeightSlice) -> ExpertWeight:
+def _complete(
+    loader: Loader,
+    stack: Stack,
+    bias: Tensor | None,
+    weight_slice: WeightSlice,
+    projections: list[str],  # in the order of their rows
+    tensors: tuple[str, ...],  # that were read for them
+) -> ExpertWeight:
     gather_inputs = None
     if stack.input_orders is not None and weight_slice != weight_slice.with_all_columns:
         widen = loader.shard.tensor.widen
         gather_inputs = functools.partial(widen, columns=weight_slice.columns, width=weight_slice.num_inputs)
-    return ExpertWeight(stack.weight, stack.input_orders, gather_inputs, None if bias is None else bias.flatten())
+    weight = stack.weight if isinstance(stack.weight, Tensor) else in_blocks(stack.weight)
+    complete = ExpertWeight(weight, stack.input_orders, gather_inputs, None if bias is None else bias.flatten())
+    _keep_each_expert(loader, complete, weight_slice, projections, tensors)
+    return complete
+
+
+def _keep_each_expert(
+    loader: Loader, stacked: ExpertWeight, weight_slice: WeightSlice, projections: list[str], tensors: tuple[str, ...]
+) -> None:
+    """Let an update bring one projection of one expert at a time."""
+    orders = stacked.input_orders
+    tensors_by_projection: dict[str, list[str]] = {}
+    for tensor in tensors:
+        tensors_by_projection.setdefault(tensor.rpartition(".")[0], []).append(tensor)
+
+    def load_weight(index: int) -> Weight:
+        stack = load_stack(loader, [projections[index]], weight_slice)
+        unshuffled = list(weight_slice.columns) if orders is not None or stack.input_orders is not None else None
+        old_order = unshuffled if orders is None else orders[index * len(orders) // len(projections)].tolist()
+        new_order = unshuffled if stack.input_orders is None else stack.input_orders[0].tolist()
+        if new_order != old_order:
+            raise ValueError("its order of inputs is not that of the weight that it replaces")
+        return stack.weight
+
+    def load_bias(name: str) -> Tensor:
+        return load_biases(loader, [name], weight_slice)[0]
+
+    for index, name in enumerate(projections):
+        names = tuple(tensors_by_projection[name])
+        keep_rows(loader, names, functools.partial(load_weight, index), stacked.weight, index * weight_slice.num_rows)
+    if stacked.bias is not None:
+        places = stacked.bias.chunk(len(projections))
+        pairs = zip(projections, places, strict=True)
+        loader.keep_parts(
+            [Source(row, (f"{name}.bias",), functools.partial(load_bias, name)) for name, row in pairs], places
+        )

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.routing import Assignment, Biases
-from tokenmill.kernels.weights import in_blocks
+from tokenmill.kernels.routing import NO_EXPERT, Assignment, Biases
 from tokenmill.models.expert_weights import ExpertWeight, load_expert_weights
 from tokenmill.models.formats import load_dense
 from tokenmill.models.layers import Linear, Mlp
@@ -23,7 +22,7 @@ class _ExpertLinear:
 
     def __init__(self, kernels: Kernels, loaded: ExpertWeight) -> None:
         self._kernels = kernels
-        self.weight = loaded.weight if isinstance(loaded.weight, Tensor) else in_blocks(loaded.weight)
+        self.weight = loaded.weight
         self.bias = loaded.bias
         self._input_orders = loaded.input_orders
         self._gather_inputs = loaded.gather_inputs
@@ -72,8 +71,10 @@ class Experts:
             self._shared = Mlp(kernels, loader, f"{name}.{experts.shared}", shared_spec)
         self._shared_gate = None
         if experts.shared_gate:
-            weight = load_dense(loader, f"{name}.{experts.shared_gate}", 1, spec.hidden_size)
-            self._shared_gate = Linear(kernels, [weight])
+            weight = loader.source(lambda: load_dense(loader, f"{name}.{experts.shared_gate}", 1, spec.hidden_size))
+            self._shared_gate = Linear(kernels, loader, [weight])
+        self.routes: Tensor | None = None  # [max_step_tokens, top_k]: where to leave each token's experts
+        self._splits_experts = loader.shard.splits_experts
 
     def __call__(self, x: Tensor, batch: Batch, router_x: Tensor | None = None) -> Tensor:
         logits = x.new_empty(len(x), self._routing.num_experts, dtype=torch.float32)
@@ -81,12 +82,19 @@ class Experts:
         assignment = self._kernels.route(
             logits, self._choice_bias, batch.slots, self._routing, self._local_experts, self._gains
         )
+        if self.routes is not None:
+            self.routes[: len(x)] = self._chosen_experts(assignment)
         shared = None
         if self._shared:
             shared = self._shared.partial_output(x)
             if self._shared_gate:
                 shared = self._kernels.gate(shared, self._shared_gate(x))
         return self._ranks.sum(self._run_and_mix(x, assignment, shared))
+
+    def _chosen_experts(self, assignment: Assignment) -> Tensor:
+        """The assignment numbers this rank's experts from 0, and leaves out the others."""
+        own = (assignment.experts + self._local_experts.start).where(assignment.experts != NO_EXPERT, 0)
+        return self._ranks.sum(own) if self._splits_experts else own
 
     def _run_and_mix(self, x: Tensor, assignment: Assignment, shared: Tensor | None) -> Tensor:
         if self._is_fusable:
@@ -101,9 +109,10 @@ class Experts:
 
 def _load_router(kernels: Kernels, loader: Loader, name: str, experts: ExpertsSpec, hidden_size: int) -> Linear:
     num_experts = experts.routing.num_experts
-    biases = [loader.load(f"{name}.bias", num_experts)] if experts.has_biases else None
+    biases = [loader.source(lambda: loader.load(f"{name}.bias", num_experts))] if experts.has_biases else []
     lora_layer = None
     if experts.is_beside_mlp:  # only there is it a linear module, which PEFT's "all-linear" adapts
         lora_layer = LoraLayer(kernels, {name: slice_of(num_experts, hidden_size)})
         loader.lora_layers.append(lora_layer)
-    return Linear(kernels, [load_dense(loader, name, num_experts, hidden_size)], biases, lora_layer)
+    weight = loader.source(lambda: load_dense(loader, name, num_experts, hidden_size))
+    return Linear(kernels, loader, [weight], biases, lora_layer)

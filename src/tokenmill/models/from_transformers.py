@@ -157,7 +157,7 @@ def _load(
             config=skeleton.config,
             dtype=dtype,
             attn_implementation="eager",
-            use_safetensors=any(tensor.file.suffix == ".safetensors" for tensor in stored.values()),
+            use_safetensors=any(str(tensor.file).endswith(".safetensors") for tensor in stored.values()),
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )

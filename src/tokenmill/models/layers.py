@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,8 +12,8 @@ from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.twins.layers import NormedUpdate
 from tokenmill.kernels.weights import QuantizedWeight, Weight, in_blocks, join
-from tokenmill.models.formats import load_transposed, load_weight, skip_zero_bias
-from tokenmill.models.loader import Loader
+from tokenmill.models.formats import keep_rows, load_transposed, load_weight, skip_zero_bias
+from tokenmill.models.loader import Loader, Source
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.sharding import WeightSlice, slice_of, stack_slices
 from tokenmill.models.spec import DecoderSpec
@@ -32,21 +32,21 @@ class Linear:
     def __init__(
         self,
         kernels: Kernels,
-        weights: list[Weight],
-        biases: list[Tensor] | None = None,
+        loader: Loader,
+        weights: Sequence[Source[Weight]],
+        biases: Sequence[Source[Tensor]] = (),
         lora_layer: LoraLayer | None = None,
         gather_inputs: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self._kernels = kernels
         self._lora_layer = lora_layer
         self._gather_inputs = gather_inputs
-        joined = join(weights)
-        if joined is not None:
-            weights = [joined]
-            if biases:
-                biases = [torch.cat(biases)]
-        packed = [kernels.pack_weight(each) if isinstance(each, Tensor) else in_blocks(each) for each in weights]
-        self._projections = [_Projection(weight, bias) for weight, bias in itertools.zip_longest(packed, biases or ())]
+        joined = join([each.loaded for each in weights])
+        if joined is None:
+            parts = enumerate(weights)
+            self._projections = [_place(kernels, loader, each.loaded, [each], biases[i : i + 1]) for i, each in parts]
+        else:
+            self._projections = [_place(kernels, loader, joined, weights, biases)]
 
     @classmethod
     def load(
@@ -60,20 +60,27 @@ class Linear:
     ) -> "Linear":
         """Load projections that LoRA can adapt. If the slices leave inputs out, the ranks must sum their results."""
         load = load_transposed if spec.stores_transposed else load_weight
+
+        def load_in_order(name: str) -> Weight:
+            weight = load(loader, name, slices[name])
+            return weight if output_order is None else weight[output_order]
+
+        def load_bias(name: str) -> Tensor:
+            bias = load_biases(loader, [name], slices[name])[0]
+            return bias if output_order is None else bias[output_order]
+
         weights = []
         biases = []
         for name, weight_slice in slices.items():
-            weights.append(load(loader, name, weight_slice))
+            weights.append(loader.source(functools.partial(load_in_order, name)))
             if has_bias:
-                biases.append(load_biases(loader, [name], weight_slice)[0])
+                biases.append(loader.source(functools.partial(load_bias, name)))
             skip_zero_bias(loader, name, weight_slice.num_outputs)
-        if output_order is not None:
-            weights = [weights[0][output_order]]
-            biases = [bias[output_order] for bias in biases]
         lora_layer = LoraLayer(kernels, slices, output_order)
         loader.lora_layers.append(lora_layer)
-        gather_inputs = input_gatherer(loader, weights, weight_slice)  # all slices have the same columns
-        return cls(kernels, weights, biases, lora_layer, gather_inputs)
+        # All slices have the same columns.
+        gather_inputs = input_gatherer(loader, [each.loaded for each in weights], weight_slice)
+        return cls(kernels, loader, weights, biases, lora_layer, gather_inputs)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         inputs = self._gather_inputs(x) if self._gather_inputs else x
@@ -99,6 +106,25 @@ class Linear:
             return self._kernels.linear(x, weight, bias, out)
         product = self._kernels.quantized_linear(x, weight, bias)
         return product if out is None else out.copy_(product)
+
+
+def _place(
+    kernels: Kernels,
+    loader: Loader,
+    joined: Weight,
+    weights: Sequence[Source[Weight]],
+    biases: Sequence[Source[Tensor]],
+) -> _Projection:
+    """Lay a product out for the kernels, and tell the loader where each of its sources has ended up."""
+    weight = kernels.pack_weight(joined) if isinstance(joined, Tensor) else in_blocks(joined)
+    heights = [each.loaded.shape[0] for each in weights]
+    for source, first_row in zip(weights, itertools.accumulate(heights, initial=0), strict=False):
+        keep_rows(loader, source.names, source.load, weight, first_row)
+    if not biases:
+        return _Projection(weight, None)
+    bias = torch.cat([each.loaded for each in biases])
+    loader.keep_parts(biases, bias.split(heights))
+    return _Projection(weight, bias)
 
 
 class Norm:
@@ -155,10 +181,9 @@ def add_update(kernels: Kernels, residual: Tensor, update: Update | None, eps: f
 
 
 def load_norm_weight(loader: Loader, name: str, size: int, spec: DecoderSpec) -> Tensor:
-    weight = loader.load(f"{name}.weight", size)
-    if spec.norm == "rms plus one":
-        return weight.float() + 1  # in 16 bits, the sum would lose small weights
-    return weight
+    if spec.norm == "rms plus one":  # in 16 bits, the sum would lose small weights
+        return loader.keep(lambda: loader.load(f"{name}.weight", size).float() + 1)
+    return loader.load(f"{name}.weight", size)
 
 
 def name_slices(module: str, names: tuple[str, ...], slices: list[WeightSlice]) -> dict[str, WeightSlice]:

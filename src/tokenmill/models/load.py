@@ -65,8 +65,11 @@ def _built_in(config: EngineConfig, shard: Shard) -> Blueprint:
         model.sight = load_sight(
             config, description, kernels, device=device, dtype=dtype, shard=shard, check_fit=check_fit
         )
+        if model.sight and model.sight.weights:
+            model.weights.append(model.sight.weights)
         return model
 
+    method = description.quantization.method if description.quantization else None
     return Blueprint(
         folder=description.folder,
         max_model_len=length,
@@ -75,5 +78,6 @@ def _built_in(config: EngineConfig, shard: Shard) -> Blueprint:
         eos_token_ids=read_eos_token_ids(description.folder, description.hf_config),
         classifier=read_classifier(description.hf_config, spec.is_encoder),
         num_token_types=spec.num_token_types,
+        quantization=method if method != "fp8 on load" else None,
         build=build,
     )

@@ -1,9 +1,14 @@
 """Hands weights to the layers that ask for them, on the device and in the model's dtype."""
 
+import contextlib
+import functools
+import itertools
 import os
 import re
 import zlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,8 +20,9 @@ from tokenmill.models.lora import LoraLayer
 from tokenmill.models.quantization import Quantization
 from tokenmill.models.sharding import Shard
 from tokenmill.models.spec import Names
-from tokenmill.models.stacked_experts import unstack_experts
+from tokenmill.models.stacked_experts import find_stacks, unstack_experts
 from tokenmill.models.upload import Uploader
+from tokenmill.models.weights import Form, Tensors, Weights, Writer
 
 # Tensors that checkpoints store but that follow from the config, or serve a feature that is off.
 _HARMLESS = re.compile(
@@ -24,10 +30,24 @@ _HARMLESS = re.compile(
 )
 
 Part = Callable[[Tensor], Tensor]  # picks from a tensor while it is only mapped, so that the rest is never read
+Loaded_co = TypeVar("Loaded_co", covariant=True)
+
+
+@dataclass(frozen=True)
+class Source(Generic[Loaded_co]):
+    """Something that was made from stored tensors, and the way to make it again from new ones."""
+
+    loaded: Loaded_co
+    names: tuple[str, ...]
+    load: Callable[[], Loaded_co]
 
 
 def whole(tensor: Tensor) -> Tensor:
     return tensor
+
+
+def _copy(place: Tensor, load: Callable[[], Tensor]) -> None:
+    place.copy_(load())
 
 
 def _check_tensor(name: str, tensor: Tensor, dtype: torch.dtype | None, shape: tuple[int | None, ...]) -> None:
@@ -47,7 +67,11 @@ def _has_shape(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:
 
 
 class Loader:
-    """Reads each tensor once. Without a checkpoint, it makes up seeded random weights."""
+    """Reads each tensor once. Without a checkpoint, it makes up seeded random weights.
+
+    What `load` and `keep` return is overwritten by updates. So a layer must hold on to that very tensor or a view of
+    it, and compute anything that it derives within `keep`.
+    """
 
     def __init__(
         self,
@@ -59,6 +83,7 @@ class Loader:
         show_progress: bool,
         scales_cache: bool = False,  # the KV cache is FP8
         shard: Shard | None = None,
+        select: Callable[[Tensors], Tensors] = dict,  # picks and renames the stored tensors
     ) -> None:
         self.device = device
         self.dtype = dtype
@@ -68,11 +93,17 @@ class Loader:
         self.shard = shard or Shard()
         self.lora_layers: list[LoraLayer] = []  # the layers list here what LoRA can adapt
         self.is_dummy = stored is None
-        stored = stored or {}
+        stored = select(stored or {})
         self.lacks_prefix = f"{names.embeddings}.weight" in stored
-        renamed = {self._usual_name(name, names): tensor for name, tensor in stored.items()}
-        used = {name: tensor for name, tensor in renamed.items() if not name.startswith(names.unused)}
-        self._unread = unstack_experts(used, names.interleaves_experts)
+        self._names = names
+        self._select = select
+        self._aliases: dict[str, str] = {}
+        used = self._with_usual_names(stored)
+        self._stacks = find_stacks(used)
+        self._unread = unstack_experts(used, names.interleaves_experts, self._stacks)
+        self._skipped: set[str] = set()  # tensors and modules
+        self._noted: list[str] | None = None  # the tensors that were read for the current `source`
+        self.weights = Weights(select=self._select_update, is_unused=self._is_unused, run=self._run_writers)
         self._uploader = Uploader(device)
         self._progress = progress_bar(
             desc="Loading weights",
@@ -84,13 +115,17 @@ class Loader:
             disable=not (show_progress and stored),
         )
 
+    def _with_usual_names(self, stored: Tensors) -> Tensors:
+        renamed = {self._usual_name(name, self._names): tensor for name, tensor in stored.items()}
+        return {name: tensor for name, tensor in renamed.items() if not name.startswith(self._names.unused)}
+
     def _usual_name(self, name: str, names: Names) -> str:
         name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         name = name.replace(f"language_model.{names.head}.", f"{names.head}.")
         for prefix in names.other_prefixes:
             if name.startswith(f"{prefix}."):
                 return names.prefix + name.removeprefix(prefix)
-        if self.lacks_prefix and not name.startswith(names.head):
+        if self.lacks_prefix and not name.startswith((names.head, f"{names.prefix}.")):
             return f"{names.prefix}.{name}"
         return name
 
@@ -98,7 +133,9 @@ class Loader:
         """Return about how much the unread weights will take on this rank."""
         rounds_to_fp8 = self.quantization is not None and self.quantization.method == "fp8 on load"
         float_size = 1 if rounds_to_fp8 else self.dtype.itemsize
-        total = sum(tensor.num_elements * (tensor.packed_size or float_size) for tensor in self._unread.values())
+        total = 0
+        for tensor in self._unread.values():
+            total += tensor.num_elements * (tensor.packed_dtype.itemsize if tensor.packed_dtype else float_size)
         return total // self.shard.tensor.size // self.shard.stages.size
 
     def has(self, name: str) -> bool:
@@ -109,7 +146,8 @@ class Loader:
         return self._unread[name].shape if self.has(name) else ()
 
     def is_bytes(self, name: str) -> bool:
-        return self.has(name) and self._unread[name].packed_size == 1
+        dtype = self._unread[name].packed_dtype if self.has(name) else None
+        return dtype is not None and dtype.itemsize == 1
 
     def storage(self, name: str) -> Hashable:
         """Return what tensors must have in common to be read as one stack."""
@@ -118,6 +156,7 @@ class Loader:
 
     def skip(self, *names: str) -> None:
         """Let these tensors be stored without being used."""
+        self._skipped.update(names)
         for name in names:
             skipped = self._unread.pop(name, None)
             if skipped is not None:
@@ -125,6 +164,8 @@ class Loader:
 
     def skip_modules(self, modules: Iterable[str]) -> None:
         """Leave everything in these modules to other ranks."""
+        modules = list(modules)
+        self._skipped.update(modules)
         prefixes = tuple(f"{module}." for module in modules)
         if prefixes:
             # This spares most names a comparison with each of hundreds of experts.
@@ -132,22 +173,62 @@ class Loader:
             names = [name for name in self._unread if name.startswith(common) and name.startswith(prefixes)]
             self.skip(*names)
 
+    def alias(self, name: str, same_as: str) -> None:
+        """Let an update give a tensor under a second name."""
+        self._aliases[name] = same_as
+
+    def source(self, load: Callable[[], Loaded_co]) -> Source[Loaded_co]:
+        """Call `load`, and note which tensors it reads. The caller gives `weights` a writer for them."""
+        self._noted = []
+        loaded = load()
+        source = Source(loaded, tuple(self._noted), load)
+        self._noted = None
+        return source
+
+    @contextlib.contextmanager
+    def unnoted(self) -> Iterator[None]:
+        """What is read meanwhile does not count among the tensors of the current `source`."""
+        noted = self._noted
+        self._noted = []
+        yield
+        self._noted = noted
+
+    def keep(self, load: Callable[[], Tensor]) -> Tensor:
+        """Return what `load` makes of stored tensors. An update of those makes it again, in place."""
+        if self._noted is not None:  # it is only a step towards something else
+            return load()
+        source = self.source(load)
+        self.keep_parts([source], [source.loaded])
+        return source.loaded
+
+    def keep_stacked(self, loads: Iterable[Callable[[], Tensor]]) -> Tensor:
+        """Like `keep`, for a stack of tensors that can each be updated alone."""
+        sources = [self.source(load) for load in loads]
+        stacked = torch.stack([source.loaded for source in sources])
+        self.keep_parts(sources, stacked.unbind())
+        return stacked
+
+    def keep_parts(self, sources: Iterable[Source[Tensor]], places: Iterable[Tensor]) -> None:
+        """Have updates reach copies of what the sources have loaded."""
+        for source, place in zip(sources, places, strict=True):
+            self.weights.add(Writer(source.names, functools.partial(_copy, place, source.load)), [place])
+
     def load(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = whole) -> Tensor:
         """Return a float tensor, by default in the model's dtype."""
-        dtype = dtype or self.dtype
-        if self.is_dummy:
-            return part(self._make_up(name, shape, dtype)).contiguous()
-        return self.read(name, None, *shape, part=part).to(dtype)
+        return self.keep(lambda: self.load_stack([name], *shape, dtype=dtype, part=part)[0])
 
-    def load_stack(self, names: list[str], *shape: int, part: Part = whole) -> Tensor:  # [num_names, *part's shape]
-        """Return float tensors that are stored alike, in the model's dtype."""
-        if not self.is_dummy:
-            return self.read_stack(names, None, *shape, part=part).to(self.dtype)
-        made_up = [self.load(name, *shape, part=part) for name in names]
-        return torch.stack(made_up)
+    def load_stack(
+        self, names: list[str], *shape: int, dtype: torch.dtype | None = None, part: Part = whole
+    ) -> Tensor:  # [num_names, *part's shape]
+        """Return float tensors that are stored alike, by default in the model's dtype."""
+        dtype = dtype or self.dtype
+        if not self.is_dummy or self.has(names[0]):
+            return self.read_stack(names, None, *shape, part=part).to(dtype)
+        return torch.stack([part(self._make_up(name, shape, dtype)) for name in names])
 
     def _make_up(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A vector is all ones. A matrix is random, seeded by its name so that all ranks make up the same."""
+        self._note(name, Form(shape, None))
         tensor = torch.ones(shape, device=self.device, dtype=dtype)
         if len(shape) > 1:
             generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
@@ -176,7 +257,34 @@ class Loader:
         stored = self._unread.pop(name, None)
         if stored is None:
             raise ConfigError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
+        self._note(name, Form(stored.shape, stored.packed_dtype))
         return stored
+
+    def _note(self, name: str, form: Form) -> None:
+        self.weights.forms[name] = form
+        if self._noted is not None:
+            self._noted.append(name)
+
+    def _select_update(self, given: Tensors) -> Tensors:
+        used = self._with_usual_names(self._select(given))
+        separate = unstack_experts(used, self._names.interleaves_experts, self._stacks)
+        return {self._aliases.get(name, name): tensor for name, tensor in separate.items()}
+
+    def _is_unused(self, name: str) -> bool:
+        modules = itertools.accumulate(name.split("."), lambda module, child: f"{module}.{child}")
+        return not self._skipped.isdisjoint(modules) or bool(_HARMLESS.search(name))
+
+    def _run_writers(self, writers: list[Writer], tensors: Tensors) -> None:
+        self._uploader = Uploader(self.device)
+        try:
+            for writer in writers:
+                self._unread = {name: tensors[name] for name in writer.names}
+                self._noted = []
+                writer.write()
+        finally:
+            self._unread = {}
+            self._uploader.close()
+            close_files()
 
     def finish(self) -> None:
         """Refuse a checkpoint with tensors that no layer asked for: it is not the model that was built."""

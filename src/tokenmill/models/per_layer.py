@@ -1,7 +1,5 @@
 """Per-layer embeddings: each layer of Gemma 4's small models reads an input that depends on the token alone."""
 
-import functools
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -63,19 +61,16 @@ class PerLayerInputs:
     def find_tokens(self, embeds: Tensor) -> Tensor:
         """Return the token of each embedding. One that is no token's counts as padding, as an image's does."""
         assert self._spec.embedding_scale
+        lengths = self._embeddings.norm(dim=1).clamp(min=1e-4)
         found = []
         for part in embeds.split(_SEARCHED_AT_ONCE):
             unscaled = part.float() / self._spec.embedding_scale
-            alignments = unscaled.to(embeds.dtype) @ self._embeddings.T / self._embedding_lengths
+            alignments = unscaled.to(embeds.dtype) @ self._embeddings.T / lengths
             candidates = alignments.topk(_NUM_CANDIDATES).indices
             distance, nearest = (self._embeddings[candidates] - unscaled[:, None]).norm(dim=2).min(1)
             token_ids = candidates.gather(1, nearest[:, None])[:, 0]
             found.append(token_ids.where(distance <= _MAX_DISTANCE * unscaled.norm(dim=1), PADDING_TOKEN))
         return torch.cat(found)
-
-    @functools.cached_property
-    def _embedding_lengths(self) -> Tensor:
-        return self._embeddings.norm(dim=1).clamp(min=1e-4)
 
 
 class PerLayerBlock:
@@ -97,6 +92,6 @@ class PerLayerBlock:
     def __call__(self, residual: Tensor, update: Update, inputs: Tensor) -> NormedUpdate:
         """The stream is scaled after the layer's last block, so this one takes that over from the MLP."""
         assert isinstance(update, NormedUpdate)
-        add_update(self._kernels, residual, update._replace(scale=1.0), self._spec.norm_eps)
+        add_update(self._kernels, residual, update._replace(scale=None), self._spec.norm_eps)
         gates = self._kernels.activate(self._gate(residual), self._spec.activation, is_gated=False)
         return NormedUpdate(self._down(gates.mul_(inputs)), self._gain, update.scale)

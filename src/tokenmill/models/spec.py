@@ -155,6 +155,7 @@ class DecoderSpec:
     mlp_bias: bool = False
     head_norms: bool = False  # queries and keys are normalised, head by head
     normalises_values: bool = False  # so are values, without a gain
+    scales_layers: bool = False  # each multiplies the residual stream by a number of its own
     has_sinks: bool = False
     kv_parts: int = 2  # as in AttentionSettings; `of_layer` sets it
     gates_attention: bool = False  # each head's query is followed by a gate for its output

@@ -9,8 +9,18 @@ _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_pr
 _NUM_DIMS = {"weight": 3, "bias": 2, "blocks": 4, "scales": 3}
 
 
-def unstack_experts(stored: dict[str, StoredTensor], are_interleaved: bool) -> dict[str, StoredTensor]:
-    """Give each expert's projections the names that they would have if they were stored apart."""
+def find_stacks(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    return {name: tensor for name, tensor in stored.items() if name.endswith(tuple(_PROJECTIONS))}
+
+
+def unstack_experts(
+    stored: dict[str, StoredTensor], are_interleaved: bool, earlier_stacks: dict[str, StoredTensor]
+) -> dict[str, StoredTensor]:
+    """Give each expert's projections the names that they would have if they were stored apart.
+
+    An update may bring one stack of a layer without the other, for which the checkpoint's then stands.
+    """
+    stacks = earlier_stacks | find_stacks(stored)
     separate = {}
     for name, tensor in stored.items():
         match = _STACK.fullmatch(name)
@@ -19,7 +29,7 @@ def unstack_experts(stored: dict[str, StoredTensor], are_interleaved: bool) -> d
             continue
         experts, stack, role = match.groups("weight")
         projections = _PROJECTIONS[stack]
-        is_transposed = role == "weight" and (are_interleaved or _has_inputs_first(stored, experts))
+        is_transposed = role == "weight" and (are_interleaved or _has_inputs_first(stacks, experts))
         num_rows = tensor.shape[2 if is_transposed else 1] // len(projections)
         for part, projection in enumerate(projections):
             rows = slice(part * num_rows, (part + 1) * num_rows)

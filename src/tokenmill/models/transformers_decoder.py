@@ -15,6 +15,7 @@ from tokenmill.models.classifier import ClassifierHead
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.sharding import slice_of
 from tokenmill.models.transformers_attention import IMPLEMENTATION, ForwardPass, rehearsal_batch
+from tokenmill.models.transformers_weights import TransformersWeights
 from tokenmill.models.vision.sight import Sight
 
 _CHECK_STEPS = ([3, 2], [1, 1], [3, 4], [1, 1])  # how many tokens each of two sequences brings to each step
@@ -37,6 +38,7 @@ class TransformersDecoder:
         self._body = body_of(model)
         self._embed = model.get_input_embeddings()
         self.embeddings: Tensor = self._embed.weight
+        self.weights = [TransformersWeights(model).weights]
         self.can_generate = can_generate
         self._switch_to_paged_attention()
         self.lora_layers = [

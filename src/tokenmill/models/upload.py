@@ -30,6 +30,8 @@ class Uploader:
     def stack(self, tensors: list[Tensor]) -> Tensor:  # [num_tensors, *shape]
         """Return a contiguous copy of tensors of one shape and dtype."""
         first = tensors[0]
+        if not first.is_cpu:  # it comes with an update
+            return torch.stack([tensor.to(self._device) for tensor in tensors])
         stacked = torch.empty((len(tensors), *first.shape), dtype=first.dtype, device=self._device)
         if not stacked.numel():
             return stacked

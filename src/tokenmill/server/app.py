@@ -27,6 +27,7 @@ from tokenmill.server.routes import (
     scores,
     status,
     tokens,
+    training,
 )
 from tokenmill.server.service import Service
 from tokenmill.web.guard import Guard
@@ -77,7 +78,7 @@ def _routers(service: Service) -> list[APIRouter]:
     for_text = (completions, chat, generate, responses, anthropic)
     routers = [module.router for module in (*for_text, embeddings, scores, cohere, tokens, invocations, status)]
     if is_set("VLLM_SERVER_DEV_MODE"):
-        routers.append(status.development_router)
+        routers.append(training.router)
     if is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
         routers.append(lora.router)
     if service.args.enable_tokenizer_info_endpoint:

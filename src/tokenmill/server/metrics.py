@@ -108,7 +108,7 @@ class Metrics:
         yield from self._counters(stats)
         yield from self._split_counters(stats)
         yield self._rejections()
-        yield self._gauge("engine_sleep_state", "The engine is always awake.", 1, sleep_state="awake")
+        yield self._sleep_state()
         yield self._cache_info()
         if self._frontend.info.capacity.num_lora_slots:
             yield self._lora_info()
@@ -177,6 +177,17 @@ class Metrics:
                 counters.append((f"vllm:spec_decode_num_{kind}_tokens_per_pos", text, "position", by_position))
         for counter in counters:
             yield self._split(CounterMetricFamily, *counter)
+
+    def _sleep_state(self) -> Metric:
+        status = self._frontend.status
+        states = {
+            "awake": not status.asleep,
+            "weights_offloaded": bool(status.asleep) and not status.has_dropped_weights,
+            "discard_all": status.has_dropped_weights,
+        }
+        by_state = {state: int(holds) for state, holds in states.items()}
+        text = "1 for the state that the engine is in: awake, or asleep at level 1 or 2."
+        return self._split(GaugeMetricFamily, "vllm:engine_sleep_state", text, "sleep_state", by_state)
 
     def _rejections(self) -> Metric:
         """They never reach an engine, so they lack that label. The reason is vLLM's name for the queue's limit."""

@@ -26,7 +26,7 @@ async def wait_for_progress(streams: Streams) -> None:
         if _progress(frontend) != before:
             return
     # It has a seed, so that it does not use up one of those that other requests would get.
-    params = SamplingParams(max_tokens=1, temperature=0, seed=0, detokenize=False)
+    params = SamplingParams(max_tokens=1, top_k=1, seed=0, detokenize=False)
     pool = None if frontend.info.can_generate else Pool("first")
     request = frontend.prepare(uuid.uuid4().hex, {"prompt_token_ids": [0]}, params, pool=pool)
     request.is_probe = True

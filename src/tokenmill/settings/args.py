@@ -89,7 +89,7 @@ class EngineArgs(IgnoredArgs, RefusedArgs):
     pipeline_parallel_size: int = used(1, "deal the layers to this many stages")
     data_parallel_size: int = used(1, "run this many copies of the whole")
     enable_expert_parallel: bool = used(False, "deal whole experts to the tensor-parallel ranks")
-    distributed_executor_backend: str | None = used(None, "mp (processes on this machine) or ray")
+    distributed_executor_backend: str | None = used(None, "mp (processes on this machine), ray or external_launcher")
     worker_use_ray: bool = used(False, "the old way to say ray")
     kv_transfer_config: dict[str, Any] | None = used(None, "JSON: kv_connector and kv_role, for disaggregated prefill")
     swap_space: float = used(0, "GiB of host memory per device, for prefixes that the cache evicts")
@@ -98,6 +98,11 @@ class EngineArgs(IgnoredArgs, RefusedArgs):
     otlp_traces_endpoint: str | None = used(None, "send a span for each request to this OpenTelemetry collector")
     kv_events_config: dict[str, Any] | None = used(None, "JSON: enable_kv_cache_events and endpoint, for routers")
     profiler_config: dict[str, Any] | None = used(None, "JSON: profiler and torch_profiler_dir, for start_profile")
+    batch_invariant: bool | None = used(None, "logprobs that no batch changes; by default, VLLM_BATCH_INVARIANT")
+    weight_transfer_config: dict[str, Any] | None = used(None, "JSON: the backend of weight updates, nccl or ipc")
+    worker_extension_cls: str = used("", "module.Class, whose methods collective_rpc can call on the workers")
+    enable_return_routed_experts: bool = used(False, "return the experts that each token went to")
+    return_sampling_mask: bool = used(False, "return the tokens that each token was drawn from")
 
     # Only a server reads these.
     lora_modules: list[str] | None = used(None, "adapters to serve, each as name=path or JSON; implies enable_lora")

@@ -33,7 +33,6 @@ class RefusedArgs:
     lora_target_modules: list[str] | None = only(None, [])
     watermark_config: dict[str, Any] | None = only(None, {})
     diffusion_config: dict[str, Any] | None = only(None, {})
-    weight_transfer_config: dict[str, Any] | None = only(None, {})
     checkpoint_prepare_on_startup: bool = only(False)
 
     # Weights in host memory.
@@ -45,14 +44,11 @@ class RefusedArgs:
     offload_prefetch_step: int = only(1)
 
     # More outputs.
-    enable_return_routed_experts: bool = only(False)
-    return_sampling_mask: bool = only(False)
     enable_trace_replay: bool = only(False)
     aux_output_config: dict[str, Any] | None = only(None, {})
 
     # Code that plugs into vLLM.
     worker_cls: str = only("auto")
-    worker_extension_cls: str = only("")
     scheduler_cls: str | None = only()
     model_class_overrides: dict[str, Any] | None = only(None, {})
     io_processor_plugin: str | None = only()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import psutil
+from msgspec.structs import replace
 
 from tokenmill.core import checks
 from tokenmill.core.config import EngineConfig, LoadFormat, LogprobsMode, ModelSource, Parallelism, Speculation, is_set
@@ -23,6 +24,7 @@ from tokenmill.settings.operating import (
     read_watching,
 )
 from tokenmill.settings.pooling import PoolerDefaults, read_pooler_defaults
+from tokenmill.settings.training import EXTERNAL_LAUNCHER, Launch, read_launch, read_training
 from tokenmill.settings.values import check_unused, read_choice, read_json_object, read_size, without_none
 
 
@@ -72,7 +74,7 @@ _TOKENIZER_MODES = _unchanged("auto", "hf", "slow", "mistral")
 _CONFIG_FORMATS = _unchanged("auto", "hf", "mistral")
 _LOGPROBS_MODES = _unchanged(*typing.get_args(LogprobsMode))
 _USES_TRANSFORMERS = {"auto": None, "vllm": False, "transformers": True}
-_USES_RAY = {"auto": False, "mp": False, "uni": False, "ray": True}
+_USES_RAY = {"auto": False, "mp": False, "uni": False, "ray": True, EXTERNAL_LAUNCHER: False}
 _USES_PRIORITIES = {"fcfs": False, "priority": True}
 
 _STRUCTURED_OUTPUTS_KEYS = ("backend", "disable_fallback", "disable_any_whitespace", "reasoning_parser")
@@ -111,6 +113,7 @@ class FrontendConfig:
 
     engine: EngineConfig
     engine_in_process: bool | None
+    launch: Launch | None
     tokenizer: ModelSource | None
     trust_remote_code: bool
     generation_config: ModelSource | None
@@ -178,6 +181,7 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
         max_images=read_max_images(args),
         watching=read_watching(args),
         profiling=read_profiling(args),
+        training=read_training(args),
     )
 
 
@@ -239,13 +243,15 @@ def _check_state_dtypes(args: EngineArgs, dtype: str | None) -> None:
 
 def _parallelism(args: EngineArgs) -> Parallelism:
     backend_is_ray = read_choice("distributed_executor_backend", args.distributed_executor_backend, _USES_RAY)
-    return Parallelism(
+    layout = Parallelism(
         tensor=checks.integer("tensor_parallel_size", args.tensor_parallel_size or 1, 1, _MAX_RANKS),
         pipeline=checks.integer("pipeline_parallel_size", args.pipeline_parallel_size or 1, 1, _MAX_RANKS),
         data=checks.integer("data_parallel_size", args.data_parallel_size or 1, 1, _MAX_RANKS),
         splits_experts=bool(args.enable_expert_parallel),
         uses_ray=backend_is_ray or bool(args.worker_use_ray),
     )
+    launch = read_launch(args, layout.num_ranks)
+    return replace(layout, first_gpu=launch.first_gpu) if launch else layout
 
 
 def _max_loras(args: EngineArgs) -> int:
@@ -319,6 +325,7 @@ def _frontend_config(args: EngineArgs, engine: EngineConfig) -> FrontendConfig:
     return FrontendConfig(
         engine=engine,
         engine_in_process=args.engine_in_process,
+        launch=read_launch(args, engine.parallelism.num_ranks),
         tokenizer=_tokenizer_source(args),
         trust_remote_code=bool(args.trust_remote_code),
         generation_config=_generation_config_source(args, engine),

@@ -19,6 +19,7 @@ _ALWAYS_ON = (
     "enable_auto_tool_choice",
     "enable_reasoning",
     "enable_prompt_adapter",
+    "enable_sleep_mode",
 )
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)([kmgKMG]?)")
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}

@@ -1,6 +1,7 @@
 """CUDA graphs, as a cache: a step is padded to a captured shape if there is one, and otherwise runs eagerly."""
 
 import bisect
+import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -62,6 +63,13 @@ class Graphs:
         self.buckets = buckets
         self._graphs: dict[tuple[str, Shape], torch.cuda.CUDAGraph] = {}
 
+    @property
+    def are_captured(self) -> bool:
+        return bool(self._graphs)
+
+    def drop(self) -> None:
+        self._graphs = {}
+
     def pad(self, shape: Shape) -> Shape:
         return self.buckets.pad(shape) if self._graphs else shape
 
@@ -80,11 +88,18 @@ class Graphs:
         # Stages never overlap and keep nothing, so they share one pool, which the largest sizes.
         pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
+        graphs = {}
+        with torch.cuda.stream(self._stream):
             for stage, shape in sorted(runs, key=lambda run: run.shape.num_tokens, reverse=True):
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, "thread_local")  # the caller's threads may use the GPU meanwhile
                 stage(shape)
                 graph.capture_end()
-                self._graphs[stage.__name__, shape] = graph
+                graphs[stage.__name__, shape] = graph
         torch.cuda.synchronize()
+        self._graphs = graphs
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """It is the same after each sleep, since cuBLAS keeps a workspace for every stream that it has met."""
+        return torch.cuda.Stream()

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import distributed
 
-from tokenmill.core.config import Parallelism, is_set
+from tokenmill.core.config import Parallelism
+from tokenmill.core.gpus import let_nccl_share_gpus
 from tokenmill.kernels.collectives import Group
 from tokenmill.models.sharding import Shard
-from tokenmill.worker.hardware import SHARE_GPUS
 
 _PATIENCE = datetime.timedelta(days=1)  # one rank may load far longer than another; the engine has the real limits
 
@@ -27,10 +27,7 @@ def join_ranks(layout: Parallelism, rank: int, meeting: str, device: torch.devic
         host, _, port = meeting.rpartition(":")
         store = distributed.TCPStore(host, int(port))  # type: ignore[attr-defined]
     store.set_timeout(_PATIENCE)
-    if is_set(SHARE_GPUS):
-        # NCCL refuses two ranks on one card of one machine. As machines of their own, they talk over sockets.
-        os.environ["NCCL_HOSTID"] = f"tokenmill-rank-{rank}"
-        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    let_nccl_share_gpus()
     backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=layout.num_ranks, timeout=_PATIENCE)
 

@@ -6,10 +6,9 @@ import torch
 
 from tokenmill.core.config import DType, EngineConfig, is_set
 from tokenmill.core.errors import ConfigError
-from tokenmill.core.gpus import has_gpu
+from tokenmill.core.gpus import SHARE_GPUS, has_gpu
 from tokenmill.core.log import logger
 
-SHARE_GPUS = "TOKENMILL_SHARE_GPUS"  # lets ranks outnumber the GPUs, to try a layout out
 _MAX_ROW_TOKENS = 1 << 28  # by default, the rows' token table takes at most 1 GiB
 _ENOUGH_DRAWS = 512  # each has a row of logits, and drafts do not pay in larger steps
 _LARGE_GPU_BYTES = 70 << 30
@@ -54,7 +53,7 @@ def why_torch_has_no_gpu() -> str:
 
 def _choose_gpu(config: EngineConfig, rank: int) -> torch.device:
     layout = config.parallelism
-    if layout.num_workers == 1 or layout.uses_ray:  # Ray shows each rank one GPU
+    if (layout.num_workers == 1 and layout.first_gpu is None) or layout.uses_ray:  # Ray shows each rank one GPU
         return torch.device("cuda", torch.cuda.current_device())
     num_gpus = torch.cuda.device_count()
     if layout.num_workers > num_gpus and not is_set(SHARE_GPUS):
@@ -62,7 +61,7 @@ def _choose_gpu(config: EngineConfig, rank: int) -> torch.device:
             f"The parallel sizes multiply to {layout.num_workers} GPUs, but torch finds {num_gpus}. Lower "
             "them, check CUDA_VISIBLE_DEVICES, or use distributed_executor_backend='ray' for several machines."
         )
-    index = (layout.replica * layout.num_ranks + rank) % num_gpus
+    index = ((layout.first_gpu or 0) + layout.worker_index(rank)) % num_gpus
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
+from tokenmill.core.calls import StartProfile, StopProfile
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.log import logger
-from tokenmill.core.messages import StartProfile, StopProfile
 
 
 class Profiler:
@@ -35,8 +35,9 @@ class Profiler:
         return None
 
     def count_step(self) -> None:
-        """Call this before each step, while there is an order."""
-        assert self.order
+        """Call this before each step."""
+        if self.order is None:
+            return
         num_recorded = self._num_steps - self.order.num_skipped_steps
         self._num_steps += 1
         try:

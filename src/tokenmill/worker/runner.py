@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 import torch
 
 from tokenmill.core.config import EngineConfig
+from tokenmill.core.errors import ConfigError
 from tokenmill.core.step import Step, StepResult
 from tokenmill.kernels.batch import Batch, RowTables
 from tokenmill.kernels.interface import Kernels
@@ -70,7 +71,7 @@ class Runner:
         self._looks_up_tokens = per_layer is not None
         self.images = Images(model.sight, self._hidden, limits.max_model_len) if model.sight else None
         self._prefixes = Prefixes(limits.num_rows, limits.max_model_len, config.block_size)
-        self._sampler = Sampler(
+        self.sampler = Sampler(
             kernels=kernels,
             model=model,
             loras=self.loras,
@@ -80,9 +81,10 @@ class Runner:
             hidden=self._hidden,
             max_draws=limits.max_draws,
             mode=config.logprobs_mode,
+            lists_candidates=config.training.returns_candidates,
         )
 
-        self._pooler = Pooler(self._hidden, model.classifier, self._sampler.logits)
+        self._pooler = Pooler(self._hidden, model.classifier, self.sampler.logits)
 
         streams = [self._hidden]  # what a forward pass leaves for the next stage
         if drafter.taps and isinstance(model, Decoder):
@@ -92,11 +94,20 @@ class Runner:
             streams.append(per_layer.carry(max_step_tokens))
         if self.images and self.images.deepstack.numel():
             streams.append(self.images.deepstack)
+        self._routes = None
+        self.route_shape = None
+        if config.training.returns_routes:
+            if not isinstance(model, Decoder) or not model.spec.experts:
+                raise ConfigError("enable_return_routed_experts needs a built-in family with experts. Leave it out.")
+            routing = model.spec.experts.routing
+            self.route_shape = model.spec.num_layers, routing.top_k, routing.num_experts
+            self._routes = model.record_routes(max_step_tokens)
+            streams.append(self._routes)
         self._pipeline = Pipeline(shard, self._rows, streams)
         context = DrafterContext(
             kernels=kernels,
             graphs=self.graphs,
-            sampler=self._sampler,
+            sampler=self.sampler,
             tables=self._rows.tables,
             inputs=self._inputs,
             embeds=self._embeds,
@@ -143,6 +154,7 @@ class Runner:
         self.loras.update(step, shape)
 
         needs_all_states = step.scored_positions or step.pools or step.lora_slots or self.drafter.reads_states
+        needs_all_states = needs_all_states or self._routes is not None
         is_small = self.graphs.is_small(shape)
         expands = self._inputs.plan_expansion(step, is_small)
         # A trimmed step's draws take the places of its first tokens, so none of those may be padding.
@@ -158,11 +170,14 @@ class Runner:
         read_blocks = self._read_blocks
         read_pooled: Callable[[], dict[int, bytes]] = dict
         read_draws = None
+        routes = None
         if step.rows and self._shard.is_last:
             if self._model.is_causal:  # an encoder draws nothing, and its rows never go on
-                read_draws = self._sampler.launch(step, self._draw_shape, masks)
+                read_draws = self.sampler.launch(step, self._draw_shape, masks)
             if step.pools:
                 read_pooled = self._pooler.launch(step)
+            if self._routes is not None:
+                routes = download(self._routes[: sum(step.counts)].short())
             self.drafter.follow(step, self._shape)
         self.storage.save_snapshots(step)
         wait = mark(self._device)
@@ -172,6 +187,8 @@ class Runner:
             result = read_draws() if read_draws else StepResult(token_ids=[])
             result.blocks = read_blocks()
             result.pooled = read_pooled()
+            if routes is not None:
+                result.routes = routes.numpy().tobytes()
             return result
 
         return wait_and_read
@@ -208,13 +225,13 @@ class Runner:
         drafter = self.drafter.stages
         by_items = [drafter.draft, drafter.draft_last]
         if self._shard.is_last:
-            by_items += [self._sampler.project, self._sampler.draw]
+            by_items += [self.sampler.project, self.sampler.draw]
         runs = [Run(stage, shape) for stage in by_items if stage for shape in decodes]
         sharing = [shape._replace(shares=True) for shape in decodes if shape.num_items >= MIN_SHARING_ITEMS]
         by_tokens = [self.forward, drafter.read]
         runs += [Run(stage, shape) for stage in by_tokens if stage for shape in (*decodes, *sharing, *mixed)]
         if self.loras.num_slots:
-            adapted = (self.forward, self._sampler.project)
+            adapted = (self.forward, self.sampler.project)
             runs += [Run(stage, shape._replace(has_loras=True)) for stage, shape in runs if stage in adapted]
         return runs
 
@@ -226,7 +243,7 @@ class Runner:
             self.images.rehearse()
         self._pipeline.rehearse()
         if self._shard.is_last:
-            self._sampler.rehearse()
+            self.sampler.rehearse()
 
     def _embed(self, batch: Batch) -> tuple[torch.Tensor, Batch]:
         embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)

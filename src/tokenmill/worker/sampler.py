@@ -19,7 +19,7 @@ from tokenmill.worker.graphs import Graphs
 from tokenmill.worker.inputs import Shape, StepInputs
 from tokenmill.worker.loras import Loras
 from tokenmill.worker.rows import Rows
-from tokenmill.worker.scores import CHUNK_ROWS, PendingScores, group_draws, score
+from tokenmill.worker.scores import CHUNK_ROWS, PendingScores, group_draws, mark_candidates, read_candidates, score
 
 
 class Sampler:
@@ -36,6 +36,7 @@ class Sampler:
         hidden: Tensor,  # [max_step_tokens, hidden_size]: where the forward pass leaves its result
         max_draws: int,
         mode: LogprobsMode,
+        lists_candidates: bool,
     ) -> None:
         self._kernels = kernels
         self._model = model
@@ -46,10 +47,12 @@ class Sampler:
         self._hidden = hidden
         self._device = hidden.device
         self._scores_are_raw = mode.startswith("raw")
+        self._lists_candidates = lists_candidates
         self._normalises = mode.endswith("logprobs")
         vocab_size = len(model.embeddings) if model.can_generate else 1
         self.logits = hidden.new_empty(max_draws, vocab_size, dtype=torch.float32)
         self._drawn = hidden.new_empty(max_draws, dtype=torch.int32)
+        self.patch_logits: Callable[[Tensor], Tensor] | None = None  # a trainer's edit of what the model gives
 
     def project(self, shape: Shape) -> None:
         self._project(self._inputs.batch(shape).draw_tokens, shape.has_loras, out=self.logits[: shape.num_items])
@@ -72,6 +75,7 @@ class Sampler:
         prompt_scores = self._score_prompts(step) if step.scored_positions else {}
         self._graphs.run(self.project, shape._replace(has_loras=bool(step.lora_slots)))
         first_draws = step.first_draws()
+        self._patch(self.logits[: first_draws[-1]])
         exported = {
             item: download(self.logits[first_draws[item]])
             for item, action in enumerate(step.actions)
@@ -91,6 +95,7 @@ class Sampler:
         for group, index in zip(groups, indices, strict=True):
             source = raw_logits.pop(0) if raw_logits else self._processed_logits(index, shape)
             pending.append(score(source, self._drawn[index], group.num_top, group.named_ids, self._normalises))
+        candidates = self._list_candidates(step, first_draws, shape)
 
         def read() -> StepResult:
             result = StepResult(token_ids=drawn.tolist())
@@ -98,6 +103,8 @@ class Sampler:
                 result.scores.update(zip(group.draws, scores.read(), strict=True))
             for item, chunks in prompt_scores.items():
                 result.prompt_scores[item] = [scores for chunk in chunks for scores in chunk.read()]
+            for draws, bits in candidates:
+                result.candidates.update(zip(draws, read_candidates(bits), strict=True))
             result.logits = {item: logits.numpy().tobytes() for item, logits in exported.items()}
             return result
 
@@ -117,6 +124,25 @@ class Sampler:
             if action == SAMPLE and sampling.num_logprobs is not None:
                 wanted |= dict.fromkeys(range(first_draws[item], first_draws[item + 1]), sampling)
         return wanted
+
+    def _list_candidates(self, step: Step, first_draws: Sequence[int], shape: Shape) -> list[tuple[list[int], Tensor]]:
+        """Start to download, for some draws at a time, which tokens the request's filters have left."""
+        if not self._lists_candidates:
+            return []
+        draws: list[int] = []
+        for item, (row, action) in enumerate(zip(step.rows, step.actions, strict=True)):
+            if action == SAMPLE and self._rows.sampling[row].lists_candidates:
+                draws += range(first_draws[item], first_draws[item + 1])
+        pending = []
+        for first in range(0, len(draws), CHUNK_ROWS):
+            chunk = draws[first : first + CHUNK_ROWS]
+            index = upload(np.array(chunk), self._device)
+            pending.append((chunk, mark_candidates(self._processed_logits(index, shape), self._drawn[index])))
+        return pending
+
+    def _patch(self, logits: Tensor) -> None:
+        if self.patch_logits:
+            logits.copy_(self.patch_logits(logits))
 
     def _project(self, tokens: Tensor, has_loras: bool, out: Tensor) -> Tensor:
         lora_slots = self._loras.token_slots.index_select(0, tokens) if has_loras else None
@@ -144,5 +170,6 @@ class Sampler:
             for chunk, token_ids in zip(tokens, targets, strict=True):
                 logits = self.logits.new_empty(len(chunk), self.logits.shape[1])
                 self._project(chunk, item in step.lora_slots, out=logits)
+                self._patch(logits)
                 pending[item].append(score(logits, token_ids, num_top, normalise=self._normalises))
         return pending

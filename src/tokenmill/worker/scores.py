@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tokenmill.core.messages import EMBEDDED, Sampling, Scores
 from tokenmill.kernels.transfer import download, upload
@@ -52,6 +53,25 @@ def score(
     if normalise:
         values = values - logits.logsumexp(1, keepdim=True)
     return PendingScores(download(ids), download(values), download(ranks))
+
+
+def mark_candidates(
+    filtered: Tensor, drawn: Tensor
+) -> Tensor:  # [num_draws, vocab_size] -> a bit for each, on the host
+    """The drawn token always counts: at the very edge of top-p, the sampler's sums may round the other way."""
+    is_kept = filtered.isfinite().scatter_(1, drawn.long().clamp(min=0)[:, None], True)
+    in_eights = functional.pad(is_kept, (0, -is_kept.shape[1] % 8)).unflatten(1, (-1, 8))
+    places = torch.arange(8, dtype=torch.uint8, device=drawn.device)
+    return download((in_eights.view(torch.uint8) << places).sum(2, dtype=torch.uint8))
+
+
+def read_candidates(bits: Tensor) -> list[list[int]]:
+    candidates = []
+    for row in bits.numpy():
+        used = np.flatnonzero(row)
+        byte, bit = np.unpackbits(row[used, None], axis=1, bitorder="little").nonzero()
+        candidates.append((used[byte] * 8 + bit).tolist())
+    return candidates
 
 
 class ScoreGroup(NamedTuple):

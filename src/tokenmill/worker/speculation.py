@@ -17,6 +17,7 @@ from tokenmill.models.draft_heads import load_draft_head
 from tokenmill.models.hf_config import lift_text_config
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
+from tokenmill.models.weights import Weights
 from tokenmill.worker.drafters import Drafter, DrafterContext, HeadDrafter, ModelDrafter, NgramDrafter
 
 
@@ -27,6 +28,8 @@ class DrafterChoice:
     can_be_captured: bool = True
     max_length: int | None = None
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads
+    weights: list[Weights] = dataclasses.field(default_factory=list)
+    is_in_checkpoint: bool = False  # of the target, so that updates reach it too
 
 
 _NO_DRAFTER = DrafterChoice(make=lambda _: Drafter())
@@ -68,7 +71,13 @@ def _load(
     drafters_config = _config_of_drafter(config, speculation, method, length)
     if method != "draft_model":
         head = load_draft_head(drafters_config, method, kernels, target, check_fit)
-        return DrafterChoice(lambda context: HeadDrafter(context, head), max_drafts, taps=tuple(head.taps))
+        return DrafterChoice(
+            make=lambda context: HeadDrafter(context, head),
+            max_drafts=max_drafts,
+            taps=tuple(head.taps),
+            weights=head.weights,
+            is_in_checkpoint=method == "mtp" and speculation.source == config.source,
+        )
 
     blueprint = read_blueprint(replace(drafters_config, parallelism=Parallelism()), Shard())  # each rank has all of it
     model = blueprint.build(kernels, target.embeddings.device, target.embeddings.dtype, check_fit)
@@ -79,6 +88,7 @@ def _load(
         max_drafts=max_drafts,
         can_be_captured=model.can_be_captured,
         max_length=max_length,
+        weights=model.weights,
     )
 
 

@@ -25,13 +25,16 @@ from tokenmill.worker.hardware import StepLimits, choose_device, choose_dtype, c
 from tokenmill.worker.memory import GIB, MemoryBudget
 from tokenmill.worker.runner import Runner
 from tokenmill.worker.speculation import DrafterChoice, choose_drafter
+from tokenmill.worker.training.sleep import Sleeper
+from tokenmill.worker.training.updates import Updater
+from tokenmill.worker.worker import Worker
 
 
-def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> tuple[Runner, EngineInfo]:
+def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> Worker:
     try:
         device = choose_device(config, rank)
         shard = join_ranks(config.parallelism, rank, meeting, device) if meeting else Shard()
-        return _start(config, device, shard, reports=rank == config.parallelism.reporting_rank)
+        return _start(config, device, shard, rank)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -41,7 +44,7 @@ def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> tupl
         ) from error
 
 
-def _start(config: EngineConfig, device: torch.device, shard: Shard, reports: bool) -> tuple[Runner, EngineInfo]:
+def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) -> Worker:
     """Ranks may have different devices, so every choice that shapes a step goes through `shard.least`."""
     began = time.perf_counter()
     blueprint = read_blueprint(config, shard)
@@ -71,6 +74,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, reports: bo
         warm_up.capture_graphs(runner)
 
     plans_ahead = device.type == "cuda" if config.plan_ahead is None else config.plan_ahead
+    reports = rank == config.parallelism.reporting_rank
     info = EngineInfo(
         device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         dtype=dtype,
@@ -81,6 +85,8 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, reports: bo
         can_generate=model.can_generate,
         classifier=blueprint.classifier,
         num_token_types=blueprint.num_token_types,
+        route_shape=runner.route_shape,
+        quantization=blueprint.quantization,
         capacity=replace(
             capacity,
             max_steps_in_flight=max(2 if plans_ahead else 1, shard.stages.size),
@@ -98,7 +104,9 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, reports: bo
         file_stamps=stamp_files(blueprint.folder, with_times=not config.parallelism.uses_ray),
     )
     _log_start(config, info, kernels, storage, weight_bytes, loaded - began, time.perf_counter() - loaded)
-    return runner, info
+    updated = [*model.weights, *drafter.weights] if drafter.is_in_checkpoint else model.weights
+    updater = Updater(updated, device, config.parallelism.worker_index(rank))
+    return Worker(config, rank, runner, info, updater, Sleeper(runner, capacity, model.weights, drafter.weights))
 
 
 def _agree_on_capacity(own: Capacity, device: torch.device, shard: Shard) -> Capacity:

@@ -22,11 +22,12 @@ from tokenmill.models.cache_plan import CachePlan, plan_cache, plan_plain_cache
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.decoder_layer import load_layer
 from tokenmill.models.families import describe
-from tokenmill.models.loader import Loader, Part
+from tokenmill.models.loader import Loader
 from tokenmill.models.rope import rope_tables
 from tokenmill.models.sharding import Shard
 from tokenmill.models.spec import Names, NotBuiltInError
 from tokenmill.models.vision.load import build_tower, wants_tower
+from tokenmill.models.weights import Form
 
 META = torch.device("meta")
 
@@ -133,9 +134,10 @@ def _first_of(size: int) -> Group:
 class _ShapeLoader(Loader):
     num_elements = 0  # that it was asked for
 
-    def load(self, name: str, *shape: int, dtype: torch.dtype | None = None, part: Part = torch.detach) -> Tensor:
+    def _make_up(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        self._note(name, Form(shape, None))
         self.num_elements += math.prod(shape)
-        return part(torch.empty(shape, dtype=dtype or self.dtype, device=META)).clone()
+        return torch.empty(shape, dtype=dtype, device=META)
 
 
 class _Recorder(TorchFunctionMode):

@@ -91,8 +91,8 @@ def _add_and_normalise(
 
 @triton.jit
 def _add_normalised(
-    residual: tl.tensor, term: tl.tensor, gain: tl.tensor, scale: float, other_term: tl.tensor, term_gains: tl.tensor,
-    gains: tl.tensor, out: tl.tensor, eps: float,
+    residual: tl.tensor, term: tl.tensor, gain: tl.tensor, scale: tl.tensor, other_term: tl.tensor,
+    term_gains: tl.tensor, gains: tl.tensor, out: tl.tensor, eps: float,
     NUM_GAINS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, TILE)
@@ -100,6 +100,7 @@ def _add_normalised(
     place = tl.program_id(0).to(tl.int64) * WIDTH + column
     # Gains come from far memory, so they travel while the kernel before this one still runs.
     sum_gain = tl.load(gain + column, inside, other=0)
+    factor = 1.0 if scale is None else tl.load(scale)
     if other_term is not None:
         own_gain = tl.load(term_gains + column, inside, other=0)
         other_gain = tl.load(term_gains + WIDTH + column, inside, other=0)
@@ -112,7 +113,7 @@ def _add_normalised(
     if other_term is not None:
         other = tl.load(other_term + place, inside, other=0)
         x = _rms_norm(x, eps, WIDTH) * own_gain + _rms_norm(other, eps, WIDTH) * other_gain
-    total = ((total.to(tl.float32) + _rms_norm(x, eps, WIDTH) * sum_gain) * scale).to(total.dtype)
+    total = ((total.to(tl.float32) + _rms_norm(x, eps, WIDTH) * sum_gain) * factor).to(total.dtype)
     tl.store(residual + place, total, inside)
     normalised = _rms_norm(total, eps, WIDTH)
     for index in tl.static_range(NUM_GAINS):

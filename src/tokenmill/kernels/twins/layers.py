@@ -24,7 +24,7 @@ class NormedUpdate(NamedTuple):
 
     term: Tensor  # [num_tokens, hidden_size]
     gain: Tensor
-    scale: float = 1.0  # of the whole stream, after the sum
+    scale: Tensor | None = None  # [1]: of the whole stream, after the sum
     # Two blocks side by side have a norm each, and `gain` is then that of their sum's.
     other_term: Tensor | None = None
     term_gains: Tensor | None = None  # [2, hidden_size]
@@ -54,7 +54,8 @@ def add_normalised(residual: Tensor, update: NormedUpdate, gains: Tensor, eps: f
     term = update.term
     if update.other_term is not None and update.term_gains is not None:
         term = normalise(term) * update.term_gains[0] + normalise(update.other_term) * update.term_gains[1]
-    residual.copy_((residual + normalise(term) * update.gain) * update.scale)
+    total = residual + normalise(term) * update.gain
+    residual.copy_(total if update.scale is None else total * update.scale)
     return (normalise(residual) * gains[:, None]).to(residual.dtype)  # [len(gains), num_tokens, hidden_size]
 
 

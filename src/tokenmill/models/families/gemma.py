@@ -101,6 +101,7 @@ def gemma4(config: HfConfig) -> DecoderSpec:
         norm="rms",
         head_norms=True,
         normalises_values=True,
+        scales_layers=True,
         full_attention=_read_full_attention(config, spec),
         borrowers=_read_borrowers(config, spec),
         per_layer=_read_per_layer(config, spec),

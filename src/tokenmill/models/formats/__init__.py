@@ -3,6 +3,7 @@
 from tokenmill.models.formats.cache_scales import read_cache_scales
 from tokenmill.models.formats.projections import (
     is_quantized,
+    keep_rows,
     load_dense,
     load_stack,
     load_transposed,
@@ -17,6 +18,7 @@ from tokenmill.models.formats.stack import Stack
 __all__ = [
     "Stack",
     "is_quantized",
+    "keep_rows",
     "load_dense",
     "load_stack",
     "load_transposed",

@@ -1,6 +1,10 @@
 """Reads the scales that a checkpoint has calibrated for an FP8 KV cache."""
 
+import functools
+
+from tokenmill.core.errors import ConfigError
 from tokenmill.models.loader import Loader
+from tokenmill.models.weights import Writer
 
 
 def read_cache_scales(loader: Loader, attention: str) -> tuple[float, float]:
@@ -8,8 +12,16 @@ def read_cache_scales(loader: Loader, attention: str) -> tuple[float, float]:
     if not loader.scales_cache:
         return 1.0, 1.0
     if attention not in loader.cache_scales:
-        loader.cache_scales[attention] = _read(loader, attention)
+        source = loader.source(functools.partial(_read, loader, attention))
+        loader.cache_scales[attention] = source.loaded
+        loader.weights.add(Writer(source.names, functools.partial(_refuse_change, loader, attention)), [])
     return loader.cache_scales[attention]
+
+
+def _refuse_change(loader: Loader, attention: str) -> None:
+    """Kernels take the scales as numbers, which graphs hold."""
+    if _read(loader, attention) != loader.cache_scales[attention]:
+        raise ConfigError(f"The KV cache's scales in {attention} cannot be updated. Start a new engine for them.")
 
 
 def _read(loader: Loader, attention: str) -> tuple[float, float]:

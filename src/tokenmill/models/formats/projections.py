@@ -1,18 +1,20 @@
 """Loads projections' weights through the format that they are stored in."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from torch import Tensor
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.twins.quantized import dequantize
-from tokenmill.kernels.weights import IntegerWeight, QuantizedWeight, Weight
+from tokenmill.kernels.weights import IntegerWeight, QuantizedWeight, Weight, tensors_of, write_rows
 from tokenmill.models.formats.on_load import quantize_on_load
 from tokenmill.models.formats.stack import Stack, StoredStack
 from tokenmill.models.formats.table import format_of
 from tokenmill.models.loader import Loader
 from tokenmill.models.sharding import WeightSlice, slice_of
+from tokenmill.models.weights import Writer
 
 
 def load_weight(loader: Loader, name: str, weight_slice: WeightSlice) -> Weight:
@@ -38,6 +40,20 @@ def load_stack(loader: Loader, names: list[str], weight_slice: WeightSlice) -> S
     return Stack(weights.flatten(0, 1))
 
 
+def keep_rows(
+    loader: Loader, names: tuple[str, ...], load: Callable[[], Weight], joined: Weight, first_row: int
+) -> None:
+    """Have an update of a projection's tensors reach its rows in a joined weight."""
+
+    def write() -> None:
+        try:
+            write_rows(joined, first_row, load())
+        except ValueError as error:
+            raise ConfigError(f"{names[0]} cannot be updated: {error}. Start a new engine for it.") from None
+
+    loader.weights.add(Writer(names, write), tensors_of(joined))
+
+
 def storage_of(loader: Loader, name: str) -> Hashable:
     """Return what projections must have in common to be loaded as one stack."""
     stored_format = format_of(loader, name)
@@ -55,9 +71,12 @@ def load_transposed(loader: Loader, name: str, weight_slice: WeightSlice) -> Wei
 def load_dense(loader: Loader, name: str, num_outputs: int, num_inputs: int, rows: range | None = None) -> Tensor:
     """Return a small weight unpacked, however it is stored."""
     skip_zero_bias(loader, name, num_outputs)
-    weight_slice = slice_of(num_outputs, num_inputs, rows)
+    return loader.keep(functools.partial(_load_unpacked, loader, name, slice_of(num_outputs, num_inputs, rows)))
+
+
+def _load_unpacked(loader: Loader, name: str, weight_slice: WeightSlice) -> Tensor:
     if not is_quantized(loader, name):
-        return loader.load(f"{name}.weight", num_outputs, num_inputs, part=weight_slice.take)
+        return loader.load(f"{name}.weight", weight_slice.num_outputs, weight_slice.num_inputs, part=weight_slice.take)
     weight = load_weight(loader, name, weight_slice)
     assert isinstance(weight, QuantizedWeight)
     dense = dequantize(weight, loader.dtype)
@@ -79,7 +98,8 @@ def skip_zero_biases(loader: Loader, names: list[str], size: int) -> None:
     stored = StoredStack(loader, names)
     if not loader.quantization or not stored.has("bias"):
         return
-    are_used = stored.load("bias", size).any(1).tolist()
+    with loader.unnoted():
+        are_used = stored.load("bias", size).any(1).tolist()
     for name, is_used in zip(names, are_used, strict=True):
         if is_used:
             raise ConfigError(f"The checkpoint holds {name}.bias, which its config.json has no place for.")

@@ -57,7 +57,7 @@ def load_sight(
     )  # fmt: skip
     try:
         with refusing_wrong_values(), loading as loader:
-            return Sight(vision, build_tower(config, description, kernels, loader))
+            return Sight(vision, build_tower(config, description, kernels, loader), loader.weights)
     except ConfigError as error:
         raise ConfigError(f"The vision tower cannot be used. {error} language_model_only leaves it out.") from error
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,15 +33,29 @@ class _Linear(NamedTuple):
     bias: Tensor
 
     @classmethod
-    def load(cls, loader: Loader, name: str, num_outputs: int, num_inputs: int) -> "_Linear":
-        bias = loader.load(f"{name}.bias", num_outputs)
-        return cls(load_dense(loader, name, num_outputs, num_inputs), bias)
+    def load(
+        cls,
+        loader: Loader,
+        names: list[str],
+        num_outputs: int,
+        num_inputs: int,
+        output_run: int = 0,
+        input_run: int = 0,
+    ) -> "_Linear":
+        """Join projections of one input. Each run of this many outputs or inputs is padded with zeros."""
 
-    def with_padded_outputs(self, size: int) -> "_Linear":
-        return _Linear(_padded(self.weight.T, size).T.contiguous(), _padded(self.bias, size))
+        def load_bias(name: str) -> Tensor:
+            bias = loader.load(f"{name}.bias", num_outputs)
+            return _padded(bias, output_run) if output_run else bias
 
-    def with_padded_inputs(self, size: int) -> "_Linear":
-        return _Linear(_padded(self.weight, size), self.bias)
+        def load_weight(name: str) -> Tensor:
+            weight = load_dense(loader, name, num_outputs, num_inputs)
+            weight = _padded(weight.T, output_run).T if output_run else weight
+            return _padded(weight, input_run) if input_run else weight
+
+        bias = loader.keep_stacked([partial(load_bias, name) for name in names])
+        weight = loader.keep_stacked([partial(load_weight, name) for name in names])
+        return cls(weight.flatten(0, 1), bias.flatten())
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
@@ -68,13 +83,12 @@ class _Block:
         self._is_gated = is_gated
         self._settings = AttentionSettings(scale=head_dim**-0.5, is_causal=False)
         self._attention_norm = _Norm(kernels, loader, f"{name}.norm1", size, is_rms=is_gated)
-        self._qkv = _Linear.load(loader, f"{name}.attn.qkv", 3 * size, size).with_padded_outputs(head_dim)
-        self._output = _Linear.load(loader, f"{name}.attn.proj", size, size).with_padded_inputs(head_dim)
+        self._qkv = _Linear.load(loader, [f"{name}.attn.qkv"], 3 * size, size, output_run=head_dim)
+        self._output = _Linear.load(loader, [f"{name}.attn.proj"], size, size, input_run=head_dim)
         self._mlp_norm = _Norm(kernels, loader, f"{name}.norm2", size, is_rms=is_gated)
         *firsts, second = ("gate_proj", "up_proj", "down_proj") if is_gated else ("linear_fc1", "linear_fc2")
-        ups = [_Linear.load(loader, f"{name}.mlp.{first}", width, size) for first in firsts]
-        self._up = _Linear(*map(torch.cat, zip(*ups, strict=True))).with_padded_outputs(width)
-        self._down = _Linear.load(loader, f"{name}.mlp.{second}", size, width).with_padded_inputs(width)
+        self._up = _Linear.load(loader, [f"{name}.mlp.{first}" for first in firsts], width, size, output_run=width)
+        self._down = _Linear.load(loader, [f"{name}.mlp.{second}"], size, width, input_run=width)
 
     def __call__(self, residual: Tensor, update: Tensor, cos_sin: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         kernels = self._kernels
@@ -115,8 +129,8 @@ class QwenTower:
         self._head_dim = size // self._num_heads
         # The tower takes frames in pairs, and a still picture is both.
         patch_shape = (size, 3, read_size(config, "temporal_patch_size", 2), patch_size, patch_size)
-        frames = loader.load("visual.patch_embed.proj.weight", *patch_shape, dtype=torch.float32)
-        self._patch_weight = frames.sum(2).flatten(1).to(loader.dtype)
+        load_frames = partial(loader.load, "visual.patch_embed.proj.weight", *patch_shape, dtype=torch.float32)
+        self._patch_weight = loader.keep(lambda: load_frames().sum(2).flatten(1).to(loader.dtype))
         self._patch_bias = None if has_windows else loader.load("visual.patch_embed.proj.bias", size)
         self._blocks = [
             _Block(kernels, loader, f"visual.blocks.{index}", config, is_gated=has_windows)
@@ -128,8 +142,8 @@ class QwenTower:
             norm, up, down = ("ln_q", "mlp.0", "mlp.2") if has_windows else ("norm", "linear_fc1", "linear_fc2")
             return _Merger(
                 _Norm(kernels, loader, f"visual.{name}.{norm}", norm_size, is_rms=has_windows),
-                _Linear.load(loader, f"visual.{name}.{up}", joined_size, joined_size),
-                _Linear.load(loader, f"visual.{name}.{down}", read_size(config, "out_hidden_size"), joined_size),
+                _Linear.load(loader, [f"visual.{name}.{up}"], joined_size, joined_size),
+                _Linear.load(loader, [f"visual.{name}.{down}"], read_size(config, "out_hidden_size"), joined_size),
             )
 
         self._merger = load_merger("merger", size)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenmill.core.images import Array, Image
 from tokenmill.models.spec import VisionSpec
+from tokenmill.models.weights import Weights
 
 
 class Tower(Protocol):
@@ -23,6 +24,7 @@ class Tower(Protocol):
 class Sight:
     spec: VisionSpec
     tower: Tower | None  # only the first stage has it
+    weights: Weights | None = None  # if they are not among the model's
 
 
 def usual_name(name: str) -> str:

@@ -15,7 +15,6 @@ from tokenmill.server.service import Service, TheService
 from tokenmill.web.wire import Json, json_response
 
 router = make_router()
-development_router = make_router()
 
 
 @router.get("/health")
@@ -44,7 +43,7 @@ async def health_generate(service: TheService, timeout_s: float = 20) -> Respons
 
 @router.get("/ready")
 async def ready(service: TheService) -> Response:
-    """Answer 200 if requests start at once, and 503 while they would wait for a restart."""
+    """Answer 200 if requests start at once, and 503 while they would wait for a restart or a trainer."""
     return Response(status_code=200 if service.frontend.is_ready else 503)
 
 
@@ -73,11 +72,6 @@ async def list_models(service: TheService) -> Response:
 async def get_model(name: str, service: TheService) -> Response:
     default = service.check_model(name)
     return json_response(_card(service, name or default))
-
-
-@development_router.post("/reset_prefix_cache")
-async def reset_prefix_cache(service: TheService) -> Response:
-    return json_response({"success": await service.engine.reset_prefix_cache()})
 
 
 def _not_ready(reason: str, message: str) -> Response:

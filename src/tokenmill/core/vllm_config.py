@@ -1,0 +1,50 @@
+"""The few fields of vLLM's own config that trainers read."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from tokenmill.core.config import EngineConfig, EngineInfo
+
+
+def describe_as_vllm(config: EngineConfig, info: EngineInfo) -> dict[str, Any]:
+    """`quantization` names only a checkpoint's own format, since trainers take it to rule out 16-bit updates."""
+    layout = config.parallelism
+    backend = config.training.weight_transfer
+    speculation = config.speculation
+    lora = {"max_loras": config.max_loras, "max_lora_rank": config.max_lora_rank}
+    return {
+        "model_config": {
+            "model": config.source.name,
+            "dtype": f"torch.{info.dtype}",
+            "max_model_len": info.max_model_len,
+            "quantization": info.quantization,
+            "logprobs_mode": config.logprobs_mode,
+            "return_sampling_mask": config.training.returns_candidates,
+            "enable_return_routed_experts": config.training.returns_routes,
+        },
+        "parallel_config": {
+            "tensor_parallel_size": layout.tensor,
+            "pipeline_parallel_size": layout.pipeline,
+            "data_parallel_size": layout.data,
+            "data_parallel_size_local": layout.data,
+            "data_parallel_rank": layout.replica,
+            "enable_expert_parallel": layout.splits_experts,
+            "world_size": layout.num_ranks,
+            "world_size_across_dp": layout.num_workers,
+        },
+        "cache_config": {"block_size": config.block_size, "num_gpu_blocks": info.capacity.num_blocks},
+        "scheduler_config": {
+            "max_num_seqs": info.capacity.num_rows,
+            "max_num_batched_tokens": info.capacity.max_step_tokens,
+        },
+        "lora_config": lora if config.max_loras else None,
+        "speculative_config": speculation and {"method": speculation.method, "draft_model_config": None},
+        "weight_transfer_config": backend and {"backend": backend},
+        "quant_config": None,
+    }
+
+
+def as_namespace(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return SimpleNamespace(**{key: as_namespace(each) for key, each in value.items()})
