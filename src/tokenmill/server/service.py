@@ -56,7 +56,7 @@ class Prompts(NamedTuple):
 class Service:
     """An engine with a name and limits. Whatever a task starts here is aborted when that task ends."""
 
-    def __init__(self, engine_args: EngineArgs, args: ServerArgs) -> None:
+    def __init__(self, engine_args: EngineArgs, args: ServerArgs, engine: AsyncLLMEngine | None = None) -> None:
         self.args = args
         self.engine_args = engine_args
         names = engine_args.served_model_name or str(engine_args.model)
@@ -67,7 +67,7 @@ class Service:
         for adapter in adapters:
             if all_names.count(adapter.name) > 1:
                 raise ConfigError(f"The name {adapter.name!r} is given twice. Each adapter needs its own.")
-        self.engine = AsyncLLMEngine(engine_args)
+        self.engine = engine or AsyncLLMEngine(engine_args)
         self.frontend = self.engine.frontend
         try:
             for adapter in adapters:
