@@ -5,17 +5,21 @@ import contextlib
 import functools
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from tokenmill.admission.prompts import PromptType
 from tokenmill.api import profiling
 from tokenmill.api.async_training import AsyncTrainerCalls
 from tokenmill.api.model_config import ModelConfig, describe_model
+from tokenmill.api.vllm_requests import OpenRequests
+from tokenmill.core import checks
 from tokenmill.core.adapters import LoRARequest
+from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.outputs import RequestOutput
-from tokenmill.core.pooling import PoolingParams
+from tokenmill.core.pooling import PoolingParams, Task
 from tokenmill.core.sampling_params import BeamSearchParams, SamplingParams, to_sampling_params
 from tokenmill.core.threads import run_on_thread
+from tokenmill.core.vllm_config import VllmConfig
 from tokenmill.frontend.frontend import Frontend
 from tokenmill.frontend.pooling import Pooler
 from tokenmill.frontend.pooling_outputs import PoolingRequestOutput
@@ -45,6 +49,21 @@ class AsyncLLMEngine(AsyncTrainerCalls):
         cls, engine_args: EngineArgs, start_engine_loop: bool = True, usage_context: object = None
     ) -> Self:
         return cls(engine_args)
+
+    @classmethod
+    def from_vllm_config(
+        cls,
+        vllm_config: VllmConfig,
+        start_engine_loop: bool = True,
+        usage_context: object = None,
+        *,
+        enable_log_requests: bool = False,
+        disable_log_stats: bool = False,
+    ) -> Self:
+        """Only a server logs requests and load, as its own flags say."""
+        if not isinstance(vllm_config, VllmConfig):
+            raise checks.refuse("vllm_config", "the result of create_engine_config", type(vllm_config).__name__)
+        return cls(vllm_config.engine_args)
 
     async def generate(
         self,
@@ -109,10 +128,15 @@ class AsyncLLMEngine(AsyncTrainerCalls):
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests. Their streams close with the finish reason "abort"."""
-        request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
-        for preparing_id in self._is_aborted.keys() & request_ids:
-            self._is_aborted[preparing_id] = True
-        self.streams.abort(request_ids)
+        self._abort(request_id)
+
+    @property
+    def output_processor(self) -> OpenRequests:
+        return OpenRequests(self._open_ids, self._abort)
+
+    @property
+    def engine_core(self) -> OpenRequests:
+        return self.output_processor
 
     @property
     def errored(self) -> bool:
@@ -128,6 +152,15 @@ class AsyncLLMEngine(AsyncTrainerCalls):
 
     async def get_model_config(self) -> ModelConfig:
         return self.model_config
+
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        tasks = await run_on_thread(lambda: self.pooler.tasks)  # this may read files
+        names = ["generate"] if self.frontend.info.can_generate else []
+        for name in get_args(Task):
+            with contextlib.suppress(InvalidRequestError):
+                tasks.check(PoolingParams(), name)
+                names.append(name)
+        return tuple(names)
 
     async def check_health(self) -> None:
         """Raise EngineDeadError if the engine has stopped."""
@@ -173,6 +206,16 @@ class AsyncLLMEngine(AsyncTrainerCalls):
     def shutdown(self) -> None:
         """Stop the engine and free its memory. Open streams raise EngineDeadError."""
         self._finalizer()
+
+    def _open_ids(self) -> list[str]:
+        with self.streams.lock:
+            return [*self.frontend.requests, *self._is_aborted]
+
+    def _abort(self, request_id: str | Iterable[str]) -> None:
+        request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
+        for preparing_id in self._is_aborted.keys() & request_ids:
+            self._is_aborted[preparing_id] = True
+        self.streams.abort(request_ids)
 
     async def _prepare_on_thread(self, request_id: str, prepare: Callable[[], Request]) -> Request:
         self._is_aborted[request_id] = False

@@ -1,9 +1,24 @@
 """The few fields of vLLM's own config that trainers read."""
 
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 from tokenmill.core.config import EngineConfig, EngineInfo
+
+
+@dataclass(slots=True)
+class _ParallelConfig:
+    data_parallel_master_port: int | None = None  # has no effect, since replicas need no port
+
+
+@dataclass(frozen=True)
+class VllmConfig:
+    """Carries arguments to `from_vllm_config`. It has no field whose change would be lost on the way."""
+
+    model: str
+    engine_args: Any = field(repr=False)  # trainers log the config, and these may hold a token for the Hub
+    parallel_config: _ParallelConfig = field(default_factory=_ParallelConfig, repr=False)
 
 
 def describe_as_vllm(config: EngineConfig, info: EngineInfo) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import NoReturn
 import tokenmill
 from tokenmill.api.vllm_modules import MODULES, VLLM_VERSION
 from tokenmill.cli.main import main
+from tokenmill.entrypoints.vllm_internals import INTERNALS
 
 _LAUNCHERS = {
     "vllm.entrypoints.api_server": "tokenmill.entrypoints.api_server",
@@ -18,7 +19,7 @@ _LAUNCHERS = {
     "vllm.entrypoints.cli.main": "tokenmill",
 }
 _MEMBERS: dict[str, dict[str, object]] = {
-    **{f"vllm.{path}": members for path, members in MODULES.items()},
+    **{f"vllm.{path}": members for path, members in (MODULES | INTERNALS).items()},
     "vllm": {name: getattr(tokenmill, name) for name in ("__all__", *tokenmill.__all__)},
     "vllm.version": {"__version__": VLLM_VERSION},
     "vllm.entrypoints.cli.main": {"main": main},  # what an installed vLLM's own command imports

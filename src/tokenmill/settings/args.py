@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tokenmill.core.errors import suggestion
+from tokenmill.core.vllm_config import VllmConfig
 from tokenmill.settings.flags import add_flags, read_flags, used
 from tokenmill.settings.ignored_args import IgnoredArgs
 from tokenmill.settings.refused_args import RefusedArgs
@@ -134,6 +135,13 @@ class EngineArgs(IgnoredArgs, RefusedArgs):
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
         return read_flags(cls, args)
+
+    def create_engine_config(self, usage_context: object = None) -> VllmConfig:
+        """Return what `from_vllm_config` takes. The arguments are checked when the engine starts."""
+        args = dataclasses.replace(self)
+        if args.data_parallel_size_local == args.data_parallel_size:  # all on this machine, as they are anyway
+            args.data_parallel_size_local = None
+        return VllmConfig(str(args.model), args)
 
 
 class AsyncEngineArgs(EngineArgs):

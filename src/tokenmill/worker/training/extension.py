@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Iterable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from torch import Tensor
@@ -17,7 +17,15 @@ from tokenmill.worker.training.sleep import Sleeper
 from tokenmill.worker.training.updates import Updater
 
 
-class _Model:
+class _StandIn:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"tokenmill's stand-in for vLLM's worker and its model has no {name}. "
+            "An extension can call model_runner.model.load_weights, and patch that model's compute_logits."
+        )
+
+
+class _Model(_StandIn):
     def __init__(self, updater: Updater, sleeper: Sleeper) -> None:
         self._updater = updater
         self._sleeper = sleeper
@@ -40,7 +48,7 @@ class _Model:
         return logits
 
 
-class _VllmWorker:
+class _VllmWorker(_StandIn):
     def __init__(self, vllm_config: Any, rank: int, runner: Runner, model: _Model) -> None:
         self.vllm_config = vllm_config
         self.model_config = vllm_config.model_config
