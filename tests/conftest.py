@@ -93,6 +93,7 @@ def quick_server(wordy):
     flags = ["--max-body-bytes", "12M", "--max-n", "8", "--max-prompts-per-request", "16", "--max-num-seqs", "64"]
     flags += ["--reasoning-parser", "deepseek_r1", "--tool-call-parser", "hermes", "--enable-log-requests"]
     flags += ["--override-generation-config.max_new_tokens", "8", "--max-log-len", "40", "--async-scheduling"]
+    flags += ["--enable-scale-out"]
     with serving("--model", wordy, *flags, launcher=["tokenmill.entrypoints.openai.api_server"]) as running:
         yield running
 

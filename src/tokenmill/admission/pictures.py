@@ -71,9 +71,7 @@ class Pictures:
         if not sources:
             return []
         options = self._options(given_options)
-        if len(sources) > (limit := self._config.engine.max_images):
-            message = f"The prompt has {len(sources)} images. Send at most {limit}, or raise limit_mm_per_prompt."
-            raise InvalidRequestError(message, _PARAM)
+        self.check_count(len(sources))
         pictures = []
         num_tokens = 0
         for index, source in enumerate(sources):
@@ -85,6 +83,11 @@ class Pictures:
             num_tokens += len(pictures[-1].token_ids)
             check_length(self._info, num_tokens=num_tokens)
         return pictures
+
+    def check_count(self, num_images: int) -> None:
+        if num_images > (limit := self._config.engine.max_images):
+            message = f"The prompt has {num_images} images. Send at most {limit}, or raise limit_mm_per_prompt."
+            raise InvalidRequestError(message, _PARAM)
 
     def read_ahead(self, prompts: Sequence[Any]) -> Generator[Any, None, None]:
         """Yield the prompts with their images processed. One thread would take about as long as a GPU does."""

@@ -3,6 +3,7 @@
 import pydantic
 from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
@@ -20,9 +21,11 @@ from tokenmill.server.routes import (
     completions,
     embeddings,
     generate,
+    inference,
     invocations,
     lora,
     profile,
+    render,
     responses,
     scores,
     status,
@@ -77,7 +80,11 @@ def make_app(service: Service, metrics: Metrics) -> FastAPI:
 def _routers(service: Service) -> list[APIRouter]:
     for_text = (completions, chat, generate, responses, anthropic)
     routers = [module.router for module in (*for_text, embeddings, scores, cohere, tokens, invocations, status)]
-    if is_set("VLLM_SERVER_DEV_MODE"):
+    is_dev_mode = is_set("VLLM_SERVER_DEV_MODE")
+    scales_out = is_dev_mode if service.args.enable_scale_out is None else service.args.enable_scale_out
+    for router in (inference.router, render.router):
+        routers.append(router if scales_out else _turned_off(router, "--enable-scale-out"))
+    if is_dev_mode:
         routers.append(training.router)
     if is_set("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
         routers.append(lora.router)
@@ -86,6 +93,19 @@ def _routers(service: Service) -> list[APIRouter]:
     if service.frontend.config.engine.profiling:
         routers.append(profile.router)
     return routers
+
+
+def _turned_off(router: APIRouter, flag: str) -> APIRouter:
+    """Return routes on the same paths that name the flag. GET is refused too, since TRL takes its 405 for a yes."""
+
+    async def refuse() -> Response:
+        raise HttpError(403, f"This route is turned off. Start the server with {flag}.")
+
+    refusing = APIRouter()
+    for route in router.routes:
+        assert isinstance(route, APIRoute)
+        refusing.add_api_route(route.path, refuse, methods=["GET", "POST"], include_in_schema=False)
+    return refusing
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -30,6 +30,7 @@ _MAX_TEMPLATE_CHARACTERS = 1 << 18
 _BOUNDED_PROCESSOR_OPTIONS = ("min_pixels", "max_pixels", "max_soft_tokens", "do_image_splitting", "do_pan_and_scan")
 BOUNDED = Field(fail_fast=True, max_length=_MAX_ITEMS)
 Objects = Annotated[list[dict[str, Any]], BOUNDED]
+TemplateText = Annotated[str, Field(max_length=_MAX_TEMPLATE_CHARACTERS)]
 
 
 class ConversationFields(PromptFields):
@@ -40,7 +41,7 @@ class ConversationFields(PromptFields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: str | None = None
-    chat_template: str | None = Field(None, max_length=_MAX_TEMPLATE_CHARACTERS)
+    chat_template: TemplateText | None = None
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] = {}
     media_io_kwargs: dict[str, Any] = {}
@@ -64,9 +65,14 @@ class ConversationFields(PromptFields):
         contents = (message.get("content") for message in self.messages or ())
         parts = (part for content in contents if isinstance(content, list) for part in content)
         has_images = service.frontend.info.capacity.vision is not None and any(map(image_source, parts))
-        return Prompts(1, lambda: [self._render(service)], bool(self.chat_template), has_images)
 
-    def _render(self, service: Service) -> dict[str, Any]:
+        def read() -> list[dict[str, Any]]:
+            return [service.frontend.with_images_read(self.render(service), self.add_special_tokens)]
+
+        return Prompts(1, read, bool(self.chat_template), has_images)
+
+    def render(self, service: Service) -> dict[str, Any]:
+        """Return the prompt, in which images are still URLs."""
         rendering = Rendering(
             self.template(service),
             self._template_options(service.args.default_chat_template_kwargs or {}),
@@ -76,17 +82,13 @@ class ConversationFields(PromptFields):
         prompt = service.frontend.chat_prompt([_with_tensors(message) for message in self.messages or ()], rendering)
         if "multi_modal_data" in prompt:
             prompt["mm_processor_kwargs"] = self._processor_options(service)
-        return service.frontend.with_images_read(prompt, self.add_special_tokens)
+        return prompt
 
     def _processor_options(self, service: Service) -> Json:
         if self.media_io_kwargs.get("image"):
             message = "A request cannot change how images are decoded. Start the server with --media-io-kwargs."
             raise InvalidRequestError(message, "media_io_kwargs")
-        options = without_video_options(self.mm_processor_kwargs)
-        if options.keys() - _BOUNDED_PROCESSOR_OPTIONS and not service.args.trust_request_mm_kwargs:
-            rule = f"among {', '.join(_BOUNDED_PROCESSOR_OPTIONS)}, without --trust-request-mm-kwargs"
-            raise checks.refuse("mm_processor_kwargs", rule, list(options))
-        return options
+        return allowed_processor_options(service, self.mm_processor_kwargs)
 
     def _template_options(self, defaults: Json) -> Json:
         options: Json = {
@@ -112,6 +114,23 @@ class ChatRequest(ConversationFields, SamplingFields):
     include_reasoning: bool = True
     functions: Annotated[list[Any], Field(max_length=0)] | None = None  # OpenAI's old form: use tools
 
+    async def tool_plan(self, service: Service) -> ToolPlan:
+        if not self.tools and not self.tool_choice:
+            return ToolPlan()
+        return await off_loop(functools.partial(_plan_tools, service, self), body_bytes.get())
+
+    def overrides(self, tools: ToolPlan) -> Json:
+        """Return the fields of SamplingParams that a chat spells in its own way."""
+        if self.top_logprobs and not self.logprobs:
+            raise checks.refuse("top_logprobs", "left out unless logprobs is true", self.top_logprobs)
+        overrides: Json = {"logprobs": self.top_logprobs if self.logprobs else None}
+        if tools.structure:  # a forced call leaves no content for a response_format to shape
+            overrides["structured_outputs"] = tools.structure
+        return overrides
+
+    def parsing(self, tools: ToolPlan) -> Parsing:
+        return Parsing(tools.format, is_continued=self.continue_final_message)
+
 
 class Conversation:
     def __init__(self, service: Service, body: ChatRequest, generation: Generation, tools: ToolPlan) -> None:
@@ -133,19 +152,24 @@ class Conversation:
 
     @classmethod
     async def start(cls, service: Service, body: ChatRequest) -> "Conversation":
-        if body.top_logprobs and not body.logprobs:
-            raise checks.refuse("top_logprobs", "left out unless logprobs is true", body.top_logprobs)
-        tools = ToolPlan()
-        if body.tools or body.tool_choice:
-            tools = await off_loop(functools.partial(_plan_tools, service, body), body_bytes.get())
-        overrides: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
-        if tools.structure:  # a forced call leaves no content for a response_format to shape
-            overrides["structured_outputs"] = tools.structure
-        parsing = Parsing(tools.format, is_continued=body.continue_final_message)
+        tools = await body.tool_plan(service)
         generation = await service.generate(
-            "chatcmpl-", body, body.prompts(service), overrides, calls=tools.calls, parsing=parsing
+            "chatcmpl-",
+            body,
+            body.prompts(service),
+            body.overrides(tools),
+            calls=tools.calls,
+            parsing=body.parsing(tools),
         )
         return cls(service, body, generation, tools)
+
+
+def allowed_processor_options(service: Service, given: Json) -> Json:
+    options = without_video_options(given)
+    if options.keys() - _BOUNDED_PROCESSOR_OPTIONS and not service.args.trust_request_mm_kwargs:
+        rule = f"among {', '.join(_BOUNDED_PROCESSOR_OPTIONS)}, without --trust-request-mm-kwargs"
+        raise checks.refuse("mm_processor_kwargs", rule, list(options))
+    return options
 
 
 def thinking_options(is_on: bool) -> dict[str, bool]:

@@ -94,16 +94,10 @@ class PromptFields(Body):
         return self.model_dump(include={"add_special_tokens", "truncate_prompt_tokens", "truncation_side"})
 
 
-class SamplingFields(PromptFields):
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    echo: bool = False
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
-    return_prompt_text: bool = False
-    return_tokens_as_token_ids: bool | None = None
+class SamplingOptions(Body):
+    """The fields that SamplingParams has under the same names."""
 
+    max_tokens: int | None = None
     n: int = 1
     best_of: int | None = None
     temperature: float | None = None
@@ -132,11 +126,23 @@ class SamplingFields(PromptFields):
     repetition_detection: RepetitionDetection | None = None
     thinking_token_budget: int | None = None
     stream_interval: int | None = None
-    kv_transfer_params: dict[str, Any] | None = None
+    routed_experts_prompt_start: int = 0
+    structured_outputs: StructuredOutputs | None = None
     logits_processors: Annotated[list[Any], Field(max_length=0)] | None = None  # a request cannot name code to run
 
+
+class SamplingFields(SamplingOptions, PromptFields):
+    max_completion_tokens: int | None = None
+    echo: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    return_prompt_text: bool = False
+    return_tokens_as_token_ids: bool | None = None
+    return_weight_versions: bool = False
+    kv_transfer_params: dict[str, Any] | None = None
+
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Strings | None = None

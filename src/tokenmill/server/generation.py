@@ -83,4 +83,7 @@ def _size_of(piece: Piece, shows_prompt: bool) -> int:
     if piece.is_first and shows_prompt:
         num_tokens += len(piece.request.prompt_token_ids)
         score_lists.append(piece.request.prompt_scores)
-    return _PIECE_BYTES + num_tokens * TOKEN_BYTES + count_logprobs(score_lists) * _LOGPROB_BYTES
+    if piece.new.sampling_mask:
+        num_tokens += sum(map(len, piece.new.sampling_mask.token_ids))
+    route_bytes = 0 if piece.new.routed_experts is None else piece.new.routed_experts.nbytes
+    return _PIECE_BYTES + num_tokens * TOKEN_BYTES + count_logprobs(score_lists) * _LOGPROB_BYTES + route_bytes

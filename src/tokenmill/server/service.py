@@ -53,6 +53,14 @@ class Prompts(NamedTuple):
         return "grammar" if has_grammar else "plain"
 
 
+class Settings(NamedTuple):
+    """What a request's fields come to, with the defaults filled in."""
+
+    params: SamplingParams
+    tokenization: Json
+    num_promised: int  # the max_tokens that the request itself gave, for which each prompt must leave room
+
+
 class Service:
     """An engine with a name and limits. Whatever a task starts here is aborted when that task ends."""
 
@@ -99,25 +107,31 @@ class Service:
             prompts = Prompts(1, lambda: [{"prompt_token_ids": token_ids}])
 
         def start_preparing() -> Prepare:
-            output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
-            given: Json = {**body.sampling(), **overrides, "output_kind": output_kind}
-            params = self._sampling_params(given, default_max_tokens, body.use_beam_search)
+            params, tokenization, num_promised = self.settings_of(body, overrides, default_max_tokens, prompt_adapter)
             checked = self.frontend.check_params(params, calls)
-            tokenization = body.tokenization()
-            if body.truncate_prompt_tokens == -1:  # keep what fits beside the output
-                tokenization["truncate_prompt_tokens"] = self.prompt_room(prompt_adapter, given.get("max_tokens", 1))
 
             def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
                 request = self.frontend.prepare(
                     request_id, prompt, checked, body.priority, tokenization, lora, prompt_adapter, parsing=parsing
                 )
-                self._check_context_length(len(request.prompt_token_ids), given.get("max_tokens", 0))
+                self.check_context_length(len(request.prompt_token_ids), num_promised)
                 return request
 
             return prepare
 
-        has_grammar = bool(calls or overrides.get("structured_outputs") or body.has_structure())
-        return await self.submit(id_prefix, body, prompts, start_preparing, self._num_samples(body), has_grammar)
+        has_grammar = needs_grammar(body, overrides, calls)
+        return await self.submit(id_prefix, body, prompts, start_preparing, self.num_samples(body), has_grammar)
+
+    def settings_of(
+        self, body: SamplingFields, overrides: Mapping[str, Any], default_max_tokens: int | None, prompt_adapter: object
+    ) -> Settings:
+        output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+        given: Json = {**body.sampling(), **overrides, "output_kind": output_kind}
+        params = self._sampling_params(given, default_max_tokens, body.use_beam_search)
+        tokenization = body.tokenization()
+        if body.truncate_prompt_tokens == -1:  # keep what fits beside the output
+            tokenization["truncate_prompt_tokens"] = self.prompt_room(prompt_adapter, given.get("max_tokens", 1))
+        return Settings(params, tokenization, given.get("max_tokens", 0))
 
     async def submit(
         self,
@@ -131,7 +145,7 @@ class Service:
         """Prepare every prompt, and only then queue them all."""
         model = self.check_model(body.model)
         num_sequences = prompts.num_prompts * num_samples
-        self._check_count(num_sequences)
+        self.check_count(num_sequences)
         generation_id = id_prefix + (body.request_id or uuid.uuid4().hex)
         stream = Stream(self.engine.streams)
         task = asyncio.current_task()
@@ -190,13 +204,13 @@ class Service:
         self._log(generation_id, requests)
         return requests
 
-    def _num_samples(self, body: SamplingFields) -> int:
+    def num_samples(self, body: SamplingFields) -> int:
         for name, count in (("n", body.n), ("best_of", body.best_of or 1)):
             if count > self.args.max_n:
                 raise checks.refuse(name, f"at most {self.args.max_n} (--max-n)", count)
         return max(body.n, body.best_of or 1, 1)
 
-    def _check_count(self, num_sequences: int) -> None:
+    def check_count(self, num_sequences: int) -> None:
         if not num_sequences:
             raise InvalidRequestError("The request has no prompt. Give at least one.", "prompt")
         limit = self.args.max_prompts_per_request
@@ -214,7 +228,7 @@ class Service:
         settings: Json = {"max_tokens": default_max_tokens, **defaults, **given}
         return SamplingParams(**settings)
 
-    def _check_context_length(self, num_prompt_tokens: int, max_tokens: int) -> None:
+    def check_context_length(self, num_prompt_tokens: int, max_tokens: int) -> None:
         length = self.frontend.info.max_model_len
         if num_prompt_tokens + max_tokens > length:
             fix = f"Shorten the prompt, or lower max_tokens to {length - num_prompt_tokens}."
@@ -226,6 +240,10 @@ class Service:
             for request in requests:
                 prompt = (request.prompt_text or request.prompt_token_ids)[: self.engine_args.max_log_len]
                 logger.info("Request %r: %r", generation_id, prompt)  # as literals, which cannot forge a log line
+
+
+def needs_grammar(body: SamplingFields, overrides: Mapping[str, Any], calls: OptionalCalls | None) -> bool:
+    return bool(calls or overrides.get("structured_outputs") or body.has_structure())
 
 
 def _in_batches(requests: list[Request]) -> Iterator[list[Request]]:

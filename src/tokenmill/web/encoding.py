@@ -33,6 +33,15 @@ class LongString(_LongValue):
         return cls([encode(run)[1:-1] for run in runs])
 
 
+class LongObject(_LongValue):
+    opening = b"{"
+    closing = b"}"
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "LongObject":
+        return cls([encode(fields)[1:-1]])
+
+
 class LongArray(_LongValue):
     opening = b"["
     closing = b"]"

@@ -78,6 +78,18 @@ class LogprobWriter:
         return self._tokenizer.token_text(token_id)
 
 
+def by_token_id(positions: Sequence[Scores]) -> LongArray:
+    """Write logprobs without any text. A position's own token is also the first of its top ones."""
+
+    def write(scores: Scores) -> Json:
+        top: dict[int, Json] = {}
+        for token_id, logprob, rank in zip(scores.token_ids, scores.logprobs, scores.ranks, strict=True):
+            top.setdefault(token_id, {"token_id": token_id, "logprob": _floored(logprob), "rank": rank})
+        return top[scores.token_ids[0]] | {"top_logprobs": list(top.values())}
+
+    return LongArray.of(map(write, positions), _positions_per_run(positions))
+
+
 def prompt_fields(request: Request, body: SamplingFields, tokenizer: Tokenizer | None) -> Json:
     """Return what vLLM adds to a reply about its prompt. Clients read these keys even when they are null."""
 

@@ -16,17 +16,23 @@ def envelope(generation: Generation, kind: str) -> Json:
     return {"id": generation.id, "object": kind, "created": generation.created, "model": generation.model}
 
 
-async def whole_reply(
-    service: Service, body: SamplingFields, generation: Generation, kind: str, write_choice: Callable[[Piece], Json]
-) -> Json:
+async def whole_choices(
+    body: SamplingFields, generation: Generation, write_choice: Callable[[Piece], Json]
+) -> LongArray:
     def write(pieces: list[Piece]) -> dict[int, LongArray]:
         return {piece.index: LongArray.of([write_choice(piece)]) for piece in pieces}
 
     choices: dict[int, LongArray] = {}
     async for written in generation.written(write, body.shows_prompt()):
         choices |= written
+    return LongArray.joined(choices[index] for index in sorted(choices))
+
+
+async def whole_reply(
+    service: Service, body: SamplingFields, generation: Generation, kind: str, write_choice: Callable[[Piece], Json]
+) -> Json:
     return envelope(generation, kind) | {
-        "choices": LongArray.joined(choices[index] for index in sorted(choices)),
+        "choices": await whole_choices(body, generation, write_choice),
         "usage": generation.usage(),
         "kv_transfer_params": generation.requests[0].hand_off,
         "service_tier": None,
@@ -36,12 +42,11 @@ async def whole_reply(
 
 
 def streamed_reply(
-    service: Service, body: SamplingFields, generation: Generation, kind: str, chunks_of: Callable[[Piece], list[Json]]
+    service: Service, body: SamplingFields, generation: Generation, head: Json, chunks_of: Callable[[Piece], list[Json]]
 ) -> Response:
-    """Stream each chunk in its envelope, with usage as the request asks."""
-    head = envelope(generation, kind)
+    """Stream each chunk after the fields of `head`, with usage as the request asks."""
     if hand_off := generation.requests[0].hand_off:
-        head["kv_transfer_params"] = hand_off
+        head = head | {"kv_transfer_params": hand_off}
     is_forced = service.args.enable_force_include_usage
     has_usage = is_forced or body.stream_options.include_usage
     is_continuous = is_forced or (has_usage and body.stream_options.continuous_usage_stats)
@@ -74,7 +79,7 @@ def streamed_reply(
 def _delta_of(chunk: Json) -> Json:
     """Return what a chunk adds to its choice, in a chat's terms."""
     [choice] = chunk["choices"]
-    return choice["delta"] if "delta" in choice else {"content": choice["text"]}
+    return choice["delta"] if "delta" in choice else {"content": choice.get("text")}
 
 
 def _before_any_token(usage: Json) -> Json:

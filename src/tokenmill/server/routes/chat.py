@@ -4,8 +4,8 @@ from starlette.responses import Response
 
 from tokenmill.server.conversation import ChatRequest, Conversation, new_call_id
 from tokenmill.server.generation import Piece
-from tokenmill.server.replies import logprobs
-from tokenmill.server.replies.openai_stream import streamed_reply, whole_reply
+from tokenmill.server.replies import logprobs, rollouts
+from tokenmill.server.replies.openai_stream import envelope, streamed_reply, whole_reply
 from tokenmill.server.routing import make_router
 from tokenmill.server.service import RequestId, Service, TheService
 from tokenmill.text.reply_parser import Content, Part, Reasoning, ToolCall
@@ -91,6 +91,7 @@ class _ChoiceWriter:
             "finish_reason": parser.finish_reason,
             "stop_reason": new.stop_reason,
             "token_ids": new.token_ids if self._body.return_token_ids else None,
+            **rollouts.closing_fields(new, self._body.return_weight_versions),
         }
 
 
@@ -108,4 +109,5 @@ async def create_chat_completion(body: ChatRequest, service: TheService, request
         return json_response(await complete_chat(service, body))
     conversation = await Conversation.start(service, body)
     writer = _ChoiceWriter(service, body, conversation)
-    return streamed_reply(service, body, conversation.generation, "chat.completion.chunk", writer.chunks)
+    head = envelope(conversation.generation, "chat.completion.chunk")
+    return streamed_reply(service, body, conversation.generation, head, writer.chunks)

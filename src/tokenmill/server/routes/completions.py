@@ -15,8 +15,8 @@ from tokenmill.frontend.request import Request
 from tokenmill.frontend.sample import SampleDelta
 from tokenmill.server.fields import SamplingFields, Strings, TokenIds
 from tokenmill.server.generation import Generation, Piece
-from tokenmill.server.replies import logprobs
-from tokenmill.server.replies.openai_stream import streamed_reply, whole_reply
+from tokenmill.server.replies import logprobs, rollouts
+from tokenmill.server.replies.openai_stream import envelope, streamed_reply, whole_reply
 from tokenmill.server.routing import make_router
 from tokenmill.server.service import Prompts, RequestId, Service, TheService
 from tokenmill.server.tensors import read_embeds, split_embeds
@@ -25,6 +25,7 @@ from tokenmill.web.wire import Json, json_response
 
 router = make_router()
 
+DEFAULT_MAX_TOKENS = 16
 OneOrMorePrompts = str | Strings | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
 
 
@@ -62,7 +63,8 @@ def list_prompts(prompt: OneOrMorePrompts | None, prompt_embeds: Any = None) -> 
     return Prompts(len(embeds) + len(texts_or_ids), read)
 
 
-async def start_completion(service: Service, body: CompletionRequest) -> Generation:
+def completion_overrides(body: CompletionRequest) -> Json:
+    """Return the fields of SamplingParams that a completion spells in its own way."""
     if body.suffix:
         raise InvalidRequestError(
             "suffix is not supported. Write the model's fill-in tokens into the prompt.", "suffix"
@@ -77,8 +79,13 @@ async def start_completion(service: Service, body: CompletionRequest) -> Generat
         if not body.echo:
             raise checks.refuse("max_tokens", "at least 1, unless echo is set", 0)
         overrides["max_tokens"] = 1  # the token is dropped
+    return overrides
+
+
+async def start_completion(service: Service, body: CompletionRequest) -> Generation:
+    overrides = completion_overrides(body)
     prompts = list_prompts(body.prompt, body.prompt_embeds)
-    return await service.generate("cmpl-", body, prompts, overrides, default_max_tokens=16)
+    return await service.generate("cmpl-", body, prompts, overrides, default_max_tokens=DEFAULT_MAX_TOKENS)
 
 
 class _WrittenPrompt(NamedTuple):
@@ -118,6 +125,7 @@ class _ChoiceWriter:
         if self._body.only_echoes():  # the engine had to generate one token
             no_scores: list[Scores] | None = None if new.scores is None else []
             new = SampleDelta(new.index, "", [], no_scores, [], finish_reason="length", stop_reason=None)
+            new.routed_experts = piece.new.routed_experts  # they are all the prompt's
             self._generation.num_generated[piece.index] = 0
         if piece.request not in self._prompts:
             self._prompts[piece.request] = self._write_prompt(piece.request)
@@ -133,6 +141,7 @@ class _ChoiceWriter:
             "text": prompt.echo + new.text if piece.is_first else new.text,
             "logprobs": columns._asdict() if columns else None,
             "token_ids": new.token_ids if self._body.return_token_ids else None,
+            **rollouts.closing_fields(new, self._body.return_weight_versions),
         }
         return choice | (prompt.fields if piece.is_first else dict.fromkeys(prompt.fields))
 
@@ -189,4 +198,5 @@ async def create_completion(body: CompletionRequest, service: TheService, reques
     if not body.stream:
         return json_response(await complete(service, body))
     generation = await start_completion(service, body)
-    return streamed_reply(service, body, generation, "text_completion", _ChoiceWriter(service, body, generation).chunks)
+    head = envelope(generation, "text_completion")
+    return streamed_reply(service, body, generation, head, _ChoiceWriter(service, body, generation).chunks)
