@@ -215,7 +215,7 @@ def attention_trials(
 
 
 def by_attention_tiles(rule: Callable[..., Any], candidates: list[Tiles]) -> dict[str, dict[str, Any]]:
-    return {str(tiles): always(rule, attention._Tiles(*tiles)) for tiles in candidates}
+    return {str(tiles): always(rule, attention.Tiles(*tiles)) for tiles in candidates}
 
 
 def sampling_calls(num_rows: int, settings: Sampling) -> Calls:
@@ -274,7 +274,7 @@ def trials(names: list[str]) -> list[Trial]:
         "vector": dense_trials(1, linear._vector_tiles, VECTOR_TILES),
         "few_rows": dense_trials(16, linear._few_rows_tiles, FEW_ROWS_TILES),
         "decode": attention_trials(decodes, decode_tiles, [2, 4, 8]),
-        "prefill": attention_trials(prefills, by_attention_tiles(attention._prefill_tiles, PREFILL_TILES), [4]),
+        "prefill": attention_trials(prefills, by_attention_tiles(attention.prefill_tiles, PREFILL_TILES), [4]),
         "sample": sampling_trials(),
     }
     return [trial for name in names or suites for trial in suites[name]]

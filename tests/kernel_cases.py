@@ -42,6 +42,7 @@ def make_batch(
     prefixes=(),
     expands=False,
     has_neighbours=False,  # other layers' slots lie between the cache's
+    kernels=TRITON,
 ):
     """Return a batch of (past, count) items in scattered rows and blocks, and a cache full of NaN."""
     draw, longest = random.Random(0), max(map(sum, items)) + 1
@@ -71,7 +72,7 @@ def make_batch(
         sum(step.counts) + padding, step.first_draws()[-1] + padding, max(step.counts) == 1, shares=bool(prefixes)
     )
     inputs = StepInputs(
-        shape, rows.tables, block_size, [TRITON.attention_work(num_heads, cache, dtype, 1 + num_drafts)]
+        shape, rows.tables, block_size, [kernels.attention_work(num_heads, cache, dtype, 1 + num_drafts)]
     )
     sharing = Prefixes(len(items) + 2, longest, block_size).find(step)
     assert sorted((group.tolist(), length) for group, length in sharing) == [(g, n // 128 * 128) for g, n in prefixes]

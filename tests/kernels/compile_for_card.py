@@ -24,12 +24,13 @@ from kernel_cases import TRITON, make_batch, make_quantized, make_rows, make_wei
 from tokenmill.core.messages import Sampling  # noqa: E402
 from tokenmill.kernels.attention_settings import AttentionSettings  # noqa: E402
 from tokenmill.kernels.gpu import card  # noqa: E402
+from tokenmill.kernels.gpu.invariant import InvariantTritonKernels  # noqa: E402
 from tokenmill.kernels.gpu.portable import PortableKernels  # noqa: E402
 from tokenmill.kernels.recurrence import DeltaShape  # noqa: E402
 from tokenmill.kernels.routing import Biases, Routing  # noqa: E402
 from tokenmill.kernels.twins.layers import NormedUpdate  # noqa: E402
 
-PORTABLE = PortableKernels()
+PORTABLE, INVARIANT = PortableKernels(), InvariantTritonKernels()
 
 compiled, run = [], triton.JITFunction.run
 
@@ -137,6 +138,20 @@ TRITON.advance_rows(batch, batch.rows)
 tables, rows, positions = make_rows(151936, [([1], [], Sampling())])
 TRITON.edit_logits(torch.zeros(2, 151936), rows, positions, tables)
 TRITON.sample(torch.zeros(2, 151936), rows, positions, tables, rows)
+TRITON.filtered_logits(torch.zeros(2, 151936), rows, tables)
+TRITON.rank_and_normalise(torch.zeros(2, 151936), torch.zeros(2))
+
+x = torch.zeros(2000, 4096, dtype=torch.bfloat16)
+for num_rows, num_outputs in [(1, 4096), (64, 4096), (300, 4096), (300, 28672), (2000, 4096)]:
+    INVARIANT.gated_linear(x[:num_rows], x.new_empty(num_outputs, 4096), "silu")
+INVARIANT.quantized_linear(x, make_weight("int4", 64, 4096, x.dtype))
+for num_heads, slot_shape, window in [(32, (2, 8, 128), None), (8, (2, 4, 256), 1024)]:
+    batch, cache = make_batch([(5, 1)], num_heads, slot_shape, x.dtype, kernels=INVARIANT)
+    INVARIANT.attend(x.new_zeros(4, num_heads, slot_shape[2]), cache, batch, AttentionSettings(0.1, window))
+batch, cache = make_batch([(5, 1)], 16, (1, 1, 576), x.dtype, kernels=INVARIANT)
+queries, settings = x.new_zeros(4, 16, 576), AttentionSettings(0.1, latent_rank=512)
+INVARIANT.attend_latent(queries[..., :128], queries, cache, x.new_zeros(16, 256, 512), batch, settings)
+delta_cases.Layer(shape, x.dtype, 2, 20, 0, is_drafter=False).run(INVARIANT, {0: 20, 1: 1})
 
 # A kernel is a Triton function that no other calls, or hands to some of its warps.
 modules = [module for name, module in sys.modules.items() if name.startswith("tokenmill.kernels.gpu.")]

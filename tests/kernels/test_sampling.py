@@ -7,7 +7,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tokenmill.core.messages import Sampling
 from tokenmill.core.step import NO_TOKEN
-from tokenmill.kernels.twins.sampling import _gumbel_noise, filtered_logits
+from tokenmill.kernels.twins.sampling import _gumbel_noise
 
 ON_GPU = DEVICE.type == "cuda"
 FILTERS = [
@@ -49,8 +49,15 @@ def test_draws_are_those_of_filtering_by_a_sort(vocab_size):
     expected = (filtered + _gumbel_noise(tables.seed[rows], positions, vocab_size)[:-1]).argmax(1).tolist()
     assert draw(TWINS, logits, tables, rows, positions) == [*expected, NO_TOKEN]
     assert draw(TRITON, logits, tables, rows, positions) == [*expected, NO_TOKEN]
-    num_disputed = (filtered_logits(logits[:-1], rows[:-1], tables).isinf() != filtered.isinf()).sum(1)
-    assert num_disputed.max() <= vocab_size // 10000  # rounding moves the edge of a large nucleus
+    own = filtered.gather(1, torch.tensor(expected, device=DEVICE)[:, None])
+    for kernels in (TWINS, TRITON):
+        got = kernels.filtered_logits(logits[:-1], rows[:-1], tables)
+        num_disputed = (got.isinf() != filtered.isinf()).sum(1)
+        assert num_disputed.max() <= vocab_size // 10000  # rounding moves the edge of a large nucleus
+        torch.testing.assert_close(got.amax(1), filtered.amax(1))
+        ranks, normalisers = kernels.rank_and_normalise(filtered, own[:, 0])
+        assert ranks.tolist() == ((filtered > own).sum(1) + 1).tolist()
+        torch.testing.assert_close(normalisers, filtered.logsumexp(1))
 
 
 @pytest.mark.parametrize("kernels", [TWINS, TRITON], ids=["twin", "triton"])

@@ -72,11 +72,12 @@ class AttentionWork:
     num_shares: int  # decoding is cut about this finely, to fill the card
     max_short: int = 1  # items of up to this many tokens, such as a token and its drafts, count as decoding
     piece_tokens: int = 1  # and a piece takes a run of this many of them
-    latent_heads: int = 0  # if attention is latent
+    latent_heads: int = 0  # if attention is latent, and may be expanded
+    max_splits: int = MAX_SPLITS
 
     def max_decode(self, num_items: int, num_tokens: int) -> int:
         num_runs = self._max_runs(num_items, num_tokens)
-        return min(num_runs + self.num_shares, num_runs * MAX_SPLITS)
+        return min(num_runs + self.num_shares, num_runs * self.max_splits)
 
     def max_merge(self, num_items: int, num_tokens: int, shares: bool = False) -> int:
         return min(self._max_runs(num_items, num_tokens), num_tokens if shares else self.num_shares)
@@ -100,7 +101,7 @@ class AttentionWork:
 
         splits_that_fill_the_card = self.num_shares // len(tiles)
         splits_that_fit = max_shared_parts(len(items.rows)) // num_sharers
-        num_splits = max(min(splits_that_fill_the_card, splits_that_fit, _MAX_PREFIX_SPLITS), 1)
+        num_splits = max(min(splits_that_fill_the_card, splits_that_fit, _MAX_PREFIX_SPLITS, self.max_splits), 1)
         sharers = np.concatenate([prefix.items for prefix in sharing])
         by_item[sharers, FIRST_PREFIX_PART] = np.arange(num_sharers) * num_splits
         by_item[sharers, NUM_PREFIX_PARTS] = num_splits
@@ -145,7 +146,7 @@ class AttentionWork:
         even_share = max(_MIN_SPLIT_TOKENS, math.ceil(int(num_keys.sum()) / self.num_shares))
         candidates = np.ceil(num_keys / (even_share * _STRETCHES)).astype(np.int32)
         first_that_fits = np.argmax(candidates.sum(1) <= self.num_shares)  # or the first, if none does
-        return np.minimum(candidates[first_that_fits], MAX_SPLITS)
+        return np.minimum(candidates[first_that_fits], self.max_splits)
 
     @property
     def _sharers_per_tile(self) -> int:

@@ -4,6 +4,7 @@ import torch
 
 from tokenmill.core.log import logger
 from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.invariant import InvariantKernels
 
 
 def choose_kernels(device: torch.device) -> Kernels:
@@ -24,3 +25,11 @@ def choose_kernels(device: torch.device) -> Kernels:
         )
         return Kernels()
     return TritonKernels(may_give_way=True)
+
+
+def invariant_form_of(kernels: Kernels) -> Kernels:
+    if kernels.name == Kernels.name:
+        return InvariantKernels()
+    from tokenmill.kernels.gpu.invariant import InvariantTritonKernels
+
+    return InvariantTritonKernels()

@@ -9,7 +9,8 @@ from torch import Tensor, distributed
 class Group:
     """Ranks that work together. Without a process group, it is one rank alone."""
 
-    def __init__(self, process_group: Any = None) -> None:
+    def __init__(self, process_group: Any = None, adds_in_order: bool = False) -> None:
+        self._adds_in_order = adds_in_order  # of the ranks. Otherwise, the order depends on a number's place
         self._group = process_group
         self.is_alone = process_group is None
         self.rank: int = 0 if self.is_alone else process_group.rank()
@@ -17,6 +18,9 @@ class Group:
         self.can_be_captured = self.is_alone or distributed.get_backend(process_group) == "nccl"
 
     def sum(self, x: Tensor) -> Tensor:
+        if self._adds_in_order and self.size > 2:
+            first, *others = self.gather(x.contiguous())
+            return x.copy_(sum(others, start=first.float()))
         if not self.is_alone:
             distributed.all_reduce(x, group=self._group)
         return x

@@ -23,6 +23,7 @@ class Kernels:
     """Every operation, in plain PyTorch. Each is the twin of a Triton kernel, by which `TritonKernels` overrides it."""
 
     name = "PyTorch"
+    is_invariant = False  # no token's result depends on the rest of its step
 
     locate_tokens = staticmethod(rows.locate_tokens)
     advance_rows = staticmethod(rows.advance_rows)
@@ -52,6 +53,8 @@ class Kernels:
     edit_logits = staticmethod(logit_edits.edit_logits)
     mask_logits = staticmethod(logit_edits.mask_logits)
     sample = staticmethod(sampling.sample)
+    filtered_logits = staticmethod(sampling.filtered_logits)
+    rank_and_normalise = staticmethod(sampling.rank_and_normalise)
 
     def attention_work(
         self, num_heads: int, cache: torch.Tensor, dtype: torch.dtype, max_short: int = 1

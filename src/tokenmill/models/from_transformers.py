@@ -43,6 +43,8 @@ def read_transformers_blueprint(config: EngineConfig) -> Blueprint:
     with _refusing(name):
         if config.parallelism.num_ranks > 1:
             raise ConfigError("only built-in families can be split over devices. Use data_parallel_size instead.")
+        if config.training.is_batch_invariant:
+            raise ConfigError("only built-in families can be batch-invariant. Turn that mode off.")
         model_config = read_config(folder, config)
         text_config = model_config.get_text_config()
         with torch.device("meta"):  # a skeleton has the modules and their shapes, but takes no memory

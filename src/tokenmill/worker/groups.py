@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from tokenmill.core.config import Parallelism
+from tokenmill.core.config import EngineConfig
 from tokenmill.core.gpus import let_nccl_share_gpus
 from tokenmill.kernels.collectives import Group
 from tokenmill.models.sharding import Shard
@@ -16,8 +16,9 @@ from tokenmill.models.sharding import Shard
 _PATIENCE = datetime.timedelta(days=1)  # one rank may load far longer than another; the engine has the real limits
 
 
-def join_ranks(layout: Parallelism, rank: int, meeting: str, device: torch.device) -> Shard:
+def join_ranks(config: EngineConfig, rank: int, meeting: str, device: torch.device) -> Shard:
     """`meeting` is a file on this machine, or the host:port of a TCP store. Each stage's ranks are neighbours."""
+    layout = config.parallelism
     if meeting.startswith("/"):
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
@@ -33,15 +34,15 @@ def join_ranks(layout: Parallelism, rank: int, meeting: str, device: torch.devic
 
     grid = torch.arange(layout.num_ranks).view(layout.pipeline, layout.tensor)
     return Shard(
-        tensor=_own_group(grid.tolist()),
+        tensor=_own_group(grid.tolist(), adds_in_order=config.training.is_batch_invariant),
         stages=_own_group(grid.T.tolist()),
         splits_experts=layout.splits_experts,
     )
 
 
-def _own_group(ranks_of_groups: list[list[int]]) -> Group:
+def _own_group(ranks_of_groups: list[list[int]], adds_in_order: bool = False) -> Group:
     """Every rank must take part in making every group."""
     if len(ranks_of_groups[0]) == 1:
         return Group()
     own, _ = distributed.new_subgroups_by_enumeration(ranks_of_groups, _PATIENCE)
-    return Group(own)
+    return Group(own, adds_in_order)

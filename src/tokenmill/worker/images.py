@@ -28,7 +28,8 @@ class _Prompt(NamedTuple):
 
 
 class Images:
-    def __init__(self, sight: Sight, hidden: Tensor, max_model_len: int) -> None:  # [max_step_tokens, hidden_size]
+    def __init__(self, sight: Sight, hidden: Tensor, max_model_len: int, encodes_apart: bool) -> None:
+        self._encodes_apart = encodes_apart  # so that no image's features depend on the others
         max_step_tokens, hidden_size = hidden.shape
         self._spec = sight.spec
         self._tower = sight.tower
@@ -52,7 +53,8 @@ class Images:
                 self._prompts[start.row] = _Prompt(start.spans, _mark_tokens(start.spans))
         if step.new_images and self._tower:
             self._held = {digest: self._held[digest] for digest in step.held_images if digest in self._held}
-            encoded = self._tower.encode(step.new_images)
+            batches = [[image] for image in step.new_images] if self._encodes_apart else [step.new_images]
+            encoded = [features for images in batches for features in self._tower.encode(images)]
             self._held.update(zip([image.digest for image in step.new_images], encoded, strict=True))
         if self._num_written or not self._prompts.keys().isdisjoint(step.rows):
             self._write(step)

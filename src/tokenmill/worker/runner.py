@@ -69,7 +69,9 @@ class Runner:
             max_step_tokens, hidden_size, self._hidden.dtype, self._device, find_tokens=find_tokens
         )
         self._looks_up_tokens = per_layer is not None
-        self.images = Images(model.sight, self._hidden, limits.max_model_len) if model.sight else None
+        self.images = None
+        if model.sight:
+            self.images = Images(model.sight, self._hidden, limits.max_model_len, encodes_apart=kernels.is_invariant)
         self._prefixes = Prefixes(limits.num_rows, limits.max_model_len, config.block_size)
         self.sampler = Sampler(
             kernels=kernels,

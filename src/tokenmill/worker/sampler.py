@@ -13,7 +13,6 @@ from tokenmill.core.step import EXPORT, SAMPLE, Step, StepResult
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.transfer import download, upload
-from tokenmill.kernels.twins.sampling import filtered_logits
 from tokenmill.models.base import Model
 from tokenmill.worker.graphs import Graphs
 from tokenmill.worker.inputs import Shape, StepInputs
@@ -94,7 +93,8 @@ class Sampler:
         pending = []
         for group, index in zip(groups, indices, strict=True):
             source = raw_logits.pop(0) if raw_logits else self._processed_logits(index, shape)
-            pending.append(score(source, self._drawn[index], group.num_top, group.named_ids, self._normalises))
+            drawn_ids = self._drawn[index]
+            pending.append(score(self._kernels, source, drawn_ids, group.num_top, group.named_ids, self._normalises))
         candidates = self._list_candidates(step, first_draws, shape)
 
         def read() -> StepResult:
@@ -115,7 +115,10 @@ class Sampler:
         self._mask({0: bytes(math.ceil(self.logits.shape[1] / 32) * 4)})
         raw_logits = [chunk.clone() for chunk in self.logits.split(CHUNK_ROWS)]
         logits = self.logits.new_zeros(CHUNK_ROWS, raw_logits[0].shape[1])
-        score(logits, self._drawn.new_zeros(CHUNK_ROWS), num_top=1)
+        zeros = self._drawn.new_zeros(CHUNK_ROWS)
+        if self._lists_candidates or not self._scores_are_raw:
+            logits = self._kernels.filtered_logits(logits, zeros, self._rows.tables)
+        score(self._kernels, logits, zeros, num_top=1)
 
     def _wanting_scores(self, step: Step, first_draws: Sequence[int]) -> dict[int, Sampling]:
         wanted: dict[int, Sampling] = {}  # by draw
@@ -155,7 +158,8 @@ class Sampler:
         self._kernels.mask_logits(self.logits, draws, upload(words, self._device))
 
     def _processed_logits(self, index: Tensor, shape: Shape) -> Tensor:
-        return filtered_logits(self.logits[index], self._inputs.batch(shape).draw_rows[index], self._rows.tables)
+        rows = self._inputs.batch(shape).draw_rows[index]
+        return self._kernels.filtered_logits(self.logits[index], rows, self._rows.tables)
 
     def _score_prompts(self, step: Step) -> dict[int, list[PendingScores]]:
         firsts = np.cumsum(step.counts) - step.counts
@@ -171,5 +175,5 @@ class Sampler:
                 logits = self.logits.new_empty(len(chunk), self.logits.shape[1])
                 self._project(chunk, item in step.lora_slots, out=logits)
                 self._patch(logits)
-                pending[item].append(score(logits, token_ids, num_top, normalise=self._normalises))
+                pending[item].append(score(self._kernels, logits, token_ids, num_top, normalise=self._normalises))
         return pending

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenmill.core.messages import EMBEDDED, Sampling, Scores
+from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.transfer import download, upload
 
 CHUNK_ROWS = 128  # bounds the memory for [rows, vocab_size] intermediates
@@ -34,6 +35,7 @@ class PendingScores:
 
 
 def score(
+    kernels: Kernels,
     logits: Tensor,  # [num_positions, vocab_size]
     token_ids: Tensor,  # [num_positions]
     num_top: int,
@@ -45,13 +47,15 @@ def score(
         named = upload(np.array(named_ids), logits.device)
         ids = torch.cat([ids, named.expand(len(ids), -1)], dim=1)
     values = logits.gather(1, ids.clamp(min=0))
-    ranks = torch.stack([(logits > column[:, None]).sum(1, dtype=torch.int32) + 1 for column in values.T], dim=1)
+    own_ranks, normalisers = kernels.rank_and_normalise(logits, values[:, 0].contiguous())
+    named_ranks = [(logits > column[:, None]).sum(1, dtype=torch.int32) + 1 for column in values.T[1:]]
+    ranks = torch.stack([own_ranks, *named_ranks], dim=1)
     if num_top:
         top = logits.topk(num_top)
         ids = torch.cat([ids, top.indices], dim=1)
         values = torch.cat([values, top.values], dim=1)
     if normalise:
-        values = values - logits.logsumexp(1, keepdim=True)
+        values = values - normalisers[:, None]
     return PendingScores(download(ids), download(values), download(ranks))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokenmill.core.config import EngineConfig, Parallelism, Speculation
+from tokenmill.core.config import EngineConfig, Parallelism, Speculation, Training
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
 from tokenmill.core.model_files import fetch, read_json
@@ -94,6 +94,7 @@ def _load(
 
 def _config_of_drafter(config: EngineConfig, speculation: Speculation, method: str, length: int) -> EngineConfig:
     is_targets_checkpoint = speculation.source == config.source
+    config = replace(config, training=Training())  # no draft changes a result
     config = replace(config, max_model_len=None if method == "draft_model" else length, max_images=0)
     if is_targets_checkpoint and method == "mtp":
         return config

@@ -10,7 +10,7 @@ from tokenmill.core.config import Capacity, Drafting, DType, EngineConfig, Engin
 from tokenmill.core.errors import ConfigError, is_out_of_memory
 from tokenmill.core.log import logger
 from tokenmill.core.model_files import stamp_files
-from tokenmill.kernels.choose import choose_kernels
+from tokenmill.kernels.choose import choose_kernels, invariant_form_of
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 from tokenmill.models.blueprint import Blueprint
@@ -33,7 +33,7 @@ from tokenmill.worker.worker import Worker
 def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> Worker:
     try:
         device = choose_device(config, rank)
-        shard = join_ranks(config.parallelism, rank, meeting, device) if meeting else Shard()
+        shard = join_ranks(config, rank, meeting, device) if meeting else Shard()
         return _start(config, device, shard, rank)
     except RuntimeError as error:
         if not is_out_of_memory(error):
@@ -51,6 +51,8 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
     dtype = _agree_on_dtype(config, blueprint, device, shard)
     budget = MemoryBudget(device, config)
     kernels = _agree_on_kernels(device, shard)
+    if config.training.is_batch_invariant:
+        kernels = invariant_form_of(kernels)
     model = blueprint.build(kernels, device, getattr(torch, dtype), budget.check_weights)
     drafter = choose_drafter(config, kernels, model, shard, blueprint.max_model_len, budget.check_weights)
     weight_bytes = budget.settle_weights()

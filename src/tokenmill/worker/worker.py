@@ -48,6 +48,7 @@ class Worker:
         try:
             self._carry_out(action, outcome)
         except ConfigError as error:
+            logger.error("A call was refused. %s", error)  # a trainer that is still sending may never ask why
             outcome.error = str(error)
             outcome.is_callers_fault = True
         except Exception as error:

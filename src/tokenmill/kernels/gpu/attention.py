@@ -37,14 +37,14 @@ Decode = Callable[[Tensor, Tensor, Tensor, Tensor, int, Batch, AttentionSettings
 
 
 @dataclass(frozen=True)
-class _Tiles:
+class Tiles:
     queries: int
     keys: int
     num_warps: int
     num_stages: int
 
 
-def _tile_dim(size: int) -> int:
+def padded_dim(size: int) -> int:
     return max(16, triton.next_power_of_2(size))
 
 
@@ -53,32 +53,32 @@ def group_of(num_heads: int, cache: Tensor) -> int:
     return math.gcd(num_heads, 16) if cache.shape[1] == 1 else num_heads // cache.shape[2]
 
 
-def _decode_tiles(card: Card, cache: Tensor, dtype: torch.dtype, num_queries: int) -> _Tiles:
-    head_bytes = _tile_dim(cache.shape[3]) * dtype.itemsize
+def _decode_tiles(card: Card, cache: Tensor, dtype: torch.dtype, num_queries: int) -> Tiles:
+    head_bytes = padded_dim(cache.shape[3]) * dtype.itemsize
     if head_bytes > 1024:
-        return _Tiles(16, 32, 4, 3) if _has_room(card, dtype) else _Tiles(16, 16, 4, 1)
+        return Tiles(16, 32, 4, 3) if _has_room(card, dtype) else Tiles(16, 16, 4, 1)
     tile_keys = min(64, max(16, 16384 // head_bytes))
-    return _Tiles(_tile_dim(num_queries), tile_keys, num_warps=4, num_stages=2)
+    return Tiles(padded_dim(num_queries), tile_keys, num_warps=4, num_stages=2)
 
 
-def _prefill_tiles(card: Card, cache: Tensor, dtype: torch.dtype) -> _Tiles:
-    head_bytes = _tile_dim(cache.shape[3]) * dtype.itemsize
+def prefill_tiles(card: Card, cache: Tensor, dtype: torch.dtype) -> Tiles:
+    head_bytes = padded_dim(cache.shape[3]) * dtype.itemsize
     if head_bytes > 1024:
-        return _Tiles(64, 32, 8, 2) if _has_room(card, dtype) else _Tiles(16, 16, 4, 1)
+        return Tiles(64, 32, 8, 2) if _has_room(card, dtype) else Tiles(16, 16, 4, 1)
     if head_bytes > 512 and dtype.itemsize == 2 and card.shared_bytes >= 200 << 10:
-        return _Tiles(64, 32, 8, 2)
+        return Tiles(64, 32, 8, 2)
     if dtype.itemsize > 2 or head_bytes > 256:
-        return _Tiles(32, 16 if head_bytes > 512 else 32, 4, 2)
-    return _Tiles(128, 32, 4, 4) if _has_room(card, dtype) else _Tiles(64, 64, 4, 2)
+        return Tiles(32, 16 if head_bytes > 512 else 32, 4, 2)
+    return Tiles(128, 32, 4, 4) if _has_room(card, dtype) else Tiles(64, 64, 4, 2)
 
 
 def _merge_tiles(card: Card, num_results: int, num_heads: int, head_dim: int) -> tuple[int, int, int, int]:
     """Return the parts, heads and columns of a tile, and its warps. Few results have many parts, and many have few."""
     if num_results <= card.num_multiprocessors:
-        return 16, 1, min(_tile_dim(head_dim), 32), 1
+        return 16, 1, min(padded_dim(head_dim), 32), 1
     if num_results <= 8 * card.num_multiprocessors:
-        return 16, 1, min(_tile_dim(head_dim), 128), 1
-    tile_dim = min(_tile_dim(head_dim), 512)
+        return 16, 1, min(padded_dim(head_dim), 128), 1
+    tile_dim = min(padded_dim(head_dim), 512)
     return 4, math.gcd(num_heads, 512 // tile_dim), tile_dim, 1  # even an empty program takes a nanosecond
 
 
@@ -92,7 +92,7 @@ def attention_work(num_heads: int, cache: Tensor, dtype: torch.dtype, max_short:
     num_shares = max(card.num_multiprocessors * _DECODE_PROGRAMS_PER_MULTIPROCESSOR // (num_heads // group), 1)
     max_piece_queries = 16 if cache.shape[3] > 256 else 32
     piece_tokens = min(max_short, max(1, max_piece_queries // group))
-    tile_queries = _prefill_tiles(card, cache, dtype).queries
+    tile_queries = prefill_tiles(card, cache, dtype).queries
     latent_heads = num_heads if cache.shape[1] == 1 else 0
     return AttentionWork(group, tile_queries, num_shares, max_short, piece_tokens, latent_heads)
 
@@ -115,7 +115,7 @@ def attend_with(
     shared_parts = None
     if len(batch.shared_work) and not settings.window:
         shared_parts = _new_parts(out, max_shared_parts(len(batch.sharers)))
-        tiles = _prefill_tiles(card, cache, queries.dtype)
+        tiles = prefill_tiles(card, cache, queries.dtype)
         _run_pieces(queries, cache, out, batch, settings, batch.shared_work, tiles, shared_parts, batch.sharers)
     decode(queries, cache, out, parts, group, batch, settings)
 
@@ -130,7 +130,7 @@ def attend_with(
 
 
 def prefill(queries: Tensor, cache: Tensor, out: Tensor, batch: Batch, settings: AttentionSettings) -> None:
-    tiles = _prefill_tiles(card_of(cache.device), cache, queries.dtype)
+    tiles = prefill_tiles(card_of(cache.device), cache, queries.dtype)
     _run_pieces(queries, cache, out, batch, settings, batch.prefill_work, tiles)
 
 
@@ -154,7 +154,7 @@ def _run_pieces(
     batch: Batch,
     settings: AttentionSettings,
     pieces: Tensor,
-    tiles: _Tiles,
+    tiles: Tiles,
     parts: Tensor | None = None,  # where pieces that see only some of their keys leave their results
     sharers: Tensor | None = None,  # if the pieces are those of shared prefixes
 ) -> None:
@@ -172,7 +172,7 @@ def _run_pieces(
         settings.sinks if sharers is None else None, batch.num_ahead if sees_ahead else None,
         queries.stride(0), cache.stride(0), num_heads // group, group, head_dim, tail_dim, batch.block_size,
         settings.window or 0, settings.is_causal, batch.piece_tokens if is_decoding else None,
-        tiles_per_piece, tiles.queries, tiles.keys, _tile_dim(head_dim), _tile_dim(tail_dim),
+        tiles_per_piece, tiles.queries, tiles.keys, padded_dim(head_dim), padded_dim(tail_dim),
         num_warps=tiles.num_warps, num_stages=tiles.num_stages, **card_of(cache.device).chaining,
     )  # fmt: skip
 
@@ -255,12 +255,12 @@ def _attend(
         if sharers is not None:
             unmasked_end = tl.maximum(end // TILE_KEYS * TILE_KEYS, begin)
             reach = reach * 0 + end
-        total, peak, mass = _accumulate(
+        total, peak, mass = accumulate(
             total, peak, mass, q, q_tail, positions, reach, keys, blocks, begin, unmasked_end, scale, cap,
             SLOT_STRIDE, NUM_KV_HEADS, HEAD_DIM, TAIL_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, False,
         )  # fmt: skip
         begin = unmasked_end
-    total, peak, mass = _accumulate(
+    total, peak, mass = accumulate(
         total, peak, mass, q, q_tail, positions, reach, keys, blocks, begin, end, scale, cap,
         SLOT_STRIDE, NUM_KV_HEADS, HEAD_DIM, TAIL_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, TILE_DIM, True,
     )  # fmt: skip
@@ -280,23 +280,23 @@ def _attend(
 
 
 @triton.jit
-def _accumulate(
+def accumulate(
     total: tl.tensor, peak: tl.tensor, mass: tl.tensor, q: tl.tensor, q_tail: tl.tensor, positions: tl.tensor,
     reach: tl.tensor, keys: tl.tensor, blocks: tl.tensor, begin: int, end: int, scale: float, cap: float | None,
     SLOT_STRIDE: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TAIL_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_DIM: tl.constexpr,
-    MASKED: tl.constexpr,
+    MASKED: tl.constexpr, first_key: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Fold the keys from `begin` to `end` into a running softmax, in base 2. A query sees none past its `reach`."""
     KV_WIDTH: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
     # Keys past the end repeat the last one: a mask would not hide NaN in a slot that belongs to someone else.
     last = tl.maximum(end - 1, 0)
     # Blocks are looked up one tile ahead. Otherwise Triton spends its pipeline on the lookup, and waits for the keys.
-    block = tl.load(blocks + tl.minimum(begin + tl.arange(0, TILE_KEYS), last).to(tl.uint32) // BLOCK_SIZE)
+    block = tl.load(blocks + _within(begin + tl.arange(0, TILE_KEYS), first_key, last).to(tl.uint32) // BLOCK_SIZE)
     for start in range(begin, end, TILE_KEYS):
         key = start + tl.arange(0, TILE_KEYS)
         # Without the minimum, Triton 3.6 takes every slot for a multiple of 16, and misaligns loads of odd widths.
-        offset = (tl.minimum(key, last) if MASKED or SLOT_STRIDE % 16 else key).to(tl.uint32) % BLOCK_SIZE
+        offset = (_within(key, first_key, last) if MASKED or SLOT_STRIDE % 16 else key).to(tl.uint32) % BLOCK_SIZE
         slot = block.to(tl.uint32) * BLOCK_SIZE + offset
         block = tl.load(blocks + tl.minimum(key + TILE_KEYS, last).to(tl.uint32) // BLOCK_SIZE)
         place = keys + slot.to(tl.int64)[:, None] * SLOT_STRIDE
@@ -320,6 +320,14 @@ def _accumulate(
         v = k if TAIL_DIM else _load_heads(place + KV_WIDTH, HEAD_DIM, TILE_DIM, q.dtype)
         total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
     return total, peak, mass
+
+
+@triton.jit
+def _within(key: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """`first` is given if the first tile starts before the keys that may be read."""
+    if first is not None:
+        key = tl.maximum(key, first)
+    return tl.minimum(key, last)
 
 
 @triton.jit

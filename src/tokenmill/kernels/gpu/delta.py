@@ -27,6 +27,7 @@ from tokenmill.kernels.recurrence import DeltaInputs, DeltaState, DeltaWeights
 
 _EXPORT = tl.constexpr(step.EXPORT)
 _TILE = tl.constexpr(256)
+_ANY_COUNT = tl.constexpr(1 << 30)  # of tokens in a short item
 _NUMBERS_PER_WARP = 2048  # of a matrix, which stays in registers
 
 
@@ -42,6 +43,15 @@ def locate_states(batch: Batch) -> None:
 
 def delta_net(inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
     return delta_net_with(run_short_items, inputs, weights, state, batch)
+
+
+def delta_net_token_by_token(inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
+    """Run long items like short ones. No product is fused with a sum, so a pending token gives the same bits later."""
+    layer = describe_layer(inputs, weights, state, batch)
+    out = inputs.qkv.new_empty(len(inputs.qkv), weights.shape.num_value_heads * weights.shape.value_dim)
+    run_short_items(layer, len(batch.rows), state.pending, _ANY_COUNT.value, out, enable_fp_fusion=False)
+    _remember_items[len(batch.rows), weights.shape.num_key_heads](layer, **card_of(out.device).chaining)
+    return out
 
 
 def delta_net_with(
@@ -61,11 +71,13 @@ def delta_net_with(
     return out
 
 
-def run_short_items(layer: Layer, num_items: int, pending: Tensor, max_short: int, out: Tensor) -> None:
+def run_short_items(
+    layer: Layer, num_items: int, pending: Tensor, max_short: int, out: Tensor, **options: bool
+) -> None:
     num_warps = min(max(layer.TILE.value**2 // _NUMBERS_PER_WARP, 1), 16)
     _run_short_items[(num_items * layer.NUM_VALUE_HEADS.value,)](
         layer, pending, pending.stride(0), out, max_short, *pending.shape[2:], max(num_warps, 4),
-        num_warps=num_warps, num_stages=1, **card_of(out.device).chaining,
+        num_warps=num_warps, num_stages=1, **card_of(out.device).chaining, **options,
     )  # fmt: skip
 
 
@@ -129,7 +141,7 @@ def _run_short_items(
         # All loads come before the first barrier, so that their latencies overlap.
         strength, log_decay = read_scalars(layer, item, offset, head)
         gain = read_gain(layer, item, offset, head, column)
-        query, key, value = _read_token(layer, item, offset, head, NUM_PARTS)
+        query, key, value = _read_token(layer, item, offset, head, NUM_PARTS, MAX_SHORT != _ANY_COUNT)
         decay = tl.exp(log_decay)
         correction = strength * (value - decay * tl.sum(matrix * key[:, None], 0))
         matrix = matrix * decay + key[:, None] * correction[None, :]
@@ -146,8 +158,19 @@ def _run_short_items(
 
 
 @triton.jit
+def _remember_items(layer: Layer, CHAINED: tl.constexpr) -> None:
+    """A long item's inputs would go round the ring, while other programs still read it. So they enter it afterwards."""
+    item = read_item(layer, tl.program_id(0))
+    await_inputs(CHAINED)
+    channel = tl.arange(0, triton.next_power_of_2(layer.HEAD_CHANNELS))
+    if item.row >= 0:
+        for offset in range(tl.maximum(item.count - layer.NUM_RECENT, 0), item.count):
+            remember_inputs(layer, item, offset, tl.program_id(1), channel, channel < layer.HEAD_CHANNELS)
+
+
+@triton.jit
 def _read_token(
-    layer: Layer, item: Item, offset: tl.tensor, head: tl.tensor, NUM_PARTS: tl.constexpr
+    layer: Layer, item: Item, offset: tl.tensor, head: tl.tensor, NUM_PARTS: tl.constexpr, REMEMBERS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return its query, key and value, and put their inputs in the ring, in a slot that this step does not read."""
     # As three vectors, each would be convolved again by every thread that needs it for the matrix.
@@ -158,7 +181,8 @@ def _read_token(
     channel = part * layer.KEY_DIM + tl.where(part == 2, head % layer.GROUP * layer.VALUE_DIM, 0) + place
     is_channel = (part < 3) & (place < tl.where(part == 2, layer.VALUE_DIM, layer.KEY_DIM))
     x = convolve(layer, item, offset, key_head, channel, is_channel, True)
-    remember_inputs(layer, item, offset, key_head, channel, is_channel & ((part == 2) | (head % layer.GROUP == 0)))
+    if REMEMBERS:
+        remember_inputs(layer, item, offset, key_head, channel, is_channel & ((part == 2) | (head % layer.GROUP == 0)))
     x = tl.where(part == 2, x, to_unit_length(x))
     query = tl.sum(tl.where(part == 0, x * layer.KEY_DIM**-0.5, 0), 0)
     return query, tl.sum(tl.where(part == 1, x, 0), 0), tl.sum(tl.where(part == 2, x, 0), 0)

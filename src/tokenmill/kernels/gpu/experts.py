@@ -29,12 +29,12 @@ def expert_mlp(
     biases: Biases = NO_BIASES,
 ) -> Tensor:  # fmt: skip
     assignment = sorted_if_worthwhile(assignment, _tile_pairs(assignment))
-    inner = _multiply(x, gate_and_up, biases.gate_and_up, assignment, activation)
-    return mix_experts(_multiply(inner, down, biases.down, assignment, None), assignment, shared)
+    inner = multiply(x, gate_and_up, biases.gate_and_up, assignment, activation)
+    return mix_experts(multiply(inner, down, biases.down, assignment, None), assignment, shared)
 
 
 def expert_linear(x: Tensor, weight: Weight, assignment: Assignment, bias: Tensor | None = None) -> Tensor:
-    return _multiply(x, weight, bias, sorted_if_worthwhile(assignment, _tile_pairs(assignment)), None)
+    return multiply(x, weight, bias, sorted_if_worthwhile(assignment, _tile_pairs(assignment)), None)
 
 
 def mix_experts(results: Tensor, assignment: Assignment, shared: Tensor | None, places: Tensor | None = None) -> Tensor:
@@ -56,9 +56,7 @@ def sorted_if_worthwhile(assignment: Assignment, tile_pairs: int) -> Assignment:
     return sorted_into_tiles(assignment, tile_pairs)
 
 
-def _multiply(
-    x: Tensor, weight: Weight, bias: Tensor | None, assignment: Assignment, gate: Activation | None
-) -> Tensor:
+def multiply(x: Tensor, weight: Weight, bias: Tensor | None, assignment: Assignment, gate: Activation | None) -> Tensor:
     card = card_of(x.device)
     num_pairs = assignment.experts.numel()
     num_outputs = weight.shape[0] // assignment.num_experts

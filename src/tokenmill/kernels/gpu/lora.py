@@ -11,40 +11,42 @@ from tokenmill.kernels.routing import Assignment
 _FEW_TOKENS = 512
 
 
-def assign_adapters(slots: Tensor, num_slots: int) -> Assignment:
-    return sorted_into_tiles(Assignment(num_slots, slots[:, None], slots), _tile_tokens(len(slots)))
+def assign_adapters(slots: Tensor, num_slots: int, max_few: int = _FEW_TOKENS) -> Assignment:
+    return sorted_into_tiles(Assignment(num_slots, slots[:, None], slots), _tile_tokens(len(slots) <= max_few))
 
 
-def lora_down(x: Tensor, weights: Tensor, assignment: Assignment) -> Tensor:
+def lora_down(x: Tensor, weights: Tensor, assignment: Assignment, max_few: int = _FEW_TOKENS) -> Tensor:
     assert assignment.tiles is not None
     num_tokens, num_inputs = x.shape
     width = weights.shape[1]
     # There are too few outputs to fill the card, so the inputs are split.
     tile_inputs = 256 // x.itemsize
     tile_width = min(triton.next_power_of_2(width), 64)
-    num_steps = triton.cdiv(num_inputs, tile_inputs * (8 if num_tokens <= _FEW_TOKENS else 2))
+    num_steps = triton.cdiv(num_inputs, tile_inputs * (8 if num_tokens <= max_few else 2))
     terms = x.new_empty(triton.cdiv(num_inputs, tile_inputs * num_steps), num_tokens, width, dtype=float32)
     _lora_down[len(assignment.tiles), len(terms), triton.cdiv(width, tile_width)](
         x, weights, terms, assignment.order, assignment.tiles, num_tokens, num_inputs, width, num_steps,
-        _tile_tokens(num_tokens), tile_width, tile_inputs, num_stages=3, **card_of(x.device).chaining,
+        assignment.tile_pairs, tile_width, tile_inputs, num_stages=3, **card_of(x.device).chaining,
     )  # fmt: skip
     return terms
 
 
-def lora_up(terms: Tensor, weights: Tensor, widths: list[int], out: Tensor, assignment: Assignment) -> None:
+def lora_up(
+    terms: Tensor, weights: Tensor, widths: list[int], out: Tensor, assignment: Assignment, max_few: int = _FEW_TOKENS
+) -> None:
     assert assignment.tiles is not None
     rank = weights.shape[2]
-    tile_outputs = 256 if len(out) <= _FEW_TOKENS else 128
+    tile_outputs = 256 if len(out) <= max_few else 128
     num_slices = sum(triton.cdiv(width, tile_outputs) for width in widths)
     _lora_up[(len(assignment.tiles) * num_slices,)](
         terms, weights, out, assignment.order, assignment.tiles, len(out), len(terms), terms.shape[2], rank,
-        tuple(widths), sum(widths), num_slices, _tile_tokens(len(out)), tile_outputs, min(rank, 32), num_stages=1,
+        tuple(widths), sum(widths), num_slices, assignment.tile_pairs, tile_outputs, min(rank, 32), num_stages=1,
         **card_of(out.device).chaining,
     )  # fmt: skip
 
 
-def _tile_tokens(num_tokens: int) -> int:
-    return 16 if num_tokens <= _FEW_TOKENS else 64
+def _tile_tokens(are_few: bool) -> int:
+    return 16 if are_few else 64
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

@@ -52,6 +52,8 @@ class PortableKernels(Kernels):
     edit_logits = staticmethod(logit_edits.edit_logits)
     mask_logits = staticmethod(logit_edits.mask_logits)
     sample = staticmethod(sampling.sample)
+    filtered_logits = staticmethod(sampling.filtered_logits)
+    rank_and_normalise = staticmethod(sampling.rank_and_normalise)
 
     def attention_work(
         self, num_heads: int, cache: torch.Tensor, dtype: torch.dtype, max_short: int = 1

@@ -1,5 +1,6 @@
-"""Draws tokens in one kernel, with one program per item. The twin explains the method."""
+"""Draws tokens and scores them, with one program per item. The twin explains the method."""
 
+import torch
 import triton
 from torch import Tensor
 from triton import language as tl
@@ -11,6 +12,8 @@ from tokenmill.kernels.twins.sampling import HASH_MULTIPLIERS
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, HASH_MULTIPLIERS)
 _INF = tl.constexpr(float("inf"))
+_LARGEST = tl.constexpr(3e38)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: RowTables, out: Tensor) -> None:
@@ -20,6 +23,132 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, tables: RowTables, o
         logits, rows, positions, tables.seed, tables.temperature, tables.top_k, tables.top_p, tables.min_p, out,
         vocab_size, tile, num_warps=max(tile // 512, 1),
     )  # fmt: skip
+
+
+def filtered_logits(logits: Tensor, rows: Tensor, tables: RowTables) -> Tensor:
+    out = torch.empty_like(logits)
+    tile = min(8192, triton.next_power_of_2(logits.shape[1]))
+    _filter[(len(logits),)](
+        logits, rows, tables.temperature, tables.top_k, tables.top_p, tables.min_p, out, logits.shape[1], tile,
+        num_warps=max(tile // 512, 1),
+    )  # fmt: skip
+    return out
+
+
+def rank_and_normalise(logits: Tensor, own_logits: Tensor) -> tuple[Tensor, Tensor]:
+    ranks = logits.new_empty(len(logits), dtype=torch.int32)
+    normalisers = logits.new_empty(len(logits))
+    tile = min(8192, triton.next_power_of_2(logits.shape[1]))
+    _rank_and_normalise[(len(logits),)](
+        logits, own_logits, ranks, normalisers, logits.shape[1], tile, num_warps=max(tile // 512, 1)
+    )
+    return ranks, normalisers
+
+
+@triton.jit
+def _rank_and_normalise(
+    all_logits: tl.tensor, own_logits: tl.tensor, ranks: tl.tensor, normalisers: tl.tensor,
+    VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    logits = all_logits + tl.program_id(0).to(tl.int64) * VOCAB_SIZE
+    own = tl.load(own_logits + tl.program_id(0))
+    counts = tl.zeros((TILE,), tl.int32)
+    lane_best = tl.full((TILE,), -_LARGEST, tl.float32)  # finite, so that a lane of masked tokens makes no NaN
+    masses = tl.zeros((TILE,), tl.float32)
+    for start in range(0, VOCAB_SIZE, TILE):
+        x = _load_tile(logits, start, VOCAB_SIZE, TILE)
+        counts += (x > own).to(tl.int32)
+        new_best = tl.maximum(lane_best, x)
+        masses = masses * tl.exp(lane_best - new_best) + tl.exp(x - new_best)
+        lane_best = new_best
+    best = tl.max(lane_best)
+    tl.store(ranks + tl.program_id(0), tl.sum(counts) + 1)
+    tl.store(normalisers + tl.program_id(0), best + tl.log(tl.sum(masses * tl.exp(lane_best - best))))
+
+
+@triton.jit
+def _filter(
+    all_logits: tl.tensor, rows: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor,
+    min_ps: tl.tensor, all_out: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    first = tl.program_id(0).to(tl.int64) * VOCAB_SIZE
+    logits = all_logits + first
+    row = tl.maximum(tl.load(rows + tl.program_id(0)), 0)
+    temperature = tl.load(temperatures + row)
+    min_p = tl.load(min_ps + row)
+    top_k = tl.load(top_ks + row)
+    top_p = tl.load(top_ps + row)
+    floor = tl.full((), -_INF, tl.float32)
+    if (temperature > 0) & ((min_p > 0) | (top_k > 0) | (top_p < 1)):
+        best, lane_best, _ = _find_best(logits, VOCAB_SIZE, TILE)
+        if tl.abs(best) != _INF:
+            floor = _floor_of(logits, best, lane_best, temperature, min_p, top_k, VOCAB_SIZE, TILE)
+            if top_p < 1:
+                floor = _least_in_nucleus(logits, best, _LOG2_E / temperature, floor, top_p, VOCAB_SIZE, TILE)
+    divisor = tl.where(temperature > 0, temperature, 1)
+    for start in range(0, VOCAB_SIZE, TILE):
+        token = start + tl.arange(0, TILE)
+        x = _load_tile(logits, start, VOCAB_SIZE, TILE)
+        tl.store(all_out + first + token, tl.where(x < floor, -_INF, tl.div_rn(x, divisor)), token < VOCAB_SIZE)
+
+
+@triton.jit
+def _least_in_nucleus(
+    logits: tl.tensor, best: float, rate: float, floor: float, top_p: float, VOCAB_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Narrow two logits that bracket it until they meet. A token is in the nucleus if likelier ones do not fill it."""
+    masses = tl.zeros((TILE,), tl.float32)
+    least = tl.full((TILE,), _INF, tl.float32)
+    for start in range(0, VOCAB_SIZE, TILE):
+        x = _load_tile(logits, start, VOCAB_SIZE, TILE)
+        weights = tl.where(x >= floor, tl.exp2((x - best) * rate), 0)
+        masses += weights
+        least = tl.minimum(least, tl.where(weights > 0, x, _INF))
+    limit = top_p * tl.sum(masses)
+    low = tl.min(least)
+    high = best
+    while low < high:
+        pivot = _between(low, high)
+        masses = tl.zeros((TILE,), tl.float32)
+        above = tl.full((TILE,), _INF, tl.float32)
+        below = tl.full((TILE,), -_INF, tl.float32)
+        for start in range(0, VOCAB_SIZE, TILE):
+            x = _load_tile(logits, start, VOCAB_SIZE, TILE)
+            masses += tl.where(x > pivot, tl.exp2((x - best) * rate), 0)
+            above = tl.minimum(above, tl.where(x > pivot, x, _INF))
+            below = tl.maximum(below, tl.where(x > pivot, -_INF, x))
+        if tl.sum(masses) < limit:
+            high = tl.max(below)
+        else:
+            low = tl.min(above)
+    return low
+
+
+@triton.jit
+def _find_best(logits: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return the best logit, each lane's best of the tokens that pass through it, and the best token. NaN wins."""
+    lane_best = tl.full((TILE,), -_INF, tl.float32)
+    lane_start = tl.zeros((TILE,), tl.int32)
+    for start in range(0, VOCAB_SIZE, TILE):
+        x = _load_tile(logits, start, VOCAB_SIZE, TILE)
+        x = tl.where(x == x, x, _INF)
+        lane_start = tl.where(x > lane_best, start, lane_start)
+        lane_best = tl.maximum(x, lane_best)
+    best, token = _first_best(lane_best, lane_start, VOCAB_SIZE, TILE)
+    return best, lane_best, token
+
+
+@triton.jit
+def _floor_of(
+    logits: tl.tensor, best: float, lane_best: tl.tensor, temperature: float, min_p: float, top_k: int,
+    VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return the least logit that min-p and top-k keep."""
+    floor = tl.where(min_p > 0, best + temperature * tl.log(tl.maximum(min_p, 1e-37)), -_INF)
+    if top_k > 0:
+        floor = tl.maximum(floor, _kth_largest(logits, top_k, lane_best, best, VOCAB_SIZE, TILE))
+    return floor
 
 
 @triton.jit
@@ -34,17 +163,7 @@ def _sample(
         tl.store(out + item, _NO_TOKEN)
         return
     logits = all_logits + item.to(tl.int64) * VOCAB_SIZE
-
-    # Each lane keeps the best of the tokens that pass through it.
-    lane_best = tl.full((TILE,), -_INF, tl.float32)
-    lane_start = tl.zeros((TILE,), tl.int32)
-    for start in range(0, VOCAB_SIZE, TILE):
-        x = _load_tile(logits, start, VOCAB_SIZE, TILE)
-        x = tl.where(x == x, x, _INF)
-        lane_start = tl.where(x > lane_best, start, lane_start)
-        lane_best = tl.maximum(x, lane_best)
-    best, token = _first_best(lane_best, lane_start, VOCAB_SIZE, TILE)
-
+    best, lane_best, token = _find_best(logits, VOCAB_SIZE, TILE)
     temperature = tl.load(temperatures + row)
     if tl.abs(best) == _INF:
         token = tl.full((), _NO_TOKEN, tl.int32)
@@ -52,16 +171,14 @@ def _sample(
         min_p = tl.load(min_ps + row)
         top_k = tl.load(top_ks + row)
         top_p = tl.load(top_ps + row)
-        floor = tl.where(min_p > 0, best + temperature * tl.log(tl.maximum(min_p, 1e-37)), -_INF)
-        if top_k > 0:
-            floor = tl.maximum(floor, _kth_largest(logits, top_k, lane_best, best, VOCAB_SIZE, TILE))
+        floor = _floor_of(logits, best, lane_best, temperature, min_p, top_k, VOCAB_SIZE, TILE)
         seed_low = tl.load(seeds + 2 * row).to(tl.uint32)
         seed_high = tl.load(seeds + 2 * row + 1).to(tl.uint32)
         position = tl.load(positions + item).to(tl.uint32)
         low = _mix(seed_low ^ _mix(seed_high + position))
         high = _mix((seed_high ^ 0xFFFFFFFF) + _mix((seed_low ^ 0xFFFFFFFF) + position))
 
-        rate = 1.4426950408889634 / temperature  # to base 2
+        rate = _LOG2_E / temperature  # to base 2
         beaten = tl.full((), -_INF, tl.float32)
         limit = tl.full((), _INF, tl.float32)
         is_outside = temperature > 0

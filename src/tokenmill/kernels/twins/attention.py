@@ -41,9 +41,17 @@ def attend(
     settings: AttentionSettings,
 ) -> Tensor:  # [num_tokens, num_heads, head_dim or latent_rank]; undefined for tokens that pad the batch
     """Let each token attend to its row's tokens up to itself."""
+    return _attend(queries, cache, batch, settings, is_bundled=True)
+
+
+def attend_token_by_token(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSettings) -> Tensor:
+    return _attend(queries, cache, batch, settings, is_bundled=False)
+
+
+def _attend(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSettings, is_bundled: bool) -> Tensor:
     key = ("attention", settings.window, settings.sees_ahead)
     if key not in batch.memo:
-        batch.memo[key] = _bundle(batch, cache, queries.dtype, settings)
+        batch.memo[key] = _bundle(batch, cache, queries.dtype, settings, is_bundled)
     bundles, places = batch.memo[key]
     if not bundles:
         return torch.zeros_like(queries[..., : settings.latent_rank])
@@ -91,18 +99,20 @@ def _unfused_attention(
 
 
 def _bundle(
-    batch: Batch, cache: Tensor, dtype: torch.dtype, settings: AttentionSettings
+    batch: Batch, cache: Tensor, dtype: torch.dtype, settings: AttentionSettings, is_bundled: bool
 ) -> tuple[list[_Bundle], Tensor]:
     """Give each long run its own bundle, and put single tokens with similar contexts together.
 
     Also return each token's place among the bundles' results.
     """
-    runs = _cut_into_runs(batch, _num_ahead(batch, settings), is_whole=not settings.is_causal and not settings.window)
+    is_whole = not settings.is_causal and not settings.window
+    max_length = len(batch.slots) if is_whole else _MAX_QUERY_TOKENS
+    runs = _cut_into_runs(batch, _num_ahead(batch, settings), max_length if is_bundled else 1)
     groups = [[run] for run in runs if run.length > 1]
     singles = sorted((run for run in runs if run.length == 1), reverse=True)
     while singles:
         longest_bytes = cache[0].nbytes * singles[0].end
-        size = max(1, _BUNDLE_BYTES // longest_bytes)
+        size = max(1, _BUNDLE_BYTES // longest_bytes) if is_bundled else 1
         groups.append(singles[:size])
         del singles[:size]
     bundles = [_plan_bundle(group, batch, dtype, settings) for group in groups]
@@ -120,13 +130,12 @@ def _num_ahead(batch: Batch, settings: AttentionSettings) -> Tensor | None:  # [
     return batch.num_ahead if settings.sees_ahead else None
 
 
-def _cut_into_runs(batch: Batch, num_ahead: Tensor | None, is_whole: bool) -> list[_Run]:
+def _cut_into_runs(batch: Batch, num_ahead: Tensor | None, max_length: int) -> list[_Run]:
     runs = []
     first = 0
     pasts = batch.tables.length[batch.rows].tolist()
     for row, end, past in zip(batch.rows.tolist(), batch.ends.tolist(), pasts, strict=True):
         if row != NO_ROW:
-            max_length = end - first if is_whole else _MAX_QUERY_TOKENS
             for token in range(first, end, max_length):
                 stop = min(token + max_length, end)
                 seen_stop = stop if num_ahead is None else min(stop + int(num_ahead[stop - 1]), end)

@@ -53,13 +53,31 @@ def locate_states(batch: Batch) -> None:
 
 def delta_net(inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
     """Convolve, run the recurrence, and return the gated, normalised outputs: [num_tokens, heads * value_dim]."""
+    return _delta_net(inputs, weights, state, batch, _list_items(batch))
+
+
+def delta_net_token_by_token(inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
+    out = inputs.qkv.new_zeros(len(inputs.qkv), weights.shape.num_value_heads * weights.shape.value_dim)
+    for item in _list_items(batch):
+        length = item.length_before
+        for position, index in enumerate(range(item.tokens.start, item.tokens.stop), item.position):
+            single = _Item(item.row, slice(0, 1), position, length, item.length_after)
+            own = DeltaInputs(*(each[index : index + 1] for each in inputs))
+            out[index] = _delta_net(own, weights, state, batch, [single])[0]
+            length = min(position + 1, item.length_after)
+    return out
+
+
+def _delta_net(
+    inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: Batch, items: list[_Item]
+) -> Tensor:
     assert batch.states
     shape = weights.shape
     strengths = inputs.strengths.flatten(1).float().sigmoid()
     time_steps = functional.softplus(inputs.time_steps.flatten(1).float() + weights.time_step_bias)
     log_decays = time_steps * weights.decay_rates
     out = strengths.new_zeros(len(strengths), shape.num_value_heads, shape.value_dim)
-    for item in _list_items(batch):
+    for item in items:
         mixed = _convolve(inputs.qkv[item.tokens], weights.taps, state.recent[item.row], item.position)
         scalars = [each[item.tokens].T[..., None] for each in (strengths, log_decays)]
         tokens = _Tokens(*_split_heads(mixed, shape), *scalars)

@@ -12,6 +12,10 @@ from tokenmill.kernels.twins.attention import attend
 Attend = Callable[[Tensor, Tensor, Batch, AttentionSettings], Tensor]
 
 
+def multiply_by_head(x: Tensor, weights: Tensor, out: Tensor) -> None:  # [tokens, heads, k] by [heads, k, n]
+    torch.bmm(x.transpose(0, 1), weights, out=out.transpose(0, 1))
+
+
 def attend_latent(
     plain: Tensor,  # [num_tokens, num_heads, plain_dim]: the part of the queries that RoPE does not turn
     queries: Tensor,  # as cache_latent returns them; they may be overwritten
@@ -35,9 +39,10 @@ def attend_in_latent_space(
     batch: Batch,
     settings: AttentionSettings,
     out: Tensor,
+    multiply: Callable[[Tensor, Tensor, Tensor], None] = multiply_by_head,
 ) -> None:
     plain_dim = plain.shape[2]
     rank = expansion.shape[2]
-    torch.bmm(plain.transpose(0, 1), expansion[:, :plain_dim], out=queries[..., :rank].transpose(0, 1))
+    multiply(plain, expansion[:, :plain_dim], queries[..., :rank])
     attended = attend(queries, cache, batch, settings)  # [num_tokens, num_heads, rank]
-    torch.bmm(attended.transpose(0, 1), expansion[:, plain_dim:].mT, out=out.transpose(0, 1))
+    multiply(attended, expansion[:, plain_dim:].mT, out)

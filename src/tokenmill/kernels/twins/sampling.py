@@ -48,6 +48,11 @@ def filtered_logits(logits: Tensor, rows: Tensor, tables: RowTables) -> Tensor:
     return scaled.masked_fill_(is_dropped, -torch.inf)
 
 
+def rank_and_normalise(logits: Tensor, own_logits: Tensor) -> tuple[Tensor, Tensor]:  # each [num_positions]
+    """Return the rank of one logit in each row, from 1, and what to subtract from the row for log-probabilities."""
+    return (logits > own_logits[:, None]).sum(1, dtype=torch.int32) + 1, logits.logsumexp(1)
+
+
 def _draw(below_best: Tensor, rows: Tensor, positions: Tensor, tables: RowTables) -> Tensor:
     scaled = _keep_likely(below_best.div_(tables.temperature[rows, None]), rows, tables)
     scores = scaled + _gumbel_noise(tables.seed[rows], positions, scaled.shape[1])
