@@ -44,8 +44,9 @@ def updates(folder: Path, options: dict[str, object]) -> None:
     before = used_bytes()
     llm = LLM(folder, skip_tokenizer_init=True, **options)
 
-    def answer() -> list[int]:
-        return llm.generate(list(range(10, 200)), SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].token_ids
+    def answer() -> tuple[tuple[int, float], ...]:
+        llm.reset_prefix_cache()
+        return bits(llm.generate(list(range(10, 200)), SamplingParams(seed=0, logprobs=0), use_tqdm=False)[0])
 
     first_answer = answer()
     awake = used_bytes() - before
@@ -81,7 +82,7 @@ def repeats(folder: Path, options: dict[str, object]) -> None:
         if batch % 2:
             llm.reset_prefix_cache()
         size = int(2 ** draw.uniform(0, 8))
-        prompts = [draw.choices(vocab, k=draw.randint(1, 4000 // size)) for _ in range(size)]
+        prompts = [draw.choices(vocab, k=draw.randint(1, 3000 // size)) for _ in range(size)]
         all_params = [SamplingParams(max_tokens=draw.randint(1, 16), ignore_eos=True) for _ in prompts]
         if batch % 5 == 0:  # its samples read the prompt's keys together
             prompts.append(prompt)

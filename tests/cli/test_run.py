@@ -25,7 +25,7 @@ def installed_vllm(tmp_path, monkeypatch):
     site = tmp_path / "site"
     for name, text in {
         "vllm/__init__.py": "LLM = 'the real one'",
-        "vllm/distributed.py": "",
+        "vllm/attention.py": "",
         "vllm-0.7.0.dist-info/METADATA": "Name: vllm\nVersion: 0.7.0",
         "bin/vllm": f"#!{sys.executable}\nfrom vllm.entrypoints.cli.main import main\nmain()",
     }.items():
@@ -129,7 +129,7 @@ for statement in sys.argv[1:]:
         print(type(error).__name__, error)
 """)
     missing = {
-        "import vllm.distributed": ("ModuleNotFoundError", "vllm.distributed"),  # the installed one has it
+        "import vllm.attention": ("ModuleNotFoundError", "vllm.attention"),  # the installed one has it
         "import vllm.engine.scheduler": ("ModuleNotFoundError", "vllm.engine.scheduler"),  # and tokenmill has this
         "from vllm import ModelRegistry": ("ModuleNotFoundError", "vllm.ModelRegistry"),
         "from vllm.config import CacheConfig": ("ModuleNotFoundError", "vllm.config.CacheConfig"),
@@ -142,7 +142,7 @@ for statement in sys.argv[1:]:
 
 def test_an_installed_vllm_is_left_alone():
     output(*RUN, "-c", "import vllm")
-    code = "import tokenmill.cli.main, tokenmill.entrypoints.vllm_alias, vllm.distributed; print(vllm.LLM)"
+    code = "import tokenmill.cli.main, tokenmill.entrypoints.vllm_alias, vllm.attention; print(vllm.LLM)"
     assert output(sys.executable, "-c", code) == "the real one\n"
     assert list(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]) == ["tokenmill"]
     assert [path for path in (ROOT / "src").rglob("vllm*") if path.stem == "vllm"] == []

@@ -48,8 +48,8 @@ def assert_invariant(folder, prompt, count=20, own=None, others=None, num_blocks
     llm = start(folder, **TIGHT | options, num_gpu_blocks_override=num_blocks)
     for seed in range(4 if HAS_GPU else 1):
         draw = random.Random(seed)
-        prompts = [random_ids(draw.randint(1, 20), 10 * seed + index) for index in range(3)] + [prompt] * 2
-        all_params = [greedy(draw.randint(count, 2 * count), **SEEDED) for _ in range(3)] + [params] * 2
+        prompts = [random_ids(draw.randint(1, 8), 10 * seed + index) for index in range(3)] + [prompt] * 2
+        all_params = [greedy(draw.randint(2 * count, 3 * count), **SEEDED) for _ in range(3)] + [params] * 2
         results = llm.generate(prompts, all_params, lora_request=[others] * 3 + [own] * 2)
         assert [bits(each) for each in results[3:]] == [expected] * 2
     assert metric(llm, "num_preemptions")
@@ -67,7 +67,7 @@ def assert_right(model, prompt, tokens, logprobs):
 
 @pytest.mark.parametrize(
     ("name", "num_blocks"),
-    [("llama-biased-tied", 36), ("gemma4-e", 50), ("gemma4-moe", 50), ("gpt-oss", 38), ("deepseek-v3", 36),
+    [("llama-biased-tied", 36), ("gemma4-e", 44), ("gemma4-moe", 38), ("gpt-oss", 38), ("deepseek-v3", 36),
      ("qwen3.5-moe", 48), ("gpt2", 36)],
 )  # fmt: skip
 def test_alone_batched_chunked_cached_preempted_drafted_and_scored(name, num_blocks, tmp_path):

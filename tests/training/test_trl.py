@@ -1,5 +1,6 @@
 """TRL's own trainer, and the weight transfer that it uses, under `tokenmill run`."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -38,7 +39,10 @@ def _environment(monkeypatch, tmp_path):
 def policy(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("policy"), byte_tokenizer()
     tokenizer.save_pretrained(folder)
-    return save_tiny(folder, "llama", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    tiny = save_tiny(folder, "llama", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    if DEVICE == "cuda":  # the engine would choose bfloat16, whose rounding could hide weights that are a step old
+        copy.deepcopy(tiny.model).half().save_pretrained(folder)
+    return tiny
 
 
 def run(*arguments):
@@ -56,7 +60,7 @@ def assert_trains(policy, folder, *url):
     in_sixteen_bits = DEVICE == "cuda" and not url
     print("Differences:", differences, "moved:", (after - before).abs().mean().item())
     assert len(differences) == 4
-    assert max(differences) < (0.04 if in_sixteen_bits else 1e-4)
+    assert max(differences) < (0.01 if in_sixteen_bits else 1e-4)
     assert (after - before).abs().mean() > 0.1
 
 

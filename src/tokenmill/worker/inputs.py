@@ -19,6 +19,7 @@ _BY_ITEM = ("rows", "ends", "draw_ends", "draw_rows", "draw_tokens", "actions")
 _FOR_STATES = ("long_items", "chunks")
 _FOR_ATTENTION = ("sharers", "shared_work", "merge_work", "decode_work", "prefill_work")
 _PIECES = ("shared_work", "decode_work", "prefill_work")
+_BALANCED_TOKENS = 32  # attention is cut up anew whenever the rows have grown by this much
 
 _Lengths = dict[str, int]  # of the lists that the host sends
 
@@ -53,6 +54,8 @@ class StepInputs:
         self._decode_works = [work and replace(work, max_short=1, piece_tokens=1) for work in works]
         self.can_share = all(work is not None and work.group <= work.tile_queries for work in works)
         self._expansion: Expansion | None = None
+        self._written_items: tuple[object, ...] = ()
+        self._written_sharing: Sharing | None = None
 
         # What the host sends shares one buffer, so that it travels in one copy.
         self._offsets: dict[tuple[int, str], int] = {}
@@ -71,6 +74,8 @@ class StepInputs:
 
     def write(self, step: Step, shape: Shape, sharing: Sharing | None = None) -> None:
         """Send `step` to the device, padded so that `batch` may view it in `shape` or with fewer items."""
+        if self._is_written(step, shape, sharing):
+            return
         lengths = self._lengths(shape)
         last = "decode_work" if shape.decodes_only else "prefill_work"
         words = np.zeros(self._offsets[len(lengths) - 1, last] + lengths[-1][last], np.int32)
@@ -92,6 +97,15 @@ class StepInputs:
             _fill(host["long_items"], long_items.astype(np.int32), padding=-1)
             _fill(host["chunks"], recurrence.cut_into_chunks(long_items, counts[long_items]).ravel(), padding=-1)
         self._words[: len(words)].copy_(staged(words, self._device), non_blocking=True)
+
+    def _is_written(self, step: Step, shape: Shape, sharing: Sharing | None) -> bool:
+        """Most decoding steps are like the last. Their lengths have grown, but those only balance the load."""
+        age = step.starts[0] // _BALANCED_TOKENS if step.rows else 0
+        items = step.rows, step.counts, step.actions, step.drafting, step.num_drafts, shape, age
+        is_same = items == self._written_items and (sharing or None) is self._written_sharing and not step.new_rows
+        self._written_items = items
+        self._written_sharing = sharing or None
+        return is_same
 
     def plan_expansion(self, step: Step, is_small: bool) -> bool:
         """Return whether latent attention is to expand keys in this step, whose rows' blocks must be written."""

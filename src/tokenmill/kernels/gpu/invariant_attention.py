@@ -72,9 +72,9 @@ def attend_latent(
 
 
 def _tiles(cache: Tensor, dtype: torch.dtype) -> Tiles:
-    """With as many queries as to prefill, decoding would be slow."""
+    """Rollouts mostly decode, so the tile suits that: it halves their time in attention, and doubles a prompt's."""
     tiles = attention.prefill_tiles(card_of(cache.device), cache, dtype)
-    return Tiles(64, 64, 4, 2) if tiles.queries > 64 else tiles
+    return Tiles(16, 32, 1, 3) if tiles.queries > 64 else tiles
 
 
 @triton.jit(do_not_specialize=["are_shared", "piece_queries", "tiles_per_piece", "block_stride"])

@@ -1,6 +1,6 @@
 """Products in which one program adds all of an output's terms, from the first input to the last.
 
-The tensor cores take sixteen terms at a time whatever the tile's shape, so that may follow the number of rows.
+Hopper's tensor cores give the same bits whatever the tile's shape, so there, that follows the number of rows.
 """
 
 from typing import NamedTuple
@@ -87,15 +87,17 @@ def _tiles(card: Card, x: Tensor, weight: Weight) -> _Tiles:
     """Unpacking may take a tile's inputs in an order of its own, so a quantized weight has only one tile."""
     if x.itemsize > 2:
         return _Tiles(32, 32, 32, 4, 2)
-    if not isinstance(weight, Tensor) or card.shared_bytes < 200 << 10:
+    if not isinstance(weight, Tensor) or card.capability != 90:
         return _Tiles(64, 64, 64, 4, 3)
     is_narrow = len(weight) <= 64 * card.num_multiprocessors
     if len(x) <= 16:
         return _Tiles(64, 16, 128, 4, 8 if is_narrow else 4)
     if len(x) <= 64 or (len(x) <= 128 and is_narrow):
         return _Tiles(64, 64, 128, 4, 5 if is_narrow else 3)
+    if len(x) <= 512 and is_narrow:
+        return _Tiles(64, 128, 64, 4, 4 if len(weight) <= 32 * card.num_multiprocessors else 3)
     if len(x) <= 1024:
-        return _Tiles(64, 128, 64, 4, 4) if is_narrow else _Tiles(128, 128, 64, 4, 3)
+        return _Tiles(128, 128, 64, 4, 3)
     return _Tiles(128, 256, 64, 8, 4)
 
 
