@@ -5,7 +5,7 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
-from support import DEEPSEEK, HIDDEN_SIZE, TINY, VOCAB_SIZE, save_tiny
+from support import DEEPSEEK, GLM, GLM_FLASH, HIDDEN_SIZE, TINY, VOCAB_SIZE, save_tiny
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 from transformers import AutoModelForCausalLM
 
@@ -68,14 +68,23 @@ class Eagle3:
 
 
 class Mtp:
-    def __init__(self, folder, **changes):
-        """Save a DeepSeek of two layers, whose MTP layer is what transformers made as a third."""
-        self.layer = save_tiny(folder, "deepseek_v3", **DEEPSEEK | changes, num_hidden_layers=3).model.model.layers[2]
+    def __init__(self, folder, model_type="deepseek_v3", vocabulary="own", **changes):
+        """Save a DeepSeek or GLM of two layers, whose MTP layer is what transformers made as a third.
+
+        Its embeddings and output layer are its "own", or are the target's and either "copied" or "absent".
+        """
+        settings = {"deepseek_v3": DEEPSEEK, "glm4_moe": GLM, "glm4_moe_lite": GLM_FLASH}[model_type] | changes
+        self.layer = save_tiny(folder, model_type, **settings, num_hidden_layers=3).model.model.layers[2]
         tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
         w = self.weights = {name: torch.rand(HIDDEN_SIZE) + 0.5 for name in ("enorm", "hnorm", "shared_head.norm")}
         w["eh_proj"] = torch.randn(HIDDEN_SIZE, 2 * HIDDEN_SIZE) * 0.1
         w |= {name: torch.randn_like(tensors["lm_head.weight"]) * 0.2 for name in ("embed_tokens", "shared_head.head")}
-        save_file(tensors | {f"model.layers.2.{name}.weight": w[name] for name in w}, folder / "model.safetensors")
+        targets = {"embed_tokens": tensors["model.embed_tokens.weight"], "shared_head.head": tensors["lm_head.weight"]}
+        if vocabulary != "own":
+            w |= targets
+        names = w.keys() - targets.keys() if vocabulary == "absent" else w
+        stored = {f"model.layers.2.{name}.weight": w[name].clone() for name in names}
+        save_file(tensors | stored, folder / "model.safetensors")
         config = json.loads((folder / "config.json").read_text())
         config.pop("layer_types", None), config.pop("mlp_layer_types", None), config.pop("num_mtp_layers", None)
         (folder / "config.json").write_text(
@@ -93,8 +102,8 @@ class Mtp:
             x = linear(torch.cat([norm(embeds, w["enorm"]), norm(states, w["hnorm"])], dim=1), w["eh_proj"])[None]
             rope = self.target.model.rotary_emb(x, torch.arange(len(embeds))[None])
             mask = torch.full((len(embeds), len(embeds)), -torch.inf).triu(1)[None, None]
-            state = self.layer(x, attention_mask=mask, position_embeddings=rope)[0, -1]
-            token_ids.append(linear(norm(state, w["shared_head.norm"]), w["shared_head.head"]).argmax().item())
+            state = norm(self.layer(x, attention_mask=mask, position_embeddings=rope)[0, -1], w["shared_head.norm"])
+            token_ids.append(linear(state, w["shared_head.head"]).argmax().item())
             states = torch.cat([states, state[None]])
         return token_ids[-count:]
 

@@ -34,6 +34,12 @@ DEEPSEEK = {
     "v_head_dim": 16, "first_k_dense_replace": 1, "moe_intermediate_size": 32, "n_routed_experts": 12,
     "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2,
 }  # fmt: skip
+GLM = {
+    "head_dim": 32, "attention_bias": True, "moe_intermediate_size": 32, "n_routed_experts": 10,
+    "num_experts_per_tok": 3,
+}  # fmt: skip
+GLM_FLASH = DEEPSEEK | {"v_head_dim": 32, "n_group": 1, "topk_group": 1}
+MINIMAX = {"head_dim": 32, "rotary_dim": 16, "intermediate_size": 64, "num_local_experts": 6, "num_experts_per_tok": 3}
 HYBRID = {
     "num_hidden_layers": 4, "head_dim": 32, "linear_num_key_heads": 4, "linear_num_value_heads": 8,
     "linear_key_head_dim": 8, "linear_value_head_dim": 16,

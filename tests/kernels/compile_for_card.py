@@ -90,6 +90,7 @@ for num_heads, slot_shape, options in [
 x = torch.zeros(4, 2816, dtype=torch.bfloat16)
 TRITON.add_normalised(x, NormedUpdate(x, x[0], x[0, :1].float(), x, x[:2].float()), x[:3].float(), 1e-6)
 TRITON.add_normalised(x, NormedUpdate(x, x[0]), x[:0], 1e-6)
+TRITON.normalise_spans(x, x[0, :96], x[0, :32], TRITON.mean_squares(x, 96, 32, 0.5), 1e-6)
 up, down = (make_weight("mxfp4", *shape, x.dtype) for shape in [(4 * 2880, 2880), (4 * 2880, 1440)])
 for num_tokens in (1, 16, 1000):
     routing = Routing(num_experts=4, top_k=2)

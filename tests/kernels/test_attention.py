@@ -166,7 +166,7 @@ def test_latent_attention(num_heads, rank, tail, dtype):
     check([(200, 1), (40, 5), (0, 1)], num_heads, 1, rank + tail, dtype, latent_rank=rank)
 
 
-def check_expanded(items, num_heads, plain_dim, rank, tail, dtype, cache_dtype=None, kernels=TRITON):
+def check_expanded(items, num_heads, plain_dim, rank, tail, dtype, cache_dtype=None, kernels=TRITON, value_dim=None):
     """The twin stays in the latent space, which `test_latent_attention` holds to the definition."""
     torch.manual_seed(0)
     scale = 0.7 if cache_dtype else 1.0
@@ -178,7 +178,7 @@ def check_expanded(items, num_heads, plain_dim, rank, tail, dtype, cache_dtype=N
         cache[slots] = randn(past + count, 1, 1, rank + tail, dtype=cache.dtype)
     plain = randn(len(batch.slots), num_heads, plain_dim + tail, dtype=dtype)[..., :plain_dim]
     queries = randn(len(batch.slots), num_heads, rank + tail, dtype=dtype)
-    weight = randn(num_heads, 2 * plain_dim, rank, dtype=dtype) * rank**-0.5
+    weight = randn(num_heads, plain_dim + (value_dim or plain_dim), rank, dtype=dtype) * rank**-0.5
     got = kernels.attend_latent(plain, queries.clone(), cache, weight, batch, settings)
     wide_cache = cache if cache_dtype else cache.float()
     expected = TWINS.attend_latent(plain.float(), queries.float(), wide_cache, weight.float(), batch, settings)
@@ -199,6 +199,18 @@ def test_long_items_attend_to_keys_that_are_expanded_in_rounds(dtype, cache_dtyp
     assert plan.num_other_tokens == 50
 
 
+def test_values_that_are_wider_than_keys():
+    check_expanded([(90, 1), (0, 70)], 1, 192, 32, 64, torch.float16, value_dim=256)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_heads", [20, 5])
+def test_glm_flashs_sizes(num_heads):
+    items = [(0, 1100), (900, 1), (9000, 300), (300, 20), (0, 3)]
+    check_expanded(items, num_heads, 192, 512, 64, torch.bfloat16, value_dim=256)
+    check([(9000, 3), (200, 1)], num_heads, 1, 576, torch.bfloat16, num_drafts=2, latent_rank=512)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", [TRITON, PortableKernels()], ids=["fastest", "portable"])
 def test_expanded_keys_at_deepseeks_sizes(kernels):
@@ -214,7 +226,7 @@ def test_fp8_caches(cache_dtype, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("heads", [(32, 8, 128), (28, 4, 128), (8, 4, 256)], ids=str)
+@pytest.mark.parametrize("heads", [(32, 8, 128), (28, 4, 128), (8, 4, 256), (24, 2, 128), (6, 1, 128)], ids=str)
 def test_long_contexts_and_large_batches(heads):
     check([(9000, 300), (20000, 1), *((7 * n, 1) for n in range(150))], *heads, torch.bfloat16)
     check([(33000, 1)], *heads, torch.bfloat16)

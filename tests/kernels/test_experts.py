@@ -40,6 +40,24 @@ def test_route(routing):
     assert_close(got.weights, expected.weights, torch.float32)
 
 
+@pytest.mark.parametrize("num_experts", [160, 256, 384])
+def test_hundreds_of_experts_in_one_group_are_chosen_and_sorted(num_experts):
+    torch.manual_seed(0)
+    routing = Routing(num_experts=num_experts, top_k=8, scoring="sigmoid", normalises=True, scale=2.5)
+    arguments = randn(12, num_experts), randn(num_experts) * 0.1, slots_for(12, 0), routing, range(num_experts)
+    got, expected = (kernels.route(*arguments) for kernels in (TRITON, TWINS))
+    assert torch.equal(got.experts, expected.experts)
+    assert_close(got.weights, expected.weights, torch.float32)
+    assert torch.equal(sorting.sorted_into_tiles(got, 8).order.long(), got.experts.flatten().argsort(stable=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("num_experts", "kind"), [(160, "fp8"), (256, "fp8-block"), (384, "int4")])
+@pytest.mark.parametrize("num_tokens", [1, 40, 6000])
+def test_hundreds_of_experts(num_experts, kind, num_tokens):
+    assert mlp_error(kind, num_tokens, torch.bfloat16, Routing(num_experts=num_experts, top_k=8), 512, 256) < 0.02
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_nan_chooses_experts_that_exist_and_stays_nan(routing):

@@ -79,6 +79,19 @@ def test_add_normalised(dtype, num_gains, has_two_terms):
         assert_close(part, wanted, dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("widths", [(96, 32), (6144, 1024)], ids=str)
+def test_norms_that_span_heads(dtype, widths):
+    x = randn(3, sum(widths) + 40, dtype=dtype)
+    gains = [randn(width, dtype=dtype) for width in widths]
+    expected = x.clone()
+    means = TWINS.mean_squares(x, *widths, 0.5)
+    assert_close(TRITON.mean_squares(x, *widths, 0.5), means, torch.float32)
+    TWINS.normalise_spans(expected, *gains, means, 0.1)
+    TRITON.normalise_spans(x, *gains, means, 0.1)
+    assert_close(x, expected, dtype)
+
+
 def test_mask_logits():
     logits, items = randn(5, 70), torch.tensor([3, 0], device=DEVICE)
     masks, twin_logits = torch.randint(-(2**31), 2**31, (2, 3), dtype=torch.int32).to(DEVICE), logits.clone()

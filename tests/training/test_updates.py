@@ -52,7 +52,9 @@ def test_each_family_takes_all_its_tensors_after_a_deep_sleep(name, tmp_path):
     assert_matches(llm, tiny.model)
 
 
-@pytest.mark.parametrize("name", ["llama-biased-tied", "qwen3-moe", "qwen3.5-moe", "gpt-oss", "gemma4-moe", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["llama-biased-tied", "qwen3-moe", "qwen3.5-moe", "gpt-oss", "gemma4-moe", "minimax-m2", "gpt2"]
+)
 def test_a_modules_own_parameters_serve_too_and_no_older_prefix_does(name, tmp_path):
     tiny = save_tiny(tmp_path, CASES[name][0], **CASES[name][1])
     llm = start(tiny.folder)
@@ -147,7 +149,7 @@ def test_a_model_in_transformers_modules(family, tmp_path):
 
 
 def test_an_mtp_head_outlasts_sleep_and_is_updated_with_its_model(tmp_path):
-    Mtp(tmp_path / "new")
+    Mtp(tmp_path / "new", vocabulary="copied")  # a head that starts without weights uses the target's
     drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}}
     llm, fresh = start(tmp_path / "new", load_format="dummy", **drafting), start(tmp_path / "new", **drafting)
     llm.load_weights(tmp_path / "new")

@@ -120,10 +120,12 @@ def test_an_adapting_length_changes_nothing_either(setups, method):
     assert metric(llm, "spec_decode_num_draft_tokens") < 3 * 120, "drafts that are rejected should become rare"
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "speculators", "mtp"])
+@pytest.mark.parametrize("kind", ["eagle3", "speculators", "mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp"])
 def test_heads_propose_what_their_definitions_say(tmp_path, kind, monkeypatch):
     if kind == "mtp":
         head, config = Mtp(tmp_path), {"method": "mtp"}
+    elif kind.startswith("glm"):
+        head, config = Mtp(tmp_path, kind.removesuffix("_mtp"), vocabulary="absent"), {"method": kind}
     else:
         target = save_tiny(tmp_path, "llama", num_hidden_layers=7).model
         head, config = Eagle3(tmp_path / "head", target, kind == "speculators"), {"model": str(tmp_path / "head")}

@@ -35,6 +35,8 @@ class Kernels:
     quantized_mlp = staticmethod(quantized.quantized_mlp)
     add_and_normalise = staticmethod(layers.add_and_normalise)
     add_normalised = staticmethod(layers.add_normalised)
+    mean_squares = staticmethod(layers.mean_squares)
+    normalise_spans = staticmethod(layers.normalise_spans)
     activate = staticmethod(layers.activate)
     gate = staticmethod(layers.gate)
     route = staticmethod(experts.route)

@@ -59,10 +59,13 @@ class Attention:
             norms = ("q_norm", "k_norm") if lender is None else ("q_norm",)
             gains = [partial(load_norm_weight, loader, f"{name}.{norm}", spec.head_dim, spec) for norm in norms]
             self._head_norms = loader.keep_stacked(gains)
+        self._spanning_norms = _SpanningNorms(kernels, loader, name, spec) if spec.spanning_norms else None
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         assert isinstance(cache, Tensor)
         projected = self.qkv(x)
+        if self._spanning_norms:
+            self._spanning_norms(projected)
         qkv = projected[:, self._num_gates :].view(len(x), -1, self._spec.head_dim)
         queries = self._kernels.rotate_and_cache(
             qkv, cache, self._cos_sin, batch, self._settings, self._head_norms, self._spec.norm_eps
@@ -71,6 +74,27 @@ class Attention:
         if self._num_gates:
             attended = self._kernels.gate(attended, projected[:, : self._num_gates])
         return self._ranks.sum(self.output(attended))
+
+
+class _SpanningNorms:
+    """One norm over all of a token's queries and one over all its keys, of which each rank has only some."""
+
+    def __init__(self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec) -> None:
+        self._kernels = kernels
+        self._ranks = loader.shard.tensor
+        self._eps = spec.norm_eps
+
+        def load_gain(norm: str, num_heads: int) -> Tensor:
+            width = num_heads * spec.head_dim
+            own = slice_of(width, 1, rows=loader.shard.share(num_heads, spec.head_dim))
+            return loader.load(f"{name}.{norm}.weight", width, part=own.take_rows)
+
+        self._gains = load_gain("q_norm", spec.num_heads), load_gain("k_norm", spec.num_kv_heads)
+
+    def __call__(self, projected: Tensor) -> None:
+        # Ranks that outnumber the KV heads hold equally many copies of each, so the mean of their means is right too.
+        terms = self._kernels.mean_squares(projected, *map(len, self._gains), 1 / self._ranks.size)
+        self._kernels.normalise_spans(projected, *self._gains, self._ranks.sum(terms), self._eps)
 
 
 def _load_sinks(loader: Loader, name: str, spec: DecoderSpec) -> Tensor:

@@ -68,11 +68,6 @@ class DraftHead(abc.ABC):
     def __call__(self, embeds: Tensor, states: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         """From each position's state and next token, return the next position's state. `states` may be overwritten."""
 
-    def _finish_layer(self, residual: Tensor, attended: Tensor, batch: Batch) -> Tensor:
-        update = self._layer.feed_forward(residual, attended, batch)
-        assert isinstance(update, Tensor)
-        return update.add_(residual)
-
 
 class _Eagle3(DraftHead):
     def __init__(
@@ -105,10 +100,31 @@ class _Eagle3(DraftHead):
         normed_states = self._state_norm(states)
         inputs = torch.cat([layer.attention_norm(embeds), normed_states], dim=1)
         attended = layer.attention(inputs, cache, batch)
-        return self._finish_layer(normed_states if self._norm_before_residual else states, attended, batch)
+        residual = normed_states if self._norm_before_residual else states
+        update = layer.feed_forward(residual, attended, batch)
+        assert isinstance(update, Tensor)
+        return update.add_(residual)
 
 
-class _DeepseekMtp(DraftHead):
+class _Mtp(DraftHead):
+    """It reads the target's states after their last norm, and so passes its own on after its own."""
+
+    _embed_norm: Norm
+    _state_norm: Norm
+    _merge: Linear
+
+    def head(self, states: Tensor, out: Tensor) -> Tensor:
+        return self._project(states, out)
+
+    def __call__(self, embeds: Tensor, states: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
+        residual = self._merge(torch.cat([self._embed_norm(embeds), self._state_norm(states)], dim=1))
+        attended = self._layer.attend(residual, None, cache, batch)
+        return self._norm(residual, self._layer.feed_forward(residual, attended, batch))
+
+
+class _DeepseekMtp(_Mtp):
+    """GLM's is the same, around a layer of its own kind."""
+
     def __init__(
         self, kernels: Kernels, loader: Loader, spec: DecoderSpec, target: Decoder, rope: list[Tensor]
     ) -> None:
@@ -127,14 +143,10 @@ class _DeepseekMtp(DraftHead):
 
     def __call__(self, embeds: Tensor, states: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
         embeds.masked_fill_(batch.positions[:, None] == 0, 0)
-        inputs = torch.cat([self._embed_norm(embeds), self._state_norm(states)], dim=1)
-        residual = self._merge(inputs)
-        return self._finish_layer(residual, self._layer.attend(residual, None, cache, batch), batch)
+        return super().__call__(embeds, states, cache, batch)
 
 
-class _QwenMtp(DraftHead):
-    """It reads the target's states after their last norm, and so passes its own on after its own."""
-
+class _QwenMtp(_Mtp):
     def __init__(
         self, kernels: Kernels, loader: Loader, spec: DecoderSpec, target: Decoder, rope: list[Tensor]
     ) -> None:
@@ -147,14 +159,6 @@ class _QwenMtp(DraftHead):
         self._embed_norm = Norm(kernels, loader, "mtp.pre_fc_norm_embedding", spec)
         self._state_norm = Norm(kernels, loader, "mtp.pre_fc_norm_hidden", spec)
         self._merge = _load_linear(kernels, loader, "mtp.fc", spec.hidden_size, 2 * spec.hidden_size)
-
-    def head(self, states: Tensor, out: Tensor) -> Tensor:
-        return self._project(states, out)
-
-    def __call__(self, embeds: Tensor, states: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        residual = self._merge(torch.cat([self._embed_norm(embeds), self._state_norm(states)], dim=1))
-        attended = self._layer.attend(residual, None, cache, batch)
-        return self._norm(residual, self._layer.feed_forward(residual, attended, batch))
 
 
 def load_draft_head(
@@ -171,7 +175,7 @@ def _load_mtp(config: EngineConfig, kernels: Kernels, target: Decoder, check_fit
     description = read_description(config, _describe_mtp)
     spec = description.spec
     lacks_layers = ConfigError(f"{config.source.name} has no MTP layers. Use another method.")
-    if not spec.delta_net and not (spec.latent and description.hf_config.get("num_nextn_predict_layers")):
+    if not spec.delta_net and not spec.has_mtp_layer:
         raise lacks_layers
     if spec.hidden_size != target.spec.hidden_size:
         raise ConfigError("Its hidden size is not the model's. It was made for another model.")
@@ -186,11 +190,10 @@ def _load_mtp(config: EngineConfig, kernels: Kernels, target: Decoder, check_fit
         check_fit=check_fit,
         select=lambda stored: {name: tensor for name, tensor in stored.items() if name.startswith(prefix)},
     ) as loader:
-        if not spec.delta_net:
-            return _DeepseekMtp(kernels, loader, spec, target, rope)
-        if not loader.is_dummy and not loader.has("mtp.norm.weight"):  # a fine-tuned copy often lacks the head
+        kind, norm = (_QwenMtp, "norm") if spec.delta_net else (_DeepseekMtp, "enorm")
+        if not loader.is_dummy and not loader.has(f"{prefix}{norm}.weight"):  # a fine-tuned copy often lacks the head
             raise lacks_layers
-        return _QwenMtp(kernels, loader, spec, target, rope)
+        return kind(kernels, loader, spec, target, rope)
 
 
 def _describe_mtp(config: HfConfig) -> DecoderSpec:

@@ -53,8 +53,8 @@ class Experts:
         if experts.gains:
             self._gains = loader.load(f"{name}.{experts.gains}", num_experts, dtype=torch.float32)
         self._choice_bias = None
-        if experts.has_choice_bias:  # rounding it to 16 bits would change the choice
-            self._choice_bias = loader.load(f"{name}.gate.e_score_correction_bias", num_experts, dtype=torch.float32)
+        if experts.choice_bias:  # rounding it to 16 bits would change the choice
+            self._choice_bias = loader.load(f"{name}.{experts.choice_bias}", num_experts, dtype=torch.float32)
 
         weights = load_expert_weights(loader, name, spec)
         self._local_experts = weights.local_experts

@@ -100,7 +100,7 @@ class Loader:
         self._aliases: dict[str, str] = {}
         used = self._with_usual_names(stored)
         self._stacks = find_stacks(used)
-        self._unread = unstack_experts(used, names.interleaves_experts, self._stacks)
+        self._unread = self._with_separate_experts(used)
         self._skipped: set[str] = set()  # tensors and modules
         self._noted: list[str] | None = None  # the tensors that were read for the current `source`
         self.weights = Weights(select=self._select_update, is_unused=self._is_unused, run=self._run_writers)
@@ -118,6 +118,12 @@ class Loader:
     def _with_usual_names(self, stored: Tensors) -> Tensors:
         renamed = {self._usual_name(name, self._names): tensor for name, tensor in stored.items()}
         return {name: tensor for name, tensor in renamed.items() if not name.startswith(self._names.unused)}
+
+    def _with_separate_experts(self, stored: Tensors) -> Tensors:
+        separate = unstack_experts(stored, self._names.interleaves_experts, self._stacks)
+        for other, usual in self._names.renamed:
+            separate = {name.replace(other, usual): tensor for name, tensor in separate.items()}
+        return separate
 
     def _usual_name(self, name: str, names: Names) -> str:
         name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
@@ -267,7 +273,7 @@ class Loader:
 
     def _select_update(self, given: Tensors) -> Tensors:
         used = self._with_usual_names(self._select(given))
-        separate = unstack_experts(used, self._names.interleaves_experts, self._stacks)
+        separate = self._with_separate_experts(used)
         return {self._aliases.get(name, name): tensor for name, tensor in separate.items()}
 
     def _is_unused(self, name: str) -> bool:

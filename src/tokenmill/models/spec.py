@@ -45,6 +45,7 @@ class Names:
     down: str = "mlp.down_proj"
     unused: tuple[str, ...] = ()  # prefixes of tensors that a checkpoint may store, but that play no part
     other_prefixes: tuple[str, ...] = ()  # that some checkpoints have in place of `prefix`
+    renamed: tuple[tuple[str, str], ...] = ()  # other spellings of parts of names, each with the usual one
     interleaves_experts: bool = False  # a stack of all experts alternates gates and ups, and is transposed in 16 bits
 
     def layer(self, index: int) -> str:
@@ -67,7 +68,7 @@ class ExpertsSpec:
     has_biases: bool = False  # in the router and in every projection
     is_beside_mlp: bool = False  # its layers have a plain MLP too, with norms of its own
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    has_choice_bias: bool = False  # added to the router's scores when it picks experts, but not when it weighs them
+    choice_bias: str | None = None  # added to the router's scores when it picks experts, but not when it weighs them
     shared: str = "shared_experts"  # an MLP that every token passes through
     shared_width: int = 0
     shared_gate: str | None = None
@@ -155,6 +156,7 @@ class DecoderSpec:
     mlp_bias: bool = False
     head_norms: bool = False  # queries and keys are normalised, head by head
     normalises_values: bool = False  # so are values, without a gain
+    spanning_norms: bool = False  # a token's queries are normalised as one vector, and so are its keys
     scales_layers: bool = False  # each multiplies the residual stream by a number of its own
     has_sinks: bool = False
     kv_parts: int = 2  # as in AttentionSettings; `of_layer` sets it
@@ -173,6 +175,7 @@ class DecoderSpec:
     stores_transposed: bool = False  # projections are [num_inputs, num_outputs]
     groups_qkv: bool = False  # one projection holds each KV head's queries, key and value together
     attention_inputs: int | None = None  # if they are wider than hidden_size
+    has_mtp_layer: bool = False  # stored as the layer after the last
     experts: ExpertsSpec | None = None
     latent: LatentSpec | None = None
     delta_net: DeltaNetSpec | None = None

@@ -58,6 +58,8 @@ _STATE_DTYPES = _CONVOLUTION_DTYPES | _unchanged("int8", "fp8")
 _DRAFTERS: dict[str, Any] = {
     "auto": None,
     "deepseek_mtp": "mtp",
+    "glm4_moe_mtp": "mtp",
+    "glm4_moe_lite_mtp": "mtp",
     "qwen3_next_mtp": "mtp",
     "qwen3_5_mtp": "mtp",
     "ngram_gpu": "ngram",

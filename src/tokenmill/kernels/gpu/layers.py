@@ -1,5 +1,6 @@
 """The element-wise work between a layer's matrix products, one kernel for each gap."""
 
+import torch
 import triton
 from torch import Tensor
 from triton import language as tl
@@ -36,6 +37,24 @@ def add_normalised(residual: Tensor, update: NormedUpdate, gains: Tensor, eps: f
     return out
 
 
+def mean_squares(x: Tensor, first_width: int, second_width: int, factor: float) -> Tensor:
+    means = x.new_empty(len(x), 2, dtype=torch.float32)
+    tile = triton.next_power_of_2(first_width + second_width)
+    _mean_squares[(len(x),)](
+        x, means, factor, x.stride(0), first_width, second_width, tile,
+        num_warps=min(max(tile // 512, 1), 16), **card_of(x.device).chaining,
+    )  # fmt: skip
+    return means
+
+
+def normalise_spans(x: Tensor, first_gain: Tensor, second_gain: Tensor, means: Tensor, eps: float) -> None:
+    widths = len(first_gain), len(second_gain)
+    grid = (len(x), triton.cdiv(sum(widths), _ACTIVATION_TILE))
+    _normalise_spans[grid](
+        x, first_gain, second_gain, means, eps, x.stride(0), *widths, _ACTIVATION_TILE, **card_of(x.device).chaining
+    )
+
+
 def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
     num_tokens = len(x)
     width = x.shape[1] // (1 + is_gated)
@@ -50,6 +69,38 @@ def gate(x: Tensor, gates: Tensor) -> Tensor:
     grid = (num_tokens, triton.cdiv(width, _ACTIVATION_TILE))
     _gate[grid](x, gates, *gates.expand_as(x).stride(), width, _ACTIVATION_TILE, **card_of(x.device).chaining)
     return x
+
+
+@triton.jit
+def _mean_squares(
+    x: tl.tensor, means: tl.tensor, factor: float, TOKEN_STRIDE: tl.constexpr, FIRST_WIDTH: tl.constexpr,
+    SECOND_WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, TILE)
+    await_inputs(CHAINED)
+    values = tl.load(x + token * TOKEN_STRIDE + column, column < FIRST_WIDTH + SECOND_WIDTH, other=0).to(tl.float32)
+    squares = values * values
+    tl.store(means + token * 2, tl.sum(tl.where(column < FIRST_WIDTH, squares, 0)) * factor / FIRST_WIDTH)
+    tl.store(means + token * 2 + 1, tl.sum(tl.where(column < FIRST_WIDTH, 0, squares)) * factor / SECOND_WIDTH)
+
+
+@triton.jit
+def _normalise_spans(
+    x: tl.tensor, first_gain: tl.tensor, second_gain: tl.tensor, means: tl.tensor, eps: float,
+    TOKEN_STRIDE: tl.constexpr, FIRST_WIDTH: tl.constexpr, SECOND_WIDTH: tl.constexpr, TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = column < FIRST_WIDTH + SECOND_WIDTH
+    is_second = column >= FIRST_WIDTH
+    gain = tl.load(first_gain + column, column < FIRST_WIDTH, other=0).to(tl.float32)
+    gain += tl.load(second_gain + column - FIRST_WIDTH, inside & is_second, other=0).to(tl.float32)
+    await_inputs(CHAINED)
+    mean = tl.where(is_second, tl.load(means + token * 2 + 1), tl.load(means + token * 2))
+    place = x + token * TOKEN_STRIDE + column
+    tl.store(place, tl.load(place, inside, other=0).to(tl.float32) * tl.rsqrt(mean + eps) * gain, inside)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -57,6 +58,20 @@ def add_normalised(residual: Tensor, update: NormedUpdate, gains: Tensor, eps: f
     total = residual + normalise(term) * update.gain
     residual.copy_(total if update.scale is None else total * update.scale)
     return (normalise(residual) * gains[:, None]).to(residual.dtype)  # [len(gains), num_tokens, hidden_size]
+
+
+def mean_squares(x: Tensor, first_width: int, second_width: int, factor: float) -> Tensor:  # [num_tokens, 2], float32
+    """Return `factor` times the mean squares of the two spans with which each row starts."""
+    spans = x[:, : first_width + second_width].float().split([first_width, second_width], dim=1)
+    return torch.stack([span.square().mean(1) for span in spans], dim=1) * factor
+
+
+def normalise_spans(x: Tensor, first_gain: Tensor, second_gain: Tensor, means: Tensor, eps: float) -> None:
+    """Give those two spans their RMS norms in place, from mean squares that may cover other ranks' numbers too."""
+    widths = [len(first_gain), len(second_gain)]
+    spans = x[:, : sum(widths)].split(widths, dim=1)
+    for span, gain, scale in zip(spans, (first_gain, second_gain), (means + eps).rsqrt().split(1, dim=1), strict=True):
+        span.copy_(span * scale * gain)
 
 
 def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:

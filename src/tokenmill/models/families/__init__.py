@@ -8,11 +8,13 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.routing import Routing
 from tokenmill.models.families.classic import gpt2, opt
 from tokenmill.models.families.classifiers import SUFFIX, read_classifier_spec
-from tokenmill.models.families.deepseek import deepseek_v2, deepseek_v3
+from tokenmill.models.families.deepseek import deepseek_v2, deepseek_v3, kimi_k25
 from tokenmill.models.families.encoders import bert, distilbert, modernbert, roberta
 from tokenmill.models.families.gemma import gemma2, gemma3, gemma4
+from tokenmill.models.families.glm import glm4_moe, glm4_moe_lite
 from tokenmill.models.families.gpt_oss import gpt_oss
 from tokenmill.models.families.llama_like import internlm2, llama, mistral, mixtral, phi3, smolvlm
+from tokenmill.models.families.minimax import minimax_m2
 from tokenmill.models.families.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
 from tokenmill.models.families.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
 from tokenmill.models.families.qwen_vision import qwen2_5_vl, qwen3_vl, qwen3_vl_moe
@@ -49,6 +51,10 @@ FAMILIES: dict[str, Family] = {
     "SmolVLMForConditionalGeneration": smolvlm,
     "DeepseekV2ForCausalLM": deepseek_v2,
     "DeepseekV3ForCausalLM": deepseek_v3,
+    "KimiK25ForConditionalGeneration": kimi_k25,
+    "Glm4MoeForCausalLM": glm4_moe,
+    "Glm4MoeLiteForCausalLM": glm4_moe_lite,
+    "MiniMaxM2ForCausalLM": minimax_m2,
     "GPT2LMHeadModel": gpt2,
     "OPTForCausalLM": opt,
     "BertModel": bert,

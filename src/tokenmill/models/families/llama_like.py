@@ -97,4 +97,6 @@ def mixtral(config: HfConfig) -> DecoderSpec:
         block="block_sparse_moe",
         projections=("w1", "w3", "w2"),
     )
-    return replace(spec, experts=experts)
+    # In memory, transformers gives these parts Llama's names, and a trainer sends those.
+    renamed = ((".mlp.", ".block_sparse_moe."), (".gate_proj.", ".w1."), (".up_proj.", ".w3."), (".down_proj.", ".w2."))
+    return replace(spec, experts=experts, names=Names(renamed=renamed))
