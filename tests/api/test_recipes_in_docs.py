@@ -1,4 +1,4 @@
-"""The programs at the top of the pages on images and retrieval, run as they stand with their real checkpoints."""
+"""The programs of the pages on images, retrieval and training, run as they stand with their real checkpoints."""
 
 import re
 from pathlib import Path
@@ -21,6 +21,14 @@ def run_recipe(page):
 def test_a_question_about_an_image(capsys):
     run_recipe("images.md")
     assert re.search(r"\bred\b", capsys.readouterr().out.lower())
+
+
+@needs_network
+def test_a_training_loop(capsys):
+    run_recipe("training.md")
+    first, second = capsys.readouterr().out.splitlines()
+    assert "step-0" in second
+    assert "step-0" not in first
 
 
 @needs_network
