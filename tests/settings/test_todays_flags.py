@@ -57,7 +57,7 @@ def test_a_flag_that_tunes_vllm_changes_no_setting_and_is_named_once(caplog):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--nnodes 2", "nnodes=2 is not supported.*start Ray"),
+        ("-dpm", "data_parallel_multi_port_external_lb=True is not supported.*tokenmill proxy"),
         ("--quantization-config.moe mxfp8", "quantization_config=.* The checkpoint's own format"),
         ("--masked-token-ids 5 6", "masked_token_ids"),
         ("--ssl-ciphers HIGH", "ssl_ciphers"),

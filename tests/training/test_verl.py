@@ -111,7 +111,7 @@ for statement in sys.argv[1:]:
         print(error)
 """
     refusals = {
-        "run_headless(None)": "Keep each replica on one machine",
+        "run_headless(parse('a', '--nnodes', '2', '-tp', '2'))": "Node 0 is the head",
         "get_encoding()": "unset VERL_USE_GPT_OSS",
         "LoRAModel()": "send merged weights",
         "get_adapter_absolute_path('a')": "send merged weights",
@@ -120,7 +120,7 @@ for statement in sys.argv[1:]:
         "parallel_state.get_tp_group()": "has no vllm.distributed.parallel_state.get_tp_group",
         "from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod": "has no vllm.model_executor",
         "parse('a', '--enable_lora', '--worker_extension_cls', 'verl.Extension')": "lora.merge=True",
-        "parse('a', '--headless')": "headless=True is not supported",
+        "parse('a', '--grpc')": "grpc=True is not supported",
     }
     lines = run(tmp_path, "-c", program, *refusals, PYTHONPATH=str(PROGRAMS)).splitlines()
     for line, expected in zip(lines, refusals.values(), strict=True):

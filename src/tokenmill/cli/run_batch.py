@@ -20,5 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from tokenmill.server.batch.run import run_batch
 
+    shared.refuse_flags(args, {"headless": False}, "run-batch. Run `tokenmill serve --headless` on the other nodes")
     server_args = flags.read_flags(ServerArgs, args)
     run_batch(shared.engine_args(args), server_args, args.input_file, args.output_file, args.overwrite)

@@ -3,7 +3,9 @@
 import argparse
 
 from tokenmill.cli import shared
+from tokenmill.cli.headless import serve_headless
 from tokenmill.settings import flags
+from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.server import ServerArgs
 
 USAGE = "tokenmill serve MODEL [options]"
@@ -15,6 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tokenmill.server.launch import serve
-
     serve(shared.engine_args(args), flags.read_flags(ServerArgs, args))
+
+
+def serve(engine_args: EngineArgs, server_args: ServerArgs) -> None:
+    if server_args.headless:
+        serve_headless(engine_args, server_args)
+        return
+    from tokenmill.server import launch  # this imports FastAPI
+
+    launch.serve(engine_args, server_args)

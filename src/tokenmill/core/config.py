@@ -40,6 +40,15 @@ class Speculation(Struct, frozen=True, kw_only=True):
     adapts: bool
 
 
+class Node(Struct, frozen=True, kw_only=True):
+    """One of several machines that each run a command. The head has the engines, and the first workers."""
+
+    head_host: str
+    head_port: int  # of the first replica; the others have the next ports
+    first_worker: int
+    num_workers: int
+
+
 class Parallelism(Struct, frozen=True, kw_only=True):
     tensor: int = 1
     pipeline: int = 1
@@ -48,6 +57,7 @@ class Parallelism(Struct, frozen=True, kw_only=True):
     splits_experts: bool = False  # a rank holds some experts whole, instead of a slice of each
     uses_ray: bool = False
     first_gpu: int | None = None  # if a launcher has started one program for each GPU
+    node: Node | None = None  # this machine, if others have workers too
 
     @property
     def num_ranks(self) -> int:
@@ -66,6 +76,22 @@ class Parallelism(Struct, frozen=True, kw_only=True):
     def num_workers(self) -> int:
         """Of all replicas together."""
         return self.num_ranks * self.data
+
+    @property
+    def local_workers(self) -> range:
+        """The indices of the workers on this machine, in the order of its GPUs."""
+        if self.node is None:
+            return range(self.num_workers)
+        return range(self.node.first_worker, self.node.first_worker + self.node.num_workers)
+
+    @property
+    def local_ranks(self) -> list[int]:
+        """This engine's ranks on this machine."""
+        return [rank for rank in range(self.num_ranks) if self.worker_index(rank) in self.local_workers]
+
+    @property
+    def has_remote_ranks(self) -> bool:
+        return len(self.local_ranks) < self.num_ranks
 
 
 class Mooncake(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """The few fields of vLLM's own config that trainers read."""
 
+import math
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -41,7 +42,7 @@ def describe_as_vllm(config: EngineConfig, info: EngineInfo) -> dict[str, Any]:
             "tensor_parallel_size": layout.tensor,
             "pipeline_parallel_size": layout.pipeline,
             "data_parallel_size": layout.data,
-            "data_parallel_size_local": layout.data,
+            "data_parallel_size_local": math.ceil(len(layout.local_workers) / (layout.tensor * layout.pipeline)),
             "data_parallel_rank": layout.replica,
             "enable_expert_parallel": layout.splits_experts,
             "world_size": layout.num_ranks,

@@ -29,7 +29,7 @@ def run_engine(receive: Receive, send: Send) -> None:
 
 def _start_and_serve(start: Start, receive: Receive, send: Send) -> None:
     layout = start.config.parallelism
-    is_local = layout.num_ranks == 1 and not (layout.uses_ray and layout.data > 1)
+    is_local = layout.num_ranks == 1 and not (layout.uses_ray and layout.data > 1) and not layout.has_remote_ranks
     executor: Executor = LocalExecutor(start.config) if is_local else RanksExecutor(start.config)
     with contextlib.closing(executor), contextlib.ExitStack() as cleanup:
         engine = Engine(executor, start.stats, start.config.watching)

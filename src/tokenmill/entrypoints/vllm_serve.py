@@ -2,10 +2,11 @@
 
 import argparse
 import dataclasses
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.api.async_engine import AsyncLLMEngine
 from tokenmill.cli import serve
+from tokenmill.cli.headless import serve_headless
 from tokenmill.core.errors import ConfigError
 from tokenmill.settings import flags
 from tokenmill.settings.args import EngineArgs
@@ -39,21 +40,19 @@ class ServeSubcommand:
 
     @staticmethod
     def cmd(args: argparse.Namespace) -> None:
-        from tokenmill.server import launch  # this imports FastAPI
-
-        engine_args = dataclasses.replace(EngineArgs.from_cli_args(args), model=args.model_tag or args.model)
-        launch.serve(engine_args, flags.read_flags(ServerArgs, args))
+        serve.serve(_engine_args(args), flags.read_flags(ServerArgs, args))
 
 
 def cmd_init() -> list[ServeSubcommand]:
     return [ServeSubcommand()]
 
 
-def run_headless(args: argparse.Namespace) -> NoReturn:
-    raise ConfigError(
-        "run_headless is not supported: an engine cannot be joined by a command on another machine. "
-        "Keep each replica on one machine."
-    )
+def run_headless(args: argparse.Namespace) -> None:
+    serve_headless(_engine_args(args), flags.read_flags(ServerArgs, args))
+
+
+def _engine_args(args: argparse.Namespace) -> EngineArgs:
+    return dataclasses.replace(EngineArgs.from_cli_args(args), model=args.model_tag or args.model)
 
 
 def build_app(args: argparse.Namespace, supported_tasks: object = None, model_config: object = None) -> "FastAPI":

@@ -1,22 +1,18 @@
-"""Where ranks are started: as processes on this machine, or as actors in a Ray cluster."""
+"""What starts an engine's ranks, and the plainest way: as processes on this machine."""
 
-import importlib
 import os
-import secrets
 import shutil
 import subprocess
-from typing import Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
+import msgspec
 import zmq
-from torch import distributed
 
 from tokenmill.core.children import describe_exit, make_socket_folder, start_child
 from tokenmill.core.config import EngineConfig, Parallelism
-from tokenmill.core.errors import Cause, ConfigError
-from tokenmill.executor.rank import Rank
-
-_PLACEMENT_S = 120
-_PASSED_ON = ("HF_", "NCCL_", "TORCH_NCCL_", "TOKENMILL_", "TQDM_", "VLLM_USE_", "VLLM_LOGGING_")  # to Ray's actors
+from tokenmill.core.errors import Cause
+from tokenmill.executor.rank import SEAT_FILE, Seat
 
 
 class DeadRank(NamedTuple):
@@ -37,106 +33,44 @@ class Launcher(Protocol):
     def close(self) -> None: ...
 
 
-class Subprocesses:
+class RankProcesses:
+    """Those of an engine's ranks that run on this machine."""
+
     def __init__(self) -> None:
         self._folder = make_socket_folder()
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self.secret = ""  # only this user can reach the socket
-        self.meeting = f"{self._folder}/meeting"
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
 
-    def start(self, config: EngineConfig, socket: zmq.Socket[bytes]) -> None:
-        socket.bind(f"ipc://{self._folder}/engine")
-        layout = config.parallelism
-        threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // (2 * layout.num_workers), 1))}
-        for rank in range(layout.num_ranks):
-            self._processes.append(start_child("tokenmill.executor.rank", self._folder, str(rank), env=threads))
+    def spawn(self, layout: Parallelism, seat: Seat | None = None, env: dict[str, str] | None = None) -> None:
+        if seat:
+            Path(self._folder, SEAT_FILE).write_bytes(msgspec.msgpack.encode(seat))
+        for rank in layout.local_ranks:
+            num_threads = max((os.cpu_count() or 1) // (2 * len(layout.local_workers)), 1)
+            defaults = {"OMP_NUM_THREADS": str(num_threads)} | (env or {})
+            self._processes[rank] = start_child("tokenmill.executor.rank", self._folder, str(rank), env=defaults)
 
     def find_dead(self) -> DeadRank | None:
-        for rank, process in enumerate(self._processes):
+        for rank, process in self._processes.items():
             status = process.poll()
             if status is not None:
                 return DeadRank(rank, *describe_exit(status))
         return None
 
     def close(self) -> None:
-        for process in self._processes:
+        for process in self._processes.values():
             process.kill()
-        for process in self._processes:
+        for process in self._processes.values():
             process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-class RayActors:
-    """Ray ends the actors when the engine's process ends."""
+class Subprocesses(RankProcesses):
+    """The Launcher for an engine whose ranks are all on its own machine."""
 
-    def __init__(self, has_replicas: bool) -> None:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        # Under `uv run`, Ray would upload the working directory, and install its project again for each rank.
-        os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-        try:
-            self._ray = importlib.import_module("ray")
-        except ImportError:
-            raise ConfigError("The ray backend needs Ray. Run `pip install ray`, on every machine.") from None
-        try:  # without a running cluster, Ray starts one; replicas would each start their own, on the same GPUs
-            self._ray.init(os.environ.get("RAY_ADDRESS", "auto") if has_replicas else None, ignore_reinit_error=True)
-        except ConnectionError as error:
-            raise ConfigError(f"No Ray cluster answers. Run `ray start --head` first. Ray said: {error}") from None
-        self._host = os.environ.get("VLLM_HOST_IP") or self._ray.util.get_node_ip_address()
-        self._store = distributed.TCPStore(self._host, 0, is_master=True, wait_for_workers=False)  # type: ignore[attr-defined]
-        self.secret = secrets.token_hex()
-        self.meeting = f"{self._host}:{self._store.port}"
-        self._placement_groups: list[Any] = []  # one for each stage
-        self._actors: list[Any] = []
-        self._runs: list[Any] = []  # each actor's call of `run`, which only a failure ends
+    def __init__(self) -> None:
+        super().__init__()
+        self.secret = ""  # only this user can reach the socket
+        self.meeting = f"{self._folder}/meeting"
 
     def start(self, config: EngineConfig, socket: zmq.Socket[bytes]) -> None:
-        ray = self._ray
-        layout = config.parallelism
-        port = socket.bind_to_random_port(f"tcp://{self._host}")
-        uses_gpus = config.device == "cuda" or (not config.device and "GPU" in ray.cluster_resources())
-        self._reserve("GPU" if uses_gpus else "CPU", layout)
-        env = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
-        for rank in range(layout.num_ranks):
-            stage, place = divmod(rank, layout.tensor)
-            strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
-                self._placement_groups[stage], place
-            )
-            actor_class = ray.remote(Rank).options(
-                scheduling_strategy=strategy,
-                num_cpus=int(not uses_gpus),
-                num_gpus=int(uses_gpus),
-                runtime_env={"env_vars": env},
-            )
-            actor = actor_class.remote(f"tcp://{self._host}:{port}", self.secret, rank)
-            self._actors.append(actor)
-            self._runs.append(actor.run.remote())
-
-    def _reserve(self, resource: str, layout: Parallelism) -> None:
-        ray = self._ray
-        largest_node = max(node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"])
-        strategy = "STRICT_PACK" if layout.tensor <= largest_node else "PACK"  # a stage's ranks talk the most
-        for _ in range(layout.pipeline):
-            self._placement_groups.append(ray.util.placement_group([{resource: 1}] * layout.tensor, strategy))
-        readiness = [group.ready() for group in self._placement_groups]
-        _, unplaced = ray.wait(readiness, num_returns=layout.pipeline, timeout=_PLACEMENT_S)
-        if unplaced:
-            total = ray.cluster_resources().get(resource, 0)
-            raise ConfigError(
-                f"In {_PLACEMENT_S} s, Ray found no room for {layout.pipeline} x {layout.tensor} {resource}s; it has "
-                f"{total:.0f} in all. Check `ray status`, or lower the parallel sizes."
-            )
-
-    def find_dead(self) -> DeadRank | None:
-        ended, _ = self._ray.wait(self._runs, timeout=0)
-        for run in ended:
-            try:
-                self._ray.get(run)
-            except Exception as error:
-                return DeadRank(self._runs.index(run), f"was lost ({error})", "killed")
-        return None
-
-    def close(self) -> None:
-        for actor in self._actors:
-            self._ray.kill(actor)
-        for group in self._placement_groups:
-            self._ray.util.remove_placement_group(group)
+        socket.bind(f"ipc://{self._folder}/engine")
+        self.spawn(config.parallelism)

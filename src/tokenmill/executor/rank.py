@@ -21,10 +21,20 @@ from tokenmill.core.messages import Died, Ready
 from tokenmill.core.step import Step, StepResult
 from tokenmill.core.timeouts import BEAT_S
 
+SEAT_FILE = "seat"  # in FOLDER, if the engine has several nodes
+
 
 class Join(Struct, tag=True):
     config: EngineConfig
     meeting: str  # see join_ranks
+
+
+class Seat(Struct):
+    """A node tells its own ranks what to load and where to connect, since anyone may answer at the head's address."""
+
+    address: str  # of the engine
+    secret: str
+    join: Join
 
 
 class Launch(Struct, tag=True):
@@ -62,8 +72,9 @@ def socket_name(secret: str, rank: int, purpose: Literal["orders", "news"]) -> b
 class Rank:
     """The engine listens at `address`, and knows its ranks by their `secret`."""
 
-    def __init__(self, address: str, secret: str, rank: int) -> None:
+    def __init__(self, address: str, secret: str, rank: int, join: Join | None = None) -> None:
         self._rank = rank
+        self._join = join
         self._context = zmq.Context()
         self._orders = self._connect(address, socket_name(secret, rank, "orders"))
         self._news = self._connect(address, socket_name(secret, rank, "news"))
@@ -83,6 +94,7 @@ class Rank:
         socket = self._context.socket(zmq.DEALER)
         socket.hwm = 0  # no limit on queued messages
         socket.identity = name
+        socket.ipv6 = address.startswith("tcp://[")
         socket.connect(address)
         return socket
 
@@ -90,7 +102,8 @@ class Rank:
         from tokenmill.worker.start import start_worker  # it takes seconds, in which the beats have begun
 
         self._orders.send(msgspec.msgpack.encode(Beat()))  # the engine can only answer a socket that it has heard from
-        join = msgspec.msgpack.decode(self._orders.recv(), type=Join)
+        answer = self._orders.recv()
+        join = self._join or msgspec.msgpack.decode(answer, type=Join)
         reports = self._rank == join.config.parallelism.reporting_rank
         if not reports:
             logger.setLevel(max(logger.level, logging.ERROR))
@@ -143,4 +156,9 @@ class Rank:
 if __name__ == "__main__":
     socket_folder, own_rank, parent_pid = sys.argv[1:]
     die_with_parent(int(parent_pid), Path(socket_folder))
-    Rank(f"ipc://{socket_folder}/engine", secret="", rank=int(own_rank)).run()
+    seat_file = Path(socket_folder, SEAT_FILE)
+    if seat_file.exists():
+        seat = msgspec.msgpack.decode(seat_file.read_bytes(), type=Seat)
+        Rank(seat.address, seat.secret, int(own_rank), seat.join).run()
+    else:
+        Rank(f"ipc://{socket_folder}/engine", secret="", rank=int(own_rank)).run()

@@ -15,8 +15,10 @@ from tokenmill.core.messages import Died, Ready
 from tokenmill.core.step import Place, Step, StepResult
 from tokenmill.core.timeouts import BEAT_S, CALL, FIRST_WORD_S, SILENCE, START, STEP, seconds
 from tokenmill.executor.block_parts import BlockParts
-from tokenmill.executor.launchers import Launcher, RayActors, Subprocesses
+from tokenmill.executor.launchers import Launcher, Subprocesses
+from tokenmill.executor.nodes.head import Nodes
 from tokenmill.executor.rank import Beat, Done, Drafts, Finished, Join, Launch, Masks, News, RankOrder, socket_name
+from tokenmill.executor.ray_actors import RayActors
 
 _LIMITS: dict[type, str] = {Ready: START, Done: CALL}  # on the wait for news, if not that of a step
 
@@ -33,7 +35,7 @@ class RanksExecutor:
         self._reporter = layout.reporting_rank
         self._silence_s = seconds(SILENCE)
         self._step_s = seconds(STEP)
-        self._launcher: Launcher = RayActors(has_replicas=layout.data > 1) if layout.uses_ray else Subprocesses()
+        self._launcher = _choose_launcher(config)
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.hwm = 0  # no limit on queued messages
@@ -137,7 +139,9 @@ class RanksExecutor:
     def _receive(self) -> None:
         name, *frames = self._socket.recv_multipart()
         if name in self._names:
-            self._socket.send_multipart([name, msgspec.msgpack.encode(Join(self._config, self._launcher.meeting))])
+            # Nodes have told their ranks, and the config may hold a token for the Hub.
+            join = None if self._config.parallelism.has_remote_ranks else Join(self._config, self._launcher.meeting)
+            self._socket.send_multipart([name, msgspec.msgpack.encode(join)])
         rank = self._senders.get(name)
         if rank is None:
             return
@@ -157,3 +161,10 @@ class RanksExecutor:
     def _check_processes(self) -> None:
         if dead := self._launcher.find_dead():
             raise WorkerLostError(f"Rank {dead.rank} {dead.description}.", dead.cause)
+
+
+def _choose_launcher(config: EngineConfig) -> Launcher:
+    layout = config.parallelism
+    if layout.node and layout.has_remote_ranks:
+        return Nodes(layout.node)
+    return RayActors(has_replicas=layout.data > 1) if layout.uses_ray else Subprocesses()

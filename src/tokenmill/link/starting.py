@@ -57,7 +57,8 @@ def start_engine(config: FrontendConfig, offline: bool) -> Started:
 def runs_in_process(config: FrontendConfig, offline: bool) -> bool:
     engine = config.engine
     # Ctrl+C can end a process that waits for its ranks or for Mooncake, but not a thread.
-    if engine.parallelism.num_workers > 1 or (engine.kv_transfer and engine.kv_transfer.mooncake):
+    layout = engine.parallelism
+    if layout.num_workers > 1 or layout.node or (engine.kv_transfer and engine.kv_transfer.mooncake):
         return False
     if config.engine_in_process is None:
         return offline and (engine.device == "cpu" or not has_gpu())

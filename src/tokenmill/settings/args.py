@@ -90,8 +90,20 @@ class EngineArgs(IgnoredArgs, RefusedArgs):
     pipeline_parallel_size: int = used(1, "deal the layers to this many stages")
     data_parallel_size: int = used(1, "run this many copies of the whole")
     enable_expert_parallel: bool = used(False, "deal whole experts to the tensor-parallel ranks")
-    distributed_executor_backend: str | None = used(None, "mp (processes on this machine), ray or external_launcher")
+    distributed_executor_backend: str | None = used(None, "mp (plain processes), ray or external_launcher")
     worker_use_ray: bool = used(False, "the old way to say ray")
+    nnodes: int = used(1, "the machines that share the workers evenly, each with a command of its own")
+    node_rank: int = used(0, "which of them this is; 0 is the head, and the others are --headless")
+    master_addr: str | None = used(None, "the head's address; by default, 127.0.0.1")
+    master_port: int | None = used(None, "where the head waits for the nodes; by default, 29501")
+    data_parallel_size_local: int | None = used(None, "instead of nnodes: how many of the copies this machine runs")
+    data_parallel_start_rank: int | None = used(None, "the first of those; without --headless, as a server of its own")
+    data_parallel_address: str | None = used(None, "the head's address, with data_parallel_size_local")
+    data_parallel_rpc_port: int | None = used(None, "the head's port, with data_parallel_size_local; by default, 29550")
+    data_parallel_backend: str = used("mp", "mp, or ray to have Ray place all workers")
+    data_parallel_rank: int | None = used(None, "run only this one of the copies, behind a load balancer")
+    data_parallel_external_lb: bool = used(False, "run only one of the copies, behind a load balancer")
+    data_parallel_hybrid_lb: bool = used(False, "run only this machine's copies, behind a load balancer")
     kv_transfer_config: dict[str, Any] | None = used(None, "JSON: kv_connector and kv_role, for disaggregated prefill")
     swap_space: float = used(0, "GiB of host memory per device, for prefixes that the cache evicts")
     kv_offloading_size: float | None = used(None, "the same, as GiB for all of a model's devices together")
@@ -138,10 +150,7 @@ class EngineArgs(IgnoredArgs, RefusedArgs):
 
     def create_engine_config(self, usage_context: object = None) -> VllmConfig:
         """Return what `from_vllm_config` takes. The arguments are checked when the engine starts."""
-        args = dataclasses.replace(self)
-        if args.data_parallel_size_local == args.data_parallel_size:  # all on this machine, as they are anyway
-            args.data_parallel_size_local = None
-        return VllmConfig(str(args.model), args)
+        return VllmConfig(str(self.model), dataclasses.replace(self))
 
 
 class AsyncEngineArgs(EngineArgs):

@@ -139,14 +139,8 @@ class IgnoredArgs:
     numa_bind_nodes: list[int] | None = inert()
     numa_bind_cpus: list[str] | None = inert()
 
-    # Where its processes meet. The arguments that would put some on another machine are refused.
-    master_addr: str | None = inert()
-    master_port: int | None = inert()
-    data_parallel_address: str | None = inert()
-    data_parallel_rpc_port: int | None = inert()
-    data_parallel_coordinator_startup_timeout_seconds: int | None = inert()
-
     # Its loading, memory and supervision.
+    data_parallel_coordinator_startup_timeout_seconds: int | None = inert()
     model_loader_extra_config: dict[str, Any] | None = inert()
     safetensors_prefetch_block_size: int | None = inert()
     safetensors_prefetch_num_threads: int | None = inert()

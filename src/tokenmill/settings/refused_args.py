@@ -5,8 +5,7 @@ from typing import Any
 
 from tokenmill.settings.flags import only
 
-_USE_RAY = "To use several machines, start Ray on them and pass distributed_executor_backend=ray"
-_USE_PROXY = "Start a server on each machine, and put `tokenmill proxy` in front of them"
+_USE_PROXY = "Start a server for each port, and put `tokenmill proxy` in front of them"
 
 
 @dataclass(kw_only=True)
@@ -61,15 +60,7 @@ class RefusedArgs:
     ec_events_config: dict[str, Any] | None = only(None, {})
     ec_manager_config: dict[str, Any] | None = only(None, {})
 
-    # A command on each of several machines.
-    nnodes: int = only(1, instead=_USE_RAY)
-    node_rank: int = only(0, instead=_USE_RAY)
-    data_parallel_backend: str = only("mp", instead=_USE_RAY)
-    data_parallel_size_local: int | None = only(instead=_USE_PROXY)
-    data_parallel_rank: int | None = only(instead=_USE_PROXY)
-    data_parallel_start_rank: int | None = only(None, 0, instead=_USE_PROXY)
-    data_parallel_hybrid_lb: bool = only(False, instead=_USE_PROXY)
-    data_parallel_external_lb: bool = only(False, instead=_USE_PROXY)
+    # Replicas with ports of their own, or whose number changes.
     data_parallel_multi_port_external_lb: bool = only(False, instead=_USE_PROXY)
     enable_elastic_ep: bool = only(False)
     elastic_ep_max_dp_size: int | None = only()

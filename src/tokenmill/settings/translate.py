@@ -16,6 +16,7 @@ from tokenmill.core.log import logger
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.images import ImageSettings, read_image_settings, read_max_images
 from tokenmill.settings.kv_transfer import read_kv_transfer
+from tokenmill.settings.nodes import keep_own_replicas, place_workers
 from tokenmill.settings.operating import (
     read_buckets,
     read_draft_detail,
@@ -135,15 +136,16 @@ class FrontendConfig:
     draft_detail: str | None  # of the drafts' figures in a reply
 
 
-def translate(args: EngineArgs) -> FrontendConfig:
+def translate(args: EngineArgs, is_headless: bool = False) -> FrontendConfig:
     check_unused(args)
     try:
-        return _frontend_config(args, _engine_config(args))
+        args = keep_own_replicas(args, is_headless)
+        return _frontend_config(args, _engine_config(args, is_headless))
     except InvalidRequestError as error:
         raise ConfigError(str(error)) from None
 
 
-def _engine_config(args: EngineArgs) -> EngineConfig:
+def _engine_config(args: EngineArgs, is_headless: bool) -> EngineConfig:
     overrides = _hf_overrides(args)
     fits_memory = str(args.max_model_len).lower() in ("-1", "auto")
     dtype = _dtype(args)
@@ -151,7 +153,7 @@ def _engine_config(args: EngineArgs) -> EngineConfig:
     _check_file_formats(args)
     _check_state_dtypes(args, dtype)
     _read_config("attention_config", args.attention_config, _ATTENTION_KEYS)
-    parallelism = _parallelism(args)
+    parallelism = place_workers(args, _parallelism(args), is_headless)
     return EngineConfig(
         source=_source("model", args.model, args.revision, args),
         load_format=read_choice("load_format", args.load_format, _LOAD_FORMATS),

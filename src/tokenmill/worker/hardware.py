@@ -56,12 +56,14 @@ def _choose_gpu(config: EngineConfig, rank: int) -> torch.device:
     if (layout.num_workers == 1 and layout.first_gpu is None) or layout.uses_ray:  # Ray shows each rank one GPU
         return torch.device("cuda", torch.cuda.current_device())
     num_gpus = torch.cuda.device_count()
-    if layout.num_workers > num_gpus and not is_set(SHARE_GPUS):
+    workers = layout.local_workers
+    if len(workers) > num_gpus and not is_set(SHARE_GPUS):
+        where = f" on the node with workers {workers[0]} to {workers[-1]}" if layout.node else ""
         raise ConfigError(
-            f"The parallel sizes multiply to {layout.num_workers} GPUs, but torch finds {num_gpus}. Lower "
-            "them, check CUDA_VISIBLE_DEVICES, or use distributed_executor_backend='ray' for several machines."
+            f"The parallel sizes multiply to {len(workers)} GPUs{where}, but torch finds {num_gpus}. Lower "
+            "them, check CUDA_VISIBLE_DEVICES, or use more machines, with --nnodes or Ray."
         )
-    index = ((layout.first_gpu or 0) + layout.worker_index(rank)) % num_gpus
+    index = ((layout.first_gpu or 0) + layout.worker_index(rank) - workers.start) % num_gpus
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

@@ -77,6 +77,8 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
 
     plans_ahead = device.type == "cuda" if config.plan_ahead is None else config.plan_ahead
     reports = rank == config.parallelism.reporting_rank
+    # Then a restart may be on another machine, whose copy of the model was written at another time.
+    may_move = config.parallelism.uses_ray or config.parallelism.node is not None
     info = EngineInfo(
         device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         dtype=dtype,
@@ -102,8 +104,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
         embedding_lengths=runner.loras.embedding_lengths,
         block_layouts=storage.layouts,
         identity=identify(config, dtype, blueprint.max_model_len) if config.kv_transfer and reports else {},
-        # Under Ray a restart may be on another machine, whose copy was written at another time.
-        file_stamps=stamp_files(blueprint.folder, with_times=not config.parallelism.uses_ray),
+        file_stamps=stamp_files(blueprint.folder, with_times=not may_move),
     )
     _log_start(config, info, kernels, storage, weight_bytes, loaded - began, time.perf_counter() - loaded)
     updated = [*model.weights, *drafter.weights] if drafter.is_in_checkpoint else model.weights

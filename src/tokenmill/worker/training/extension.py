@@ -71,6 +71,8 @@ class Extension:
         vllm_config = as_namespace(describe_as_vllm(config, info))
         worker_class = _with_extension(config.training.worker_extension)
         self._worker = worker_class(vllm_config=vllm_config, rank=rank, runner=runner, model=self._model)
+        if node := config.parallelism.node:
+            self._worker.local_rank = config.parallelism.worker_index(rank) - node.first_worker
 
     def run(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> tuple[bytes, bool]:
         """Return the method's result as MessagePack, and whether it has replaced `compute_logits`."""
