@@ -90,8 +90,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Mock(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.url, self.num_checks = f"http://127.0.0.1:{self.server_port}", 0
         self.reset()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -197,6 +197,16 @@ def test_the_replay(proxy, path, limit):
     unstored = {"store": False, "background": False} if path == "/v1/responses" else {}
     assert (prefill.body, decode.body) == (body | {limit: 1, "stream": False} | unstored, body)
     assert len({prefill.headers["x-request-id"], decode.headers["x-request-id"]} - {None}) == 1
+
+
+def test_the_hand_off_of_token_ids(proxy):
+    script(proxy.prefill, extra={"kv_transfer_params": TRANSFER})
+    body = {"token_ids": [4, 5], "sampling_params": {"n": 2, "max_tokens": 9}, "parse_context": {}, "stream": True}
+    proxy.request("/inference/v1/generate", body)
+    [prefill], [decode] = seen(proxy.prefill), seen(proxy.decode)
+    assert prefill.body.pop("kv_transfer_params")["do_remote_decode"]
+    assert prefill.body == {"token_ids": [4, 5], "sampling_params": {"max_tokens": 1}, "stream": False}
+    assert decode.body == body | {"kv_transfer_params": TRANSFER}
 
 
 def test_other_routes_and_refusals_pass_as_they_are(proxy):
@@ -416,7 +426,10 @@ def test_a_real_server_answers_as_it_does_directly(quick_server, dead_url):
         )  # fmt: skip
         said = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
         response = client.responses.create(input="Hello", max_output_tokens=4, **common)
-        return [choice.text for choice in texts.choices], said, response.output_text
+        body = {"token_ids": [4, 5], "sampling_params": {"temperature": 0, "max_tokens": 3, "min_tokens": 2}}
+        url = str(client.base_url.join("/inference/v1/generate"))
+        token_ids = client.post(url, body=body, cast_to=object)["choices"][0]["token_ids"]
+        return [choice.text for choice in texts.choices], said, response.output_text, token_ids
 
     with proxying("--prefill", dead_url, quick_server.url, "--decode", dead_url, quick_server.url) as proxy:
         expected = ask(proxy.client.with_options(base_url=f"{quick_server.url}/v1"))
@@ -426,4 +439,4 @@ def test_a_real_server_answers_as_it_does_directly(quick_server, dead_url):
             assert got | {"id": 0, "usage": 0} == wanted | {"id": 0, "usage": 0}  # which counts what was cached
         num_before = quick_server.metric("request_params_n_count")
         assert ask(proxy.client) == expected
-        assert quick_server.metric("request_params_n_count") - num_before == 6  # it accepted each prefill too
+        assert quick_server.metric("request_params_n_count") - num_before == 8  # it accepted each prefill too

@@ -22,8 +22,7 @@ class Affinity:
     def choose(self, namespace: Hashable, chunks: Iterable[Hashable], loads: Mapping[int, int]) -> int:
         """Return a key of `loads`, and remember the prompt there. Prompts match only within a namespace."""
         hashes = _prefix_hashes(namespace, chunks)
-        max_load = min(loads.values()) * _LOAD_FACTOR + _LOAD_MARGIN
-        candidates = sum(1 << index for index, load in loads.items() if load <= max_load)  # one bit each
+        candidates = not_too_busy(loads)
         for prefix in hashes:
             holders = candidates & self._seen_by.get(prefix, 0)
             if not holders:
@@ -42,6 +41,12 @@ class Affinity:
             self._seen_by[prefix] = holders | (1 << destination)
         while len(self._seen_by) > self._max_chunks:
             self._seen_by.popitem(last=False)
+
+
+def not_too_busy(loads: Mapping[int, int]) -> int:
+    """Return one bit for each destination that is not clearly busier than another."""
+    max_load = min(loads.values()) * _LOAD_FACTOR + _LOAD_MARGIN
+    return sum(1 << index for index, load in loads.items() if load <= max_load)
 
 
 def _prefix_hashes(namespace: Hashable, chunks: Iterable[Hashable]) -> list[int]:

@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 Fields = dict[str, bytes]  # each value as JSON
 
 TRANSFER = "kv_transfer_params"
-HAND_OFF_PATHS = ("/v1/completions", "/v1/chat/completions", "/generate")
+HAND_OFF_PATHS = ("/v1/completions", "/v1/chat/completions", "/generate", "/inference/v1/generate")
 
 # Asks a prefill server to keep the prompt's blocks for a decode server.
 _HAND_OFF_REQUEST = {
@@ -21,7 +21,10 @@ _HAND_OFF_REQUEST = {
 }
 _ENCODED_HAND_OFF_REQUEST = json.dumps(_HAND_OFF_REQUEST).encode()
 _PREFILL_OVERRIDES: dict[str, Fields] = {
-    **{path: {"max_tokens": b"1"} for path in HAND_OFF_PATHS},
+    "/v1/completions": {"max_tokens": b"1"},
+    "/v1/chat/completions": {"max_tokens": b"1"},
+    "/generate": {"max_tokens": b"1"},
+    "/inference/v1/generate": {"sampling_params": b'{"max_tokens": 1}'},
     "/v1/messages": {"max_tokens": b"1"},
     "/v1/responses": {"max_output_tokens": b"1", "store": b"false", "background": b"false"},
 }
@@ -30,22 +33,14 @@ _OUTPUT_FIELDS = {
     "n", "best_of", "use_beam_search", "length_penalty", "early_stopping", "min_tokens", "max_completion_tokens",
     "logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids", "echo", "return_token_ids", "stream_options",
     "response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
-    "guided_whitespace_pattern", "include", "enable_response_messages",
+    "guided_whitespace_pattern", "include", "enable_response_messages", "parse_context",
 }  # fmt: skip
-_PROMPT_FIELDS = (TRANSFER, "tools", "system", "instructions", "prompt_embeds", "prompt", "messages", "input")
 
 # The servers' parser: with a stricter one, a field could pass unseen in a body that has a NaN. It only has to find
 # where values end, so it converts no numbers. Other threads can run while it is in these functions.
 _DECODER = json.JSONDecoder(parse_float=lambda _: None, parse_int=lambda _: None)
 _PUNCTUATION = re.compile(r"[ \t\r\n]*([{:,])[ \t\r\n]*")
 _END_OF_OBJECT = re.compile(r"[ \t\r\n]*}[ \t\r\n]*")
-
-
-class CacheKey(NamedTuple):
-    """What decides whether two requests could share a server's cached blocks."""
-
-    namespace: tuple[bytes | None, bytes | None]  # the model and the cache salt
-    prompt: bytes  # as JSON, since the proxy has no tokenizer
 
 
 def read(text: str) -> Fields:
@@ -84,11 +79,9 @@ def for_prefill(path: str, fields: Fields) -> bytes | None:
     return write(kept | {"stream": b"false"} | _PREFILL_OVERRIDES[path])
 
 
-def cache_key(fields: Fields) -> CacheKey:
-    return CacheKey(
-        namespace=(fields.get("model"), fields.get("cache_salt")),
-        prompt=b"".join(fields.get(name, b"") for name in _PROMPT_FIELDS),
-    )
+def without_numbers(value: bytes) -> Any:
+    """Parse one of the fields, with None for each number."""
+    return _DECODER.decode(value.decode())
 
 
 def _fields(text: str) -> Iterator[tuple[str, bytes]]:

@@ -14,6 +14,8 @@ from starlette.types import Receive, Scope, Send
 from tokenmill.core.log import logger
 from tokenmill.proxy import bodies
 from tokenmill.proxy.holders import RESPONSES_PATH, Holders, named_response
+from tokenmill.proxy.prefixes import Prompt
+from tokenmill.proxy.prompts import read_prompt
 from tokenmill.proxy.upstreams import FAILURES, Pool, Upstream
 from tokenmill.web.anthropic_errors import error_response_for, in_anthropic_shape
 from tokenmill.web.encoding import encode
@@ -68,22 +70,22 @@ class Proxy:
         if bodies.TRANSFER in fields:
             fields = await off_loop(functools.partial(bodies.without_peers, fields), len(body))
             body = bodies.write(fields)
-        key = bodies.cache_key(fields)
+        prompt = await off_loop(functools.partial(read_prompt, fields), len(body))
         response_id = named_response(scope["path"], fields)
         # A prefill server does not have the stored conversation.
-        transfer = None if response_id else await self._prefill(scope, key, fields)
+        transfer = None if response_id else await self._prefill(scope, prompt, fields)
         if transfer is not None:
             body = bodies.write(bodies.with_transfer(fields, transfer))
-        return await self._decode(scope, key, body, send, response_id)
+        return await self._decode(scope, prompt, body, send, response_id)
 
-    async def _prefill(self, scope: Scope, key: bodies.CacheKey, fields: bodies.Fields) -> bytes | None:
+    async def _prefill(self, scope: Scope, prompt: Prompt, fields: bodies.Fields) -> bytes | None:
         """Return what the decode server needs to fetch the prompt's blocks, if anything."""
         if not self.prefill.servers:
             return None
         body = bodies.for_prefill(scope["path"], fields)
         if body is None:
             return None
-        candidates = self.prefill.candidates(key.namespace, key.prompt, even_if_down=False)
+        candidates = self.prefill.candidates(prompt, even_if_down=False)
         for server in itertools.islice(candidates, _MAX_PREFILL_ATTEMPTS):
             with contextlib.suppress(*FAILURES):
                 async with self._request(server, scope, body, self._prefill_timeout_s) as reply:
@@ -93,13 +95,13 @@ class Proxy:
         return None
 
     async def _decode(
-        self, scope: Scope, key: bodies.CacheKey, body: bytes, send: Send, response_id: str | None
+        self, scope: Scope, prompt: Prompt, body: bytes, send: Send, response_id: str | None
     ) -> Response | None:
         """With a `response_id`, go on to the next server for as long as they do not know that response."""
         busy = None
         not_found = None
         has_lost_one = False
-        for server in self._decode_candidates(key, response_id):
+        for server in self._decode_candidates(prompt, response_id):
             relay = _StreamRelay(send)
             try:
                 async with self._request(server, scope, body) as reply:
@@ -132,14 +134,14 @@ class Proxy:
             not_found = error_response(HttpError(503, message))
         return busy or not_found or _unavailable(scope)
 
-    def _decode_candidates(self, key: bodies.CacheKey, response_id: str | None) -> Iterator[Upstream]:
+    def _decode_candidates(self, prompt: Prompt, response_id: str | None) -> Iterator[Upstream]:
         holder = self._holders.guess(response_id) if response_id else None
         if holder and holder.is_healthy and self.decode.servers:
             yield holder
         else:
             holder = None
         # One that was down at its last check may be back, and there is nothing to lose by asking.
-        for server in self.decode.candidates(key.namespace, key.prompt, even_if_down=True):
+        for server in self.decode.candidates(prompt, even_if_down=True):
             if server is not holder:
                 yield server
 

@@ -2,16 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Hashable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 
 import aiohttp
 
 from tokenmill.core.log import logger
-from tokenmill.link.affinity import Affinity
+from tokenmill.proxy.prefixes import Prefixes, Prompt
 
 FAILURES = (aiohttp.ClientError, OSError)  # TimeoutError is an OSError
-_CHUNK_BYTES = 128
 
 
 @dataclass
@@ -55,10 +54,13 @@ class Pool:
         self.servers = [Upstream(url) for url in urls]
         self._interval_s = interval_s
         self._timeout_s = timeout_s
-        self._affinity = Affinity()
+        self._prefixes = Prefixes()
 
-    def candidates(self, namespace: Hashable, prompt: bytes, *, even_if_down: bool) -> Iterator[Upstream]:
-        """Yield each server at most once: the best of those that are left, at the time of asking."""
+    def candidates(self, prompt: Prompt, *, even_if_down: bool) -> Iterator[Upstream]:
+        """Yield each server at most once: the best of those that are left, at the time of asking.
+
+        Asking for another means that the last one did not take the prompt.
+        """
         tried: set[int] = set()
         while True:
             untried = {index: len(server.deadlines) for index, server in enumerate(self.servers) if index not in tried}
@@ -67,12 +69,15 @@ class Pool:
                 loads = untried
             if not loads:
                 return
-            chosen = self._affinity.choose(namespace, _whole_chunks(prompt), loads)
+            chosen = self._prefixes.choose(prompt, loads)
             tried.add(chosen)
+            marks = self._prefixes.note(prompt, chosen)  # at once, so that a burst of like prompts stays together
             yield self.servers[chosen]
+            self._prefixes.retract(marks, chosen)
 
     async def watch(self, server: Upstream, session: aiohttp.ClientSession) -> None:
         url = f"{server.url}/health"
+        index = self.servers.index(server)
         while True:
             try:
                 async with asyncio.timeout(self._timeout_s), session.get(url, allow_redirects=False) as reply:
@@ -85,14 +90,11 @@ class Pool:
                 # Only silence ends its requests: a server that refuses connections may be finishing them.
                 if isinstance(error, TimeoutError):
                     server.interrupt()
+                elif isinstance(error, aiohttp.ClientConnectorError):  # whoever listens there next has an empty cache
+                    self._prefixes.forget(index)
             await asyncio.sleep(self._interval_s)
 
     def close(self) -> None:
         for server in self.servers:
             server.interrupt()
         self.servers.clear()  # so that the interrupted requests find no other server to try
-
-
-def _whole_chunks(prompt: bytes) -> Iterator[bytes]:
-    for start in range(0, len(prompt) - _CHUNK_BYTES + 1, _CHUNK_BYTES):
-        yield prompt[start : start + _CHUNK_BYTES]
