@@ -1,6 +1,5 @@
 """A device without a model. Each cache slot, and each row's state, holds a digest of the prefix that it came from."""
 
-import json
 import random
 import zlib
 from collections import deque
@@ -53,6 +52,7 @@ class SimulatedExecutor:
         self.capacity, self.cache, self.rows, self.results = capacity, {}, {}, deque()
         self.num_computed = self.num_restored = self.num_resumed = self.num_saved = 0
         self.states = {}  # by row
+        self.pages, self.moves, self.finished_move = {}, deque(), 0
         self.fails_late = False
         self.loras, self.num_lora_loads = {}, 0
         self.features = {}  # the number of tokens, by digest
@@ -79,11 +79,12 @@ class SimulatedExecutor:
 
     def reset(self):
         self.cache, self.rows, self.loras, self.features, self.results = {}, {}, {}, {}, deque()
+        self.moves.clear()
 
     def _run(self, step):
         if any(isinstance(result, Exception) for result in self.results):
             raise ZeroDivisionError("an earlier step failed")
-        assert step.rows or step.read_blocks or step.write_blocks
+        assert step.rows or step.moves
         assert sum(step.counts) <= self.capacity.max_step_tokens
         assert len(set(step.rows)) == len(step.rows)
         assert not step.drafting or step.first_draws()[-1] <= self.capacity.drafting.max_draws
@@ -106,15 +107,14 @@ class SimulatedExecutor:
             assert (self.rows[row][2], self.rows[row][0][position][0]) == (position, token)
         assert len(step.first_tokens) == len(step.rows) * (self.capacity.num_stages > 1)
 
-        read = [json.dumps(self._read(*place)) for place in step.read_blocks]
-        for place, data in step.write_blocks.items():
-            self._write(*place, json.loads(data))
-        self.num_restored += len(step.write_blocks)
+        self.moves += step.moves
+        while self.moves and (self.moves[0].id <= step.awaited_move or self._luck.random() < 0.3):
+            self._move(self.moves.popleft())
         for start in step.new_rows:
             assert len(start.snapshot) == self.capacity.num_snapshot_blocks * (start.num_computed > 0)
             self.states[start.row] = self._read(SNAPSHOT, start.snapshot) if start.snapshot else None
             self.num_resumed += bool(start.snapshot)
-        result, written, seen = StepResult([], blocks=read), set(), set()
+        result, written, seen = StepResult([], finished_move=self.finished_move), set(), set()
         for item, (row, count, action) in enumerate(zip(step.rows, step.counts, step.actions, strict=True)):
             inputs, blocks, length, seed = self.rows[row]
             assert length <= step.starts[item] if self.capacity.drafting else length == step.starts[item]
@@ -168,6 +168,19 @@ class SimulatedExecutor:
             self._write(SNAPSHOT, blocks, self.states[row])
             self.num_saved += 1
         return result
+
+    def _move(self, move):
+        """Moves run late, so that a step which does not await one finds, or leaves, the wrong contents."""
+        blocks = [block for place in move.places for block in place.blocks]
+        for block, page in zip(blocks, move.pages, strict=True):
+            assert 0 <= page < self.capacity.num_host_blocks
+            slots = [(block, offset) for offset in range(self.capacity.block_size)]
+            if move.direction == "to_host":
+                self.pages[page] = [self.cache[slot] for slot in slots]
+            else:
+                self.cache |= dict(zip(slots, self.pages[page], strict=True))
+                self.num_restored += 1
+        self.finished_move = move.id
 
     def _read(self, group, blocks):
         """All blocks of a snapshot hold the same digests, each under its own place in the snapshot."""

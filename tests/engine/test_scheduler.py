@@ -15,7 +15,7 @@ from tokenmill.core.config import CacheEvents, Capacity, Drafting, Vision, Watch
 from tokenmill.core.images import Image, Span
 from tokenmill.core.messages import EMBEDDED, Abort, EditedLogits, Lora, NewRequest, Sampling
 from tokenmill.core.step import NO_BLOCK, SNAPSHOT
-from tokenmill.engine.cache import snapshots
+from tokenmill.engine.cache import kv_cache, snapshots
 from tokenmill.engine.cache.keys import group_of, hash_of
 from tokenmill.engine.engine import Engine
 
@@ -180,6 +180,7 @@ def test_every_request_ends_with_the_tokens_it_would_get_alone(first_seed, has_w
     caplog.set_level(logging.CRITICAL, "tokenmill")
     for name, tokens in {"_MARGIN": 2, "_PROMPT_INTERVAL": 6, "_REPLY_INTERVAL": 5}.items():
         monkeypatch.setattr(snapshots, name, tokens)
+    monkeypatch.setattr(kv_cache, "_MAX_AWAITED_BLOCKS", 1)
     seen = sum((simulate(seed, has_windows, has_state) for seed in range(first_seed, first_seed + 100)), Counter())
     assert seen.keys() == {"preempted", "cached", "failed", "accepted", "rejected", "restored"}
 

@@ -15,7 +15,7 @@ class Witness:
         self.num_steps = 0
         self._drafter = drafter
         self._admitted, self._interrupted = set(), set()
-        self._received_hashes, self._unclaimed_blocks = set(), set()
+        self._received_hashes, self._unclaimed_blocks, self._loaded_blocks = set(), set(), set()
         plan = Scheduler.plan
 
         def watched_plan(scheduler):
@@ -42,9 +42,12 @@ class Witness:
     def _note(self, scheduler, plan):
         step, block_size = plan.step, scheduler.capacity.block_size
         self.num_steps += bool(step.rows)
-        written = {place.blocks[0] for place in step.write_blocks}
-        fetches = scheduler.consumer.fetches.values()
-        received = {block: key for fetch in fetches for key, block in fetch.blocks.items() if block in written}
+        by_direction = {"from_host": set(), "from_peer": set()}
+        for move in step.moves:
+            by_direction.get(move.direction, set()).update(place.blocks[0] for place in move.places)
+        key_of_block = scheduler.cache.pool._key_by_block
+        received = {block: key_of_block[block] for block in by_direction["from_peer"] if block in key_of_block}
+        self._loaded_blocks |= by_direction["from_host"]
         self._received_hashes.update(received.values())
         self._unclaimed_blocks.update(received)
         starts = {start.row: start for start in step.new_rows}
@@ -63,7 +66,7 @@ class Witness:
             ):
                 if block == NO_BLOCK:
                     continue
-                if block in written and block not in received:
+                if block in self._loaded_blocks and block not in received:
                     events.add("host tier")
                     if block_hash in self._received_hashes:
                         events.add("disaggregation")
@@ -72,6 +75,7 @@ class Witness:
                 elif spec.id not in self._admitted and spec.queues_as is None:  # its own blocks would prove little
                     events.add("prefix hits")
             self._unclaimed_blocks.difference_update(*start.blocks)
+            self._loaded_blocks.difference_update(*start.blocks)
             if spec.id in self._admitted:
                 events.add("preemption")
             self._admitted.add(spec.id)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Final, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -31,6 +31,22 @@ class Place(NamedTuple):
 
     group: int
     blocks: tuple[int, ...]
+
+
+Direction = Literal["to_host", "from_host", "to_peer", "from_peer"]
+
+
+class Move(Struct):
+    """A copy between the device and the host. Moves run in the order of their ids, beside the steps.
+
+    One starts when the steps before its own have ended. No step waits for it, except through `awaited_move`.
+    """
+
+    id: int
+    direction: Direction
+    places: list[Place]
+    pages: list[int] = []  # of the host tier, one for each of the places' blocks
+    data: memoryview | None = None  # of a peer, or room for it: the places' bytes, as `BlockLayout` describes them
 
 
 class Save(NamedTuple):
@@ -77,12 +93,15 @@ class Step(Struct):
     # Images are encoded before the forward pass. If there are any, only the features of `held_images` are kept.
     new_images: list[Image] = []
     held_images: list[bytes] = []
-    # Blocks are read, and then written, before the forward pass. A step may do nothing else.
-    read_blocks: list[Place] = []
-    write_blocks: dict[Place, bytes] = {}
+    moves: list[Move] = []  # a step may do nothing else
+    awaited_move: int = 0  # its forward pass follows the move of this id
     drafting: list[int] = []  # the items whose count includes `num_drafts` tokens that the drafter is to propose
     num_drafts: int = 0
     drafter_rests: bool = False  # its cache is left without this step's tokens
+
+    @property
+    def moves_to_peers(self) -> list[Move]:
+        return [move for move in self.moves if move.direction == "to_peer"]
 
     @property
     def num_draws(self) -> int:
@@ -104,6 +123,7 @@ class StepResult(Struct):
     prompt_scores: dict[int, list[Scores]] = {}  # by item, like the rest
     logits: dict[int, bytes] = {}
     pooled: dict[int, bytes] = {}
-    blocks: list[bytes] = []  # one for each of read_blocks
+    for_peers: list[memoryview] = []  # the data of each of its moves to a peer
+    finished_move: int = 0  # the id of the last one that has ended
     candidates: dict[int, list[int]] = {}  # by draw
     routes: bytes = b""  # as in Update, for all the step's tokens

@@ -189,8 +189,9 @@ class Engine:
 
     def _settle(self, plan: Plan, result: StepResult) -> None:
         self.scheduler.step_size.note_success()
-        for reader, block in zip(plan.readers, result.blocks, strict=True):
-            reader(block)
+        self.scheduler.cache.moves.note_finished(result.finished_move)
+        for reader, data in zip(plan.readers, result.for_peers, strict=True):
+            reader(data)
         if self.scheduler.drafts and plan.requests:
             self.scheduler.drafts.settle(plan, result)
         for item, scores in result.prompt_scores.items():

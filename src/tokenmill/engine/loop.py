@@ -34,7 +34,7 @@ def _start_and_serve(start: Start, receive: Receive, send: Send) -> None:
     with contextlib.closing(executor), contextlib.ExitStack() as cleanup:
         engine = Engine(executor, start.stats, start.config.watching)
         if start.config.kv_transfer:
-            connect(engine.scheduler, start.config, executor.info)
+            connect(engine.scheduler, start.config, executor)
         if engine.scheduler.producer:
             cleanup.callback(engine.scheduler.producer.close)
         send(Ready(executor.info))

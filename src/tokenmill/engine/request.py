@@ -74,6 +74,7 @@ class Request:
         self.is_beam = spec.queues_as is not None  # in a later round of a search
         self.may_ask_peers = not self.is_beam  # once, for its prompt
         self.keys_from_peers: Sequence[bytes] = ()
+        self.keys_from_host: list[bytes] = []  # that were loaded for it since it last started
         self.is_suspect = False  # it was part of a step that failed
 
         is_scored = spec.sampling.num_prompt_logprobs is not None and not spec.output_ids

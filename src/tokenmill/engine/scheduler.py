@@ -80,7 +80,7 @@ class Scheduler:
         if self.cache.snapshots:
             self.cache.snapshots.publish()
         if self.producer:
-            self.producer.plan_reads(self.cache.pool, plan)
+            self.producer.plan_reads(self.cache, plan)
         if self.consumer:
             for request in self.consumer.plan_writes(plan):
                 self.add(request)
@@ -165,6 +165,8 @@ class Scheduler:
         match = self._find_room(request)
         if match is None:
             return False
+        if plan.requests and self.cache.prefetch(request, match):  # the others go on meanwhile
+            return False
         self.waiting.pop()
         if not self._awaits_longer_hit(request, match, plan):
             self._start_row(request, match, plan)
@@ -186,7 +188,7 @@ class Scheduler:
         return False
 
     def _start_row(self, request: Request, match: Match, plan: Plan) -> None:
-        snapshot = self.cache.take(request, match, plan.step)
+        snapshot = self.cache.take(request, match)
         if self.cache.snapshots:
             fork = match.attention_length * self.capacity.block_size
             self.cache.snapshots.start(request, fork, serves_peers=self.producer is not None)
@@ -199,8 +201,9 @@ class Scheduler:
             request.num_cached_tokens = request.num_scheduled
             self.stats.num_prompt_tokens += request.num_prompt_tokens
             self.stats.num_cached_tokens += request.num_cached_tokens
-            if request.keys_from_peers or len(match.on_device) < len(match.keys):
+            if request.keys_from_peers or request.keys_from_host:
                 self._count_sources(request, match)
+        request.keys_from_host = []
         start = RowStart(
             row=request.row,
             token_ids=list(request.token_ids),
@@ -218,7 +221,7 @@ class Scheduler:
     def _count_sources(self, request: Request, match: Match) -> None:
         """A block's tokens count for the farthest place that any group's part of them came from."""
         from_peers = {hash_of(key) for key in set(match.keys).intersection(request.keys_from_peers)}
-        from_host = {hash_of(key) for key in match.keys if key not in match.on_device} - from_peers
+        from_host = {hash_of(key) for key in set(match.keys).intersection(request.keys_from_host)} - from_peers
         self.stats.num_peer_tokens += len(from_peers) * self.capacity.block_size
         self.stats.num_host_tokens += len(from_host) * self.capacity.block_size
 

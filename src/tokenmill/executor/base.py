@@ -25,6 +25,9 @@ class Executor(Protocol):
     def collect(self) -> StepResult:
         """Wait for the oldest step."""
 
+    def new_buffer(self, size: int) -> memoryview:
+        """Return memory for a move's data, pinned if the worker can use it in place. Any thread may call this."""
+
     def reset(self) -> None:
         """Drop every step in flight after a failure. Raise if the device is beyond use."""
 

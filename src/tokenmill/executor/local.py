@@ -43,6 +43,9 @@ class LocalExecutor:
     def collect(self) -> StepResult:
         return self._launched.popleft()()
 
+    def new_buffer(self, size: int) -> memoryview:
+        return self._runner.mover.new_buffer(size)
+
     def reset(self) -> None:
         self._launched.clear()
         self._runner.drain()

@@ -126,7 +126,7 @@ class Rank:
                 if step.awaits_masks:
                     continue
             wait = runner.launch_sampling(order.by_draw if isinstance(order, Masks) else {})
-            if reports or step.read_blocks:
+            if reports or step.moves_to_peers:
                 self._in_flight.put(wait)
 
     def _beat(self) -> None:

@@ -5,14 +5,15 @@ from collections import defaultdict, deque
 from typing import Any
 
 import msgspec
+import numpy as np
 import zmq
 from msgspec.structs import replace
 
 from tokenmill.core.calls import Action, Call, Outcome, join_outcomes
-from tokenmill.core.config import EngineConfig, largest_block_bytes
+from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError, WorkerLostError
 from tokenmill.core.messages import Died, Ready
-from tokenmill.core.step import Place, Step, StepResult
+from tokenmill.core.step import Move, Step, StepResult
 from tokenmill.core.timeouts import BEAT_S, CALL, FIRST_WORD_S, SILENCE, START, STEP, seconds
 from tokenmill.executor.block_parts import BlockParts
 from tokenmill.executor.launchers import Launcher, Subprocesses
@@ -45,7 +46,7 @@ class RanksExecutor:
         self._inbox: dict[tuple[type, int], deque[Any]] = defaultdict(deque)  # by kind of news and rank
         self._busy_in = [""] * len(ranks)
         self._checked_at = 0.0
-        self._reads: deque[list[Place]] = deque()  # for each step in flight
+        self._moves_to_peers: deque[list[Move]] = deque()  # for each step in flight
         try:
             self._launcher.start(config, self._socket)
             self._deadlines = [time.monotonic() + FIRST_WORD_S] * len(ranks)
@@ -54,26 +55,20 @@ class RanksExecutor:
             self.close()
             raise
 
-        by_group = zip(*(info.block_layouts for info in infos), strict=True)
-        self._parts = [BlockParts(list(by_rank), layout.tensor) for by_rank in by_group]
-        block_layouts = tuple(parts.whole for parts in self._parts)
-        reported = infos[self._reporter]
-        num_host_blocks = config.swap_bytes * len(ranks) // largest_block_bytes(block_layouts)
+        self._parts = BlockParts([info.block_layouts for info in infos], layout.tensor)
         self.info = replace(
-            reported,
-            capacity=replace(reported.capacity, num_host_blocks=num_host_blocks),
+            infos[self._reporter],
             lora_targets={name: shape for info in infos for name, shape in info.lora_targets.items()},
-            block_layouts=block_layouts,
+            block_layouts=self._parts.whole,
         )
 
     def submit(self, step: Step) -> None:
-        self._reads.append(step.read_blocks)
-        if not step.write_blocks:
+        self._moves_to_peers.append(step.moves_to_peers)
+        if not any(move.data for move in step.moves):
             self._order(Launch(step), self._names)
             return
         for rank, name in enumerate(self._names):
-            parts = {place: self._parts[place.group].part(data, rank) for place, data in step.write_blocks.items()}
-            self._order(Launch(replace(step, write_blocks=parts)), [name])
+            self._order(Launch(replace(step, moves=[self._part_of(move, rank) for move in step.moves])), [name])
 
     def read_drafts(self) -> list[list[int]]:
         return self._await(Drafts, self._reporter, self._step_s).token_ids
@@ -82,13 +77,18 @@ class RanksExecutor:
         self._order(Masks(masks), self._names)
 
     def collect(self) -> StepResult:
-        places = self._reads.popleft()
-        if not places:
+        moves = self._moves_to_peers.popleft()
+        if not moves:
             return self._await(Finished, self._reporter, self._step_s).result
         results = [self._await(Finished, rank, self._step_s).result for rank in range(len(self._names))]
-        parts = zip(*(result.blocks for result in results), strict=True)
-        blocks = [self._parts[place.group].join(by_rank) for place, by_rank in zip(places, parts, strict=True)]
-        return replace(results[self._reporter], blocks=blocks)
+        wholes = [move.data for move in moves if move.data]
+        for rank, result in enumerate(results):
+            for move, whole, part in zip(moves, wholes, result.for_peers, strict=True):
+                self._parts.fill_in(move.places, whole, rank, part)
+        return replace(results[self._reporter], for_peers=wholes)
+
+    def new_buffer(self, size: int) -> memoryview:
+        return np.empty(size, np.uint8).data
 
     def reset(self) -> None:
         raise WorkerLostError("A step failed, and several ranks cannot take it back.", "error")
@@ -112,6 +112,11 @@ class RanksExecutor:
     def close(self) -> None:
         self._launcher.close()
         self._context.destroy(linger=0)
+
+    def _part_of(self, move: Move, rank: int) -> Move:
+        if move.direction == "from_peer" and move.data:
+            return replace(move, data=self._parts.part(move.places, move.data, rank))
+        return replace(move, data=None)
 
     def _order(self, order: RankOrder, names: list[bytes]) -> None:
         message = zmq.Frame(msgspec.msgpack.encode(order))

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+PIECE_BYTES = 64 << 20  # bounds the device memory through which a long copy passes
 ALIGNED_WORDS = 4  # kernels are faster on tensors that start at a multiple of 16 bytes
 
 
@@ -23,6 +24,12 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 def download(tensor: Tensor) -> Tensor:
     """Start a copy to the host. It may be read once the device has got this far."""
     return tensor.clone() if tensor.is_cpu else tensor.to("cpu", non_blocking=True)
+
+
+def in_words(*tensors: Tensor) -> list[Tensor]:
+    """View bytes as 64-bit words, if all of them allow it. torch copies by index one element at a time."""
+    sizes = [size for each in tensors for size in (each.storage_offset(), each.shape[-1], *each.stride()[:-1])]
+    return list(tensors) if any(size % 8 for size in sizes) else [each.view(torch.int64) for each in tensors]
 
 
 def mark(device: torch.device) -> Callable[[], None]:

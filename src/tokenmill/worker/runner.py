@@ -15,7 +15,7 @@ from tokenmill.models.base import Model
 from tokenmill.models.cache_plan import CachePlan
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.sharding import Shard
-from tokenmill.worker.cache.moves import move_blocks
+from tokenmill.worker.cache.moves import Mover
 from tokenmill.worker.cache.storage import ModelCache, Storage
 from tokenmill.worker.drafters import DrafterContext
 from tokenmill.worker.embeds import PromptEmbeds
@@ -61,6 +61,7 @@ class Runner:
             limits.num_rows, limits.max_model_len, config.block_size, vocab_size, self._device, len(windows)
         )
         self.storage = Storage(config, self._hidden.dtype, self._device, limits.num_rows, limits.max_drafts)
+        self.mover = Mover(self.storage)
         self._cache, self._inputs = self._add_model(model.num_heads, model.cache_plan, self._rows.tables)
         self._shares_prefixes = self._inputs.can_share and windows[0] is None
         per_layer = model.per_layer if isinstance(model, Decoder) else None
@@ -122,7 +123,7 @@ class Runner:
         self._step = Step()
         self._shape = self.largest_shape
         self._draw_shape = self.largest_shape
-        self._read_blocks: Callable[[], list[bytes]] = list
+        self._read_for_peers: Callable[[], list[memoryview]] = list
         self.read_drafts: Callable[[], list[list[int]]] = list
 
     @property
@@ -132,7 +133,7 @@ class Runner:
     @torch.inference_mode()
     def launch_forward(self, step: Step) -> None:
         self._step = step
-        self._read_blocks = move_blocks(step, self.storage)
+        self._read_for_peers = self.mover.launch(step)
         if not step.rows:
             return
         num_tokens = sum(step.counts)
@@ -169,7 +170,8 @@ class Runner:
     def launch_sampling(self, masks: dict[int, bytes]) -> Callable[[], StepResult]:
         """Queue the rest of the step whose forward pass is launched, and return the function that waits for it."""
         step = self._step
-        read_blocks = self._read_blocks
+        read_for_peers = self._read_for_peers
+        finished_move = self.mover.last_finished()
         read_pooled: Callable[[], dict[int, bytes]] = dict
         read_draws = None
         routes = None
@@ -187,7 +189,8 @@ class Runner:
         def wait_and_read() -> StepResult:
             wait()
             result = read_draws() if read_draws else StepResult(token_ids=[])
-            result.blocks = read_blocks()
+            result.for_peers = read_for_peers()
+            result.finished_move = finished_move
             result.pooled = read_pooled()
             if routes is not None:
                 result.routes = routes.numpy().tobytes()
@@ -216,6 +219,7 @@ class Runner:
     def drain(self) -> None:
         wait = mark(self._device)
         wait()
+        self.mover.drain()
 
     def write_padding(self, shape: Shape) -> None:
         """Get the stages ready to run without any request."""

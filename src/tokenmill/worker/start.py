@@ -6,7 +6,7 @@ from typing import get_args
 import torch
 from msgspec.structs import replace
 
-from tokenmill.core.config import Capacity, Drafting, DType, EngineConfig, EngineInfo, largest_block_bytes
+from tokenmill.core.config import Capacity, Drafting, DType, EngineConfig, EngineInfo
 from tokenmill.core.errors import ConfigError, is_out_of_memory
 from tokenmill.core.log import logger
 from tokenmill.core.model_files import stamp_files
@@ -72,6 +72,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
     capacity = _agree_on_capacity(size_cache(config, storage, limits, cache_bytes, model.is_causal), device, shard)
     max_model_len = fit_context(config, blueprint.max_model_len, capacity)
     storage.allocate(capacity.num_blocks, capacity.num_rows)
+    runner.mover.pages.allocate(capacity.num_host_blocks)
     if uses_graphs:
         warm_up.capture_graphs(runner)
 
@@ -97,7 +98,6 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
             num_stages=shard.stages.size,
             drafting=_describe_drafting(config, drafter, runner, limits.max_draws, max_model_len),
             vision=runner.images.vision if runner.images else None,
-            num_host_blocks=config.swap_bytes // max(largest_block_bytes(storage.layouts), 1),
             num_lora_slots=config.max_loras,
         ),
         lora_targets=runner.loras.targets,
@@ -113,8 +113,11 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
 
 
 def _agree_on_capacity(own: Capacity, device: torch.device, shard: Shard) -> Capacity:
-    num_blocks, num_rows, negated = shard.least([own.num_blocks, own.num_rows, -own.num_snapshot_blocks], device)
-    return replace(own, num_blocks=num_blocks, num_rows=num_rows, num_snapshot_blocks=-negated)
+    counts = [own.num_blocks, own.num_host_blocks, own.num_rows, -own.num_snapshot_blocks]
+    num_blocks, num_on_host, num_rows, negated = shard.least(counts, device)
+    return replace(
+        own, num_blocks=num_blocks, num_host_blocks=num_on_host, num_rows=num_rows, num_snapshot_blocks=-negated
+    )
 
 
 def _agree_on_dtype(config: EngineConfig, blueprint: Blueprint, device: torch.device, shard: Shard) -> DType:

@@ -1,49 +1,63 @@
-"""Blocks that the device has evicted, kept in host memory."""
+"""The index of the host tier. The pages themselves are the workers', and each holds one block."""
 
-import functools
 from collections import OrderedDict
 
-from tokenmill.core.step import Place
-from tokenmill.engine.plan import Plan
+from tokenmill.core.step import Place, Step
+from tokenmill.engine.cache.moves import Moves
 
 
 class HostBlocks:
-    def __init__(self, num_blocks: int) -> None:
-        self._num_blocks = num_blocks
-        self._num_used = 0
-        self._num_resets = 0
-        self._by_key: OrderedDict[bytes, tuple[bytes, int]] = OrderedDict()  # data and its blocks; oldest first
+    """Moves run in order, so a page may be read, or reused, as soon as the move before that is planned."""
+
+    def __init__(self, num_pages: int, moves: Moves) -> None:
+        self.num_pages = num_pages
+        self._moves = moves
+        self._pages_by_key: OrderedDict[bytes, list[int]] = OrderedDict()  # oldest first
+        self._num_touched = 0  # pages from here on were never used
+        self._empty: list[int] = []
+        self._loads: dict[Place, list[int]] = {}  # of the step being planned
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._by_key
+        return key in self._pages_by_key
 
-    def use(self, keys: list[bytes]) -> dict[bytes, bytes]:
-        """Return the data of these keys, of which the first will be kept longest."""
-        for key in reversed(keys):
-            self._by_key.move_to_end(key)
-        return {key: self._by_key[key][0] for key in keys}
+    def load(self, places: dict[bytes, Place]) -> None:
+        """Have the step being planned fill the places of these keys, of which the first will be kept longest."""
+        for key in reversed(places):
+            self._pages_by_key.move_to_end(key)
+            self._loads[places[key]] = self._pages_by_key[key]
 
-    def save(self, evicted: list[tuple[Place, bytes]], plan: Plan) -> None:
-        """Have the step read the last of these blocks, as many as fit, before it overwrites them."""
-        room = self._num_blocks
-        saved = []
-        for place, key in reversed(evicted):
-            if len(place.blocks) <= room and key not in self._by_key:
-                room -= len(place.blocks)
-                saved.append((place, key))
-        for place, key in reversed(saved):
-            plan.read_block(place, functools.partial(self._keep, self._num_resets, key, len(place.blocks)))
+    def end_plan(self, step: Step, evicted: list[tuple[Place, bytes]], next_to_go: list[tuple[Place, bytes]]) -> None:
+        """Save what the step has evicted before anything is loaded over it. Then save ahead, for later steps."""
+        loaded = [page for pages in self._loads.values() for page in pages]
+        room = self._save(step, evicted, self.num_pages - len(loaded))
+        self._moves.add(step, "from_host", list(self._loads), loaded)
+        self._loads.clear()
+        self._save(step, next_to_go, room)
 
     def forget_all(self) -> None:
-        self._by_key.clear()
-        self._num_used = 0
-        self._num_resets += 1
+        self._pages_by_key.clear()
+        self._empty.clear()
+        self._num_touched = 0
 
-    def _keep(self, num_resets: int, key: bytes, size: int, data: bytes) -> None:
-        if num_resets < self._num_resets or key in self._by_key:  # either happened while it was being read
-            return
-        self._by_key[key] = data, size
-        self._num_used += size
-        while self._num_used > self._num_blocks:
-            _, (_, freed) = self._by_key.popitem(last=False)
-            self._num_used -= freed
+    def _save(self, step: Step, blocks: list[tuple[Place, bytes]], room: int) -> int:
+        """Save the last of these blocks, as many as fit in `room` pages. Return the room that is left."""
+        chosen = {}
+        for place, key in reversed(blocks):
+            if len(place.blocks) <= room and key not in self and key not in chosen:
+                room -= len(place.blocks)
+                chosen[key] = place
+        keys = list(reversed(chosen))
+        for key in keys:
+            self._pages_by_key[key] = [self._take_page() for _ in chosen[key].blocks]
+        pages = [page for key in keys for page in self._pages_by_key[key]]
+        self._moves.add(step, "to_host", [chosen[key] for key in keys], pages)
+        return room
+
+    def _take_page(self) -> int:
+        if self._num_touched < self.num_pages:
+            self._num_touched += 1
+            return self._num_touched - 1
+        if not self._empty:
+            _, self._empty = self._pages_by_key.popitem(last=False)
+        *self._empty, page = self._empty
+        return page

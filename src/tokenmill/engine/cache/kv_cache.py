@@ -4,14 +4,17 @@ import math
 from typing import NamedTuple
 
 from tokenmill.core.config import Capacity
-from tokenmill.core.step import NO_BLOCK, SNAPSHOT, Step
+from tokenmill.core.step import NO_BLOCK, SNAPSHOT, Place, Step
 from tokenmill.engine.cache.host import HostBlocks
 from tokenmill.engine.cache.keys import group_of, key_of, keys_of
+from tokenmill.engine.cache.moves import Moves
 from tokenmill.engine.cache.pool import BlockPool
 from tokenmill.engine.cache.search import PrefixSearch
 from tokenmill.engine.cache.snapshots import Snapshots
 from tokenmill.engine.plan import Plan
 from tokenmill.engine.request import Request
+
+_MAX_AWAITED_BLOCKS = 16  # a step waits for this many to arrive, which takes under a millisecond
 
 
 class Match(NamedTuple):
@@ -27,13 +30,14 @@ class Match(NamedTuple):
 class KvCache:
     def __init__(self, capacity: Capacity, pool: BlockPool) -> None:
         self.pool = pool
-        self.host = HostBlocks(capacity.num_host_blocks)
+        self.moves = Moves(capacity.block_size)
+        self.host = HostBlocks(capacity.num_host_blocks, self.moves)
         self.snapshots = Snapshots(capacity, self.pool) if capacity.num_snapshot_blocks else None
         self._search = PrefixSearch(capacity, self._is_cached if capacity.num_host_blocks else self.pool.__contains__)
         self._capacity = capacity
         self._block_size = capacity.block_size
         self._groups = range(len(capacity.windows))
-        self._restored: list[int] = []  # snapshots that the step being planned reads
+        self._held: list[int] = []  # until the plan ends: snapshots that its step reads, and blocks that it loads
 
     def match(self, request: Request) -> Match | None:
         """Return None if there is no room for all the request's tokens."""
@@ -63,9 +67,19 @@ class KvCache:
     def size_of(self, key: bytes) -> int:
         return self._capacity.num_snapshot_blocks if group_of(key) == SNAPSHOT else 1
 
-    def take(self, request: Request, match: Match, step: Step) -> tuple[int, ...]:
-        """Give a request its blocks, and have `step` fill those from the host. Return those of its snapshot."""
-        cached = self._gather(match, step)
+    def prefetch(self, request: Request, match: Match) -> bool:
+        """Return whether a step would have to wait long for this hit to arrive. If so, see that it is on its way."""
+        absent = [key for key in match.keys if key not in match.on_device]
+        arriving = (block for first in match.on_device.values() for block in self.pool.blocks_of(first))
+        if sum(map(self.size_of, absent)) + self.moves.count_arriving(arriving) <= _MAX_AWAITED_BLOCKS:
+            return False
+        if absent:
+            self._held += reversed(self._gather(request, match).values())
+        return True
+
+    def take(self, request: Request, match: Match) -> tuple[int, ...]:
+        """Give a request its blocks, and have the step fill those from the host. Return those of its snapshot."""
+        cached = self._gather(request, match)
         request.num_scheduled = match.length * self._block_size
         request.num_published = match.length
         request.may_publish = self._capacity.splits_prompts
@@ -82,7 +96,7 @@ class KvCache:
         if not self.snapshots or not match.length:
             return ()
         snapshot = cached[key_of(match.hashes[match.length - 1], SNAPSHOT)]
-        self._restored.append(snapshot)
+        self._held.append(snapshot)
         return self.pool.blocks_of(snapshot)
 
     def holds(self, request: Request, length: int) -> bool:
@@ -131,13 +145,15 @@ class KvCache:
         request.num_scheduled = 0
 
     def end_plan(self, plan: Plan) -> None:
-        """Have the step save its snapshots, and copy the blocks that were evicted for it to the host."""
+        """Have the step save its snapshots, and move blocks to and from the host."""
         if self.snapshots:
             self.snapshots.save(plan.step)
-        self.pool.release(self._restored)
-        self._restored.clear()
-        self.host.save(self.pool.evicted, plan)
+        self.pool.release(self._held)
+        self._held.clear()
+        if self.host.num_pages:
+            self.host.end_plan(plan.step, self.pool.evicted, self._to_save_ahead())
         self.pool.evicted.clear()
+        self.moves.order(plan.step)
 
     def forget(self, request: Request) -> None:
         """Stop offering anything along this request's tokens."""
@@ -157,12 +173,22 @@ class KvCache:
     def _is_cached(self, key: bytes) -> bool:
         return key in self.pool or key in self.host
 
-    def _gather(self, match: Match, step: Step) -> dict[bytes, int]:
+    def _to_save_ahead(self) -> list[tuple[Place, bytes]]:
+        """Once the pool is full, keep two steps' worth of blocks saved, so that no step waits to overwrite them."""
+        if not self.pool.evicted:
+            return []
+        two_steps = 2 * len(self._groups) * self._capacity.max_step_tokens // self._block_size
+        keys = self.pool.next_to_go(min(two_steps, self.host.num_pages // 4))
+        return [(self.pool.place_of(key), key) for key in keys if key not in self.host]
+
+    def _gather(self, request: Request, match: Match) -> dict[bytes, int]:
         """Hold a block on the device for each key of the hit."""
         self.pool.share(match.on_device.values())
         cached = dict(match.on_device)
-        for key, data in self.host.use([key for key in match.keys if key not in cached]).items():
+        absent = [key for key in match.keys if key not in cached]
+        for key in absent:
             cached[key] = self.pool.take(self.size_of(key))
             self.pool.publish(cached[key], key)
-            step.write_blocks[self.pool.place_of(key)] = data
+        self.host.load({key: self.pool.place_of(key) for key in absent})
+        request.keys_from_host += absent
         return cached

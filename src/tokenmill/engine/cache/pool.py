@@ -1,5 +1,6 @@
 """The cache's blocks, and the prefix cache that lets requests share them."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 
@@ -83,6 +84,10 @@ class BlockPool:
         if key not in self._block_by_key:
             self._block_by_key[key] = block
             self._key_by_block[block] = key
+
+    def next_to_go(self, count: int) -> list[bytes]:
+        """Return the keys of the blocks that will be evicted first."""
+        return [self._key_by_block[block] for block in itertools.islice(self._evictable, count)]
 
     def renew(self, key: bytes) -> None:
         """Count what is cached under this key as just used."""

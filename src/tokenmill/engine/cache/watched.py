@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from tokenmill.core.config import Capacity, Watching
 from tokenmill.core.notes import Notes
-from tokenmill.core.step import Step
 from tokenmill.engine.cache.announcer import Announcer
 from tokenmill.engine.cache.kv_cache import KvCache, Match
 from tokenmill.engine.cache.pool import BlockPool
@@ -64,9 +63,15 @@ class WatchedCache(KvCache):
         if watching.cache_events:
             self._announcer = Announcer(watching.cache_events, capacity, self.pool, notes)
 
-    def take(self, request: Request, match: Match, step: Step) -> tuple[int, ...]:
+    def prefetch(self, request: Request, match: Match) -> bool:
+        must_wait = super().prefetch(request, match)
+        if must_wait and self._announcer and len(match.on_device) < len(match.keys):
+            self._announcer.announce(request, 0, match.length)
+        return must_wait
+
+    def take(self, request: Request, match: Match) -> tuple[int, ...]:
         self._residency.note_hit(match.on_device)
-        snapshot = super().take(request, match, step)
+        snapshot = super().take(request, match)
         if self._announcer:
             self._announcer.announce(request, 0, match.length)
         return snapshot

@@ -1,13 +1,12 @@
 """Fetches a prompt's blocks into the prefix cache, before its request is admitted."""
 
 import contextlib
-import itertools
 import queue
 import socket
 import threading
 import time
-import zlib
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tokenmill.core.log import logger, warn_once
 from tokenmill.core.messages import Stats
@@ -24,6 +23,14 @@ _MAX_FETCHES = 64  # past this, a prompt is computed here
 _REST_S = 5  # a peer that has failed is left alone this long, so that not every request waits for it
 
 
+class _Piece(NamedTuple):
+    num_blocks: int
+    data: memoryview
+
+
+_NO_MORE = _Piece(0, memoryview(b""))
+
+
 @dataclass
 class _Fetch:
     requests: list[Request]  # the samples of one prompt wait for one transfer
@@ -33,7 +40,7 @@ class _Fetch:
     num_filled: int = 0
     peer: Peer | None = None  # the one being asked
     is_over: bool = False
-    arrivals: queue.Queue[list[bytes]] = field(default_factory=lambda: queue.Queue(2))  # an empty one is the last
+    arrivals: queue.Queue[_Piece] = field(default_factory=lambda: queue.Queue(1))
 
 
 class Consumer:
@@ -106,13 +113,10 @@ class Consumer:
         return sorted(filter(self._is_up, names), key=lambda peer: names[peer] != preferred)
 
     def _advance(self, fetch: _Fetch, plan: Plan) -> None:
-        """A fetch never ends in a step that writes its blocks: that step could evict them, and save them unwritten."""
         if not fetch.arrivals.empty():
-            blocks = fetch.arrivals.get()
-            if blocks:
-                self._write(fetch, blocks, plan)
-            else:
-                fetch.is_over = True
+            piece = fetch.arrivals.get()
+            self._write(fetch, piece, plan)
+            fetch.is_over = piece is _NO_MORE or fetch.num_filled == len(fetch.missing)
         elif time.monotonic() > fetch.deadline:
             if fetch.peer:
                 self._give_up_on(fetch.peer, f"it sent nothing for {self._timeout_s:g} s")
@@ -120,15 +124,15 @@ class Consumer:
         elif all(request.finished for request in fetch.requests):
             fetch.is_over = True
 
-    def _write(self, fetch: _Fetch, blocks: list[bytes], plan: Plan) -> None:
-        keys = fetch.missing[fetch.num_filled : fetch.num_filled + len(blocks)]
-        for key, data in zip(keys, blocks, strict=True):
-            block = fetch.blocks[key]
-            plan.step.write_blocks[Place(group_of(key), self._pool.blocks_of(block))] = data
-            self._pool.publish(block, key)
+    def _write(self, fetch: _Fetch, piece: _Piece, plan: Plan) -> None:
+        keys = fetch.missing[fetch.num_filled : fetch.num_filled + piece.num_blocks]
+        places = [Place(group_of(key), self._pool.blocks_of(fetch.blocks[key])) for key in keys]
+        self._cache.moves.add(plan.step, "from_peer", places, data=piece.data)
+        for key in keys:
+            self._pool.publish(fetch.blocks[key], key)
         fetch.num_filled += len(keys)
         self._stats.num_blocks_received += _count_first_group(keys)
-        for other in self.fetches.values():
+        for other in self.fetches.values() if keys else ():
             if other is fetch or other.peer is None:  # those that wait for a stream are nearer their turn
                 other.deadline = time.monotonic() + self._timeout_s
 
@@ -139,25 +143,23 @@ class Consumer:
                 if missing and not fetch.is_over and self._is_up(peer):
                     fetch.peer = peer
                     self._fetch_from(peer, fetch, missing, timeout_s)
-        self._deliver(fetch, [])
+        self._deliver(fetch, _NO_MORE)
 
     def _fetch_from(self, peer: Peer, fetch: _Fetch, missing: list[bytes], timeout_s: float) -> None:
         """Deliver what this peer has, and remove it from `missing`."""
-        per_step = self._terms.write_blocks
         try:
             with socket.create_connection(peer, timeout_s) as connection:
                 while missing and not fetch.is_over:
-                    blocks = self._ask(connection, self._terms.first_piece(missing))
-                    if not blocks:
+                    piece = self._ask(connection, self._terms.first_piece(missing))
+                    if not piece.num_blocks:
                         break
-                    del missing[: len(blocks)]
-                    for first in range(0, len(blocks), per_step):
-                        self._deliver(fetch, blocks[first : first + per_step])
+                    del missing[: piece.num_blocks]
+                    self._deliver(fetch, piece)
         except OSError as error:
             if not fetch.is_over:
                 self._give_up_on(peer, str(error))
 
-    def _ask(self, connection: socket.socket, keys: list[bytes]) -> list[bytes]:
+    def _ask(self, connection: socket.socket, keys: list[bytes]) -> _Piece:
         layout = self._terms.layouts[0]
         ask = wire.Ask(self._terms.identity, self._terms.drafter, keys, has_mooncake=self._link is not None)
         wire.send(connection, ask)
@@ -170,21 +172,28 @@ class Consumer:
 
         offered = keys[: offer.num_blocks]
         sizes = self._terms.sizes(offered, with_drafter=offer.block_bytes == layout.num_bytes)
-        size = sum(sizes)
+        data = self._terms.new_buffer(sum(sizes))
         if self._link and offer.segment:
-            data = self._link.read(offer.segment, offer.address, size)
+            self._link.read_into(offer.segment, offer.address, data)
         else:
-            data = wire.receive_bytes(connection, size, self._timeout_s)
-        if zlib.crc32(data) != offer.checksum:
+            wire.receive_into(connection, data, self._timeout_s)
+        if wire.checksum(data) != offer.checksum:
             raise ConnectionError("its blocks arrived damaged")
-        blocks = [bytes(data[first:end]) for first, end in itertools.pairwise([0, *itertools.accumulate(sizes)])]
         full_sizes = self._terms.sizes(offered, with_drafter=True)
-        return [block.ljust(full, b"\0") for block, full in zip(blocks, full_sizes, strict=True)]  # a drafter's part
+        return _Piece(len(offered), data if sizes == full_sizes else self._padded(wire.cut(data, sizes), full_sizes))
 
-    def _deliver(self, fetch: _Fetch, blocks: list[bytes]) -> None:
+    def _padded(self, blocks: list[memoryview], sizes: list[int]) -> memoryview:
+        """Put zeros in place of the drafter's part of each block."""
+        data = self._terms.new_buffer(sum(sizes))
+        for target, block in zip(wire.cut(data, sizes), blocks, strict=True):
+            target[: len(block)] = block
+            target[len(block) :] = bytes(len(target) - len(block))
+        return data
+
+    def _deliver(self, fetch: _Fetch, piece: _Piece) -> None:
         while not fetch.is_over:
             with contextlib.suppress(queue.Full):
-                fetch.arrivals.put(blocks, timeout=0.1)
+                fetch.arrivals.put(piece, timeout=0.1)
                 return
 
     def _is_up(self, peer: Peer) -> bool:

@@ -48,18 +48,18 @@ class MooncakeLink:
             self._buffers.put(buffer)
 
     @contextlib.contextmanager
-    def exposing(self, data: bytes) -> Iterator[int]:
+    def exposing(self, data: memoryview) -> Iterator[int]:
         """Yield the address at which a peer can read `data`."""
         with self._buffer() as buffer:
             buffer[: len(data)] = np.frombuffer(data, np.uint8)
             yield buffer.ctypes.data
 
-    def read(self, segment: str, address: int, size: int) -> memoryview:
+    def read_into(self, segment: str, address: int, data: memoryview) -> None:
         with self._buffer() as buffer:
-            failed = self._engine.transfer_sync_read(segment, buffer.ctypes.data, address, size)
+            failed = self._engine.transfer_sync_read(segment, buffer.ctypes.data, address, len(data))
             if failed:
                 raise ConnectionError("Mooncake's transfer failed")
-            return memoryview(buffer[:size].tobytes())
+            np.frombuffer(data, np.uint8)[:] = buffer[: len(data)]
 
     @contextlib.contextmanager
     def _buffer(self) -> Iterator[NDArray[np.uint8]]:

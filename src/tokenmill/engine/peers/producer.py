@@ -5,13 +5,12 @@ import itertools
 import queue
 import socket
 import threading
-import zlib
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
-from tokenmill.core.step import Place
-from tokenmill.engine.cache.pool import BlockPool
+from tokenmill.engine.cache.kv_cache import KvCache
 from tokenmill.engine.peers import wire
 from tokenmill.engine.peers.mooncake import MooncakeLink
 from tokenmill.engine.plan import Plan
@@ -19,12 +18,18 @@ from tokenmill.engine.plan import Plan
 _MAX_CONNECTIONS = 64
 
 
+@dataclass
+class _Read:
+    keys: list[bytes]  # those that were asked for, and then those that were found
+    data: Future[memoryview] = field(default_factory=Future)
+
+
 class Producer:
     def __init__(self, terms: wire.Terms, link: MooncakeLink | None, host: str, port: int) -> None:
         self._terms = terms
         self._link = link
         self._connections = threading.Semaphore(_MAX_CONNECTIONS)
-        self._asked: queue.SimpleQueue[tuple[list[bytes], Future[list[bytes]]]] = queue.SimpleQueue()
+        self._asked: queue.SimpleQueue[_Read] = queue.SimpleQueue()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             self._listener = socket.create_server((host, port), family=family)
@@ -34,14 +39,20 @@ class Producer:
             ) from None
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def plan_reads(self, pool: BlockPool, plan: Plan) -> None:
+    def plan_reads(self, cache: KvCache, plan: Plan) -> None:
         """On the engine's thread, before anything else enters the plan."""
         room = wire.NUM_STREAMS * self._terms.piece_bytes
         while room > 0 and not self._asked.empty():
-            keys, answer = self._asked.get()
-            found = self._terms.first_piece(list(itertools.takewhile(pool.__contains__, keys)))
-            _read_all([pool.place_of(key) for key in found], plan, answer)
-            room -= sum(self._terms.sizes(found, with_drafter=True))
+            read = self._asked.get()
+            read.keys = self._terms.first_piece(list(itertools.takewhile(cache.pool.__contains__, read.keys)))
+            if not read.keys:
+                read.data.set_result(memoryview(b""))
+                continue
+            size = sum(self._terms.sizes(read.keys, with_drafter=True))
+            places = [cache.pool.place_of(key) for key in read.keys]
+            cache.moves.add(plan.step, "to_peer", places, data=self._terms.new_buffer(size))
+            plan.readers.append(read.data.set_result)
+            room -= size
 
     def close(self) -> None:
         with self._listener, contextlib.suppress(OSError):
@@ -72,15 +83,17 @@ class Producer:
             logger.error("A KV consumer runs another model: %s.", refusal)
             wire.send(connection, wire.Offer(refusal=refusal))
             return
-        answer: Future[list[bytes]] = Future()
-        self._asked.put((ask.keys[: terms.piece_blocks], answer))
-        blocks = answer.result(terms.settings.timeout_s)
+        read = _Read(ask.keys[: terms.piece_blocks])
+        self._asked.put(read)
+        data = read.data.result(terms.settings.timeout_s)
         with_drafter = ask.drafter == terms.drafter
-        sizes = terms.sizes(ask.keys[: len(blocks)], with_drafter)
-        data = b"".join(memoryview(block)[:size] for block, size in zip(blocks, sizes, strict=True))
+        sizes = terms.sizes(read.keys, with_drafter)
+        if sum(sizes) < len(data):
+            blocks = wire.cut(data, terms.sizes(read.keys, with_drafter=True))
+            data = memoryview(b"".join(block[:size] for block, size in zip(blocks, sizes, strict=True)))
         block_bytes = terms.layouts[0].num_bytes if with_drafter else terms.layouts[0].model_bytes
-        offer = wire.Offer(num_blocks=len(blocks), block_bytes=block_bytes, checksum=zlib.crc32(data))
-        if self._link and ask.has_mooncake and blocks:
+        offer = wire.Offer(num_blocks=len(read.keys), block_bytes=block_bytes, checksum=wire.checksum(data))
+        if self._link and ask.has_mooncake and read.keys:
             offer.segment = self._link.segment
             offer.address = lent.enter_context(self._link.exposing(data))
         wire.send(connection, offer)
@@ -94,17 +107,3 @@ def _first_difference(producers: dict[str, str], consumers: dict[str, str]) -> s
         if theirs != ours:
             return f"its {key} is {ours!r} for the producer, but {theirs[:100]!r} for the consumer"
     return ""
-
-
-def _read_all(places: list[Place], plan: Plan, answer: Future[list[bytes]]) -> None:
-    found: list[bytes] = []
-
-    def keep(data: bytes) -> None:
-        found.append(data)
-        if len(found) == len(places):
-            answer.set_result(found)
-
-    for place in places:
-        plan.read_block(place, keep)
-    if not places:
-        answer.set_result([])

@@ -7,17 +7,19 @@ import time
 from typing import Annotated, TypeVar
 
 import msgspec
+import xxhash
 from msgspec import Struct
 
-from tokenmill.core.config import EngineConfig, EngineInfo, largest_block_bytes
+from tokenmill.core.config import EngineConfig, largest_block_bytes
 from tokenmill.engine.cache.keys import group_of
+from tokenmill.executor.base import Executor
 
 NUM_STREAMS = 4  # transfers at once, on either side
-_VERSION = "1"
+_VERSION = "2"
 _MAX_MESSAGE_BYTES = 1 << 20
 _PIECE_TOKENS = 2048  # by default: in each of its steps, a producer must hand out as much as it computes
-_WRITE_BYTES = 64 << 20  # a consumer's step takes in this much of a transfer, so that decoding goes on
 _MAX_PIECE_BLOCKS = 4096
+_SMALL_BYTES = 16 << 20
 
 Message = TypeVar("Message")
 
@@ -43,8 +45,10 @@ class Offer(Struct):
 class Terms:
     """What follows from an engine's settings, alike for a producer and a consumer."""
 
-    def __init__(self, config: EngineConfig, info: EngineInfo) -> None:
+    def __init__(self, config: EngineConfig, executor: Executor) -> None:
         assert config.kv_transfer
+        info = executor.info
+        self._executor = executor
         self.settings = config.kv_transfer
         self.layouts = info.block_layouts
         sizes = " ".join(str(layout.model_bytes) for layout in self.layouts if layout.num_bytes)
@@ -58,7 +62,10 @@ class Terms:
             piece_blocks = _PIECE_TOKENS // config.block_size * len(info.capacity.windows)
         self.piece_blocks = min(max(piece_blocks, 1), _MAX_PIECE_BLOCKS)  # the most in one Ask
         self.piece_bytes = max(self.piece_blocks * block_bytes, self.layouts[-1].num_bytes)  # and in one Offer
-        self.write_blocks = max(_WRITE_BYTES // block_bytes, 1)  # the most in one step
+
+    def new_buffer(self, size: int) -> memoryview:
+        """Return room for a piece. Small ones apart, all take as much as the largest, so that any can be reused."""
+        return self._executor.new_buffer(self.piece_bytes if size > _SMALL_BYTES else size)[:size]
 
     def sizes(self, keys: list[bytes], with_drafter: bool) -> list[int]:
         layouts = [self.layouts[group_of(key)] for key in keys]
@@ -70,24 +77,32 @@ class Terms:
         return keys[: bisect.bisect_right(ends, self.piece_bytes)]
 
 
+def checksum(data: memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def cut(data: memoryview, sizes: list[int]) -> list[memoryview]:
+    return [data[first:end] for first, end in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+
 def send(connection: socket.socket, message: Struct) -> None:
     data = msgspec.msgpack.encode(message)
     connection.sendall(len(data).to_bytes(4) + data)
 
 
 def receive(connection: socket.socket, kind: type[Message], timeout_s: float) -> Message:
-    size = int.from_bytes(receive_bytes(connection, 4, timeout_s))
+    size = int.from_bytes(receive_into(connection, memoryview(bytearray(4)), timeout_s))
     if size > _MAX_MESSAGE_BYTES:
         raise ConnectionError("the other side is not a tokenmill peer")
     try:
-        return msgspec.msgpack.decode(receive_bytes(connection, size, timeout_s), type=kind)
+        return msgspec.msgpack.decode(receive_into(connection, memoryview(bytearray(size)), timeout_s), type=kind)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise ConnectionError(f"the other side is not a tokenmill peer ({error})") from None
 
 
-def receive_bytes(connection: socket.socket, size: int, timeout_s: float) -> memoryview:
+def receive_into(connection: socket.socket, data: memoryview, timeout_s: float) -> memoryview:
     """The socket's own timeout starts anew with each byte, so a trickle could hold a stream for days."""
-    data = memoryview(bytearray(size))
+    size = len(data)
     done = 0
     deadline = time.monotonic() + timeout_s
     while done < size:

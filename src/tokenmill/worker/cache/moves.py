@@ -1,73 +1,84 @@
-"""Copies blocks and snapshots between the device and the host, as `BlockLayout` describes them."""
+"""Carries out moves on a stream of their own, so that steps go on beside them."""
 
-import math
-from collections.abc import Callable, Iterable
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from tokenmill.core.step import SNAPSHOT, Place, Step
-from tokenmill.kernels.transfer import download, upload
+from tokenmill.core.step import Move, Step
+from tokenmill.worker.cache import exchange
+from tokenmill.worker.cache.pages import HostPages
 from tokenmill.worker.cache.storage import Storage
 
-_PIECE_BYTES = 64 << 20  # bounds the device memory that a move takes
+
+class _Started(NamedTuple):
+    move: Move  # whose data must outlive the copy
+    end: torch.cuda.Event
 
 
-def move_blocks(step: Step, storage: Storage) -> Callable[[], list[bytes]]:
-    """Queue the step's reads and writes. Call the result for what was read, once the device has caught up."""
-    if not step.read_blocks and not step.write_blocks:
-        return list
-    reads = [(places, _read(storage, places)) for places in _in_pieces(step.read_blocks, storage)]
-    for places in _in_pieces(step.write_blocks, storage):
-        contents = np.stack([np.frombuffer(step.write_blocks[place], np.uint8) for place in places])
-        _write(storage, places, upload(contents, storage.device))
+class Mover:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._device = storage.device
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._started: deque[_Started] = deque()
+        self._finished_id = 0
+        self.pages = HostPages(storage)
 
-    def collect() -> list[bytes]:
-        by_place = {place: row for places, data in reads for place, row in zip(places, data.numpy(), strict=True)}
-        return [by_place[place].tobytes() for place in step.read_blocks]
+    def new_buffer(self, size: int) -> memoryview:
+        if self._stream:
+            torch.cuda.set_device(self._device)  # a new thread is on the first GPU, and would take memory there
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self._stream is not None).numpy().data
 
-    return collect
+    def launch(self, step: Step) -> Callable[[], list[memoryview]]:
+        """Start a step's moves, and hold the step for those that it needs. The result waits for the peers' data."""
+        if step.moves and self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        for move in step.moves:
+            self._start(move)
+        for_peers = [move.data for move in step.moves_to_peers if move.data is not None]
+        last_read = self._end_of(step.moves_to_peers[-1].id) if for_peers else None
+        if awaited := self._end_of(step.awaited_move):
+            awaited.wait()
 
+        def wait_and_read() -> list[memoryview]:
+            if last_read:
+                last_read.synchronize()
+            return for_peers
 
-def _in_pieces(places: Iterable[Place], storage: Storage) -> list[list[Place]]:
-    """A piece is one snapshot, or blocks of one group."""
-    by_group: dict[int, list[Place]] = {}
-    for place in places:
-        by_group.setdefault(place.group, []).append(place)
-    pieces = []
-    for group, alike in by_group.items():
-        size = 1 if group == SNAPSHOT else max(_PIECE_BYTES // storage.block_bytes, 1)
-        pieces += [alike[first : first + size] for first in range(0, len(alike), size)]
-    return pieces
+        return wait_and_read
 
+    def last_finished(self) -> int:
+        while self._started and self._started[0].end.query():
+            self._finished_id = self._started.popleft().move.id
+        return self._finished_id
 
-def _read(storage: Storage, places: list[Place]) -> Tensor:  # -> [len(places), bytes]
-    group = places[0].group
-    if group == SNAPSHOT:
-        parts = [states.read_snapshot(blocks)[None] for states, blocks in storage.split_snapshot(places[0].blocks)]
-    else:
-        index = _index(storage, places)
-        parts = [view[index].flatten(1) for view in storage.by_block(group)]
-    if not parts:  # this stage has no recurrent layer
-        return torch.empty(1, 0, dtype=torch.uint8)
-    return download(torch.cat(parts, dim=1))
+    def drain(self) -> None:
+        if self._stream:
+            self._stream.synchronize()
 
+    def _start(self, move: Move) -> None:
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            self._copy(move)
+        if self._stream:
+            self._started.append(_Started(move, self._stream.record_event()))
+        else:
+            self._finished_id = move.id
 
-def _write(storage: Storage, places: list[Place], data: Tensor) -> None:
-    group = places[0].group
-    if group == SNAPSHOT:
-        shares = storage.split_snapshot(places[0].blocks)
-        parts = data[0].split([states.snapshot_bytes for states, _ in shares])
-        for (states, blocks), part in zip(shares, parts, strict=True):
-            states.write_snapshot(blocks, part)
-        return
-    index = _index(storage, places)
-    views = storage.by_block(group)
-    parts = data.split([math.prod(view.shape[1:]) for view in views], dim=1)
-    for view, part in zip(views, parts, strict=True):
-        view[index] = part.unflatten(1, view.shape[1:])
+    def _copy(self, move: Move) -> None:
+        blocks = [block for place in move.places for block in place.blocks]
+        if move.direction == "to_host":
+            self.pages.save(blocks, move.pages)
+        elif move.direction == "from_host":
+            self.pages.load(blocks, move.pages)
+        elif move.direction == "to_peer":
+            move.data = move.data or self.new_buffer(exchange.count_bytes(self._storage, move.places))
+            exchange.read(self._storage, move.places, move.data)
+        elif move.data:
+            exchange.write(self._storage, move.places, move.data)
 
-
-def _index(storage: Storage, places: list[Place]) -> Tensor:
-    return upload(np.array([place.blocks[0] for place in places]), storage.device)
+    def _end_of(self, move_id: int) -> torch.cuda.Event | None:
+        """Return nothing if the move is known to have ended."""
+        return next((each.end for each in reversed(self._started) if each.move.id <= move_id), None)

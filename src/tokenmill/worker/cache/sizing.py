@@ -22,6 +22,7 @@ def size_cache(
     """Return what fits on this rank. The fields that do not follow from memory are left for the caller."""
     capacity = Capacity(
         num_blocks=(config.num_blocks or 0) * len(storage.windows),  # as given, a block serves all layers
+        num_host_blocks=config.swap_bytes // storage.block_bytes,
         block_size=config.block_size,
         windows=storage.windows,
         num_snapshot_blocks=storage.num_snapshot_blocks,

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tokenmill.core.config import Section
 from tokenmill.kernels.recurrence import DeltaShape, DeltaState
-from tokenmill.kernels.transfer import upload
+from tokenmill.kernels.transfer import in_words, upload
 from tokenmill.worker.cache.arena import Arena
 
 _ALIGNED_BYTES = 64
@@ -59,20 +59,23 @@ class States:
     def save(self, row: int, length: int, blocks: Tensor) -> None:
         """No token may be pending."""
         self._tail(row).copy_(self._recent[row].index_select(1, self._tail_places(length)))
-        _in_words(self._arena.cells()).index_copy_(1, blocks, _in_words(self._as_cells(self._records[row])))
+        self._store(self._records[row], blocks)
 
     def restore(self, row: int, length: int, blocks: Tensor) -> None:
-        record = _in_words(self._as_cells(self._records[row]))
-        torch.index_select(_in_words(self._arena.cells()), 1, blocks, out=record)
+        cells, record = in_words(self._arena.cells(), self._as_cells(self._records[row]))
+        torch.index_select(cells, 1, blocks, out=record)
         self._recent[row].index_copy_(1, self._tail_places(length), self._tail(row))
 
     def read_snapshot(self, blocks: Tensor) -> Tensor:  # -> [snapshot_bytes]
-        cells = _in_words(self._arena.cells()).index_select(1, blocks)
-        return cells.view(torch.uint8).flatten()[: self.snapshot_bytes]
+        [cells] = in_words(self._arena.cells())
+        return cells.index_select(1, blocks).view(torch.uint8).flatten()[: self.snapshot_bytes]
 
     def write_snapshot(self, blocks: Tensor, data: Tensor) -> None:
-        record = functional.pad(data, (0, self._records.shape[1] - len(data)))
-        _in_words(self._arena.cells()).index_copy_(1, blocks, _in_words(self._as_cells(record)))
+        self._store(functional.pad(data, (0, self._records.shape[1] - len(data))), blocks)
+
+    def _store(self, record: Tensor, blocks: Tensor) -> None:
+        cells, parts = in_words(self._arena.cells(), self._as_cells(record))
+        cells.index_copy_(1, blocks, parts)
 
     def _as_cells(self, record: Tensor) -> Tensor:  # [num_slabs, num_blocks, cell_bytes]
         arena = self._arena
@@ -85,8 +88,3 @@ class States:
     def _tail_places(self, length: int) -> Tensor:
         positions = np.arange(length - self._tail_shape[2], length)
         return upload(positions % self._recent_shape[1], self._records.device)
-
-
-def _in_words(cells: Tensor) -> Tensor:
-    """torch copies by index one element at a time."""
-    return cells if cells.shape[2] % 8 else cells.view(torch.int64)
