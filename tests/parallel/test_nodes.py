@@ -22,7 +22,7 @@ from tokenmill.cli.main import main
 PAGE = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
 COMMANDS = re.findall(r"^tokenmill serve MODEL (.* HEAD\b.*)$", PAGE, re.MULTILINE)
 PROMPTS = [random_ids(40, 0), random_ids(20, 1), [5]]
-SILENCE = {"TOKENMILL_RANK_TIMEOUT_SECONDS": "5"}
+SILENCE = {"TOKENMILL_RANK_TIMEOUT_SECONDS": "6"}
 
 
 class Machine(Server):
@@ -136,7 +136,7 @@ def test_a_model_on_two_nodes_outlives_a_killed_node_but_no_node_outlives_a_froz
     ranks = node.children()
     head.signal_all(signal.SIGSTOP)
     assert node.process.wait() == 1 and have_ended(ranks)
-    node.says("stopped answering (TOKENMILL_RANK_TIMEOUT_SECONDS=5), so this node has ended its ranks")
+    node.says("stopped answering (TOKENMILL_RANK_TIMEOUT_SECONDS=6), so this node has ended its ranks")
     node.says("No head asked for this node")
 
 
