@@ -44,7 +44,7 @@ class Machine(Server):
 
     def signal_all(self, number):
         """As when the whole machine stops."""
-        for process in [psutil.Process(self.process.pid), *self.children()]:
+        for process in [*self.children(), psutil.Process(self.process.pid)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
@@ -121,15 +121,13 @@ def test_a_model_on_two_nodes_outlives_a_killed_node_but_no_node_outlives_a_froz
     assert len(node.children()) == 1
     assert "libtorch" not in Path(f"/proc/{node.process.pid}/maps").read_text()
 
-    ranks = node.children()
     node.signal_all(signal.SIGSTOP)  # so that the request is open when the node goes
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(head.complete)
-        node.process.kill()
-        head.says("Rank 1 was lost with the node at 127.0.0.1, which closed the connection")
-        wait_until(lambda: have_ended(ranks))
+        node.signal_all(signal.SIGKILL)
+        head.says("The engine was lost (killed), and restarts. Rank 1 was")
         head.says("Waiting at", times=2)
-        assert head.request("/ready")[0] == 503
+        assert head.request("/ready")[0] == 503 and not reply.done()
         node = launch(node_command, env=SILENCE | {"TOKENMILL_NODE_TIMEOUT_SECONDS": "2"})
         assert reply.result() == expected
 
