@@ -78,7 +78,8 @@ def make_batch(
     assert sorted((group.tolist(), length) for group, length in sharing) == [(g, n // 128 * 128) for g, n in prefixes]
     inputs.write(step, shape, sharing)
     if expands:
-        assert inputs.plan_expansion(step, is_small=False)
+        assert inputs.would_expand(step.counts, step.starts, is_small=False)
+        inputs.plan_expansion(step)
     return inputs.batch(shape._replace(expands=expands)), cache
 
 

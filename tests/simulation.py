@@ -41,6 +41,41 @@ def alone(spec):
     return tokens, states[1:-1]
 
 
+class SimulatedLanes:
+    """A device for each lane. Every round must bring a step for each, and all must agree on its shape."""
+
+    patience_s = None
+
+    def __init__(self, capacity):
+        self.devices = [SimulatedExecutor(capacity) for _ in range(capacity.num_lanes)]
+        self.info, self.capacity, self.round, self.in_flight = self.devices[0].info, capacity, [], deque()
+        self.num_idle = 0
+
+    @property
+    def num_restored(self):
+        return sum(device.num_restored for device in self.devices)
+
+    def submit(self, step):
+        self.round.append(step)
+        self.in_flight.append(step.lane)
+        self.devices[step.lane].submit(step)
+        if len(self.round) == len(self.devices):
+            steps, self.round = self.round, []
+            assert [each.lane for each in steps] == list(range(len(steps)))
+            assert all(each.joint == step.joint for each in steps)
+            assert bool(step.joint) == any(each.rows for each in steps)
+            if step.joint:
+                assert len({(each.num_drafts, each.drafter_rests) for each in steps}) == 1
+                assert step.joint.num_tokens == max(sum(each.counts) for each in steps)
+                self.num_idle += not all(each.rows for each in steps)
+
+    def collect(self):
+        return self.devices[self.in_flight.popleft()].collect()
+
+    def check(self):
+        pass
+
+
 class SimulatedExecutor:
     patience_s = None
 
@@ -84,7 +119,7 @@ class SimulatedExecutor:
     def _run(self, step):
         if any(isinstance(result, Exception) for result in self.results):
             raise ZeroDivisionError("an earlier step failed")
-        assert step.rows or step.moves
+        assert step.rows or step.moves or self.capacity.num_lanes > 1
         assert sum(step.counts) <= self.capacity.max_step_tokens
         assert len(set(step.rows)) == len(step.rows)
         assert not step.drafting or step.first_draws()[-1] <= self.capacity.drafting.max_draws

@@ -39,6 +39,11 @@ GLM = {
     "num_experts_per_tok": 3,
 }  # fmt: skip
 GLM_FLASH = DEEPSEEK | {"v_head_dim": 32, "n_group": 1, "topk_group": 1}
+SPARSE = DEEPSEEK | {
+    "index_topk": 12,
+    "index_n_heads": 24,
+    "index_head_dim": 16,
+}  # with few heads, many scores tie at 0
 MINIMAX = {"head_dim": 32, "rotary_dim": 16, "intermediate_size": 64, "num_local_experts": 6, "num_experts_per_tok": 3}
 HYBRID = {
     "num_hidden_layers": 4, "head_dim": 32, "linear_num_key_heads": 4, "linear_num_value_heads": 8,

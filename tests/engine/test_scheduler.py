@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 import msgspec
 import pytest
 from routers import CacheCopy
-from simulation import POISON, SimulatedExecutor, alone
+from simulation import POISON, SimulatedExecutor, SimulatedLanes, alone
 
 from tokenmill.admission.spans import add_to_digests
 from tokenmill.core.config import CacheEvents, Capacity, Drafting, Vision, Watching
@@ -40,7 +40,7 @@ def make_engine(
         max_steps_in_flight=depth, drafting=drafting, num_lora_slots=num_slots, num_stages=num_stages,
         num_host_blocks=swap, **groups,
     )  # fmt: skip
-    device = SimulatedExecutor(capacity)
+    device = SimulatedLanes(capacity) if capacity.num_lanes > 1 else SimulatedExecutor(capacity)
     engine = Engine(device, watching=watching)
     for key in (b"a", b"b", b"c"):
         engine.handle(Lora(key, {}, b""))
@@ -83,24 +83,24 @@ def with_images(rng, spec, images, block_size):
     return msgspec.structs.replace(spec, spans=spans, block_digests=digests)
 
 
-def assert_blocks_are_accounted_for(engine):
-    pool, running = engine.scheduler.cache.pool, engine.scheduler.running
+def assert_blocks_are_accounted_for(scheduler):
+    pool, running = scheduler.cache.pool, scheduler.running
     held = [block for each in running for table in each.blocks for block in table if block != NO_BLOCK]
-    if engine.scheduler.cache.snapshots:
-        held += [each.block for each in engine.scheduler.cache.snapshots._saved]
-        assert engine.scheduler.cache.snapshots._schedules.keys() == set(running)
+    if scheduler.cache.snapshots:
+        held += [each.block for each in scheduler.cache.snapshots._saved]
+        assert scheduler.cache.snapshots._schedules.keys() == set(running)
     assert pool._num_users == Counter(held)
     assert pool.num_free == pool.num_blocks - pool.count(set(held))
     places = [*pool._num_users, *pool._empty, *pool._evictable, *range(pool._num_touched, pool.num_blocks)]
     assert sorted(itertools.chain(places, *pool._followers.values())) == list(range(pool.num_blocks))
-    assert len({each.row for each in running} | set(engine.scheduler._free_rows)) == engine.scheduler.capacity.num_rows
+    assert len({each.row for each in running} | set(scheduler._free_rows)) == scheduler.capacity.num_rows
     assert len({each.row for each in running}) == len(running)
 
 
 def assert_events_describe_the_cache(engine, report, copy):
     for event in report.notes.cache_events if report.notes else ():
         copy.apply(msgspec.to_builtins(event, builtin_types=[bytes]))
-    keys = engine.scheduler.cache.pool._block_by_key
+    keys = engine.lanes.schedulers[0].cache.pool._block_by_key
     assert copy.blocks.keys() == {(group_of(key), hash_of(key)) for key in keys if group_of(key) != SNAPSHOT}
 
 
@@ -115,13 +115,14 @@ def simulate(seed, has_windows, has_state):
         max_length=sizes[0] * sizes[1], upkeep=rng.choice([0, 0.1]), adapts=False,
     )  # fmt: skip
     watching = Watching(cache_events=EVENTS, residency_share=0.5) if seed % 5 == 0 else None
+    num_lanes = 3 if seed % 10 in (3, 6) else 1
     copy = CacheCopy()
     vision = Vision(max_tokens=6 + seed % 7, keeps_spans_whole=seed % 4 < 2) if seed % 3 == 0 else None
     engine, device = make_engine(
         *sizes, drafting if seed % 2 else None, rng.randint(1, 2), rng.choice([1, sizes[4]]), rng.choice([0, 3, 50]),
-        watching, windows=windows, num_snapshot_blocks=snapshot_blocks, vision=vision,
+        watching, windows=windows, num_snapshot_blocks=snapshot_blocks, vision=vision, num_lanes=num_lanes,
     )  # fmt: skip
-    device.fails_late, has_faults = rng.random() < 0.5, rng.random() < 0.3
+    device.fails_late, has_faults = rng.random() < 0.5, rng.random() < 0.3 and num_lanes == 1
     specs = [random_request(rng, n, device.capacity, has_faults and rng.random() < 0.1) for n in range(25)]
     if vision:
         longest = min(6, sizes[3]) if vision.keeps_spans_whole else 6
@@ -138,7 +139,7 @@ def simulate(seed, has_windows, has_state):
             aborted.add(victim := rng.randrange(len(specs) - len(arrivals)))
             engine.handle(Abort([victim]))
         if rng.random() < 0.01:
-            engine.scheduler.forget_prefixes()
+            engine.lanes.forget_prefixes()
         if edits and rng.random() < 0.6:
             engine.handle(edits.pop(rng.randrange(len(edits))))
         if engine.is_idle:  # as in the real loop, only a command wakes it
@@ -146,7 +147,8 @@ def simulate(seed, has_windows, has_state):
                 break
             continue
         report = engine.step()
-        assert_blocks_are_accounted_for(engine)
+        for scheduler in engine.lanes.schedulers:
+            assert_blocks_are_accounted_for(scheduler)
         if watching:
             assert_events_describe_the_cache(engine, report, copy)
         for update in report.updates:
@@ -170,6 +172,7 @@ def simulate(seed, has_windows, has_state):
     failed = list(ends.values()).count("error")
     stats, accepted = report.stats, sum(report.stats.num_accepted_at)
     drafts = {"accepted": accepted, "rejected": stats.num_draft_tokens - accepted, "restored": device.num_restored}
+    drafts["idle lanes"] = device.num_idle if num_lanes > 1 else 0
     return Counter(preempted=stats.num_preemptions, cached=stats.num_cached_tokens, failed=failed, **drafts)
 
 
@@ -182,7 +185,7 @@ def test_every_request_ends_with_the_tokens_it_would_get_alone(first_seed, has_w
         monkeypatch.setattr(snapshots, name, tokens)
     monkeypatch.setattr(kv_cache, "_MAX_AWAITED_BLOCKS", 1)
     seen = sum((simulate(seed, has_windows, has_state) for seed in range(first_seed, first_seed + 100)), Counter())
-    assert seen.keys() == {"preempted", "cached", "failed", "accepted", "rejected", "restored"}
+    assert seen.keys() == {"preempted", "cached", "failed", "accepted", "rejected", "restored", "idle lanes"}
 
 
 def finishing_order(engine):
@@ -254,14 +257,14 @@ def test_a_request_that_runs_through_a_reset_leaves_nothing_in_the_cache(num_ste
     engine.handle(request(0, [0, 1] * 20, max_tokens=12))
     for _ in range(num_steps):
         engine.step()
-    engine.scheduler.forget_prefixes()
+    engine.lanes.forget_prefixes()
     finishing_order(engine)
     for index, num_computed in [(1, 40), (2, 4)]:  # the second shows that caching goes on
         device.num_computed = 0
         engine.handle(request(index, [0, 1] * 20, max_tokens=1))
         finishing_order(engine)
         assert device.num_computed == num_computed
-    assert len(engine.scheduler.cache.pool._block_by_key) == 10
+    assert len(engine.lanes.schedulers[0].cache.pool._block_by_key) == 10
 
 
 def test_an_urgent_request_takes_the_place_of_a_running_one():

@@ -28,6 +28,7 @@ from tokenmill.kernels.gpu.invariant import InvariantTritonKernels  # noqa: E402
 from tokenmill.kernels.gpu.portable import PortableKernels  # noqa: E402
 from tokenmill.kernels.recurrence import DeltaShape  # noqa: E402
 from tokenmill.kernels.routing import Biases, Routing  # noqa: E402
+from tokenmill.kernels.selection import KeyNorm  # noqa: E402
 from tokenmill.kernels.twins.layers import NormedUpdate  # noqa: E402
 
 PORTABLE, INVARIANT = PortableKernels(), InvariantTritonKernels()
@@ -74,6 +75,13 @@ for dtype, cache_dtype in [(torch.bfloat16, None), (torch.float16, torch.float8_
         x[..., :64], x[:, 0], cache, torch.zeros(32, 64), batch, settings, x[0, 0, :512], 1e-6
     )
     TRITON.attend_latent(x[..., :128], queries, cache, x.new_zeros(128, 256, 512), batch, settings)
+    if dtype == torch.bfloat16:  # GLM-4.7-Flash's heads
+        TRITON.attend_latent(x[..., :192], queries, cache, x.new_zeros(128, 448, 512), batch, settings)
+for dtype, cache_dtype in [(torch.bfloat16, None), (torch.bfloat16, torch.float8_e4m3fn)]:
+    batch, cache = make_batch([(20_000, 1)], 16, (1, 1, 704), dtype, cache_dtype=cache_dtype)
+    x, keys = torch.zeros(4, 64, 128, dtype=dtype), cache[:, 0, 0, 576:]
+    TRITON.cache_index_keys(x, x[:, 0], keys, torch.zeros(32, 64), batch, KeyNorm(x[0, 0], x[0, 0], 1e-6), False)
+    TRITON.select_keys(x, x[..., 0].contiguous(), keys, batch, 2048 if cache_dtype is None else 64)
 batch, cache = make_batch([(1500, 1)] * 4, 32, (2, 8, 128), torch.bfloat16, prefixes=[([0, 1, 2, 3], 1408)])
 TRITON.attend(cache.new_zeros(7, 32, 128), cache, batch, AttentionSettings(0.1))
 for num_heads, slot_shape, options in [

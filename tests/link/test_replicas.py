@@ -7,7 +7,7 @@ from routers import replay
 from support import embed, greedy, metric, random_ids, reference_greedy, save_lora, start, tokens_of
 
 from tokenmill import ConfigError, LoRARequest, SamplingParams
-from tokenmill.link.affinity import Affinity
+from tokenmill.core.affinity import Affinity
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 IDLE = {0: 0, 1: 0, 2: 0}

@@ -18,12 +18,12 @@ class Witness:
         self._received_hashes, self._unclaimed_blocks, self._loaded_blocks = set(), set(), set()
         plan = Scheduler.plan
 
-        def watched_plan(scheduler):
+        def watched_plan(scheduler, num_drafts):
             if not scheduler.consumer:
-                return plan(scheduler)
+                return plan(scheduler, num_drafts)
             self._interrupt(scheduler)
-            if made := plan(scheduler):
-                self._note(scheduler, made)
+            made = plan(scheduler, num_drafts)
+            self._note(scheduler, made)
             return made
 
         monkeypatch.setattr(Scheduler, "plan", watched_plan)

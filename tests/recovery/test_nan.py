@@ -4,6 +4,7 @@ import pytest
 from support import HYBRID, greedy, metric, random_ids, reference_greedy, save_tiny, start, tokens_of
 
 from tokenmill import RequestFailedError
+from tokenmill.engine.plan import Plan
 from tokenmill.engine.scheduler import Scheduler
 
 PREFIX = random_ids(48, seed=0)
@@ -48,13 +49,13 @@ def test_a_spoilt_embedding_leaves_nothing_in_the_cache(spoilt):
 def test_a_preempted_request_that_comes_back_to_spoilt_blocks_is_recomputed(spoilt, monkeypatch):
     llm, plan, victims = start(spoilt.folder, scheduling_policy="priority"), Scheduler.plan, []
 
-    def preempt_for_the_newcomer(scheduler):
+    def preempt_for_the_newcomer(scheduler, num_drafts):
         if scheduler.running and scheduler.waiting.peek() and not victims:
             victims.append(scheduler.running[0])
             scheduler._preempt(victims[0])
             scheduler.forget_prefixes()
         running = scheduler.running[0] if scheduler.running and not victims else None
-        return None if running and len(running.token_ids) > 52 else plan(scheduler)
+        return Plan(budget=0) if running and len(running.token_ids) > 52 else plan(scheduler, num_drafts)
 
     monkeypatch.setattr(Scheduler, "plan", preempt_for_the_newcomer)
     steps, outputs = llm.llm_engine, {}

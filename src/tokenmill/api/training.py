@@ -77,7 +77,8 @@ class TrainerCalls:
         if self.frontend.shares_process:
             self._update(buckets.in_process(_as_pairs(pairs)), weight_version)
         else:
-            shares_gpus = self.frontend.info.device_name != "cpu" and not self._config.parallelism.uses_ray
+            layout = self._config.parallelism
+            shares_gpus = self.frontend.info.device_name != "cpu" and not (layout.uses_ray or layout.node)
             self._update(buckets.in_buckets(_as_pairs(pairs), shares_gpus), weight_version)
 
     def reload_weights(
@@ -129,7 +130,7 @@ class TrainerCalls:
 
     def get_world_size(self, include_dp: bool = True) -> int:
         layout = self._config.parallelism
-        return layout.num_workers if include_dp else layout.num_ranks
+        return layout.num_workers if include_dp else layout.lane_size
 
     def collective_rpc(
         self,

@@ -4,6 +4,7 @@ import math
 import os
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 DType = Literal["float32", "float16", "bfloat16"]
@@ -52,6 +53,7 @@ class Node(Struct, frozen=True, kw_only=True):
 class Parallelism(Struct, frozen=True, kw_only=True):
     tensor: int = 1
     pipeline: int = 1
+    lanes: int = 1  # copies of all but the experts, in one engine. Each has its own requests and its own cache
     data: int = 1  # whole engines, each with `num_ranks` workers
     replica: int = 0  # which of them this engine is
     splits_experts: bool = False  # a rank holds some experts whole, instead of a slice of each
@@ -60,13 +62,19 @@ class Parallelism(Struct, frozen=True, kw_only=True):
     node: Node | None = None  # this machine, if others have workers too
 
     @property
-    def num_ranks(self) -> int:
+    def lane_size(self) -> int:
         return self.tensor * self.pipeline
 
     @property
-    def reporting_rank(self) -> int:
-        """All ranks of the last stage draw the same tokens. The first of them reports to the engine."""
-        return self.num_ranks - self.tensor
+    def num_ranks(self) -> int:
+        return self.lanes * self.lane_size
+
+    def ranks_of(self, lane: int) -> range:
+        return range(lane * self.lane_size, (lane + 1) * self.lane_size)
+
+    def reporting_rank(self, lane: int = 0) -> int:
+        """All ranks of a lane's last stage draw the same tokens. The first of them reports to the engine."""
+        return self.ranks_of(lane).stop - self.tensor
 
     def worker_index(self, rank: int) -> int:
         """Among the workers of all replicas."""
@@ -222,6 +230,11 @@ class Capacity(Struct, frozen=True, kw_only=True):
     num_lora_slots: int = 0
     num_host_blocks: int = 0
     num_stages: int = 1  # with several, a request waits for each token, and others fill the pipeline
+    num_lanes: int = 1  # each has all of the above
+
+    def of_all_lanes(self) -> "Capacity":
+        lanes = self.num_lanes
+        return msgspec.structs.replace(self, num_rows=lanes * self.num_rows, num_blocks=lanes * self.num_blocks)
 
     def count_blocks(self, length: int) -> int:
         """Return the most blocks that a sequence holds on its way to this length."""

@@ -71,9 +71,22 @@ class RowStart(Struct, frozen=True, kw_only=True):
     spans: list[Span] = []
 
 
+class Joint(Struct):
+    """What the steps that all lanes run at once must have in common, since their tokens meet in the experts."""
+
+    num_tokens: int  # the most of any lane, like the next two
+    num_draws: int
+    num_drafting: int
+    decodes_only: bool
+    has_loras: bool
+    long_items: list[tuple[list[int], list[int]]]  # by lane: the counts and the starts of those with several tokens
+
+
 class Step(Struct):
     """One forward pass: a flat list of items, each a row and a count of its next tokens."""
 
+    lane: int = 0
+    joint: Joint | None = None  # if there are several lanes, and any has an item. One without items runs padding
     rows: list[int] = []
     counts: list[int] = []
     actions: list[int] = []

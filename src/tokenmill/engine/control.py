@@ -106,7 +106,7 @@ class Control:
         if restarts_requests:
             self._settle()
             self._engine.restart_requests(self._status.cache_salt)
-        self._engine.scheduler.forget_prefixes()
+        self._engine.lanes.forget_prefixes()
 
     def _sleep(self, action: Sleep) -> Outcome:
         self._forget_cache(restarts_requests=True)

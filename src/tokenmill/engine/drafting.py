@@ -22,10 +22,11 @@ class DraftPlanner:
         self._num_able = 0  # of the running requests, those that could take drafts
         self._settled_at = 0.0
 
-    def choose_length(self, step: Step, running: list[Request]) -> None:
+    def choose_length(self, step: Step, running: list[Request], given: int | None) -> None:
         self._num_able = sum(map(Request.can_take_drafts, running))
         if running:
-            step.num_drafts = self._length.choose(len(running), self._num_able)
+            own = self._length.choose(len(running), self._num_able)  # even so, since it counts the steps without drafts
+            step.num_drafts = own if given is None else given
 
     def has_draws_left(self, step: Step, num_draws: int) -> bool:
         return step.num_draws + num_draws <= self._limits.max_draws

@@ -25,10 +25,10 @@ from tokenmill.core.messages import (
 )
 from tokenmill.core.step import EXPORT, NO_TOKEN, POOL, SAMPLE, StepResult
 from tokenmill.engine.grammar import GrammarError, Guides
+from tokenmill.engine.lanes import Lanes
 from tokenmill.engine.plan import Plan
 from tokenmill.engine.request import NO_ROW, Request
 from tokenmill.engine.routes import share_out_routes
-from tokenmill.engine.scheduler import Scheduler
 from tokenmill.executor.base import Executor
 
 _POLL_S = 0.002  # for news from other threads
@@ -44,9 +44,9 @@ class Engine:
         self._executor = executor
         self._capacity = executor.info.capacity
         self._stats = stats or Stats.at_start(self._capacity)
-        self.scheduler = Scheduler(self._capacity, self._stats, watching or Watching())
+        self.lanes = Lanes(self._capacity, self._stats, watching or Watching())
         self._requests: dict[int, Request] = {}
-        self._in_flight: deque[Plan] = deque()
+        self._in_flight: deque[list[Plan]] = deque()  # by lane
         self._updates: list[Update] = []
         self._guides: Guides | None = None
         self._loras: dict[bytes, Lora] = {}
@@ -62,9 +62,7 @@ class Engine:
         """How long the engine can wait for a command before its next step. None is for ever."""
         if not self.is_idle:
             return 0
-        is_fetching = self.scheduler.consumer and self.scheduler.consumer.fetches
-        has_grammars = any(request.guide for request in self._requests.values())
-        if self.scheduler.producer or is_fetching or has_grammars:
+        if self.lanes.talks_to_peers or any(request.guide for request in self._requests.values()):
             return _POLL_S
         return self._executor.patience_s
 
@@ -94,7 +92,7 @@ class Engine:
 
     def restart_requests(self, weights_salt: bytes) -> None:
         """Have every request computed again, by the weights that this salt stands for. No step may be in flight."""
-        self.scheduler.restart_all()
+        self.lanes.restart_all()
         self._weights_salt = weights_salt
         for request in self._requests.values():
             request.start_over(weights_salt)
@@ -106,11 +104,12 @@ class Engine:
         self.is_idle = not self._in_flight
         if self._in_flight:
             try:
-                result = self._executor.collect()
+                results = [self._executor.collect() for _ in self._in_flight[0]]
             except Exception as error:
                 self._recover(self._in_flight[0], error)
             else:
-                self._settle(self._in_flight.popleft(), result)
+                for plan, result in zip(self._in_flight.popleft(), results, strict=True):
+                    self._settle(plan, result)
         else:
             self._executor.check()
         return self._report()
@@ -118,14 +117,9 @@ class Engine:
     def _report(self) -> Report:
         updates = self._updates
         self._updates = []
-        self._stats.num_running = len(self.scheduler.running)
-        self._stats.num_waiting = len(self._requests) - self._stats.num_running
-        self._stats.cache_usage = 1 - self.scheduler.cache.pool.num_free / self._capacity.num_blocks
-        self._stats.num_deferred = len(self._compiling) + self.scheduler.waiting.num_set_aside
-        if self.scheduler.consumer:
-            self._stats.num_fetching = self.scheduler.consumer.count_by_stage()
-            self._stats.num_deferred += sum(self._stats.num_fetching[:2])
-        return Report(updates, msgspec.structs.replace(self._stats), self.scheduler.notes.take(), self.weight_version)
+        self.lanes.update_gauges()
+        self._stats.num_deferred += len(self._compiling)
+        return Report(updates, msgspec.structs.replace(self._stats), self.lanes.notes.take(), self.weight_version)
 
     def _add(self, spec: NewRequest) -> None:
         if spec.embeds_of is not None:
@@ -136,11 +130,12 @@ class Engine:
         request = Request(spec, guide, lora, images, self._weights_salt)
         if latest := next(reversed(self._requests.values()), None):
             request.share_hashes_with(latest)
+        request.lane = self.lanes.enter(spec)
         self._requests[spec.id] = request
         if guide:  # it joins the queue once its grammar is compiled, so that nobody waits behind it
             self._compiling.append(request)
         else:
-            self.scheduler.add(request)
+            self.lanes.of(request).add(request)
 
     def _queue_compiled(self) -> None:
         compiling = self._compiling
@@ -149,11 +144,11 @@ class Engine:
             if request.is_waiting_for_others() and not request.finished:
                 self._compiling.append(request)
             else:
-                self.scheduler.add(request)
+                self.lanes.of(request).add(request)
 
     def _launch(self) -> None:
         while True:
-            if self._in_flight and self._in_flight[-1].step.awaits_masks:
+            if self._in_flight and any(plan.step.awaits_masks for plan in self._in_flight[-1]):
                 # Its masks depend on the tokens that the step before it is still drawing.
                 if len(self._in_flight) > 1 and self._capacity.num_stages == 1:
                     return
@@ -161,22 +156,25 @@ class Engine:
             if self.is_held or len(self._in_flight) == self._capacity.max_steps_in_flight:
                 return
             num_preemptions = self._stats.num_preemptions
-            if plan := self.scheduler.plan():
-                self._in_flight.append(plan)
-                self._send(plan, lambda plan: self._executor.submit(plan.step))
+            if plans := self.lanes.plan():
+                self._in_flight.append(plans)
+                self._send(plans, lambda plan: self._executor.submit(plan.step))
             elif num_preemptions == self._stats.num_preemptions:
                 return
 
-    def _send(self, plan: Plan, send: Callable[[Plan], None]) -> None:
+    def _send(self, plans: list[Plan], send: Callable[[Plan], None]) -> None:
         try:
-            send(plan)
+            for plan in plans:
+                send(plan)
         except Exception as error:
-            self._recover(plan, error)
+            self._recover(plans, error)
 
     def _send_masks(self, plan: Plan) -> None:
         step = plan.step
+        if not step.awaits_masks:
+            return
         first_draws = step.first_draws()
-        drafts = dict(zip(step.drafting, self._executor.read_drafts(), strict=True)) if step.drafting else {}
+        drafts = dict(zip(step.drafting, self._executor.read_drafts(step.lane), strict=True)) if step.drafting else {}
         masks: dict[int, bytes] = {}
         for item, request in enumerate(plan.requests):
             if request.guide and step.actions[item] == SAMPLE and not request.finished:
@@ -185,15 +183,16 @@ class Engine:
                 except GrammarError as error:
                     self._finish(request, str(error), is_callers_fault=True)
         step.awaits_masks = False
-        self._executor.submit_masks(masks)
+        self._executor.submit_masks(masks, step.lane)
 
     def _settle(self, plan: Plan, result: StepResult) -> None:
-        self.scheduler.step_size.note_success()
-        self.scheduler.cache.moves.note_finished(result.finished_move)
+        scheduler = self.lanes.schedulers[plan.step.lane]
+        scheduler.step_size.note_success()
+        scheduler.cache.moves.note_finished(result.finished_move)
         for reader, data in zip(plan.readers, result.for_peers, strict=True):
             reader(data)
-        if self.scheduler.drafts and plan.requests:
-            self.scheduler.drafts.settle(plan, result)
+        if scheduler.drafts and plan.requests:
+            scheduler.drafts.settle(plan, result)
         for item, scores in result.prompt_scores.items():
             plan.requests[item].prompt_scores += scores
         if result.routes:
@@ -212,7 +211,7 @@ class Engine:
     def _settle_pooled(self, request: Request, pooled: bytes) -> None:
         is_finite = math.isfinite(sum(memoryview(pooled).cast("f")))
         if not is_finite:
-            self.scheduler.cache.forget(request)
+            self.lanes.of(request).cache.forget(request)
             if request.has_used_cache:
                 self._retry_without_cache(request)
                 return
@@ -254,7 +253,7 @@ class Engine:
         if request.guide and update.token_ids:
             request.guide.advance(update.token_ids)
         if token_id == NO_TOKEN:
-            self.scheduler.cache.forget(request)  # its blocks may hold NaN
+            self.lanes.of(request).cache.forget(request)  # its blocks may hold NaN
             if request.has_used_cache:
                 self._retry_without_cache(request)
             else:
@@ -264,15 +263,16 @@ class Engine:
 
     def _retry_without_cache(self, request: Request) -> None:
         """NaN at one position spoils its whole chunk, so it may have come with a prefix that another computed."""
-        self.scheduler.cache.host.forget_all()
-        self.scheduler.finish(request)
+        scheduler = self.lanes.of(request)
+        scheduler.cache.host.forget_all()
+        scheduler.finish(request)
         second_try = request.second_try()
         self._requests[request.spec.id] = second_try
-        self.scheduler.add(second_try)
+        scheduler.add(second_try)
 
     def _finish(self, request: Request, error: str | None = None, is_callers_fault: bool = False) -> None:
         del self._requests[request.spec.id]
-        self.scheduler.finish(request)
+        self.lanes.leave(request)
         if request.guide:
             request.guide.cancel()
         if error is not None:
@@ -280,11 +280,12 @@ class Engine:
                 Update(request.spec.id, [], finish_reason="error", error=error, is_callers_fault=is_callers_fault)
             )
 
-    def _recover(self, failed: Plan, error: Exception) -> None:
+    def _recover(self, plans: list[Plan], error: Exception) -> None:
         """Recompute everyone after a failed step. A request that fails again, alone, is the cause."""
-        if isinstance(error, WorkerLostError):
+        if isinstance(error, WorkerLostError) or len(plans) > 1:  # several ranks cannot take a step back
             raise error
-        step_size = self.scheduler.step_size
+        [failed] = plans
+        step_size = self.lanes.schedulers[0].step_size
         num_tokens_before = step_size.num_tokens
         if is_out_of_memory(error):
             step_size.shrink(sum(failed.step.counts))
@@ -296,11 +297,11 @@ class Engine:
         self._drop_steps_in_flight()
         if not has_shrunk:
             self._blame(failed.requests, error)
-        self.scheduler.restart_all()
+        self.lanes.restart_all()
 
     def _drop_steps_in_flight(self) -> None:
         self._executor.reset()
-        for plan in self._in_flight:
+        for [plan] in self._in_flight:
             for request, action in zip(plan.requests, plan.step.actions, strict=True):
                 request.num_drawing = 0
                 request.num_scored = len(request.prompt_scores)
@@ -313,5 +314,5 @@ class Engine:
             if request.is_suspect and not request.finished:
                 self._finish(request, f"The request failed in the model: {type(error).__name__}: {error}")
                 if is_out_of_memory(error):  # it was the request, not the size of the steps
-                    self.scheduler.step_size.restore()
+                    self.lanes.of(request).step_size.restore()
             request.is_suspect = True

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from tokenmill.core.calls import Call, Reply
 from tokenmill.core.messages import Command, Died, Event, Ready, Start, Stats, Stop
 from tokenmill.engine.control import Control
@@ -34,10 +36,8 @@ def _start_and_serve(start: Start, receive: Receive, send: Send) -> None:
     with contextlib.closing(executor), contextlib.ExitStack() as cleanup:
         engine = Engine(executor, start.stats, start.config.watching)
         if start.config.kv_transfer:
-            connect(engine.scheduler, start.config, executor)
-        if engine.scheduler.producer:
-            cleanup.callback(engine.scheduler.producer.close)
-        send(Ready(executor.info))
+            connect(engine.lanes.schedulers, start.config, executor, cleanup)
+        send(Ready(replace(executor.info, capacity=executor.info.capacity.of_all_lanes())))
         _serve(engine, executor, receive, send)
 
 

@@ -73,6 +73,7 @@ class Request:
         self.distrusts_cache = False  # it has met NaN, which may have come from there
         self.is_beam = spec.queues_as is not None  # in a later round of a search
         self.may_ask_peers = not self.is_beam  # once, for its prompt
+        self.lane = 0
         self.keys_from_peers: Sequence[bytes] = ()
         self.keys_from_host: list[bytes] = []  # that were loaded for it since it last started
         self.is_suspect = False  # it was part of a step that failed

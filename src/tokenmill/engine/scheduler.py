@@ -32,16 +32,15 @@ class Scheduler:
     as it is released, and a block may be shared as soon as the step that fills it is planned.
     """
 
-    def __init__(self, capacity: Capacity, stats: Stats, watching: Watching) -> None:
+    def __init__(self, capacity: Capacity, stats: Stats, watching: Watching, notes: Notes) -> None:
         self.capacity = capacity
         self.stats = stats
-        self.notes = Notes()
+        self.notes = notes
         self.cache = make_cache(capacity, watching, self.notes)
         self.step_size = StepSize(capacity.max_step_tokens)
         self.drafts: DraftPlanner | None = None
         if capacity.drafting:
-            notes = self.notes if watching.draft_runs else None
-            self.drafts = DraftPlanner(capacity.drafting, self.cache, stats, notes)
+            self.drafts = DraftPlanner(capacity.drafting, self.cache, stats, notes if watching.draft_runs else None)
         self.images = ImagePlanner(capacity.vision) if capacity.vision else None
         self.producer: Producer | None = None
         self.consumer: Consumer | None = None
@@ -75,7 +74,8 @@ class Scheduler:
         if self.consumer:
             self.consumer.cancel_fetches()
 
-    def plan(self) -> Plan | None:
+    def plan(self, num_drafts: int | None = None) -> Plan:
+        """Unless another lane has chosen the number of drafts, this one does."""
         plan = Plan(budget=self.step_size.num_tokens)
         if self.cache.snapshots:
             self.cache.snapshots.publish()
@@ -87,9 +87,9 @@ class Scheduler:
         self._make_room_for_priority()
         has_suspect = self._plan_suspect(plan)
         if not has_suspect:
-            self._plan_batch(plan)
+            self._plan_batch(plan, num_drafts)
         self.cache.end_plan(plan)
-        return None if plan.is_empty() else plan
+        return plan
 
     def _plan_suspect(self, plan: Plan) -> bool:
         """Give the step to one suspect alone, so that a second failure has an owner. Return whether one got it."""
@@ -101,10 +101,10 @@ class Scheduler:
             return False
         return self._admit(first, plan)
 
-    def _plan_batch(self, plan: Plan) -> None:
+    def _plan_batch(self, plan: Plan, num_drafts: int | None) -> None:
         num_preemptions = self.stats.num_preemptions
         if self.drafts:
-            self.drafts.choose_length(plan.step, self.running)
+            self.drafts.choose_length(plan.step, self.running, num_drafts)
         self._plan_running(plan)
         if num_preemptions == self.stats.num_preemptions:  # a step that had to preempt has no room for newcomers
             self._plan_waiting(plan)

@@ -16,11 +16,11 @@ class Executor(Protocol):
     def submit(self, step: Step) -> None:
         """Start a step, if possible without waiting for it or for earlier ones."""
 
-    def read_drafts(self) -> list[list[int]]:
-        """Wait for the drafts of the last step, which awaits masks, but not for its forward pass."""
+    def read_drafts(self, lane: int) -> list[list[int]]:
+        """Wait for the drafts of a lane's last step, which awaits masks, but not for its forward pass."""
 
-    def submit_masks(self, masks: dict[int, bytes]) -> None:
-        """Let the last step, which awaits masks, go on to draw its tokens. Masks are by draw."""
+    def submit_masks(self, masks: dict[int, bytes], lane: int) -> None:
+        """Let a lane's last step, which awaits masks, go on to draw its tokens. Masks are by draw."""
 
     def collect(self) -> StepResult:
         """Wait for the oldest step."""

@@ -32,12 +32,12 @@ class LocalExecutor:
         self._worker.profiler.count_step()
         self._runner.launch_forward(step)
         if not step.awaits_masks:
-            self.submit_masks({})
+            self.submit_masks({}, step.lane)
 
-    def read_drafts(self) -> list[list[int]]:
+    def read_drafts(self, lane: int) -> list[list[int]]:
         return self._runner.read_drafts()
 
-    def submit_masks(self, masks: dict[int, bytes]) -> None:
+    def submit_masks(self, masks: dict[int, bytes], lane: int) -> None:
         self._launched.append(self._runner.launch_sampling(masks))
 
     def collect(self) -> StepResult:

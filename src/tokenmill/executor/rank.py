@@ -104,10 +104,12 @@ class Rank:
         self._orders.send(msgspec.msgpack.encode(Beat()))  # the engine can only answer a socket that it has heard from
         answer = self._orders.recv()
         join = self._join or msgspec.msgpack.decode(answer, type=Join)
-        reports = self._rank == join.config.parallelism.reporting_rank
-        if not reports:
+        layout = join.config.parallelism
+        reports = self._rank == layout.reporting_rank(self._rank // layout.lane_size)
+        logs = self._rank == layout.reporting_rank()
+        if not logs:
             logger.setLevel(max(logger.level, logging.ERROR))
-        config = msgspec.structs.replace(join.config, show_progress=join.config.show_progress and reports)
+        config = msgspec.structs.replace(join.config, show_progress=join.config.show_progress and logs)
         worker = start_worker(config, self._rank, join.meeting)
         runner = worker.runner
         self._tell(Ready(worker.info))

@@ -1,7 +1,8 @@
-"""Several workers, each in a process of its own. Every step goes to all of them."""
+"""Several workers, each in a process of its own. A step goes to all of its lane."""
 
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -33,7 +34,7 @@ class RanksExecutor:
         layout = config.parallelism
         ranks = range(layout.num_ranks)
         self._config = config
-        self._reporter = layout.reporting_rank
+        self._layout = layout
         self._silence_s = seconds(SILENCE)
         self._step_s = seconds(STEP)
         self._launcher = _choose_launcher(config)
@@ -46,7 +47,7 @@ class RanksExecutor:
         self._inbox: dict[tuple[type, int], deque[Any]] = defaultdict(deque)  # by kind of news and rank
         self._busy_in = [""] * len(ranks)
         self._checked_at = 0.0
-        self._moves_to_peers: deque[list[Move]] = deque()  # for each step in flight
+        self._in_flight: deque[Step] = deque()
         try:
             self._launcher.start(config, self._socket)
             self._deadlines = [time.monotonic() + FIRST_WORD_S] * len(ranks)
@@ -55,37 +56,40 @@ class RanksExecutor:
             self.close()
             raise
 
-        self._parts = BlockParts([info.block_layouts for info in infos], layout.tensor)
+        self._parts = BlockParts([info.block_layouts for info in infos[: layout.lane_size]], layout.tensor)
         self.info = replace(
-            infos[self._reporter],
+            infos[layout.reporting_rank()],
             lora_targets={name: shape for info in infos for name, shape in info.lora_targets.items()},
             block_layouts=self._parts.whole,
         )
 
     def submit(self, step: Step) -> None:
-        self._moves_to_peers.append(step.moves_to_peers)
+        self._in_flight.append(step)
+        ranks = self._layout.ranks_of(step.lane)
         if not any(move.data for move in step.moves):
-            self._order(Launch(step), self._names)
+            self._order(Launch(step), ranks)
             return
-        for rank, name in enumerate(self._names):
-            self._order(Launch(replace(step, moves=[self._part_of(move, rank) for move in step.moves])), [name])
+        for place, rank in enumerate(ranks):
+            self._order(Launch(replace(step, moves=[self._part_of(move, place) for move in step.moves])), [rank])
 
-    def read_drafts(self) -> list[list[int]]:
-        return self._await(Drafts, self._reporter, self._step_s).token_ids
+    def read_drafts(self, lane: int) -> list[list[int]]:
+        return self._await(Drafts, self._layout.reporting_rank(lane), self._step_s).token_ids
 
-    def submit_masks(self, masks: dict[int, bytes]) -> None:
-        self._order(Masks(masks), self._names)
+    def submit_masks(self, masks: dict[int, bytes], lane: int) -> None:
+        self._order(Masks(masks), self._layout.ranks_of(lane))
 
     def collect(self) -> StepResult:
-        moves = self._moves_to_peers.popleft()
+        step = self._in_flight.popleft()
+        reporter = self._layout.reporting_rank(step.lane)
+        moves = step.moves_to_peers
         if not moves:
-            return self._await(Finished, self._reporter, self._step_s).result
-        results = [self._await(Finished, rank, self._step_s).result for rank in range(len(self._names))]
+            return self._await(Finished, reporter, self._step_s).result
+        results = {rank: self._await(Finished, rank, self._step_s).result for rank in self._layout.ranks_of(step.lane)}
         wholes = [move.data for move in moves if move.data]
-        for rank, result in enumerate(results):
+        for place, result in enumerate(results.values()):
             for move, whole, part in zip(moves, wholes, result.for_peers, strict=True):
-                self._parts.fill_in(move.places, whole, rank, part)
-        return replace(results[self._reporter], for_peers=wholes)
+                self._parts.fill_in(move.places, whole, place, part)
+        return replace(results[reporter], for_peers=wholes)
 
     def new_buffer(self, size: int) -> memoryview:
         return np.empty(size, np.uint8).data
@@ -106,7 +110,7 @@ class RanksExecutor:
                 raise WorkerLostError(f"Rank {rank} has stopped answering ({SILENCE}={self._silence_s:g}).", "frozen")
 
     def call(self, action: Action) -> Outcome:
-        self._order(Call(0, action), self._names)
+        self._order(Call(0, action), range(len(self._names)))
         return join_outcomes([self._await(Done, rank, seconds(CALL)).outcome for rank in range(len(self._names))])
 
     def close(self) -> None:
@@ -118,10 +122,10 @@ class RanksExecutor:
             return replace(move, data=self._parts.part(move.places, move.data, rank))
         return replace(move, data=None)
 
-    def _order(self, order: RankOrder, names: list[bytes]) -> None:
+    def _order(self, order: RankOrder, ranks: Iterable[int]) -> None:
         message = zmq.Frame(msgspec.msgpack.encode(order))
-        for name in names:
-            self._socket.send_multipart([name, message], copy=False)
+        for rank in ranks:
+            self._socket.send_multipart([self._names[rank], message], copy=False)
 
     def _await(self, kind: type, rank: int, limit_s: float) -> Any:
         inbox = self._inbox[kind, rank]

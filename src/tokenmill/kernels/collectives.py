@@ -25,6 +25,14 @@ class Group:
             distributed.all_reduce(x, group=self._group)
         return x
 
+    def sum_own_rows(self, x: Tensor) -> Tensor:  # [size * num_rows, width] -> [num_rows, width]
+        """Return this rank's share of the rows of the sum."""
+        if self._adds_in_order:
+            return self.sum(x).chunk(self.size)[self.rank]
+        out = x.new_empty(len(x) // self.size, x.shape[1])
+        distributed.reduce_scatter_tensor(out, x, group=self._group)
+        return out
+
     def widen(self, x: Tensor, columns: range, width: int) -> Tensor:
         """Return all `width` columns of a matrix of which each rank has some, maybe not equally many."""
         whole = x.new_zeros(len(x), width)
@@ -35,6 +43,13 @@ class Group:
         out = x.new_empty(self.size, *x.shape)
         distributed.all_gather_into_tensor(out.flatten(0, 1), x, group=self._group)
         return out
+
+    def gather_rows(self, *matrices: Tensor) -> list[Tensor]:  # each [num_rows, width] -> [size * num_rows, width]
+        """Gather several matrices in one exchange, whose latency costs more than the copies."""
+        parts = [matrix.view(torch.uint8) for matrix in matrices]
+        gathered = self.gather(torch.cat(parts, dim=1)).flatten(0, 1)
+        parts = [part.contiguous() for part in gathered.split([part.shape[1] for part in parts], dim=1)]
+        return [part.view(matrix.dtype) for part, matrix in zip(parts, matrices, strict=True)]
 
     def send(self, x: Tensor, rank: int) -> None:
         distributed.send(x, group=self._group, group_dst=rank)

@@ -154,7 +154,8 @@ def in_blocks(weight: QuantizedWeight) -> QuantizedWeight:
         return weight
     by_output = weight.scales_by_output
     blocked = replace(weight, scales=by_output[::FP8_BLOCK].contiguous(), block_height=FP8_BLOCK)
-    return blocked if blocked.scales_by_output.equal(by_output) else weight
+    is_only_weighed = by_output.is_meta  # by the doctor, which has no values to compare
+    return blocked if is_only_weighed or blocked.scales_by_output.equal(by_output) else weight
 
 
 def join(weights: list[Weight]) -> Weight | None:

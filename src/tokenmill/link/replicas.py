@@ -1,9 +1,8 @@
 """Data parallelism: several whole engines, each a child process, that look like one."""
 
-import itertools
 import queue
 import threading
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -25,11 +24,9 @@ from tokenmill.core.messages import (
     Start,
     Stats,
 )
-from tokenmill.link.affinity import Affinity
+from tokenmill.core.placement import Placement
 from tokenmill.link.client import STOPPED
 from tokenmill.link.supervisor import Supervisor
-
-_MAX_PLACEMENTS = 1 << 16
 
 
 class Replicas:
@@ -41,13 +38,12 @@ class Replicas:
         self._lock = threading.RLock()
         self._infos: dict[int, EngineInfo] = {}
         self._stats: dict[int, Stats] = {}
-        self._affinity = Affinity()
+        self._placement = Placement()
         self._open: list[set[int]] = [set() for _ in self._clients]
         # A replica gets an image with the first request that needs it there.
         self._images: dict[bytes, Image] = {}
         self._sent_images: list[set[bytes]] = [set() for _ in self._clients]
-        # Where recent sequences went, ended or not: a beam search names its first one in every later round.
-        self._placements: OrderedDict[int, int] = OrderedDict()
+
         for replica in range(num_replicas):
             threading.Thread(target=self._listen, args=(replica,), name="tokenmill-replica", daemon=True).start()
 
@@ -109,28 +105,11 @@ class Replicas:
                     yield replica, command
 
     def _place(self, sequence: NewRequest) -> int:
-        leader = sequence.queues_as if sequence.embeds_of is None else sequence.embeds_of
-        if leader is not None and leader in self._placements:
-            replica = self._placements[leader]
-            self._placements.move_to_end(leader)
-        else:
-            replica = self._choose(sequence)
-        self._open[replica].add(sequence.id)
-        self._placements[sequence.id] = replica
-        if len(self._placements) > _MAX_PLACEMENTS:
-            self._placements.popitem(last=False)
-        return replica
-
-    def _choose(self, sequence: NewRequest) -> int:
-        block_size = self._infos[0].capacity.block_size
-        token_ids = sequence.token_ids
-        ends = range(block_size, len(token_ids) + 1, block_size)
-        blocks = (tuple(token_ids[end - block_size : end]) for end in ends)
-        chunks = zip(blocks, sequence.block_digests or itertools.repeat(b""), strict=False)
-        namespace = (sequence.cache_salt, sequence.lora_key)
         loads = {replica: len(open_ids) for replica, open_ids in enumerate(self._open)}
         ready_loads = {replica: load for replica, load in loads.items() if self._is_ready(replica)}
-        return self._affinity.choose(namespace, chunks, ready_loads or loads)
+        replica = self._placement.choose(sequence, self._infos[0].capacity.block_size, ready_loads or loads)
+        self._open[replica].add(sequence.id)
+        return replica
 
     def _is_ready(self, replica: int) -> bool:
         return not self._stats[replica].num_restarting and not self._clients[replica].status.why_held

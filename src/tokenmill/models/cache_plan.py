@@ -20,6 +20,7 @@ class SlotKind(NamedTuple):
 
     shape: tuple[int, int, int]
     kv_heads: range  # those of the whole model that this rank caches
+    is_sparse: bool = False  # the device chooses the keys to attend to, so the host plans nothing
 
     @property
     def width(self) -> int:
@@ -85,7 +86,8 @@ def plan_plain_cache(num_layers: int, num_kv_heads: int, head_dim: int) -> Cache
 
 def _slot_kind(spec: DecoderSpec, shard: Shard) -> SlotKind:
     if spec.latent:
-        return SlotKind((1, 1, spec.latent.rank + spec.head_dim), range(1))
+        index_width = spec.indexer.head_dim if spec.indexer and spec.has_index_keys else 0
+        return SlotKind((1, 1, spec.latent.rank + spec.head_dim + index_width), range(1), spec.indexer is not None)
     kv_heads = shard.share(spec.num_kv_heads)
     return SlotKind((2, len(kv_heads), spec.head_dim), kv_heads)
 

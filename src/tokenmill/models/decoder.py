@@ -37,7 +37,7 @@ class Decoder:
         self.shard = loader.shard
         self.weights = [loader.weights]
         self.num_heads = len(self.shard.share(spec.num_heads))
-        self.can_be_captured = self.shard.tensor.can_be_captured
+        self.can_be_captured = self.shard.tensor.can_be_captured and self.shard.lanes.can_be_captured
         self._taps: list[tuple[int, Tensor]] = []  # a layer's index, and where to leave its input
 
         embeddings = _load_embeddings(loader, spec)

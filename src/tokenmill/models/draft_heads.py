@@ -130,7 +130,7 @@ class _DeepseekMtp(_Mtp):
     ) -> None:
         index = spec.num_layers  # it is stored as the layer after the last
         name = spec.names.layer(index)
-        layer = Layer(kernels, loader, replace(spec, windows=(*spec.windows, None)), index, rope)
+        layer = Layer(kernels, loader, replace(spec, windows=(*spec.windows, None)).of_layer(index), index, rope)
         names = Names(
             embeddings=f"{name}.embed_tokens",
             norm=f"{name}.shared_head.norm",

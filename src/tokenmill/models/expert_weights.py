@@ -43,7 +43,7 @@ def load_expert_weights(loader: Loader, block: str, spec: DecoderSpec) -> Expert
     width = spec.experts.width
     num_experts = spec.experts.routing.num_experts
     if loader.shard.splits_experts:
-        local_experts = loader.shard.share(num_experts)
+        local_experts = loader.shard.share_of_experts(num_experts)
         share = range(width)
     else:
         local_experts = range(num_experts)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.routing import NO_EXPERT, Assignment, Biases
+from tokenmill.kernels.routing import Assignment, Biases
 from tokenmill.models.expert_weights import ExpertWeight, load_expert_weights
 from tokenmill.models.formats import load_dense
 from tokenmill.models.layers import Linear, Mlp
@@ -47,6 +47,7 @@ class Experts:
         self._routing = experts.routing
         self._activation = spec.activation
         self._ranks = loader.shard.tensor
+        self._lanes = loader.shard.lanes
 
         self._router = _load_router(kernels, loader, f"{name}.{experts.router}", experts, spec.hidden_size)
         self._gains = None
@@ -74,27 +75,32 @@ class Experts:
             weight = loader.source(lambda: load_dense(loader, f"{name}.{experts.shared_gate}", 1, spec.hidden_size))
             self._shared_gate = Linear(kernels, loader, [weight])
         self.routes: Tensor | None = None  # [max_step_tokens, top_k]: where to leave each token's experts
-        self._splits_experts = loader.shard.splits_experts
 
     def __call__(self, x: Tensor, batch: Batch, router_x: Tensor | None = None) -> Tensor:
+        """With several lanes, every rank runs its experts on the tokens of all, and each lane gets its own back."""
         logits = x.new_empty(len(x), self._routing.num_experts, dtype=torch.float32)
         logits = self._router(x if router_x is None else router_x, out=logits)
-        assignment = self._kernels.route(
-            logits, self._choice_bias, batch.slots, self._routing, self._local_experts, self._gains
-        )
         if self.routes is not None:
-            self.routes[: len(x)] = self._chosen_experts(assignment)
-        shared = None
-        if self._shared:
-            shared = self._shared.partial_output(x)
-            if self._shared_gate:
-                shared = self._kernels.gate(shared, self._shared_gate(x))
-        return self._ranks.sum(self._run_and_mix(x, assignment, shared))
+            self.routes[: len(x)] = self._route(logits, batch.slots, range(self._routing.num_experts)).experts
+        if self._lanes.is_alone:
+            assignment = self._route(logits, batch.slots, self._local_experts)
+            return self._ranks.sum(self._run_and_mix(x, assignment, self._run_shared(x)))
+        if "slots of all lanes" not in batch.memo:
+            batch.memo["slots of all lanes"] = self._lanes.gather(batch.slots).flatten()
+        all_x, all_logits = self._lanes.gather_rows(x, logits)
+        assignment = self._route(all_logits, batch.memo["slots of all lanes"], self._local_experts)
+        own = self._lanes.sum_own_rows(self._run_and_mix(all_x, assignment, shared=None))
+        shared = self._run_shared(x)
+        return self._ranks.sum(own if shared is None else own.add_(shared))
 
-    def _chosen_experts(self, assignment: Assignment) -> Tensor:
-        """The assignment numbers this rank's experts from 0, and leaves out the others."""
-        own = (assignment.experts + self._local_experts.start).where(assignment.experts != NO_EXPERT, 0)
-        return self._ranks.sum(own) if self._splits_experts else own
+    def _route(self, logits: Tensor, slots: Tensor, held: range) -> Assignment:
+        return self._kernels.route(logits, self._choice_bias, slots, self._routing, held, self._gains)
+
+    def _run_shared(self, x: Tensor) -> Tensor | None:
+        if not self._shared:
+            return None
+        shared = self._shared.partial_output(x)
+        return self._kernels.gate(shared, self._shared_gate(x)) if self._shared_gate else shared
 
     def _run_and_mix(self, x: Tensor, assignment: Assignment, shared: Tensor | None) -> Tensor:
         if self._is_fusable:

@@ -41,7 +41,7 @@ def read_transformers_blueprint(config: EngineConfig) -> Blueprint:
     architectures = stored.get("architectures")
     name = str(architectures[0] if architectures else stored.get("model_type"))
     with _refusing(name):
-        if config.parallelism.num_ranks > 1:
+        if config.parallelism.lane_size > 1:
             raise ConfigError("only built-in families can be split over devices. Use data_parallel_size instead.")
         if config.training.is_batch_invariant:
             raise ConfigError("only built-in families can be batch-invariant. Turn that mode off.")

@@ -140,8 +140,9 @@ class Loader:
         rounds_to_fp8 = self.quantization is not None and self.quantization.method == "fp8 on load"
         float_size = 1 if rounds_to_fp8 else self.dtype.itemsize
         total = 0
-        for tensor in self._unread.values():
-            total += tensor.num_elements * (tensor.packed_dtype.itemsize if tensor.packed_dtype else float_size)
+        for name, tensor in self._unread.items():
+            size = tensor.num_elements * (tensor.packed_dtype.itemsize if tensor.packed_dtype else float_size)
+            total += size // self.shard.lanes.size if ".experts." in name else size
         return total // self.shard.tensor.size // self.shard.stages.size
 
     def has(self, name: str) -> bool:

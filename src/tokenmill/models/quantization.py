@@ -1,6 +1,7 @@
 """What a checkpoint's config says about its weight format, and the settings that several formats share."""
 
 import fnmatch
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,11 +30,13 @@ class Quantization:
     integer_bits: int | None = None
     group_size: int = -1  # one group of all inputs
     fp4_group_size: int | None = None
-    by_module: tuple[tuple[str, "Quantization | None"], ...] = ()  # exceptions, each for the modules that a glob names
+    by_module: tuple[tuple[str, "Quantization | None"], ...] = ()  # exceptions, by a glob or by "re:" and a regex
 
     def of_module(self, name: str) -> "Quantization | None":
         for pattern, own in self.by_module:
             module = pattern.replace("language_model.", "")
+            if module.startswith("re:") and re.match(module.removeprefix("re:"), name):
+                return own
             is_inside = f"{name}.".startswith(f"{module}.")
             if is_inside or ("*" in module and fnmatch.fnmatchcase(f"{name}.", f"{module}.*")):
                 return own

@@ -94,6 +94,7 @@ class Shard:
     tensor: Group = field(default_factory=Group)  # the ranks that split each layer
     stages: Group = field(default_factory=Group)  # the ranks that hold the same part of the other layers
     splits_experts: bool = False
+    lanes: Group = field(default_factory=Group)  # the ranks that hold the same part of all but the experts
 
     @property
     def is_first(self) -> bool:
@@ -105,7 +106,7 @@ class Shard:
 
     def least(self, numbers: list[int], device: torch.device) -> list[int]:
         """Return the minimum of each number over all ranks, whose devices may differ."""
-        for group in (self.tensor, self.stages):
+        for group in (self.tensor, self.stages, self.lanes):
             by_rank = group.exchange(numbers, device)
             numbers = [min(values) for values in zip(*by_rank, strict=True)]
         return numbers
@@ -113,6 +114,10 @@ class Shard:
     def layers(self, spec: DecoderSpec) -> range:
         """Return this stage's layers. Rounding up gives the last stage, which also has the head, the fewest."""
         num_stages = self.stages.size
+        if spec.indexer and spec.indexer.shared_layers:
+            starts = [*_layers_with_indexers(spec), spec.num_layers]
+            first, end = (math.ceil((len(starts) - 1) * (self.stages.rank + each) / num_stages) for each in (0, 1))
+            return range(starts[first], starts[end])
 
         def first_layer(stage: int) -> int:
             even = math.ceil(spec.num_layers * stage / num_stages)
@@ -127,6 +132,11 @@ class Shard:
         start = count * self.tensor.rank // self.tensor.size
         stop = max(count * (self.tensor.rank + 1) // self.tensor.size, start + 1)
         return range(start * size, stop * size)
+
+    def share_of_experts(self, count: int) -> range:
+        index = self.lanes.rank * self.tensor.size + self.tensor.rank
+        num_ranks = self.lanes.size * self.tensor.size
+        return range(count * index // num_ranks, count * (index + 1) // num_ranks)
 
     def share_of_width(self, width: int, is_quantized: bool) -> range:
         """Split an MLP, unevenly if that keeps quantized groups whole."""
@@ -148,6 +158,14 @@ def check_split(spec: DecoderSpec, is_quantized: bool, parallelism: Parallelism)
         raise ConfigError(
             f"pipeline_parallel_size must be at most {max_stages}: this model's last layers share a cache, "
             "so one stage must hold them all."
+        )
+    if spec.indexer and parallelism.pipeline > (max_stages := len(_layers_with_indexers(spec))):
+        raise ConfigError(f"pipeline_parallel_size must be at most {max_stages}: a stage starts with an indexer.")
+    num_holders = parallelism.lanes * parallelism.tensor
+    if spec.experts and parallelism.lanes > 1 and num_holders > spec.experts.routing.num_experts:
+        raise ConfigError(
+            f"With enable_expert_parallel, data_parallel_size times tensor_parallel_size must be at most the model's "
+            f"{spec.experts.routing.num_experts} experts."
         )
     unit = MIN_GROUP_SIZE if is_quantized else 1
     max_size = _max_mlp_ranks(spec, unit, parallelism.splits_experts)
@@ -175,6 +193,10 @@ def _last_stage_start(spec: DecoderSpec) -> int:
     """Return the latest layer at which a stage may start, so that none parts a borrower from its lender."""
     lenders = (spec.lender_of(layer) for layer in range(spec.num_layers))
     return min((lender for lender in lenders if lender is not None), default=spec.num_layers - 1)
+
+
+def _layers_with_indexers(spec: DecoderSpec) -> list[int]:
+    return [layer for layer in range(spec.num_layers) if spec.of_layer(layer).has_index_keys]
 
 
 def _can_split_state(shape: DeltaShape, size: int, unit: int) -> bool:

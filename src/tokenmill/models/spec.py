@@ -85,6 +85,17 @@ class LatentSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class IndexerSpec:
+    """Makes latent attention sparse: a token sees only the `top_k` tokens that its layer's indexer scores best."""
+
+    num_heads: int
+    head_dim: int
+    top_k: int
+    rotates_neighbours: bool
+    shared_layers: frozenset[int]  # they have no indexer, and see what the layer before them saw
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeltaNetSpec:
     """Gated delta nets, which take the place of attention in some layers."""
 
@@ -178,6 +189,8 @@ class DecoderSpec:
     has_mtp_layer: bool = False  # stored as the layer after the last
     experts: ExpertsSpec | None = None
     latent: LatentSpec | None = None
+    indexer: IndexerSpec | None = None
+    has_index_keys: bool = False  # of one layer
     delta_net: DeltaNetSpec | None = None
     full_attention: FullAttentionSpec | None = None
     borrowers: BorrowersSpec | None = None
@@ -217,4 +230,6 @@ class DecoderSpec:
             spec = replace(spec, head_dim=full.head_dim, num_kv_heads=full.num_kv_heads, kv_parts=kv_parts)
         if self.borrowers and layer >= self.borrowers.first_layer:
             spec = replace(spec, intermediate_size=self.borrowers.intermediate_size, kv_parts=0)
+        if self.indexer:
+            spec = replace(spec, has_index_keys=layer not in self.indexer.shared_layers)
         return spec

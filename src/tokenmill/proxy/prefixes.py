@@ -8,7 +8,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 
-from tokenmill.link.affinity import not_too_busy
+from tokenmill.core.affinity import not_too_busy
 
 _MIN_CHUNK_BYTES = 128
 _CHUNK_SHARE = 32  # a chunk is at most this part of what comes before it, so 64 MB make about 400

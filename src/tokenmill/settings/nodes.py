@@ -110,7 +110,7 @@ def _even_share(args: EngineArgs, layout: Parallelism, num_nodes: int, node_rank
             "`tokenmill serve` with --headless and a --node-rank of its own."
         )
     count = layout.num_workers // num_nodes
-    width = layout.tensor * layout.pipeline
+    width = layout.lane_size
     implied = (max(count // width, 1), node_rank * count // width)
     for name, value in zip(_SHARE_ARGUMENTS, implied, strict=True):
         if getattr(args, name) not in (None, value):
@@ -119,7 +119,7 @@ def _even_share(args: EngineArgs, layout: Parallelism, num_nodes: int, node_rank
 
 
 def _given_share(args: EngineArgs, layout: Parallelism, is_headless: bool) -> range:
-    width = layout.tensor * layout.pipeline  # the flags count in these
+    width = layout.lane_size  # the flags count in these
     total = layout.num_workers // width
     count = args.data_parallel_size_local
     if count is None and is_headless and total > 1:

@@ -254,6 +254,8 @@ def _parallelism(args: EngineArgs) -> Parallelism:
         splits_experts=bool(args.enable_expert_parallel),
         uses_ray=backend_is_ray or bool(args.worker_use_ray),
     )
+    if layout.splits_experts:
+        layout = replace(layout, lanes=layout.data, data=1)
     launch = read_launch(args, layout.num_ranks)
     return replace(layout, first_gpu=launch.first_gpu) if launch else layout
 
@@ -265,14 +267,14 @@ def _max_loras(args: EngineArgs) -> int:
 
 
 def _swap_bytes(args: EngineArgs, parallelism: Parallelism) -> int:
-    """Return one device's share. All the shares are kept on this machine."""
+    """Return one device's share."""
     read_choice("kv_offloading_backend", args.kv_offloading_backend, _unchanged("native", "auto"))
     for_each = checks.number("swap_space", args.swap_space or 0, 0, 1 << 20)
     for_all = checks.number("kv_offloading_size", args.kv_offloading_size or 0, 0, 1 << 20)
-    requested = int(max(for_each, for_all / (parallelism.tensor * parallelism.pipeline)) * _GIB)
+    requested = int(max(for_each, for_all / parallelism.lane_size) * _GIB)
     if not requested:
         return 0
-    limit = psutil.virtual_memory().total // 2 // parallelism.num_workers
+    limit = psutil.virtual_memory().total // 2 // max(len(parallelism.local_workers), 1)
     if requested > limit:
         logger.warning(
             "swap_space is cut to %.1f GiB a device, which is half of this machine's memory in all.", limit / _GIB

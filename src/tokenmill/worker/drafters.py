@@ -83,8 +83,8 @@ class _DrafterWithCache(Drafter):
         self._cache, self._inputs = context.add_model(num_heads, plan, tables)
 
     def propose(self, step: Step, shape: Shape) -> None:
-        if step.drafting:
-            self._draft_runs(step)
+        if num_items := step.joint.num_drafting if step.joint else len(step.drafting):
+            self._draft_runs(step, num_items)
         self._lengths.copy_(self._context.tables.length)
 
     def follow(self, step: Step, shape: Shape) -> None:
@@ -96,14 +96,13 @@ class _DrafterWithCache(Drafter):
     def write_padding(self, shape: Shape) -> None:
         self._inputs.write(Step(), shape)
 
-    def _draft_runs(self, step: Step) -> None:
+    def _draft_runs(self, step: Step, num_items: int) -> None:
         assert self.stages.draft
         graphs = self._context.graphs
-        num_items = len(step.drafting)
         decoding = Step(
             rows=[step.rows[item] for item in step.drafting],
-            counts=[1] * num_items,
-            actions=[SAMPLE] * num_items,
+            counts=[1] * len(step.drafting),
+            actions=[SAMPLE] * len(step.drafting),
             starts=[step.starts[item] for item in step.drafting],
         )
         shape = graphs.pad(Shape(num_items, num_items, decodes_only=True))

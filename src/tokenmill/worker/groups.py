@@ -17,7 +17,7 @@ _PATIENCE = datetime.timedelta(days=1)  # one rank may load far longer than anot
 
 
 def join_ranks(config: EngineConfig, rank: int, meeting: str, device: torch.device) -> Shard:
-    """`meeting` is a file on this machine, or the host:port of a TCP store. Each stage's ranks are neighbours."""
+    """`meeting` is a file on this machine, or the host:port of a TCP store. Ranks go by lane, and then by stage."""
     layout = config.parallelism
     if meeting.startswith("/"):
         loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -32,17 +32,20 @@ def join_ranks(config: EngineConfig, rank: int, meeting: str, device: torch.devi
     backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=layout.num_ranks, timeout=_PATIENCE)
 
-    grid = torch.arange(layout.num_ranks).view(layout.pipeline, layout.tensor)
+    grid = torch.arange(layout.num_ranks).view(layout.lanes, layout.pipeline, layout.tensor)
+    adds_in_order = config.training.is_batch_invariant
     return Shard(
-        tensor=_own_group(grid.tolist(), adds_in_order=config.training.is_batch_invariant),
-        stages=_own_group(grid.T.tolist()),
+        tensor=_own_group(grid, dim=2, adds_in_order=adds_in_order),
+        stages=_own_group(grid, dim=1),
         splits_experts=layout.splits_experts,
+        lanes=_own_group(grid, dim=0, adds_in_order=adds_in_order),
     )
 
 
-def _own_group(ranks_of_groups: list[list[int]], adds_in_order: bool = False) -> Group:
+def _own_group(grid: torch.Tensor, dim: int, adds_in_order: bool = False) -> Group:
     """Every rank must take part in making every group."""
-    if len(ranks_of_groups[0]) == 1:
+    if grid.shape[dim] == 1:
         return Group()
+    ranks_of_groups = grid.movedim(dim, 2).flatten(0, 1).tolist()
     own, _ = distributed.new_subgroups_by_enumeration(ranks_of_groups, _PATIENCE)
     return Group(own, adds_in_order)

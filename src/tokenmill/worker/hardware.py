@@ -101,6 +101,8 @@ def choose_step_limits(
     config: EngineConfig, device: torch.device, max_model_len: int, max_drafts: int, is_causal: bool, has_state: bool
 ) -> StepLimits:
     default_rows, default_tokens = _default_rows_and_tokens(device)
+    if config.parallelism.lanes > 1:  # the experts of a rank take the tokens of all lanes
+        default_tokens = max(2 * default_tokens // config.parallelism.lanes, default_tokens // 8)
     if has_state:
         default_rows = min(default_rows, _MAX_STATE_ROWS)
     num_rows = config.max_num_seqs or max(1, min(default_rows, _MAX_ROW_TOKENS // max_model_len))

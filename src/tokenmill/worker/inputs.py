@@ -81,14 +81,14 @@ class StepInputs:
         words = np.zeros(self._offsets[len(lengths) - 1, last] + lengths[-1][last], np.int32)
         host, *by_kind = self._split(words, lengths)
 
-        rows = np.array(step.rows, np.int32)
-        counts = np.array(step.counts, np.int32)
-        ends = np.cumsum(counts, dtype=np.int32)
+        items = _items_of(step)
+        rows = items.rows
+        counts = items.counts
+        ends = items.firsts + counts
         _fill(host["rows"], rows, padding=NO_ROW)
         _fill(host["ends"], ends, padding=ends[-1] if step.rows else 0)
         host["actions"][: len(rows)] = step.actions
         _write_draws(host, step, rows, ends)
-        items = Items(rows, firsts=ends - counts, counts=counts, starts=np.array(step.starts, np.int32))
         for lists, work in zip(by_kind, self._works_for(shape), strict=True):
             if work:
                 _write_attention(lists, work, items, shape, sharing)
@@ -107,23 +107,27 @@ class StepInputs:
         self._written_sharing = sharing or None
         return is_same
 
-    def plan_expansion(self, step: Step, is_small: bool) -> bool:
-        """Return whether latent attention is to expand keys in this step, whose rows' blocks must be written."""
+    def would_expand(self, counts: list[int], starts: list[int], is_small: bool) -> bool:
+        """Return whether latent attention is to expand keys in a step with these items."""
         work = self._mixed_works[0]
-        if work is None or not work.latent_heads or max(step.counts) <= work.max_short:
+        if work is None or not work.latent_heads or max(counts, default=0) <= work.max_short:
             return False
-        counts = np.array(step.counts, np.int32)
-        ends = np.cumsum(counts, dtype=np.int32)
-        # Only drafts make a start uncertain, and an item with drafts is short.
-        items = Items(np.array(step.rows, np.int32), ends - counts, counts, np.array(step.starts, np.int32))
+        items = _items_of(Step(rows=[0] * len(counts), counts=counts, starts=starts))
+        expanded = items.where(expansion.is_worth_expanding(work, items))
+        return len(expanded.rows) > 0 and (not is_small or expansion.outweighs_graph(work, expanded))
+
+    def plan_expansion(self, step: Step) -> None:
+        """The rows' blocks must be written. Only drafts make a start uncertain, and an item with drafts is short."""
+        work = self._mixed_works[0]
+        assert work
+        items = _items_of(step)
+        counts = items.counts
+        ends = items.firsts + counts
         is_expanded = expansion.is_worth_expanding(work, items)
         expanded = items.where(is_expanded)
-        if not is_expanded.any() or (is_small and not expansion.outweighs_graph(work, expanded)):
-            return False
         rounds = expansion.plan_rounds(expanded, expansion.max_round_keys(work))
         other_work = work.prefill(items.where(~is_expanded & (counts > work.max_short)))
         self._send_expansion(rounds, other_work, int(ends[~is_expanded].max(initial=0)))
-        return True
 
     def plan_largest_expansion(self, num_tokens: int) -> bool:
         """For a step of padding, which then takes as much memory as any that expands."""
@@ -196,6 +200,12 @@ class StepInputs:
 
     def _zeros(self, length: int) -> torch.Tensor:
         return torch.zeros(length, dtype=torch.int32, device=self._device)
+
+
+def _items_of(step: Step) -> Items:
+    counts = np.array(step.counts, np.int32)
+    firsts = np.cumsum(counts, dtype=np.int32) - counts
+    return Items(np.array(step.rows, np.int32), firsts, counts, starts=np.array(step.starts, np.int32))
 
 
 def _attention_lengths(work: AttentionWork | None, shape: Shape) -> _Lengths:

@@ -34,7 +34,7 @@ class Loras:
     def update(self, step: Step, shape: Shape) -> None:
         for slot, lora in step.new_loras.items():
             self._fill(slot, lora)
-        if step.lora_slots:
+        if shape.has_loras:
             slots = np.full(len(step.rows) + 1, NO_EXPERT, np.int32)
             slots[list(step.lora_slots)] = list(step.lora_slots.values())
             by_token = np.repeat(slots, [*step.counts, shape.num_tokens - sum(step.counts)])

@@ -25,12 +25,12 @@ class Pipeline:
                 token_ids[places] = self._stages.receive(token_ids[places], self._stages.size - 1)
 
     def receive(self, num_tokens: int) -> None:
-        if not self._shard.is_first:
+        if num_tokens and not self._shard.is_first:
             for stream in self._streams:
                 self._stages.receive(stream[:num_tokens], self._stages.rank - 1)
 
     def send(self, num_tokens: int) -> None:
-        if not self._shard.is_last:
+        if num_tokens and not self._shard.is_last:
             for stream in self._streams:
                 self._stages.send(stream[:num_tokens], self._stages.rank + 1)
 

@@ -16,7 +16,8 @@ class Profiler:
 
     def __init__(self, config: EngineConfig, rank: int, has_gpu: bool) -> None:
         self._settings = config.profiling
-        self._worker_name = f"dp{config.parallelism.replica}_rank{rank}"
+        layout = config.parallelism
+        self._worker_name = "dp{}_rank{}".format(*divmod(layout.worker_index(rank), layout.lane_size))
         self._has_gpu = has_gpu
         self.order: StartProfile | None = None  # the one in force
         self._num_steps = 0  # since that order

@@ -134,15 +134,12 @@ class Runner:
     def launch_forward(self, step: Step) -> None:
         self._step = step
         self._read_for_peers = self.mover.launch(step)
-        if not step.rows:
+        if not step.rows and not step.joint:
             return
         num_tokens = sum(step.counts)
-        sharing = self._prefixes.find(step) if self._shares_prefixes else []
-        exact = Shape(num_tokens, step.num_draws, decodes_only=num_tokens == len(step.rows), shares=bool(sharing))
-        shape = self.graphs.pad(exact)
-        self._draw_shape = self.graphs.pad(Shape(exact.num_items, exact.num_items, decodes_only=True))
-        shape = shape._replace(num_items=max(shape.num_items, self._draw_shape.num_items))
-        self._shape = shape
+        sharing = self._prefixes.find(step) if self._shares_prefixes and step.rows else []
+        shape = self._shape = self._pad(step, shares=bool(sharing))
+        self._draw_shape = self.graphs.pad(Shape(step.num_draws, step.num_draws, decodes_only=True))
 
         self._rows.update(step)
         self.storage.start_rows(step)
@@ -154,16 +151,21 @@ class Runner:
         self._pipeline.pass_drafts(step)
         if step.drafting and step.awaits_masks:
             self.read_drafts = self._export_drafts(step)
+        shape = shape._replace(has_loras=step.joint.has_loras if step.joint else bool(step.lora_slots))
         self.loras.update(step, shape)
 
-        needs_all_states = step.scored_positions or step.pools or step.lora_slots or self.drafter.reads_states
-        needs_all_states = needs_all_states or self._routes is not None
         is_small = self.graphs.is_small(shape)
-        expands = self._inputs.plan_expansion(step, is_small)
+        expands = self._inputs.would_expand(step.counts, step.starts, is_small)
+        if expands:
+            self._inputs.plan_expansion(step)
         # A trimmed step's draws take the places of its first tokens, so none of those may be padding.
-        trims = (expands or not is_small) and num_tokens > shape.num_items and not needs_all_states
+        trims = (expands or not is_small) and num_tokens > shape.num_items and not self._needs_all_states(step)
+        shape = shape._replace(trims=trims, expands=expands)
         self._pipeline.receive(num_tokens)
-        self.graphs.run(self.forward, shape._replace(has_loras=bool(step.lora_slots), trims=trims, expands=expands))
+        if step.joint and any(self._inputs.would_expand(*items, is_small) for items in step.joint.long_items):
+            self.forward(shape)  # a collective must be in a graph on all ranks, or on none
+        else:
+            self.graphs.run(self.forward, shape)
         self._pipeline.send(num_tokens)
 
     @torch.inference_mode()
@@ -182,6 +184,7 @@ class Runner:
                 read_pooled = self._pooler.launch(step)
             if self._routes is not None:
                 routes = download(self._routes[: sum(step.counts)].short())
+        if (step.rows or step.joint) and self._shard.is_last:
             self.drafter.follow(step, self._shape)
         self.storage.save_snapshots(step)
         wait = mark(self._device)
@@ -251,6 +254,20 @@ class Runner:
         if self._shard.is_last:
             self.sampler.rehearse()
 
+    def _pad(self, step: Step, shares: bool) -> Shape:
+        if joint := step.joint:
+            exact = Shape(joint.num_tokens, joint.num_draws, joint.decodes_only, shares=self._shares_prefixes)
+        else:
+            num_tokens = sum(step.counts)
+            exact = Shape(num_tokens, step.num_draws, decodes_only=num_tokens == len(step.rows), shares=shares)
+        shape = self.graphs.pad(exact)
+        draw_shape = self.graphs.pad(Shape(exact.num_items, exact.num_items, decodes_only=True))
+        return shape._replace(num_items=max(shape.num_items, draw_shape.num_items))
+
+    def _needs_all_states(self, step: Step) -> bool:
+        by_request = step.scored_positions or step.pools or step.lora_slots
+        return bool(by_request or step.joint or self.drafter.reads_states) or self._routes is not None
+
     def _embed(self, batch: Batch) -> tuple[torch.Tensor, Batch]:
         embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)
         batch = self._embeds.with_found_tokens(batch)
@@ -262,8 +279,11 @@ class Runner:
         is_drafter = tables is not self._rows.tables
         cache = self.storage.add(plan)
         max_short = 1 + self._limits.max_drafts
-        empty_caches = [cache.arena.slabs.new_empty(0, *kind.shape) for kind in plan.kinds]
-        works = [self._kernels.attention_work(num_heads, each, self._hidden.dtype, max_short) for each in empty_caches]
+        works = []
+        for kind in plan.kinds:
+            empty_cache = cache.arena.slabs.new_empty(0, *kind.shape)
+            work = self._kernels.attention_work(num_heads, empty_cache, self._hidden.dtype, max_short)
+            works.append(None if kind.is_sparse else work)
         state_tables = None
         if cache.states:
             state_tables = StateTables(cache.state_lengths, self._rows.tables.length if is_drafter else None, max_short)

@@ -77,7 +77,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
         warm_up.capture_graphs(runner)
 
     plans_ahead = device.type == "cuda" if config.plan_ahead is None else config.plan_ahead
-    reports = rank == config.parallelism.reporting_rank
+    reports = rank == config.parallelism.reporting_rank()
     # Then a restart may be on another machine, whose copy of the model was written at another time.
     may_move = config.parallelism.uses_ray or config.parallelism.node is not None
     info = EngineInfo(
@@ -96,6 +96,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
             capacity,
             max_steps_in_flight=max(2 if plans_ahead else 1, shard.stages.size),
             num_stages=shard.stages.size,
+            num_lanes=shard.lanes.size,
             drafting=_describe_drafting(config, drafter, runner, limits.max_draws, max_model_len),
             vision=runner.images.vision if runner.images else None,
             num_lora_slots=config.max_loras,

@@ -61,7 +61,7 @@ def _built_in(config: EngineConfig, dtype: torch.dtype) -> Footprint:
     quantization = description.quantization
     rope_tables(spec, 1)  # a scaling may rule the family out
     layout = config.parallelism
-    shard = Shard(_first_of(layout.tensor), _first_of(layout.pipeline), layout.splits_experts)
+    shard = Shard(_first_of(layout.tensor), _first_of(layout.pipeline), layout.splits_experts, _first_of(layout.lanes))
     loader = _ShapeLoader(None, spec.names, META, dtype, quantization, show_progress=False, shard=shard)
     without_layers = replace(spec, windows=(), embedding_scale=None)
     _, num_bytes = _weigh(Decoder, Kernels(), loader, without_layers, [])
@@ -70,7 +70,7 @@ def _built_in(config: EngineConfig, dtype: torch.dtype) -> Footprint:
     by_kind: dict[tuple[object, ...], list[int]] = {}
     for index in held:
         own = spec.of_layer(index)
-        kind = spec.has_experts(index), spec.is_recurrent(index), own.head_dim, own.kv_parts
+        kind = spec.has_experts(index), spec.is_recurrent(index), own.head_dim, own.kv_parts, own.has_index_keys
         by_kind.setdefault(kind, []).append(index)
     for alike in by_kind.values():
         _, layer_bytes = _weigh(load_layer, Kernels(), loader, spec, alike[0], [torch.empty(0)])

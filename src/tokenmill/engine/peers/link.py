@@ -1,5 +1,7 @@
 """An engine's side of disaggregated prefill: a producer, a consumer, or both."""
 
+from contextlib import ExitStack
+
 from tokenmill.core.config import EngineConfig
 from tokenmill.engine.peers.consumer import Consumer
 from tokenmill.engine.peers.mooncake import MooncakeLink
@@ -9,15 +11,16 @@ from tokenmill.engine.scheduler import Scheduler
 from tokenmill.executor.base import Executor
 
 
-def connect(scheduler: Scheduler, config: EngineConfig, executor: Executor) -> None:
+def connect(schedulers: list[Scheduler], config: EngineConfig, executor: Executor, cleanup: ExitStack) -> None:
+    """Each replica, or each lane, is a peer of its own."""
     terms = Terms(config, executor)
-    buffers = [
-        terms.new_buffer(terms.piece_bytes) for _ in range(NUM_STREAMS)
-    ]  # pinning them later would hold up a step
+    buffers = [terms.new_buffer(terms.piece_bytes) for _ in range(NUM_STREAMS)]  # pinning later would hold up a step
     del buffers
     link = MooncakeLink(terms) if terms.settings.mooncake else None
-    if terms.settings.listens_at:
-        host, first_port = terms.settings.listens_at
-        scheduler.producer = Producer(terms, link, host, first_port + config.parallelism.replica)
-    if terms.settings.peers:
-        scheduler.consumer = Consumer(terms, link, scheduler.cache, scheduler.stats)
+    for index, scheduler in enumerate(schedulers, start=config.parallelism.replica):
+        if terms.settings.listens_at:
+            host, first_port = terms.settings.listens_at
+            scheduler.producer = Producer(terms, link, host, first_port + index)
+            cleanup.callback(scheduler.producer.close)
+        if terms.settings.peers:
+            scheduler.consumer = Consumer(terms, link, scheduler.cache, scheduler.stats)

@@ -25,6 +25,7 @@ _FLAG_NAMES = {
     "allow_long_max_model_len": "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
     "parallelism.tensor": "tensor_parallel_size",
     "parallelism.pipeline": "pipeline_parallel_size",
+    "parallelism.lanes": "data_parallel_size",
     "parallelism.data": "data_parallel_size",
     "parallelism.splits_experts": "enable_expert_parallel",
     "training.worker_extension": "worker_extension_cls",

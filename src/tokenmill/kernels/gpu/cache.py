@@ -43,7 +43,7 @@ def cache_latent(
     queries = latents.new_empty(num_tokens, num_heads, rank + tail_dim)
     _cache_latent[(num_tokens,)](
         query_tails, latents, queries, for_kernel(cache), cos_sin, batch.positions, batch.slots, gain, eps,
-        settings.key_scale, *query_tails.stride()[:2], latents.stride(0), num_heads, rank, tail_dim,
+        settings.key_scale, *query_tails.stride()[:2], latents.stride(0), cache.stride(0), num_heads, rank, tail_dim,
         *map(triton.next_power_of_2, (num_heads, rank, tail_dim // 2)), **card_of(cache.device).chaining,
     )  # fmt: skip
     return queries
@@ -117,7 +117,7 @@ def _rotate_and_cache(
 def _cache_latent(
     query_tails: tl.tensor, latents: tl.tensor, queries: tl.tensor, cache: tl.tensor, cos_sin: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, gains: tl.tensor, eps: float, scale: float,
-    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, LATENT_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr,
     NUM_HEADS: tl.constexpr, RANK: tl.constexpr, TAIL_DIM: tl.constexpr,
     TILE_HEADS: tl.constexpr, TILE_RANK: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -133,7 +133,7 @@ def _cache_latent(
     await_inputs(CHAINED)
 
     source = latents + token * LATENT_STRIDE
-    target = cache + slot * (RANK + TAIL_DIM)
+    target = cache + slot * SLOT_STRIDE
     x = tl.load(source + column, column < RANK, other=0).to(tl.float32)
     store_scaled(target + column, x * tl.rsqrt(tl.sum(x * x) / RANK + eps) * gain, scale, (column < RANK) & (slot >= 0))
     low, high = _rotate_pairs(source + RANK + 2 * pair, pair < HALF, cos, sin)

@@ -65,6 +65,8 @@ def attend_expanded(
     card = card_of(pieces.device)
     num_heads = log_weights.shape[1]
     tile_queries, tile_keys, num_warps = (128, 32, 8) if operands.out.data.itemsize == 2 else (32, 16, 4)
+    if operands.out.data.shape[2] > 128 and card.shared_bytes < 160 << 10:  # as in GLM-4.7-Flash
+        tile_queries = min(tile_queries, 64)
     _attend_expanded[len(pieces) * num_heads, PREFILL_QUERIES // tile_queries](
         operands, log_weights, pieces, settings.scale * settings.key_scale * math.log2(math.e), settings.value_scale,
         num_heads, tile_queries, tile_keys, num_warps=num_warps, num_stages=2, **card.chaining,

@@ -8,6 +8,7 @@ from tokenmill.kernels.gpu import (
     cache,
     delta,
     experts,
+    indexer,
     latent,
     layers,
     linear,
@@ -47,6 +48,8 @@ class PortableKernels(Kernels):
     lora_up = staticmethod(lora.lora_up)
     rotate_and_cache = staticmethod(cache.rotate_and_cache)
     cache_latent = staticmethod(cache.cache_latent)
+    cache_index_keys = staticmethod(indexer.cache_index_keys)
+    select_keys = staticmethod(indexer.select_keys)
     attend = staticmethod(attention.attend)
     attend_latent = staticmethod(latent.attend_latent)
     locate_states = staticmethod(delta.locate_states)

@@ -18,6 +18,7 @@ from tokenmill.models.families.minimax import minimax_m2
 from tokenmill.models.families.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
 from tokenmill.models.families.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
 from tokenmill.models.families.qwen_vision import qwen2_5_vl, qwen3_vl, qwen3_vl_moe
+from tokenmill.models.families.sparse import deepseek_v32, glm_moe_dsa
 from tokenmill.models.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, NotBuiltInError
 
@@ -52,6 +53,8 @@ FAMILIES: dict[str, Family] = {
     "DeepseekV2ForCausalLM": deepseek_v2,
     "DeepseekV3ForCausalLM": deepseek_v3,
     "KimiK25ForConditionalGeneration": kimi_k25,
+    "DeepseekV32ForCausalLM": deepseek_v32,
+    "GlmMoeDsaForCausalLM": glm_moe_dsa,
     "Glm4MoeForCausalLM": glm4_moe,
     "Glm4MoeLiteForCausalLM": glm4_moe_lite,
     "MiniMaxM2ForCausalLM": minimax_m2,

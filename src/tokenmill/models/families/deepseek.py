@@ -43,6 +43,12 @@ def with_v3_experts(spec: DecoderSpec, config: HfConfig) -> DecoderSpec:
     return replace(spec, experts=replace(spec.experts, routing=routing, choice_bias="gate.e_score_correction_bias"))
 
 
+def with_dense_layers(spec: DecoderSpec, mlp_kinds: list[str]) -> DecoderSpec:
+    assert spec.experts
+    dense_layers = {layer for layer, kind in enumerate(mlp_kinds) if kind != "sparse"}
+    return replace(spec, experts=replace(spec.experts, layers=spec.experts.layers - dense_layers))
+
+
 def _latent_decoder(config: HfConfig) -> DecoderSpec:
     require(config, attention_bias=False, mlp_bias=False, moe_layer_freq=1, rope_interleave=True)
     spec = llama(config | {"head_dim": config.get("qk_rope_head_dim", 64), "num_key_value_heads": None})

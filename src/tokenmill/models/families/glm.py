@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokenmill.models.families.deepseek import deepseek_v3, with_v3_experts
+from tokenmill.models.families.deepseek import deepseek_v3, with_dense_layers, with_v3_experts
 from tokenmill.models.families.llama_like import llama
 from tokenmill.models.families.reading import read_rotary_dim
 from tokenmill.models.hf_config import HfConfig
@@ -43,7 +43,4 @@ def glm4_moe_lite(config: HfConfig) -> DecoderSpec:
         "v_head_dim": 256,
     }
     spec = deepseek_v3(_DEFAULTS | defaults | config | {"first_k_dense_replace": 0})
-    assert spec.experts
-    kinds = config.get("mlp_layer_types") or ["dense"]
-    dense_layers = {layer for layer, kind in enumerate(kinds) if kind != "sparse"}
-    return replace(spec, experts=replace(spec.experts, layers=spec.experts.layers - dense_layers))
+    return with_dense_layers(spec, config.get("mlp_layer_types") or ["dense"])

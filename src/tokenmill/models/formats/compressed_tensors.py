@@ -56,6 +56,7 @@ def _read_settings(settings: Settings) -> Quantization:
         integer_bits=integer_bits,
         group_size=group_size,
         fp4_group_size=fp4_group_size,
+        by_module=tuple((module, None) for module in settings.get("ignore") or ()),
     )
 
 

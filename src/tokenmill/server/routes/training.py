@@ -156,7 +156,7 @@ async def collective_rpc(service: TheService, body: RpcRequest) -> Response:
 @router.get("/get_world_size")
 async def get_world_size(service: TheService, include_dp: bool = True) -> Response:
     layout = service.frontend.config.engine.parallelism
-    return json_response({"world_size": layout.num_workers if include_dp else layout.num_ranks})
+    return json_response({"world_size": layout.num_workers if include_dp else layout.lane_size})
 
 
 @router.get("/server_info")

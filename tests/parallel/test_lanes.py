@@ -1,0 +1,58 @@
+"""Data-parallel attention: each lane has its own requests, and the experts are spread over all."""
+
+import psutil
+import pytest
+from draft_heads import Mtp
+from models.test_families import CASES
+from parallel.test_ranks import _ranks_may_share_a_gpu, assert_same_as_one_process, drafting  # noqa: F401
+from support import greedy, metric, random_ids, reference_greedy, save_tiny, start, tokens_of
+
+from tokenmill import ConfigError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+def lanes(count, **layout):
+    return {"data_parallel_size": count, "enable_expert_parallel": True} | layout
+
+
+def test_two_lanes_of_two_ranks_with_latent_attention_and_mtp(tmp_path):
+    model = Mtp(tmp_path).target
+    options = drafting(method="mtp") | {"swap_space": 0.01, "num_gpu_blocks_override": 22}
+    assert_same_as_one_process(tmp_path, model, lanes(2, tensor_parallel_size=2), ["o_proj"], **options)
+
+
+@pytest.mark.slow
+def test_three_lanes_with_uneven_shares_of_the_experts_beside_an_mlp(tmp_path):
+    model = save_tiny(tmp_path, CASES["gemma4-moe"][0], **CASES["gemma4-moe"][1]).model
+    more = [greedy(70)] * 6
+    assert_same_as_one_process(tmp_path, model, lanes(3), ["o_proj"], more, num_gpu_blocks_override=21)
+
+
+def test_an_idle_lane_and_a_lost_rank_in_a_hybrid(tmp_path):
+    model = save_tiny(tmp_path, CASES["qwen3.5-moe"][0], **CASES["qwen3.5-moe"][1]).model
+    earlier = psutil.Process().children(recursive=True)
+    llm = start(tmp_path, **lanes(2), enable_return_routed_experts=True)
+    prompts = [random_ids(70, 0), [5], random_ids(9, 1)]
+    expected = [reference_greedy(model, prompt, 40) for prompt in prompts]
+    [alone] = llm.generate(prompts[0], greedy(40))
+    assert tokens_of([alone]) == expected[:1]
+
+    engine, outputs = llm.llm_engine, {}
+    for index, prompt in enumerate(prompts):
+        engine.add_request(str(index), prompt, greedy(40))
+    engine.step()
+    children = set(psutil.Process().children(recursive=True)).difference(earlier)
+    next(each for each in children if "tokenmill.executor.rank" in each.cmdline()).kill()
+    while engine.has_unfinished_requests():
+        outputs |= {output.request_id: output for output in engine.step()}
+    assert tokens_of([outputs[key] for key in sorted(outputs)]) == expected
+    assert (outputs["0"].outputs[0].routed_experts == alone.outputs[0].routed_experts).all()
+    assert sum(engine.frontend.stats.num_restarts) == 1
+    assert metric(llm, "kv_cache_usage_perc") == 0
+
+
+def test_more_ranks_than_experts_are_refused(tmp_path):
+    save_tiny(tmp_path, "mixtral", num_local_experts=2, num_experts_per_tok=1)
+    with pytest.raises(ConfigError, match="at most the model's 2 experts"):
+        start(tmp_path, **lanes(3))
