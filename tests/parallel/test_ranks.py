@@ -1,6 +1,7 @@
 """Real ranks, over gloo or NCCL, against one process. Each start is slow, so each test asks for many features."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import torch
 from draft_heads import Eagle3
 from models.test_families import save_internlm2
 from models.test_formats import save_quantized, save_quantized_experts
-from support import SMOL, embed, greedy, metric, random_ids, save_lora, save_tiny, start
+from support import SMOL, embed, greedy, metric, random_ids, reference_greedy, save_lora, save_tiny, start, tokens_of
 from transformers import AutoTokenizer
 
 from tokenmill import ConfigError, LoRARequest, SamplingParams, StructuredOutputsParams
@@ -113,6 +114,27 @@ if "tokenmill.executor.rank" in sys.orig_argv and sys.orig_argv[-2] == "1":
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "4")
     [result] = start(tiny.folder, tensor_parallel_size=2).generate([5], greedy(3))
     assert str(result.error).endswith("4 s (VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS). Rank 1 is stuck in hang.")
+
+
+@pytest.mark.gpu
+def test_sums_through_symmetric_memory_give_the_same_tokens(tiny, tmp_path, monkeypatch, capfd):
+    """Ranks that share a card take turns on it, so the timer is told what to find."""
+    (tmp_path / "sitecustomize.py").write_text("""
+import sys
+if "tokenmill.executor.rank" in sys.orig_argv:
+    from tokenmill.kernels import fast_sums
+    timer = fast_sums._time_in_a_graph
+    def biased(each, x):
+        name = getattr(each, "func", each).__name__
+        return timer(each, x) * 0 + (name != ("_in_one_shot" if x.nbytes <= 16384 else "_in_two_shots"))
+    fast_sums._time_in_a_graph, fast_sums._TRIED_BYTES = biased, (16384, 65536)
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+    prompts = [random_ids(100, 0), [5]]
+    results = start(tiny.folder, tensor_parallel_size=2).generate(prompts, greedy(12))
+    assert tokens_of(results) == [reference_greedy(tiny.model, prompt, 12) for prompt in prompts]
+    assert re.search("one shot up to 16 KiB.*two shots up to 64 KiB", "".join(capfd.readouterr()))
 
 
 @pytest.mark.gpu

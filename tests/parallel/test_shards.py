@@ -1,5 +1,6 @@
 """Every family and format, split over ranks that are threads of this process. That needs no slow starts."""
 
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoModel
 
 from tokenmill import EngineArgs
 from tokenmill.kernels.collectives import Group
+from tokenmill.kernels.fast_sums import choose_sums
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.recurrence import StateTables, StateWork
 from tokenmill.models.load import read_blueprint
@@ -38,6 +40,39 @@ class Threads(Group):
 
     def sum(self, x):
         return self.gather(x).sum(0)
+
+
+def test_a_faster_sum_serves_only_where_it_is_right_on_all_ranks_and_faster_on_the_slowest():
+    shared = [None] * 3, threading.Barrier(3, timeout=20)
+
+    def choose(rank):
+        group = Threads(rank, 3, *shared)
+
+        def missing(x):
+            raise RuntimeError("no kernel")
+
+        first_results = {}
+        candidates = {
+            "missing": missing,
+            "wrong on one": lambda x: group.sum(x) * (1 + (rank == 2)),
+            "in another order on each": lambda x: functools.reduce(torch.add, group.gather(x).roll(rank, 0)),
+            "stale": lambda x: first_results.setdefault(len(x), group.sum(x)),
+            "small": lambda x: group.sum(x),
+            "middling": lambda x: group.sum(x),
+        }
+        names = {each: name for name, each in candidates.items()}
+
+        def seconds(each, x):
+            by_name = {None: 20, "small": x.nbytes / 4096, "middling": 10 + (rank == 1) * x.nbytes / 32768}
+            return 1e-6 * by_name.get(names.get(each), 1)
+
+        return {
+            size >> 10: names[each]
+            for size, each in choose_sums(group, candidates, torch.float32, CPU, seconds).items()
+        }
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(choose, range(3))) == [{16: "small", 64: "middling", 256: "middling"}] * 3
 
 
 def run_split(folder, size, **options):

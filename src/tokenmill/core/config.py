@@ -183,6 +183,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int | None
     plan_ahead: bool | None
     enforce_eager: bool
+    tries_fast_sums: bool
     logprobs_mode: LogprobsMode
     show_progress: bool
     speculation: Speculation | None

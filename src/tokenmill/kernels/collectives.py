@@ -1,9 +1,14 @@
 """Sums and exchanges between ranks. The calls are the same over NCCL, where graphs can hold them, and over gloo."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
+
+Sum = Callable[[Tensor], Tensor]  # it may overwrite its input
+
+_ALIGNED_BYTES = 128  # for each of eight ranks, a whole vector
 
 
 class Group:
@@ -12,12 +17,24 @@ class Group:
     def __init__(self, process_group: Any = None, adds_in_order: bool = False) -> None:
         self._adds_in_order = adds_in_order  # of the ranks. Otherwise, the order depends on a number's place
         self._group = process_group
+        self._small_sums: dict[torch.dtype, dict[int, Sum]] = {}
         self.is_alone = process_group is None
         self.rank: int = 0 if self.is_alone else process_group.rank()
         self.size: int = 1 if self.is_alone else process_group.size()
         self.can_be_captured = self.is_alone or distributed.get_backend(process_group) == "nccl"
 
+    @property
+    def name(self) -> Any:  # as torch's operators take it
+        return self._group.group_name
+
+    def use_for_small_sums(self, dtype: torch.dtype, by_max_bytes: dict[int, Sum]) -> None:
+        self._small_sums = {dtype: by_max_bytes}
+
     def sum(self, x: Tensor) -> Tensor:
+        """`x` may be overwritten."""
+        for max_bytes, small_sum in self._small_sums.get(x.dtype, {}).items():
+            if x.nbytes <= max_bytes and x.nbytes % _ALIGNED_BYTES == 0:
+                return small_sum(x.contiguous())
         if self._adds_in_order and self.size > 2:
             first, *others = self.gather(x.contiguous())
             return x.copy_(sum(others, start=first.float()))

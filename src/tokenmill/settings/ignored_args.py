@@ -39,7 +39,6 @@ class IgnoredArgs:
     tokenizer_pool_type: str = inert("ray")
     tokenizer_pool_extra_config: dict[str, Any] | None = inert()
     max_parallel_loading_workers: int | None = inert()
-    disable_custom_all_reduce: bool = inert(False)
     disable_async_output_proc: bool = inert(False)
     ray_workers_use_nsight: bool = inert(False)
     override_neuron_config: dict[str, Any] | None = inert()

@@ -174,6 +174,7 @@ def _engine_config(args: EngineArgs, is_headless: bool) -> EngineConfig:
         max_num_batched_tokens=read_size("max_num_batched_tokens", args.max_num_batched_tokens),
         plan_ahead=None if args.async_scheduling is None else bool(args.async_scheduling),
         enforce_eager=bool(args.enforce_eager),
+        tries_fast_sums=not args.disable_custom_all_reduce,
         logprobs_mode=read_choice("logprobs_mode", args.logprobs_mode, _LOGPROBS_MODES),
         show_progress=bool(args.use_tqdm_on_load),
         speculation=_speculation(args),

@@ -49,6 +49,10 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
     began = time.perf_counter()
     blueprint = read_blueprint(config, shard)
     dtype = _agree_on_dtype(config, blueprint, device, shard)
+    if config.tries_fast_sums and not shard.tensor.is_alone and not config.training.is_batch_invariant:
+        from tokenmill.kernels.fast_sums import speed_up_sums  # importing it registers operators, which takes a while
+
+        speed_up_sums(shard.tensor, getattr(torch, dtype), device)
     budget = MemoryBudget(device, config)
     kernels = _agree_on_kernels(device, shard)
     if config.training.is_batch_invariant:

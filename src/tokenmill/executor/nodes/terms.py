@@ -20,6 +20,7 @@ _FLAG_NAMES = {
     "profiling": "profiler_config",
     "uses_transformers": "model_impl",
     "num_blocks": "num_gpu_blocks_override",
+    "tries_fast_sums": "disable_custom_all_reduce",
     "plan_ahead": "async_scheduling",
     "max_images": "limit_mm_per_prompt",
     "allow_long_max_model_len": "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
