@@ -10,16 +10,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.text import long_texts, tokenizer_files
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies write a printable byte as itself, and the others, in order, as letters from 256 on."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
-
-
-_BYTE_OF_LETTER = _byte_level_alphabet()
+from tokenmill.text.byte_letters import BYTE_OF_LETTER
 
 
 class PairLayout(NamedTuple):
@@ -112,8 +103,8 @@ class Tokenizer:
             piece = self.hf.convert_ids_to_tokens(token_id)
             if re.fullmatch("<0x[0-9A-F]{2}>", piece):
                 return bytes.fromhex(piece[3:5])
-            if all(letter in _BYTE_OF_LETTER for letter in piece):
-                return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+            if all(letter in BYTE_OF_LETTER for letter in piece):
+                return bytes(BYTE_OF_LETTER[letter] for letter in piece)
         return text.encode()
 
     def special_ids_except(self, markers: tuple[str, ...]) -> frozenset[int]:

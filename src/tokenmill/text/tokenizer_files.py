@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import encoding_advice, read_json
+from tokenmill.text import kimi_tokenizer
 
 _FILE_PATTERNS = ("tokenizer*", "vocab.*", "tekken.json", "*.model")
 _USUAL_ADVICE = "Name another with tokenizer=, or pass skip_tokenizer_init=True and use token ids."
@@ -28,6 +29,8 @@ def load(folder: Path, trust_remote_code: bool) -> Any:
 def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+    if kimi_tokenizer.is_kimis(folder):
+        return kimi_tokenizer.load(folder, trust_remote_code)
     hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if _lost_sentencepiece_rules(hf):
         hf = PreTrainedTokenizerFast.from_pretrained(folder)  # the plain class reads the whole file
