@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from models.test_formats import GPTQ, GROUP, save_quantized
+from models.test_formats import GPTQ, GROUP, save_quantized, tensors_config
 from support import DEEPSEEK, ENGINE, HYBRID_EXPERTS, IDLE_GPU, save_tiny, start
 from transformers import AutoConfig
 
@@ -105,6 +105,17 @@ def test_quantized_weights_count_as_packed(tmp_path):
     plain = sum(each.numel() for each in model.parameters()) - packed
     found = foresee(tmp_path, hf_overrides={"quantization_config": GPTQ | {"group_size": GROUP}})
     assert found.footprint.weight_bytes == plain * 4 + packed // 2 + packed // GROUP * 2 * 4  # scales, zeros
+
+
+def test_fp8_blocks_and_layers_that_a_quantizer_skipped_count_as_stored(llama_8b):
+    def weigh(settings):
+        return foresee(llama_8b, dtype="half", hf_overrides={"quantization_config": settings}).footprint.weight_bytes
+
+    attention, mlps = 32 * 4096 * 10240, 32 * 3 * 4096 * 14336
+    blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    assert weigh(None) - weigh(blocks) == pytest.approx(attention + mlps, rel=1e-3)
+    skipping = tensors_config("float", 8) | {"ignore": ["lm_head", "re:.*self_attn.*"]}
+    assert weigh(None) - weigh(skipping) == pytest.approx(mlps, rel=1e-3)
 
 
 def test_ranks_split_all_but_the_embeddings(llama_8b):
