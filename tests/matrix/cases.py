@@ -60,8 +60,8 @@ class Case:
             "quantized weights": self.weights,
             "FP8 cache": self.has_fp8_cache,
             "experts": self.family not in ("gemma3_text", "qwen3_5_text"),
-            "latent attention": self.family == "deepseek_v3",
-            "sliding window": self.family in ("gemma3_text", "gemma4_text", "gpt_oss", "qwen3_moe"),
+            "latent attention": self.family in ("deepseek_v3", "glm4_moe_lite"),
+            "sliding window": self.family in ("gemma3_text", "gemma4_text", "gpt_oss"),
             "recurrent state": self.family.startswith(("qwen3_5", "qwen3_next")),
             "images": self.has_images,
             "TP": self.is_split,
@@ -80,10 +80,10 @@ class Case:
 
 # Each drafter runs once on a single rank, where the test can watch its graphs.
 CASES = [
-    Case("ngram", "qwen3_moe", "w4a16"),
+    Case("ngram", "minimax_m2", "w4a16"),
     Case("draft model", "gemma3_text", "fp8-channel", has_fp8_cache=True),
     Case("EAGLE-3", "deepseek_v3", "gptq", has_fp8_cache=True),
-    Case("MTP", "deepseek_v3", has_fp8_cache=True),
+    Case("MTP", "glm4_moe_lite", has_fp8_cache=True),
     Case("ngram", "qwen3_5_moe_text", "w4a16", has_images=True),
     Case("draft model", "qwen3_5_text", has_fp8_cache=True),
     Case("EAGLE-3", "qwen3_next"),
@@ -94,5 +94,5 @@ CASES = [
     Case("ngram", "deepseek_v3", has_fp8_cache=True, is_split=True),
     Case("draft model", "deepseek_v3", is_split=True),
     Case("EAGLE-3", "gemma4_text", is_split=True, has_images=True),
-    Case("MTP", "deepseek_v3", "awq", is_split=True),
+    Case("MTP", "glm4_moe", "awq", is_split=True),
 ]

@@ -8,7 +8,17 @@ import torch
 from draft_heads import Eagle3, Mtp, QwenMtp
 from matrix.pictures import Tower
 from models.test_formats import quantize_saved, save_mxfp4_gpt_oss
-from support import DEEPSEEK, GEMMA4_EXPERTS, GEMMA4_SMALL, save_lora, save_soft_prompt, save_tiny
+from support import (
+    DEEPSEEK,
+    GEMMA4_EXPERTS,
+    GEMMA4_SMALL,
+    GLM,
+    GLM_FLASH,
+    MINIMAX,
+    save_lora,
+    save_soft_prompt,
+    save_tiny,
+)
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -33,15 +43,18 @@ _FAMILIES = {
         "tie_word_embeddings": False, "final_logit_softcapping": None,
     },
     "gpt_oss": {"intermediate_size": 64, "sliding_window": 22},
-    "qwen3_moe": _EXPERTS | {"head_dim": 16, "use_sliding_window": True, "sliding_window": 50},
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64},
     "qwen3_next": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64},
     "deepseek_v3": DEEPSEEK | {"intermediate_size": 128, "moe_intermediate_size": 64, "qk_nope_head_dim": 16},
+    "glm4_moe": GLM | {"intermediate_size": 128, "moe_intermediate_size": 64, "use_qk_norm": True},
+    "glm4_moe_lite": GLM_FLASH | {"intermediate_size": 128, "moe_intermediate_size": 64},
+    "minimax_m2": MINIMAX,
 }  # fmt: skip
 # One value that rounds the other way in an FP8 cache could change a token's experts, and then no tolerance would hold.
 _EVERY_EXPERT = {
     "deepseek_v3": {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1},
+    "glm4_moe_lite": {"n_routed_experts": 4, "num_experts_per_tok": 4},
     "gemma4_text": {"num_experts": 2},
     "gpt_oss": {"num_local_experts": 2},
 }
@@ -81,8 +94,7 @@ def _save_model(folder, case):
     if case.family == "gpt_oss":
         return save_mxfp4_gpt_oss(folder, **num_layers | changes)
     if case.drafter == "MTP":
-        head = Mtp(folder, **changes) if case.family == "deepseek_v3" else QwenMtp(folder, case.family, **changes)
-        model = head.target
+        model = (QwenMtp if "recurrent state" in case.builds else Mtp)(folder, case.family, **changes).target
     else:
         model = save_tiny(folder, case.family, **num_layers | changes).model
     return quantize_saved(folder, case.weights) if case.weights else model

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -171,7 +172,7 @@ def quantize_saved(folder, name):
     dense = {key: tensor.clone() for key, tensor in load_file(path).items()}
     tensors = {}
     for key, tensor in dense.items():
-        if "_proj" in key and key.endswith("weight") and tensor.ndim == 2:
+        if re.search(r"_proj|\.w\d\.", key) and key.endswith("weight") and tensor.ndim == 2:
             dense[key], stored = quantize(tensor.shape)
             tensors |= {key.replace("weight", part): each.contiguous() for part, each in stored.items()}
         else:

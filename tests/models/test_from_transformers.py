@@ -51,7 +51,8 @@ def folder(olmo, tmp_path):
 @pytest.mark.parametrize("model_type", CASES)
 def test_logits_from_ids_and_from_embeddings(model_type, tmp_path):
     tiny = save_tiny(tmp_path, model_type, **CASES[model_type])
-    llm = start_for_logits(tiny.folder)
+    is_built_in = model_type == "glm4_moe_lite"  # it stands for other models with latent attention
+    llm = start_for_logits(tiny.folder, model_impl="transformers" if is_built_in else "auto")
     assert_matches(llm, tiny.model)
     assert_matches(llm, tiny.model, {"prompt_embeds": embed(tiny.model, PROMPT)})
 

@@ -91,7 +91,8 @@ class _SpanningNorms:
 
     def __call__(self, projected: Tensor) -> None:
         # Ranks that outnumber the KV heads hold equally many copies of each, so the mean of their means is right too.
-        terms = self._kernels.mean_squares(projected, *map(len, self._gains), 1 / self._ranks.size)
+        query_width, key_width = map(len, self._gains)
+        terms = self._kernels.mean_squares(projected, query_width, key_width, 1 / self._ranks.size)
         self._kernels.normalise_spans(projected, *self._gains, self._ranks.sum(terms), self._eps)
 
 
