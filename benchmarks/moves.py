@@ -1,6 +1,6 @@
 """How fast a long prefix comes back from the host tier and from a prefill server, and what other streams notice.
 
-python benchmarks/moves.py MODEL
+python benchmarks/moves.py MODEL [-v]
 """
 
 import itertools
@@ -65,6 +65,8 @@ def beside_streams(llm: LLM, prompt: list[int]) -> Timing:
 
     during = stamps[num_before - 1 :]
     longest_s = max((after - before) / count for (before, _), (after, count) in itertools.pairwise(during))
+    if "-v" in sys.argv:
+        print([round(1000 * (after - before), 1) for (before, _), (after, _) in itertools.pairwise(during)][:24])
     return Timing(wait_s, mean_gap(during), longest_s, mean_gap(stamps[20:num_before]), result.num_cached_tokens)
 
 

@@ -78,7 +78,9 @@ def start_rank(shape: dict[str, Any], weight_format: str, num_ranks: int, contex
         Path(folder, "config.json").write_text(json.dumps(config))
         sizes = {"max_num_seqs": num_rows, "max_num_batched_tokens": num_rows}
         num_blocks = num_rows * (context // 16 + 1)
-        arguments = EngineArgs(folder, load_format="dummy", num_gpu_blocks_override=num_blocks, **sizes)
+        arguments = EngineArgs(
+            folder, load_format="dummy", num_gpu_blocks_override=num_blocks, disable_custom_all_reduce=True, **sizes
+        )
         runner = start.start_worker(translate(arguments).engine).runner
     runner.storage.caches[0].arena.slabs.normal_()
     runner._model.embeddings.normal_()  # so that the tokens differ, and spread over the experts

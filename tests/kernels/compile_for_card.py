@@ -24,6 +24,7 @@ from kernel_cases import TRITON, make_batch, make_quantized, make_rows, make_wei
 from tokenmill.core.messages import Sampling  # noqa: E402
 from tokenmill.kernels.attention_settings import AttentionSettings  # noqa: E402
 from tokenmill.kernels.gpu import card  # noqa: E402
+from tokenmill.kernels.gpu.by_head import multiply_by_head  # noqa: E402
 from tokenmill.kernels.gpu.invariant import InvariantTritonKernels  # noqa: E402
 from tokenmill.kernels.gpu.portable import PortableKernels  # noqa: E402
 from tokenmill.kernels.recurrence import DeltaShape  # noqa: E402
@@ -76,6 +77,7 @@ for dtype, cache_dtype in [(torch.bfloat16, None), (torch.float16, torch.float8_
     )
     TRITON.attend_latent(x[..., :128], queries, cache, x.new_zeros(128, 256, 512), batch, settings)
     if dtype == torch.bfloat16:  # GLM-4.7-Flash's heads
+        multiply_by_head(x[..., :192], x.new_zeros(128, 192, 512), queries[..., :512])
         TRITON.attend_latent(x[..., :192], queries, cache, x.new_zeros(128, 448, 512), batch, settings)
 for dtype, cache_dtype in [(torch.bfloat16, None), (torch.bfloat16, torch.float8_e4m3fn)]:
     batch, cache = make_batch([(20_000, 1)], 16, (1, 1, 704), dtype, cache_dtype=cache_dtype)

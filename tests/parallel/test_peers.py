@@ -14,6 +14,8 @@ from support import DEEPSEEK, HYBRID, embed, greedy, metric, random_ids, referen
 from tokenmill.config import KVTransferConfig
 
 from tokenmill import ConfigError
+from tokenmill.core.messages import NewRequest, Sampling
+from tokenmill.engine.request import Request
 
 PROMPT = random_ids(150, 0)
 
@@ -108,21 +110,25 @@ def test_another_model_is_named_and_its_blocks_are_not_used(tiny, tmp_path, capl
 
 @contextlib.contextmanager
 def relay(target_port, spoil):
-    """Stand between a consumer and its producer, and let `spoil` change what comes back."""
+    """Stand between a consumer and its producer, and let `spoil` change what comes back for all but the first piece."""
 
-    def pump(source, sink, change):
-        with contextlib.suppress(OSError), sink:
+    def serve(near):
+        with contextlib.suppress(OSError), near, socket.create_connection(("127.0.0.1", target_port)) as far:
+            size = near.recv(4, socket.MSG_WAITALL)
+            ask = near.recv(int.from_bytes(size), socket.MSG_WAITALL)
+            far.sendall(size + ask)
             count = 0
-            while data := source.recv(4096):
+            while data := far.recv(4096):
                 count += len(data)
-                sink.sendall(change(data) if count > 40_000 else data)
+                near.sendall(data if first_key in ask or count < 9000 else spoil(data))
 
     def accept():
         with contextlib.suppress(OSError):
-            near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", target_port))
-            threading.Thread(target=pump, args=(near, far, bytes), daemon=True).start()
-            pump(far, near, spoil)
+            while True:
+                threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
 
+    spec = NewRequest(id=0, token_ids=PROMPT, max_tokens=1, sampling=Sampling())
+    first_key = Request(spec, None, None, {}, b"").block_hashes(1, 16)[0]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=accept, daemon=True).start()
         yield listener.getsockname()[1]

@@ -35,7 +35,7 @@ def rows_by_token(batch: Batch) -> Tensor:  # [num_tokens], int32; undefined for
 
 
 def as_batch(selection: Selection, batch: Batch, work: AttentionWork | None) -> Batch:
-    """Attention reads these tables before it awaits its inputs, so a launch that is not chained must come between."""
+    """Attention reads these tables before it awaits its inputs, so another kernel must run between the two."""
     if "token by token" not in batch.memo:
         num_tokens, top_k = selection.slots.shape
         ends = torch.arange(1, num_tokens + 1, dtype=torch.int32, device=batch.slots.device)

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-PIECE_BYTES = 64 << 20  # bounds the device memory through which a long copy passes
+PIECE_BYTES = 32 << 20  # of a long copy. One takes under a millisecond, and passes through this much device memory
 ALIGNED_WORDS = 4  # kernels are faster on tensors that start at a multiple of 16 bytes
 
 

@@ -123,7 +123,6 @@ class Runner:
         self._step = Step()
         self._shape = self.largest_shape
         self._draw_shape = self.largest_shape
-        self._read_for_peers: Callable[[], list[memoryview]] = list
         self.read_drafts: Callable[[], list[list[int]]] = list
 
     @property
@@ -133,7 +132,7 @@ class Runner:
     @torch.inference_mode()
     def launch_forward(self, step: Step) -> None:
         self._step = step
-        self._read_for_peers = self.mover.launch(step)
+        self.mover.before_step(step)
         if not step.rows and not step.joint:
             return
         num_tokens = sum(step.counts)
@@ -172,8 +171,6 @@ class Runner:
     def launch_sampling(self, masks: dict[int, bytes]) -> Callable[[], StepResult]:
         """Queue the rest of the step whose forward pass is launched, and return the function that waits for it."""
         step = self._step
-        read_for_peers = self._read_for_peers
-        finished_move = self.mover.last_finished()
         read_pooled: Callable[[], dict[int, bytes]] = dict
         read_draws = None
         routes = None
@@ -188,12 +185,12 @@ class Runner:
             self.drafter.follow(step, self._shape)
         self.storage.save_snapshots(step)
         wait = mark(self._device)
+        read_moves = self.mover.after_step(step)
 
         def wait_and_read() -> StepResult:
             wait()
             result = read_draws() if read_draws else StepResult(token_ids=[])
-            result.for_peers = read_for_peers()
-            result.finished_move = finished_move
+            result.for_peers, result.finished_move = read_moves()
             result.pooled = read_pooled()
             if routes is not None:
                 result.routes = routes.numpy().tobytes()

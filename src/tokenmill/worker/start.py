@@ -77,6 +77,8 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
     max_model_len = fit_context(config, blueprint.max_model_len, capacity)
     storage.allocate(capacity.num_blocks, capacity.num_rows)
     runner.mover.pages.allocate(capacity.num_host_blocks)
+    if config.swap_bytes or config.kv_transfer:
+        runner.mover.time_link()
     if uses_graphs:
         warm_up.capture_graphs(runner)
 

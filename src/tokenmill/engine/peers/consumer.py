@@ -5,6 +5,8 @@ import queue
 import socket
 import threading
 import time
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -148,22 +150,39 @@ class Consumer:
     def _fetch_from(self, peer: Peer, fetch: _Fetch, missing: list[bytes], timeout_s: float) -> None:
         """Deliver what this peer has, and remove it from `missing`."""
         try:
-            with socket.create_connection(peer, timeout_s) as connection:
-                while missing and not fetch.is_over:
-                    piece = self._ask(connection, self._terms.first_piece(missing))
-                    if not piece.num_blocks:
-                        break
-                    del missing[: piece.num_blocks]
-                    self._deliver(fetch, piece)
+            while missing and not fetch.is_over:
+                with contextlib.closing(self._next_pieces(peer, missing, timeout_s)) as pieces:
+                    for keys, piece in pieces:
+                        del missing[: piece.num_blocks]
+                        if piece.num_blocks:
+                            self._deliver(fetch, piece)
+                        if piece.num_blocks < len(keys):
+                            return
         except OSError as error:
             if not fetch.is_over:
                 self._give_up_on(peer, str(error))
 
-    def _ask(self, connection: socket.socket, keys: list[bytes]) -> _Piece:
+    def _next_pieces(
+        self, peer: Peer, missing: list[bytes], timeout_s: float
+    ) -> Generator[tuple[list[bytes], _Piece], None, None]:
+        """Fetch one piece, and beside it one more for each stream that nobody else is using."""
+
+        def ask(keys: list[bytes]) -> _Piece:
+            with socket.create_connection(peer, timeout_s) as connection:
+                return self._ask(connection, keys, timeout_s)
+
+        asks = [self._terms.first_piece(missing)]
+        with contextlib.ExitStack() as borrowed:
+            while (rest := missing[sum(map(len, asks)) :]) and self._streams.acquire(blocking=False):
+                borrowed.callback(self._streams.release)
+                asks.append(self._terms.first_piece(rest))
+            yield from zip(asks, borrowed.enter_context(ThreadPoolExecutor(len(asks))).map(ask, asks), strict=True)
+
+    def _ask(self, connection: socket.socket, keys: list[bytes], timeout_s: float) -> _Piece:
         layout = self._terms.layouts[0]
         ask = wire.Ask(self._terms.identity, self._terms.drafter, keys, has_mooncake=self._link is not None)
         wire.send(connection, ask)
-        offer = wire.receive(connection, wire.Offer, self._timeout_s)
+        offer = wire.receive(connection, wire.Offer, timeout_s)
         if offer.refusal:
             raise ConnectionError(f"it runs another model: {offer.refusal[:300]!r}")
         has_our_layout = offer.block_bytes in (layout.model_bytes, layout.num_bytes)

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import socket
+import struct
 import time
 from typing import Annotated, TypeVar
 
@@ -101,15 +102,27 @@ def receive(connection: socket.socket, kind: type[Message], timeout_s: float) ->
 
 
 def receive_into(connection: socket.socket, data: memoryview, timeout_s: float) -> memoryview:
-    """The socket's own timeout starts anew with each byte, so a trickle could hold a stream for days."""
-    size = len(data)
-    done = 0
+    """One call waits for all of it. With Python's own timeout, each packet would need Python's lock, and a trickle
+    could hold a stream for days.
+    """
+    if not data:
+        return data
+    usual_timeout_s = connection.gettimeout()
+    connection.setblocking(True)
+    connection.setsockopt(
+        socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", *divmod(int(timeout_s * 1e6), 10**6))
+    )
     deadline = time.monotonic() + timeout_s
-    while done < size:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"it sent only {done} of {size} bytes in {timeout_s:g} s")
-        count = connection.recv_into(data[done:])
-        if not count:
-            raise ConnectionError("the connection was closed")
-        done += count
+    done = 0
+    try:
+        while done < len(data):  # a signal may end a call early
+            if time.monotonic() > deadline:
+                raise BlockingIOError
+            count = connection.recv_into(data[done:], 0, socket.MSG_WAITALL)
+            if not count:
+                raise ConnectionError("the connection was closed")
+            done += count
+    except BlockingIOError:
+        raise TimeoutError(f"it sent only {done} of {len(data)} bytes in {timeout_s:g} s") from None
+    connection.settimeout(usual_timeout_s)
     return data

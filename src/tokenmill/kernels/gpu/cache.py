@@ -41,10 +41,11 @@ def cache_latent(
     num_tokens, num_heads, tail_dim = query_tails.shape
     rank = len(gain)
     queries = latents.new_empty(num_tokens, num_heads, rank + tail_dim)
-    _cache_latent[(num_tokens,)](
+    tile_heads = min(triton.next_power_of_2(num_heads), 16)
+    _cache_latent[num_tokens, 1 + triton.cdiv(num_heads, tile_heads)](
         query_tails, latents, queries, for_kernel(cache), cos_sin, batch.positions, batch.slots, gain, eps,
         settings.key_scale, *query_tails.stride()[:2], latents.stride(0), cache.stride(0), num_heads, rank, tail_dim,
-        *map(triton.next_power_of_2, (num_heads, rank, tail_dim // 2)), **card_of(cache.device).chaining,
+        tile_heads, *map(triton.next_power_of_2, (rank, tail_dim // 2)), **card_of(cache.device).chaining,
     )  # fmt: skip
     return queries
 
@@ -121,6 +122,7 @@ def _cache_latent(
     NUM_HEADS: tl.constexpr, RANK: tl.constexpr, TAIL_DIM: tl.constexpr,
     TILE_HEADS: tl.constexpr, TILE_RANK: tl.constexpr, TILE_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A token's first program takes its latent, and each further one some heads of its query."""
     HALF: tl.constexpr = TAIL_DIM // 2
     token = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, TILE_RANK)
@@ -132,20 +134,22 @@ def _cache_latent(
     gain = tl.load(gains + column, column < RANK, other=0).to(tl.float32)
     await_inputs(CHAINED)
 
-    source = latents + token * LATENT_STRIDE
-    target = cache + slot * SLOT_STRIDE
-    x = tl.load(source + column, column < RANK, other=0).to(tl.float32)
-    store_scaled(target + column, x * tl.rsqrt(tl.sum(x * x) / RANK + eps) * gain, scale, (column < RANK) & (slot >= 0))
-    low, high = _rotate_pairs(source + RANK + 2 * pair, pair < HALF, cos, sin)
-    store_scaled(target + RANK + pair, low, scale, (pair < HALF) & (slot >= 0))
-    store_scaled(target + RANK + HALF + pair, high, scale, (pair < HALF) & (slot >= 0))
-
-    head = tl.arange(0, TILE_HEADS)[:, None]
-    inside = (head < NUM_HEADS) & (pair < HALF)
-    tails = queries + (token * NUM_HEADS + head) * (RANK + TAIL_DIM) + RANK
-    low, high = _rotate_pairs(query_tails + token * TOKEN_STRIDE + head * HEAD_STRIDE + 2 * pair, inside, cos, sin)
-    tl.store(tails + pair, low, inside)
-    tl.store(tails + HALF + pair, high, inside)
+    if tl.program_id(1) == 0:
+        source = latents + token * LATENT_STRIDE
+        target = cache + slot * SLOT_STRIDE
+        x = tl.load(source + column, column < RANK, other=0).to(tl.float32)
+        key_low, key_high = _rotate_pairs(source + RANK + 2 * pair, pair < HALF, cos, sin)
+        normalised = x * tl.rsqrt(tl.sum(x * x) / RANK + eps) * gain
+        store_scaled(target + column, normalised, scale, (column < RANK) & (slot >= 0))
+        store_scaled(target + RANK + pair, key_low, scale, (pair < HALF) & (slot >= 0))
+        store_scaled(target + RANK + HALF + pair, key_high, scale, (pair < HALF) & (slot >= 0))
+    else:
+        head = (tl.program_id(1) - 1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+        inside = (head < NUM_HEADS) & (pair < HALF)
+        tails = queries + (token * NUM_HEADS + head) * (RANK + TAIL_DIM) + RANK
+        low, high = _rotate_pairs(query_tails + token * TOKEN_STRIDE + head * HEAD_STRIDE + 2 * pair, inside, cos, sin)
+        tl.store(tails + pair, low, inside)
+        tl.store(tails + HALF + pair, high, inside)
 
 
 @triton.jit

@@ -47,6 +47,7 @@ def select_keys(queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, t
     rows = rows_by_token(batch)
     tile_peaks = triton.next_power_of_2(peaks.shape[1])
     tile_top = triton.next_power_of_2(top_k)
+    words = batch.slots.new_empty(size, 2 * triton.cdiv(max(tile_peaks, tile_top * group_size), 32))
     for first in range(0, num_tokens, size):
         part = slice(first, first + size)
         count = len(rows[part])
@@ -58,8 +59,9 @@ def select_keys(queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, t
             padded_dim(head_dim), num_warps=4, num_stages=3 if queries.itemsize == 2 else 1, **card.chaining,
         )  # fmt: skip
         _select_keys[(count,)](
-            scores, peaks, selection.slots[part], selection.last[part], batch.slots[part], *where, batch.block_size,
-            max_keys, group_size, top_k, tile_peaks, tile_top, num_warps=16 if tile_top > 256 else 4, **card.chaining,
+            scores, peaks, words, selection.slots[part], selection.last[part], batch.slots[part], *where,
+            batch.block_size, max_keys, group_size, words.shape[1], top_k, tile_peaks, tile_top,
+            num_warps=16 if tile_top > 256 else 4, **card.chaining,
         )  # fmt: skip
     return selection
 
@@ -156,10 +158,10 @@ def _score_keys(
 
 @triton.jit(do_not_specialize=["block_stride"])
 def _select_keys(
-    scores: tl.tensor, peaks: tl.tensor, selected: tl.tensor, lasts: tl.tensor, own_slots: tl.tensor, rows: tl.tensor,
-    positions: tl.tensor, row_blocks: tl.tensor, block_stride: int, BLOCK_SIZE: tl.constexpr, MAX_KEYS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr, TOP_K: tl.constexpr, TILE_PEAKS: tl.constexpr, TILE_TOP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    scores: tl.tensor, peaks: tl.tensor, words: tl.tensor, selected: tl.tensor, lasts: tl.tensor, own_slots: tl.tensor,
+    rows: tl.tensor, positions: tl.tensor, row_blocks: tl.tensor, block_stride: int, BLOCK_SIZE: tl.constexpr,
+    MAX_KEYS: tl.constexpr, GROUP_SIZE: tl.constexpr, NUM_WORDS: tl.constexpr, TOP_K: tl.constexpr,
+    TILE_PEAKS: tl.constexpr, TILE_TOP: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """The token's row of `selected` serves as scratch first, and its peaks make way for the list of its best groups."""
     token = tl.program_id(0).to(tl.int64)
@@ -167,6 +169,7 @@ def _select_keys(
     is_real = tl.load(own_slots + token) >= 0
     blocks = row_blocks + tl.load(rows + token).to(tl.int64) * block_stride
     own_peaks = peaks + token * (MAX_KEYS // GROUP_SIZE)
+    own_words = words + token * NUM_WORDS
     out = selected + token * TOP_K
     place = tl.arange(0, TILE_TOP)
     await_inputs(CHAINED)
@@ -176,12 +179,12 @@ def _select_keys(
         num_groups = tl.cdiv(num_keys, GROUP_SIZE)
         if num_groups > TOP_K:
             group = tl.arange(0, TILE_PEAKS)
-            best = _list_best(tl.load(own_peaks + group, group < num_groups, _ABSENT), out, TOP_K, TILE_TOP)
+            best = _list_best(tl.load(own_peaks + group, group < num_groups, _ABSENT), out, own_words, TOP_K, TILE_TOP)
         members = best[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
         is_member = (place < tl.minimum(num_groups, TOP_K))[:, None]
         candidates = tl.load(scores + token * MAX_KEYS + members, is_member, _ABSENT)
         tl.store(own_peaks + place, best, place < tl.minimum(num_groups, TOP_K))
-        chosen = _list_best(tl.reshape(candidates, (TILE_TOP * GROUP_SIZE,)), out, TOP_K, TILE_TOP)
+        chosen = _list_best(tl.reshape(candidates, (TILE_TOP * GROUP_SIZE,)), out, own_words, TOP_K, TILE_TOP)
         best = tl.load(own_peaks + chosen // GROUP_SIZE) * GROUP_SIZE + chosen % GROUP_SIZE
     count = tl.minimum(num_keys, TOP_K)
     slots = tl.load(blocks + best // BLOCK_SIZE, is_real & (place < count), other=0) * BLOCK_SIZE + best % BLOCK_SIZE
@@ -190,25 +193,47 @@ def _select_keys(
 
 
 @triton.jit
-def _list_best(values: tl.tensor, scratch: tl.tensor, TOP_K: tl.constexpr, TILE_TOP: tl.constexpr) -> tl.tensor:
+def _list_best(
+    values: tl.tensor, scratch: tl.tensor, words: tl.tensor, TOP_K: tl.constexpr, TILE_TOP: tl.constexpr
+) -> tl.tensor:
     """Return the indices of the TOP_K greatest values, in order. At least that many must be present."""
-    low = tl.full((), _ABSENT + 1, tl.int64)
+    low = tl.min(tl.where(values == _ABSENT, 0x7FFFFFFF, values)).to(tl.int64)
     high = tl.max(values).to(tl.int64)
     while low < high:
         middle = (low + high + 1) >> 1
         count = tl.sum((values >= middle.to(tl.int32)).to(tl.int32))
         low = tl.where(count >= TOP_K, middle, low)
         high = tl.where(count > TOP_K, high, tl.where(count == TOP_K, middle, middle - 1))
-    is_above = values > low.to(tl.int32)
-    is_tied = values == low.to(tl.int32)
-    max_tied = TOP_K - tl.sum(is_above.to(tl.int32))
-    # One scan counts both: at most TOP_K values are above.
-    counts = tl.cumsum(is_above.to(tl.int32) + is_tied.to(tl.int32) * (2 * TILE_TOP), 0)
-    num_tied = counts // (2 * TILE_TOP)
-    target = scratch + counts % (2 * TILE_TOP) + tl.minimum(num_tied, max_tied) - 1
-    tl.store(target, tl.arange(0, values.shape[0]), is_above | (is_tied & (num_tied <= max_tied)))
+    # A scan over so many values would be slow, so runs of them become words with a bit for each.
+    RUN: tl.constexpr = min(values.shape[0], 32)
+    runs = tl.reshape(values, (values.shape[0] // RUN, RUN))
+    bit = 1 << tl.arange(0, RUN)[None, :]
+    run = tl.arange(0, runs.shape[0])
+    tl.store(words + 2 * run, tl.sum(tl.where(runs > low.to(tl.int32), bit, 0), 1))
+    tl.store(words + 2 * run + 1, tl.sum(tl.where(runs == low.to(tl.int32), bit, 0), 1))
+    tl.debug_barrier()  # through memory, they are dealt evenly to the threads
+    above = tl.load(words + 2 * run)
+    tied = tl.load(words + 2 * run + 1)
+    own_above = _count_bits(above)
+    own_tied = _count_bits(tied)
+    max_tied = TOP_K - tl.sum(own_above)
+    num_tied = tl.cumsum(own_tied, 0) - own_tied
+    num_listed = tl.cumsum(own_above, 0) - own_above + tl.minimum(num_tied, max_tied)
+    for offset in tl.range(RUN):
+        is_tied = (tied >> offset) & 1
+        is_kept = (((above >> offset) & 1) > 0) | ((is_tied > 0) & (num_tied < max_tied))
+        tl.store(scratch + num_listed, run * RUN + offset, is_kept)
+        num_listed += is_kept.to(tl.int32)
+        num_tied += is_tied
     tl.debug_barrier()
     place = tl.arange(0, TILE_TOP)
     indices = tl.load(scratch + place, place < TOP_K, other=0)
     tl.debug_barrier()
     return indices
+
+
+@triton.jit
+def _count_bits(words: tl.tensor) -> tl.tensor:
+    pairs = words - ((words >> 1) & 0x55555555)
+    nibbles = (pairs & 0x33333333) + ((pairs >> 2) & 0x33333333)
+    return (((nibbles + (nibbles >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24

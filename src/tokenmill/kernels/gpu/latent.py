@@ -15,6 +15,7 @@ from tokenmill.kernels.attention_work import PREFILL_QUERIES
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu import attention
 from tokenmill.kernels.gpu import pieces as fields
+from tokenmill.kernels.gpu.by_head import multiply_by_head
 from tokenmill.kernels.gpu.card import await_inputs, card_of
 from tokenmill.kernels.gpu.heads import Heads, Operands, describe_heads, find_heads
 from tokenmill.kernels.twins.latent import Attend, attend_in_latent_space
@@ -43,7 +44,7 @@ def attend_with(
     out = plain.new_empty(num_tokens, num_heads, head_width - plain_dim)
     plan = batch.expansion
     if plan is None:
-        attend_in_latent_space(attend, plain, queries, cache, expansion, batch, settings, out)
+        attend_in_latent_space(attend, plain, queries, cache, expansion, batch, settings, out, multiply_by_head)
         return out
 
     if count := plan.num_other_tokens:

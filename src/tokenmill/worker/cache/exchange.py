@@ -18,14 +18,17 @@ def count_bytes(storage: Storage, places: list[Place]) -> int:
     return sum(layouts[place.group].num_bytes for place in places)
 
 
-def read(storage: Storage, places: list[Place], data: memoryview) -> None:
+def read(storage: Storage, places: list[Place], data: memoryview) -> Iterator[int]:
+    """Like `write`, this yields the bytes of each piece once it is queued."""
     for piece, on_host in _in_pieces(storage, places, data):
         on_host.copy_(_read(storage, piece), non_blocking=True)
+        yield on_host.nbytes
 
 
-def write(storage: Storage, places: list[Place], data: memoryview) -> None:
+def write(storage: Storage, places: list[Place], data: memoryview) -> Iterator[int]:
     for piece, on_host in _in_pieces(storage, places, data):
         _write(storage, piece, on_host.to(storage.device, non_blocking=True))
+        yield on_host.nbytes
 
 
 def _in_pieces(storage: Storage, places: list[Place], data: memoryview) -> Iterator[tuple[list[Place], Tensor]]:

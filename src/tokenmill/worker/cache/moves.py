@@ -1,19 +1,33 @@
-"""Carries out moves on a stream of their own, so that steps go on beside them."""
+"""Carries out moves on a stream of their own, so that steps go on beside them.
 
-import contextlib
+A GPU makes its copies in the order in which they were queued, whatever their streams. A step's own small copies would
+wait for all of a long move, so each step queues only as much as the link can carry while it runs.
+"""
+
+import itertools
+import math
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from tokenmill.core.step import Move, Step
+from tokenmill.kernels.transfer import PIECE_BYTES
 from tokenmill.worker.cache import exchange
 from tokenmill.worker.cache.pages import HostPages
 from tokenmill.worker.cache.storage import Storage
 
+_LINK_SHARE = 0.85  # of a step's time
 
-class _Started(NamedTuple):
+
+class _Waiting(NamedTuple):
+    move: Move
+    pieces: Iterator[int]  # queues one at a time, and yields its bytes
+
+
+class _Queued(NamedTuple):
     move: Move  # whose data must outlive the copy
     end: torch.cuda.Event
 
@@ -23,62 +37,97 @@ class Mover:
         self._storage = storage
         self._device = storage.device
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
-        self._started: deque[_Started] = deque()
+        self._waiting: deque[_Waiting] = deque()
+        self._queued: deque[_Queued] = deque()
         self._finished_id = 0
+        self._bytes_per_second = math.inf
+        self._launch_times: deque[float] = deque([0.0], maxlen=4)  # of the last steps
         self.pages = HostPages(storage)
+
+    def time_link(self) -> None:
+        if not self._stream:
+            return
+        on_host = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
+        on_device = on_host.to(self._device)
+        times = []
+        for _ in range(3):
+            began = time.perf_counter()
+            on_device.copy_(on_host)
+            times.append(time.perf_counter() - began)
+        self._bytes_per_second = PIECE_BYTES / min(times)
 
     def new_buffer(self, size: int) -> memoryview:
         if self._stream:
             torch.cuda.set_device(self._device)  # a new thread is on the first GPU, and would take memory there
         return torch.empty(size, dtype=torch.uint8, pin_memory=self._stream is not None).numpy().data
 
-    def launch(self, step: Step) -> Callable[[], list[memoryview]]:
-        """Start a step's moves, and hold the step for those that it needs. The result waits for the peers' data."""
-        if step.moves and self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream())
-        for move in step.moves:
-            self._start(move)
-        for_peers = [move.data for move in step.moves_to_peers if move.data is not None]
-        last_read = self._end_of(step.moves_to_peers[-1].id) if for_peers else None
+    def before_step(self, step: Step) -> None:
+        """Take a step's moves, and hold the step for those that it needs."""
+        if not self._stream:
+            for move in step.moves:
+                sum(self._pieces_of(move, earlier_steps=None))
+                self._finished_id = move.id
+            return
+        earlier_steps = torch.cuda.current_stream().record_event() if step.moves else None
+        self._waiting += (_Waiting(move, self._pieces_of(move, earlier_steps)) for move in step.moves)
+        while self._queued and self._queued[0].end.query():
+            self._finished_id = self._queued.popleft().move.id
         if awaited := self._end_of(step.awaited_move):
             awaited.wait()
 
-        def wait_and_read() -> list[memoryview]:
+    def after_step(self, step: Step) -> Callable[[], tuple[list[memoryview], int]]:
+        """Queue the step's share. The result waits for the data for peers, and adds the last move that has ended."""
+        self._launch_times.append(time.perf_counter())
+        to_peers = step.moves_to_peers
+        last_read = self._end_of(to_peers[-1].id) if to_peers else None
+        if self._waiting:
+            step_s = min(later - earlier for earlier, later in itertools.pairwise(self._launch_times))
+            self._queue(max_bytes=_LINK_SHARE * step_s * self._bytes_per_second if step.rows else math.inf)
+        finished_id = self._finished_id
+        queued = list(self._queued)
+
+        def wait_and_read() -> tuple[list[memoryview], int]:
             if last_read:
                 last_read.synchronize()
-            return for_peers
+            ended = (each.move.id for each in reversed(queued) if each.end.query())
+            return [move.data for move in to_peers if move.data is not None], next(ended, finished_id)
 
         return wait_and_read
 
-    def last_finished(self) -> int:
-        while self._started and self._started[0].end.query():
-            self._finished_id = self._started.popleft().move.id
-        return self._finished_id
-
     def drain(self) -> None:
         if self._stream:
+            self._queue()
             self._stream.synchronize()
 
-    def _start(self, move: Move) -> None:
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            self._copy(move)
-        if self._stream:
-            self._started.append(_Started(move, self._stream.record_event()))
-        else:
-            self._finished_id = move.id
+    def _end_of(self, move_id: int) -> torch.cuda.Event | None:
+        """Queue all up to this move. Return nothing if it is known to have ended."""
+        if self._waiting:
+            self._queue(last_id=move_id)
+        return next((each.end for each in reversed(self._queued) if each.move.id <= move_id), None)
 
-    def _copy(self, move: Move) -> None:
+    @torch.inference_mode()
+    def _queue(self, last_id: float = math.inf, max_bytes: float = math.inf) -> None:
+        assert self._stream
+        with torch.cuda.stream(self._stream):
+            while self._waiting and self._waiting[0].move.id <= last_id and max_bytes > 0:
+                move, pieces = self._waiting[0]
+                num_bytes = next(pieces, None)
+                if num_bytes is None:
+                    self._queued.append(_Queued(move, self._stream.record_event()))
+                    self._waiting.popleft()
+                else:
+                    max_bytes -= num_bytes
+
+    def _pieces_of(self, move: Move, earlier_steps: torch.cuda.Event | None) -> Iterator[int]:
+        if earlier_steps:
+            earlier_steps.wait()
         blocks = [block for place in move.places for block in place.blocks]
         if move.direction == "to_host":
-            self.pages.save(blocks, move.pages)
+            yield from self.pages.save(blocks, move.pages)
         elif move.direction == "from_host":
-            self.pages.load(blocks, move.pages)
+            yield from self.pages.load(blocks, move.pages)
         elif move.direction == "to_peer":
             move.data = move.data or self.new_buffer(exchange.count_bytes(self._storage, move.places))
-            exchange.read(self._storage, move.places, move.data)
+            yield from exchange.read(self._storage, move.places, move.data)
         elif move.data:
-            exchange.write(self._storage, move.places, move.data)
-
-    def _end_of(self, move_id: int) -> torch.cuda.Event | None:
-        """Return nothing if the move is known to have ended."""
-        return next((each.end for each in reversed(self._started) if each.move.id <= move_id), None)
+            yield from exchange.write(self._storage, move.places, move.data)

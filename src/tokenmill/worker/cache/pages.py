@@ -30,19 +30,22 @@ class HostPages:
         if num_pages and self._storage.device.type == "cuda":
             _pin(self._pages.zero_())  # torch's threads fault the memory in faster than the driver does
 
-    def save(self, blocks: list[int], pages: list[int]) -> None:
+    def save(self, blocks: list[int], pages: list[int]) -> Iterator[int]:
+        """Like `load`, this yields the bytes of each piece once it is queued."""
         for piece in self._in_pieces(blocks, pages):
             for cells, staged in self._by_arena(piece.staged):
                 staged.copy_(cells.index_select(1, piece.blocks))
             for on_host, staged in piece.runs:
                 on_host.copy_(staged, non_blocking=True)
+            yield piece.staged.nbytes
 
-    def load(self, blocks: list[int], pages: list[int]) -> None:
+    def load(self, blocks: list[int], pages: list[int]) -> Iterator[int]:
         for piece in self._in_pieces(blocks, pages):
             for on_host, staged in piece.runs:
                 staged.copy_(on_host, non_blocking=True)
             for cells, staged in self._by_arena(piece.staged):
                 cells.index_copy_(1, piece.blocks, staged)
+            yield piece.staged.nbytes
 
     def _in_pieces(self, blocks: list[int], pages: list[int]) -> Iterator[_Piece]:
         order = np.argsort(pages)
