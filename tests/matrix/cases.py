@@ -60,7 +60,7 @@ class Case:
             "quantized weights": self.weights,
             "FP8 cache": self.has_fp8_cache,
             "experts": self.family not in ("gemma3_text", "qwen3_5_text"),
-            "latent attention": self.family in ("deepseek_v3", "glm4_moe_lite"),
+            "latent attention": self.family in ("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa"),
             "sliding window": self.family in ("gemma3_text", "gemma4_text", "gpt_oss"),
             "recurrent state": self.family.startswith(("qwen3_5", "qwen3_next")),
             "images": self.has_images,
@@ -92,7 +92,7 @@ CASES = [
     Case("ngram", "gpt_oss", "mxfp4", is_split=True),
     Case("MTP", "qwen3_5_text", is_split=True, has_images=True),
     Case("ngram", "deepseek_v3", has_fp8_cache=True, is_split=True),
-    Case("draft model", "deepseek_v3", is_split=True),
+    Case("draft model", "glm_moe_dsa", is_split=True),
     Case("EAGLE-3", "gemma4_text", is_split=True, has_images=True),
     Case("MTP", "glm4_moe", "awq", is_split=True),
 ]

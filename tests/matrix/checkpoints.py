@@ -15,6 +15,7 @@ from support import (
     GLM,
     GLM_FLASH,
     MINIMAX,
+    SPARSE,
     save_lora,
     save_soft_prompt,
     save_tiny,
@@ -49,6 +50,7 @@ _FAMILIES = {
     "deepseek_v3": DEEPSEEK | {"intermediate_size": 128, "moe_intermediate_size": 64, "qk_nope_head_dim": 16},
     "glm4_moe": GLM | {"intermediate_size": 128, "moe_intermediate_size": 64, "use_qk_norm": True},
     "glm4_moe_lite": GLM_FLASH | {"intermediate_size": 128, "moe_intermediate_size": 64},
+    "glm_moe_dsa": SPARSE | {"num_hidden_layers": 3, "index_topk_pattern": "FSF"},
     "minimax_m2": MINIMAX,
 }  # fmt: skip
 # One value that rounds the other way in an FP8 cache could change a token's experts, and then no tolerance would hold.

@@ -9,12 +9,14 @@ from torch import Tensor
 _MAX_ROWS = 256
 
 
-def side_by_side(x: Tensor, side: Callable[[], Tensor], main: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
-    """Return both results, for a step with as many tokens as `x` has rows. `side` must not talk to other ranks.
+def can_branch(x: Tensor) -> bool:
+    """Only a graph branches: outside one, the host could not launch the kernels quickly enough to gain anything."""
+    return x.is_cuda and len(x) <= _MAX_ROWS and torch.cuda.is_current_stream_capturing()
 
-    Only a graph branches: outside one, the host could not launch the kernels quickly enough to gain anything.
-    """
-    if not x.is_cuda or len(x) > _MAX_ROWS or not torch.cuda.is_current_stream_capturing():
+
+def side_by_side(x: Tensor, side: Callable[[], Tensor], main: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+    """Return both results, for a step with as many tokens as `x` has rows. `side` must not talk to other ranks."""
+    if not can_branch(x):
         return side(), main()
     stream = torch.cuda.current_stream()
     side_stream = _side_stream(x.device)

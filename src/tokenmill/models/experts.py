@@ -1,11 +1,13 @@
 """A mixture of experts, in place of a layer's MLP."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
+from tokenmill.kernels.branches import can_branch, side_by_side
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.routing import Assignment, Biases
 from tokenmill.models.expert_weights import ExpertWeight, load_expert_weights
@@ -77,28 +79,31 @@ class Experts:
         self.routes: Tensor | None = None  # [max_step_tokens, top_k]: where to leave each token's experts
 
     def __call__(self, x: Tensor, batch: Batch, router_x: Tensor | None = None) -> Tensor:
+        run_routed = partial(self._run_routed, x, x if router_x is None else router_x, batch)
+        if self._shared and self._shared.is_plain and can_branch(x) and not self._kernels.is_invariant:
+            shared, routed = side_by_side(x, partial(self._run_shared, x), run_routed)
+            return self._ranks.sum(routed.add_(shared))
+        return self._ranks.sum(run_routed(self._run_shared(x) if self._shared else None))
+
+    def _run_routed(self, x: Tensor, router_x: Tensor, batch: Batch, shared: Tensor | None = None) -> Tensor:
         """With several lanes, every rank runs its experts on the tokens of all, and each lane gets its own back."""
-        logits = x.new_empty(len(x), self._routing.num_experts, dtype=torch.float32)
-        logits = self._router(x if router_x is None else router_x, out=logits)
+        logits = self._router(router_x, out=x.new_empty(len(x), self._routing.num_experts, dtype=torch.float32))
         if self.routes is not None:
             self.routes[: len(x)] = self._route(logits, batch.slots, range(self._routing.num_experts)).experts
         if self._lanes.is_alone:
-            assignment = self._route(logits, batch.slots, self._local_experts)
-            return self._ranks.sum(self._run_and_mix(x, assignment, self._run_shared(x)))
+            return self._run_and_mix(x, self._route(logits, batch.slots, self._local_experts), shared)
         if "slots of all lanes" not in batch.memo:
             batch.memo["slots of all lanes"] = self._lanes.gather(batch.slots).flatten()
         all_x, all_logits = self._lanes.gather_rows(x, logits)
         assignment = self._route(all_logits, batch.memo["slots of all lanes"], self._local_experts)
         own = self._lanes.sum_own_rows(self._run_and_mix(all_x, assignment, shared=None))
-        shared = self._run_shared(x)
-        return self._ranks.sum(own if shared is None else own.add_(shared))
+        return own if shared is None else own.add_(shared)
 
     def _route(self, logits: Tensor, slots: Tensor, held: range) -> Assignment:
         return self._kernels.route(logits, self._choice_bias, slots, self._routing, held, self._gains)
 
-    def _run_shared(self, x: Tensor) -> Tensor | None:
-        if not self._shared:
-            return None
+    def _run_shared(self, x: Tensor) -> Tensor:
+        assert self._shared
         shared = self._shared.partial_output(x)
         return self._kernels.gate(shared, self._shared_gate(x)) if self._shared_gate else shared
 

@@ -158,6 +158,11 @@ class Mlp:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self._ranks.sum(self.partial_output(x))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether this step only multiplies by its weights, and so asks nothing of other ranks."""
+        return self.gate_and_up.fusable_weight is not None and self.down.fusable_weight is not None
+
     def partial_output(self, x: Tensor) -> Tensor:
         """Return this rank's term of the output, which is the sum over all ranks."""
         spec = self._spec

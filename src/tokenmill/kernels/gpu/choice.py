@@ -65,7 +65,8 @@ def _for_quantized(card: Card, weight: QuantizedWeight, num_rows: int, in_gluon:
     streams_badly = weight.bits == 8 and num_outputs <= 40 * card.num_multiprocessors
     if in_gluon and num_rows <= (4 if weight.bits == 4 else 8) and not streams_badly:
         return Product.STREAM
-    if in_gluon and num_rows <= (16 if on_hopper else 32):
+    is_small = weight.bits == 4 and num_outputs * num_inputs < 16 << 20
+    if in_gluon and num_rows <= (16 if on_hopper and not is_small else 32):
         return Product.NARROW
 
     # Rounding takes a kernel, and the products in FP8 leave part of the card idle until they have many tiles.

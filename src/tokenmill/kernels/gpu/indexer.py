@@ -18,7 +18,8 @@ from tokenmill.kernels.selection import KeyNorm, Selection, rows_by_token
 _MAX_SCORES = 1 << 27  # at once, so that a long step of long contexts is taken in parts
 _TILE_KEYS = 128
 _MIN_SPLITS = 16  # of a token's keys, so that one long context among short ones still has many programs
-_ABSENT = tl.constexpr(-(1 << 31))  # below every score
+_ABSENT = tl.constexpr(float("-inf"))
+_LARGEST = tl.constexpr(3e38)  # of a score
 
 
 def cache_index_keys(
@@ -41,8 +42,8 @@ def select_keys(queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, t
     max_keys = triton.cdiv(blocks.shape[1] * batch.block_size, _TILE_KEYS) * _TILE_KEYS
     group_size = _group_size(max_keys, top_k)
     size = min(num_tokens, max(_MAX_SCORES // max_keys // 16, 1) * 16)  # every part is aligned alike
-    scores = batch.slots.new_empty(size, max_keys)
-    peaks = batch.slots.new_empty(size, max_keys // group_size)
+    scores = queries.new_empty(size, max_keys, dtype=torch.float32)
+    peaks = scores.new_empty(size, max_keys // group_size)
     selection = Selection(batch.slots.new_empty(num_tokens, top_k), torch.empty_like(batch.slots))
     rows = rows_by_token(batch)
     tile_peaks = triton.next_power_of_2(peaks.shape[1])
@@ -52,7 +53,7 @@ def select_keys(queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, t
         part = slice(first, first + size)
         count = len(rows[part])
         where = rows[part], batch.positions[part], blocks, blocks.stride(0)
-        num_splits = min(max(3 * card.num_multiprocessors // count, _MIN_SPLITS), max_keys // _TILE_KEYS)
+        num_splits = min(max(2 * card.num_multiprocessors // count, _MIN_SPLITS), max_keys // _TILE_KEYS)
         _score_keys[count, num_splits](
             queries[part], weights[part], for_kernel(cache), scores, peaks, *where, weights.stride(0), cache.stride(0),
             batch.block_size, max_keys, group_size, top_k, num_heads, head_dim, _TILE_KEYS, padded_dim(num_heads),
@@ -127,7 +128,6 @@ def _score_keys(
     TOP_K: tl.constexpr, NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILE_KEYS: tl.constexpr,
     TILE_HEADS: tl.constexpr, TILE_DIM: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scores are stored as integers in the same order."""
     token = tl.program_id(0).to(tl.int64)
     num_keys = tl.load(positions + token) + 1
     blocks = row_blocks + tl.load(rows + token).to(tl.int64) * block_stride
@@ -149,11 +149,10 @@ def _score_keys(
         k = tl.load(cache + slot[:, None] * SLOT_STRIDE + column[None, :], column[None, :] < HEAD_DIM, other=0.0)
         products = tl.dot(widen(k, q.dtype), q, input_precision="ieee")
         total = tl.sum(tl.maximum(products, 0) * weight[None, :], 1)
-        bits = total.to(tl.int32, bitcast=True)
-        ordered = tl.where(key < num_keys, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _ABSENT)
-        tl.store(scores + token * MAX_KEYS + key, ordered)
+        total = tl.where(key < num_keys, tl.where(tl.abs(total) < _LARGEST, total, 0), _ABSENT)  # NaN has no rank
+        tl.store(scores + token * MAX_KEYS + key, total)
         group = (token * MAX_KEYS + start) // GROUP_SIZE + tl.arange(0, TILE_KEYS // GROUP_SIZE)
-        tl.store(peaks + group, tl.max(tl.reshape(ordered, (TILE_KEYS // GROUP_SIZE, GROUP_SIZE)), 1))
+        tl.store(peaks + group, tl.max(tl.reshape(total, (TILE_KEYS // GROUP_SIZE, GROUP_SIZE)), 1))
 
 
 @triton.jit(do_not_specialize=["block_stride"])
@@ -177,15 +176,17 @@ def _select_keys(
     best = place
     if num_keys > TOP_K:
         num_groups = tl.cdiv(num_keys, GROUP_SIZE)
-        if num_groups > TOP_K:
-            group = tl.arange(0, TILE_PEAKS)
-            best = _list_best(tl.load(own_peaks + group, group < num_groups, _ABSENT), out, own_words, TOP_K, TILE_TOP)
+        if num_groups > TILE_PEAKS // 2 and num_groups > TOP_K:
+            best = _best_groups(own_peaks, num_groups, out, own_words, TOP_K, TILE_TOP, TILE_PEAKS)
+        elif num_groups > TOP_K:
+            best = _best_groups(own_peaks, num_groups, out, own_words, TOP_K, TILE_TOP, max(TILE_PEAKS // 2, 1))
         members = best[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
         is_member = (place < tl.minimum(num_groups, TOP_K))[:, None]
         candidates = tl.load(scores + token * MAX_KEYS + members, is_member, _ABSENT)
-        tl.store(own_peaks + place, best, place < tl.minimum(num_groups, TOP_K))
+        groups = own_peaks.to(tl.pointer_type(tl.int32))
+        tl.store(groups + place, best, place < tl.minimum(num_groups, TOP_K))
         chosen = _list_best(tl.reshape(candidates, (TILE_TOP * GROUP_SIZE,)), out, own_words, TOP_K, TILE_TOP)
-        best = tl.load(own_peaks + chosen // GROUP_SIZE) * GROUP_SIZE + chosen % GROUP_SIZE
+        best = tl.load(groups + chosen // GROUP_SIZE) * GROUP_SIZE + chosen % GROUP_SIZE
     count = tl.minimum(num_keys, TOP_K)
     slots = tl.load(blocks + best // BLOCK_SIZE, is_real & (place < count), other=0) * BLOCK_SIZE + best % BLOCK_SIZE
     tl.store(out + place, slots, place < count)
@@ -193,24 +194,27 @@ def _select_keys(
 
 
 @triton.jit
+def _best_groups(
+    peaks: tl.tensor, num_groups: int, scratch: tl.tensor, words: tl.tensor, TOP_K: tl.constexpr,
+    TILE_TOP: tl.constexpr, TILE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    group = tl.arange(0, TILE)
+    return _list_best(tl.load(peaks + group, group < num_groups, _ABSENT), scratch, words, TOP_K, TILE_TOP)
+
+
+@triton.jit
 def _list_best(
     values: tl.tensor, scratch: tl.tensor, words: tl.tensor, TOP_K: tl.constexpr, TILE_TOP: tl.constexpr
 ) -> tl.tensor:
     """Return the indices of the TOP_K greatest values, in order. At least that many must be present."""
-    low = tl.min(tl.where(values == _ABSENT, 0x7FFFFFFF, values)).to(tl.int64)
-    high = tl.max(values).to(tl.int64)
-    while low < high:
-        middle = (low + high + 1) >> 1
-        count = tl.sum((values >= middle.to(tl.int32)).to(tl.int32))
-        low = tl.where(count >= TOP_K, middle, low)
-        high = tl.where(count > TOP_K, high, tl.where(count == TOP_K, middle, middle - 1))
+    cut = _find_cut(values, TOP_K)
     # A scan over so many values would be slow, so runs of them become words with a bit for each.
     RUN: tl.constexpr = min(values.shape[0], 32)
     runs = tl.reshape(values, (values.shape[0] // RUN, RUN))
     bit = 1 << tl.arange(0, RUN)[None, :]
     run = tl.arange(0, runs.shape[0])
-    tl.store(words + 2 * run, tl.sum(tl.where(runs > low.to(tl.int32), bit, 0), 1))
-    tl.store(words + 2 * run + 1, tl.sum(tl.where(runs == low.to(tl.int32), bit, 0), 1))
+    tl.store(words + 2 * run, tl.sum(tl.where(runs > cut, bit, 0), 1))
+    tl.store(words + 2 * run + 1, tl.sum(tl.where(runs == cut, bit, 0), 1))
     tl.debug_barrier()  # through memory, they are dealt evenly to the threads
     above = tl.load(words + 2 * run)
     tied = tl.load(words + 2 * run + 1)
@@ -230,6 +234,31 @@ def _list_best(
     indices = tl.load(scratch + place, place < TOP_K, other=0)
     tl.debug_barrier()
     return indices
+
+
+@triton.jit
+def _find_cut(values: tl.tensor, TOP_K: tl.constexpr) -> float:
+    """Bisect the floats' ranks, until at most TOP_K values are above and at least TOP_K are not below."""
+    low = _rank_of(tl.min(tl.where(values == _ABSENT, _LARGEST, values)))
+    high = _rank_of(tl.max(values))
+    while low < high:
+        middle = (low + high + 1) >> 1
+        count = tl.sum((values >= _float_of(middle)).to(tl.float32))  # integers would take three times as long
+        low = tl.where(count >= TOP_K, middle, low)
+        high = tl.where(count > TOP_K, high, tl.where(count == TOP_K, middle, middle - 1))
+    return _float_of(low)
+
+
+@triton.jit
+def _rank_of(value: tl.tensor) -> tl.tensor:
+    size = tl.abs(value).to(tl.int32, bitcast=True).to(tl.int64)
+    return tl.where(value < 0, -size, size)
+
+
+@triton.jit
+def _float_of(rank: tl.tensor) -> tl.tensor:
+    size = tl.abs(rank).to(tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(rank < 0, -size, size)
 
 
 @triton.jit

@@ -111,6 +111,8 @@ def _dense_tiles(card: Card, matrix: Matrix, tile_rows: int, is_gated: bool) -> 
 def _expert_tiles(card: Card, matrix: Matrix, tile_rows: int, num_tokens: int, top_k: int) -> _Tiles:
     warp_inputs = 64 if matrix.BITS.value == 16 else 128
     has_long_4_bit_rows = matrix.BITS.value == 4 and matrix.NUM_INPUTS.value > 2048
+    if matrix.BITS.value < 16 and (tiles := _sliced_expert_tiles(matrix, tile_rows, num_tokens)):
+        return tiles
     if num_tokens == 1 and top_k * matrix.NUM_OUTPUTS.value < 256 * card.num_multiprocessors:
         return _Tiles(16, 256, 1, 2, 3) if has_long_4_bit_rows else _Tiles(32, warp_inputs, 1, 2, 4)
     if tile_rows == 8 and has_long_4_bit_rows:
@@ -122,6 +124,18 @@ def _expert_tiles(card: Card, matrix: Matrix, tile_rows: int, num_tokens: int, t
     if matrix.NUM_INPUTS.value > 1024:
         return _Tiles(64, 2 * warp_inputs, 4, 1, 3)
     return _Tiles(64, warp_inputs, 2, 1, 4)
+
+
+def _sliced_expert_tiles(matrix: Matrix, tile_rows: int, num_tokens: int) -> _Tiles | None:
+    """One rank's slice of a large model's expert has few, long rows in its first product, and the reverse after."""
+    is_4_bits = matrix.BITS.value == 4
+    if matrix.NUM_INPUTS.value > 4096 and matrix.NUM_OUTPUTS.value <= 512 and tile_rows == 8:
+        if num_tokens == 1:
+            return _Tiles(16, 256, 1, 4, 3) if is_4_bits else _Tiles(16, 128, 1, 4, 4)
+        return _Tiles(64, 256, 2, 2, 2) if is_4_bits else _Tiles(64, 256, 4, 1, 2)
+    if matrix.NUM_INPUTS.value <= 256 and matrix.NUM_OUTPUTS.value > 4096 and tile_rows <= 16 and num_tokens > 1:
+        return _Tiles(256, 128, 4, 1, 2)
+    return None
 
 
 @gluon.jit(do_not_specialize=["num_rows"])
