@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import importlib.util
 import os
@@ -50,6 +51,14 @@ def _no_fault_is_hidden(request, caplog):
         assert [each.exc_text for each in records if each.message.startswith("A step with")] == []
     if not request.node.get_closest_marker("fails_kernels"):
         assert [each.message for each in records if each.message.startswith("The kernel ")] == []
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _memory_goes_back():
+    """glibc would keep what each engine's thread has freed, and a worker would grow by gigabytes."""
+    yield
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 @pytest.fixture(scope="session")

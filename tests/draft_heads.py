@@ -5,7 +5,7 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
-from support import DEEPSEEK, GLM, GLM_FLASH, HIDDEN_SIZE, TINY, VOCAB_SIZE, save_tiny
+from support import DEEPSEEK, GLM, GLM_FLASH, HIDDEN_SIZE, SPARSE, TINY, VOCAB_SIZE, save_tiny
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 from transformers import AutoModelForCausalLM
 
@@ -73,7 +73,8 @@ class Mtp:
 
         Its embeddings and output layer are its "own", or are the target's and either "copied" or "absent".
         """
-        settings = {"deepseek_v3": DEEPSEEK, "glm4_moe": GLM, "glm4_moe_lite": GLM_FLASH}[model_type] | changes
+        families = {"deepseek_v3": DEEPSEEK, "glm4_moe": GLM, "glm4_moe_lite": GLM_FLASH, "glm_moe_dsa": SPARSE}
+        settings = families[model_type] | changes
         self.layer = save_tiny(folder, model_type, **settings, num_hidden_layers=3).model.model.layers[2]
         tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
         w = self.weights = {name: torch.rand(HIDDEN_SIZE) + 0.5 for name in ("enorm", "hnorm", "shared_head.norm")}

@@ -16,8 +16,8 @@ def lanes(count, **layout):
     return {"data_parallel_size": count, "enable_expert_parallel": True} | layout
 
 
-def test_two_lanes_of_two_ranks_with_latent_attention_and_mtp(tmp_path):
-    model = Mtp(tmp_path).target
+def test_two_lanes_of_two_ranks_with_sparse_attention_and_mtp(tmp_path):
+    model = Mtp(tmp_path, "glm_moe_dsa", index_topk_pattern="FSF").target
     options = drafting(method="mtp") | {"swap_space": 0.01, "num_gpu_blocks_override": 22}
     assert_same_as_one_process(tmp_path, model, lanes(2, tensor_parallel_size=2), ["o_proj"], **options)
 

@@ -68,6 +68,7 @@ def assert_right(model, prompt, tokens, logprobs):
 @pytest.mark.parametrize(
     ("name", "num_blocks"),
     [("llama-biased-tied", 36), ("gemma4-e", 44), ("gemma4-moe", 38), ("gpt-oss", 38), ("deepseek-v3", 36),
+     ("glm-5.2", 36),
      ("qwen3.5-moe", 48), ("gpt2", 36)],
 )  # fmt: skip
 def test_alone_batched_chunked_cached_preempted_drafted_and_scored(name, num_blocks, tmp_path):

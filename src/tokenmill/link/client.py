@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import gc
 import queue
 import shutil
 import threading
@@ -54,6 +55,7 @@ class ThreadClient:
                 self._on_event(STOPPED)
                 if self._publisher:
                     self._publisher.close()
+                gc.collect()  # the model's parts refer to each other, and the caller may need their memory now
 
         self._publisher: Publisher | None = None
         self._calls = Calls()
