@@ -58,6 +58,13 @@ def test_hundreds_of_experts(num_experts, kind, num_tokens):
     assert mlp_error(kind, num_tokens, torch.bfloat16, Routing(num_experts=num_experts, top_k=8), 512, 256) < 0.02
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["fp8-block", "int4"])
+@pytest.mark.parametrize("num_tokens", [1, 10, 40])
+def test_one_ranks_slice_of_wide_experts(kind, num_tokens):
+    assert mlp_error(kind, num_tokens, torch.bfloat16, Routing(num_experts=32, top_k=8), 7168, 256) < 0.02
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_nan_chooses_experts_that_exist_and_stays_nan(routing):

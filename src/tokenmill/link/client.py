@@ -1,9 +1,9 @@
 """The caller's end of an engine that runs in a thread or in a child process."""
 
 import contextlib
+import gc
 import math
 import os
-import gc
 import queue
 import shutil
 import threading
