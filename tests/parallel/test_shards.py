@@ -17,6 +17,8 @@ from tokenmill.kernels.collectives import Group
 from tokenmill.kernels.fast_sums import choose_sums
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.recurrence import StateTables, StateWork
+from tokenmill.models.families import describe
+from tokenmill.models.hf_config import modernize
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
 from tokenmill.models.transformers_attention import rehearsal_batch
@@ -73,6 +75,17 @@ def test_a_faster_sum_serves_only_where_it_is_right_on_all_ranks_and_faster_on_t
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(choose, range(3))) == [{16: "small", 64: "middling", 256: "middling"}] * 3
+
+
+@pytest.mark.parametrize("num_stages", [2, 3, 8, 21])
+def test_stages_start_at_indexers_and_are_about_even(num_stages):
+    sizes = {"num_hidden_layers": 78, "hidden_size": 64, "num_attention_heads": 4, "vocab_size": 9}
+    config = sizes | {"architectures": ["GlmMoeDsaForCausalLM"], "intermediate_size": 8, "index_topk_freq": 4}
+    spec = describe(modernize(config))
+    stages = [Shard(stages=Threads(stage, num_stages)).layers(spec) for stage in range(num_stages)]
+    assert [layer for stage in stages for layer in stage] == list(range(78))
+    assert all(stage and spec.of_layer(stage.start).has_index_keys for stage in stages)
+    assert max(map(len, stages)) < 78 / num_stages + 4
 
 
 def run_split(folder, size, **options):

@@ -11,6 +11,7 @@ from tokenmill.engine.request import Request
 @dataclass
 class Plan:
     budget: int  # tokens that still fit
+    other_lanes_run: bool = False
     num_started_tokens: int = 0  # of the rows that it starts, cached ones included
     step: Step = field(default_factory=Step)
     requests: list[Request] = field(default_factory=list)  # behind each item

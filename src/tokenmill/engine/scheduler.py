@@ -75,8 +75,8 @@ class Scheduler:
             self.consumer.cancel_fetches()
 
     def plan(self, num_drafts: int | None = None) -> Plan:
-        """Unless another lane has chosen the number of drafts, this one does."""
-        plan = Plan(budget=self.step_size.num_tokens)
+        """The first lane that has requests in the step chooses the number of drafts for the rest."""
+        plan = Plan(budget=self.step_size.num_tokens, other_lanes_run=num_drafts is not None)
         if self.cache.snapshots:
             self.cache.snapshots.publish()
         if self.producer:
@@ -165,7 +165,8 @@ class Scheduler:
         match = self._find_room(request)
         if match is None:
             return False
-        if plan.requests and self.cache.prefetch(request, match):  # the others go on meanwhile
+        would_delay_others = plan.requests or plan.other_lanes_run
+        if would_delay_others and self.cache.prefetch(request, match):
             return False
         self.waiting.pop()
         if not self._awaits_longer_hit(request, match, plan):

@@ -48,6 +48,7 @@ class LocalExecutor:
 
     def reset(self) -> None:
         self._launched.clear()
+        self._runner.mover.drop_waiting()
         self._runner.drain()
 
     def check(self) -> None:

@@ -93,7 +93,11 @@ class _SideBySideLayer(_SandwichLayer):
         attended = NormedUpdate(update, self._attention_gain)
         plain_x, experts_x, router_x = self._kernels.add_normalised(residual, attended, self._input_gains, self._eps)
         run_plain = partial(self._plain_mlp.partial_output, plain_x)
-        plain, mixed = side_by_side(plain_x, run_plain, partial(self.mlp, experts_x, batch, router_x))
+        run_experts = partial(self.mlp, experts_x, batch, router_x)
+        if self._ranks.is_alone or self._plain_mlp.is_plain:
+            plain, mixed = side_by_side(plain_x, run_plain, run_experts)
+        else:
+            plain, mixed = run_plain(), run_experts()
         return NormedUpdate(self._ranks.sum(plain), self._mlp_gain, self._scale, mixed, self._output_gains)
 
 

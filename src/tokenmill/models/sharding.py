@@ -115,9 +115,8 @@ class Shard:
         """Return this stage's layers. Rounding up gives the last stage, which also has the head, the fewest."""
         num_stages = self.stages.size
         if spec.indexer and spec.indexer.shared_layers:
-            starts = [*_layers_with_indexers(spec), spec.num_layers]
-            first, end = (math.ceil((len(starts) - 1) * (self.stages.rank + each) / num_stages) for each in (0, 1))
-            return range(starts[first], starts[end])
+            bounds = _stage_bounds(_layers_with_indexers(spec), spec.num_layers, num_stages)
+            return range(bounds[self.stages.rank], bounds[self.stages.rank + 1])
 
         def first_layer(stage: int) -> int:
             even = math.ceil(spec.num_layers * stage / num_stages)
@@ -193,6 +192,15 @@ def _last_stage_start(spec: DecoderSpec) -> int:
     """Return the latest layer at which a stage may start, so that none parts a borrower from its lender."""
     lenders = (spec.lender_of(layer) for layer in range(spec.num_layers))
     return min((lender for lender in lenders if lender is not None), default=spec.num_layers - 1)
+
+
+def _stage_bounds(starts: list[int], num_layers: int, num_stages: int) -> list[int]:
+    """Start each stage as near to its even place as `starts` allow, leaving one for each later stage."""
+    bounds = [0]
+    for stage in range(1, num_stages):
+        allowed = [start for start in starts[: len(starts) - (num_stages - 1 - stage)] if start > bounds[-1]]
+        bounds.append(min((abs(start * num_stages - num_layers * stage), start) for start in allowed)[1])
+    return [*bounds, num_layers]
 
 
 def _layers_with_indexers(spec: DecoderSpec) -> list[int]:

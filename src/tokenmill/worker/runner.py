@@ -6,6 +6,7 @@ import torch
 
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError
+from tokenmill.core.log import logger
 from tokenmill.core.step import Step, StepResult
 from tokenmill.kernels.batch import Batch, RowTables
 from tokenmill.kernels.interface import Kernels
@@ -53,6 +54,11 @@ class Runner:
 
         self.largest_shape = Shape(max_step_tokens, limits.max_draws, decodes_only=False)
         has_experts = isinstance(model, Decoder) and model.spec.experts is not None
+        if not shard.lanes.is_alone and not has_experts:
+            logger.warning(
+                "This model has no experts to deal out, so enable_expert_parallel only makes its copies wait for each "
+                "other. Leave it out."
+            )
         self.graphs = Graphs(Buckets(limits.max_draws, max_step_tokens, has_experts))
         self.loras = Loras(kernels, model, config.max_loras, config.max_lora_rank, max_step_tokens)
         self._hidden = model.embeddings.new_zeros(max_step_tokens, hidden_size)

@@ -48,7 +48,7 @@ class Footprint:
 
 
 def measure(config: EngineConfig, blueprint: Blueprint, dtype: torch.dtype) -> Footprint:
-    """Measure the first rank, which has the most layers."""
+    """Measure a rank of the stage that has the most layers."""
     if not config.uses_transformers:
         with contextlib.suppress(NotBuiltInError):
             return _built_in(config, dtype)
@@ -61,12 +61,13 @@ def _built_in(config: EngineConfig, dtype: torch.dtype) -> Footprint:
     quantization = description.quantization
     rope_tables(spec, 1)  # a scaling may rule the family out
     layout = config.parallelism
-    shard = Shard(_first_of(layout.tensor), _first_of(layout.pipeline), layout.splits_experts, _first_of(layout.lanes))
+    shard = Shard(_one_of(layout.tensor), _one_of(layout.pipeline), layout.splits_experts, _one_of(layout.lanes))
     loader = _ShapeLoader(None, spec.names, META, dtype, quantization, show_progress=False, shard=shard)
     without_layers = replace(spec, windows=(), embedding_scale=None)
     _, num_bytes = _weigh(Decoder, Kernels(), loader, without_layers, [])
     # One layer of each kind stands for the rest: all of DeepSeek's experts would take minutes.
-    held = shard.layers(spec)
+    stages = (replace(shard, stages=_one_of(layout.pipeline, stage)) for stage in range(layout.pipeline))
+    held = max((stage.layers(spec) for stage in stages), key=len)
     by_kind: dict[tuple[object, ...], list[int]] = {}
     for index in held:
         own = spec.of_layer(index)
@@ -125,8 +126,9 @@ def _through_transformers(config: EngineConfig, blueprint: Blueprint, dtype: tor
     )
 
 
-def _first_of(size: int) -> Group:
+def _one_of(size: int, rank: int = 0) -> Group:
     group = Group()
+    group.rank = rank
     group.size = size
     return group
 

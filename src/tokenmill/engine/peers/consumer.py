@@ -173,7 +173,8 @@ class Consumer:
 
         asks = [self._terms.first_piece(missing)]
         with contextlib.ExitStack() as borrowed:
-            while (rest := missing[sum(map(len, asks)) :]) and self._streams.acquire(blocking=False):
+            has_streams_to_spare = all(each.peer for each in list(self.fetches.values()))
+            while (rest := missing[sum(map(len, asks)) :]) and has_streams_to_spare and self._streams.acquire(False):
                 borrowed.callback(self._streams.release)
                 asks.append(self._terms.first_piece(rest))
             yield from zip(asks, borrowed.enter_context(ThreadPoolExecutor(len(asks))).map(ask, asks), strict=True)

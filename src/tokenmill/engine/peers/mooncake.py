@@ -39,35 +39,40 @@ class MooncakeLink:
             )
         if settings.metadata == "P2PHANDSHAKE":
             self.segment = f"{settings.host}:{self._engine.get_rpc_port()}"
-        self._memory = np.empty((NUM_STREAMS, terms.piece_bytes), np.uint8)
+        # Each role has its own buffers, or two peers that fetch from each other could expose all and read none.
+        roles = {"producer": terms.settings.listens_at, "consumer": terms.settings.peers}
+        self._buffers: dict[str, queue.SimpleQueue[NDArray[np.uint8]]] = {
+            role: queue.SimpleQueue() for role, is_played in roles.items() if is_played
+        }
+        self._memory = np.empty((len(self._buffers), NUM_STREAMS, terms.piece_bytes), np.uint8)
         failed = self._engine.register_memory(self._memory.ctypes.data, self._memory.nbytes)
         if failed:
             raise ConfigError("Mooncake cannot register its buffer. Lower kv_buffer_size, or raise `ulimit -l`.")
-        self._buffers: queue.SimpleQueue[NDArray[np.uint8]] = queue.SimpleQueue()
-        for buffer in self._memory:
-            self._buffers.put(buffer)
+        for free, buffers in zip(self._buffers.values(), self._memory, strict=True):
+            for buffer in buffers:
+                free.put(buffer)
 
     @contextlib.contextmanager
     def exposing(self, data: memoryview) -> Iterator[int]:
         """Yield the address at which a peer can read `data`."""
-        with self._buffer() as buffer:
+        with self._buffer("producer") as buffer:
             buffer[: len(data)] = np.frombuffer(data, np.uint8)
             yield buffer.ctypes.data
 
     def read_into(self, segment: str, address: int, data: memoryview) -> None:
-        with self._buffer() as buffer:
+        with self._buffer("consumer") as buffer:
             failed = self._engine.transfer_sync_read(segment, buffer.ctypes.data, address, len(data))
             if failed:
                 raise ConnectionError("Mooncake's transfer failed")
             np.frombuffer(data, np.uint8)[:] = buffer[: len(data)]
 
     @contextlib.contextmanager
-    def _buffer(self) -> Iterator[NDArray[np.uint8]]:
+    def _buffer(self, role: str) -> Iterator[NDArray[np.uint8]]:
         try:
-            buffer = self._buffers.get(timeout=self._timeout_s)
+            buffer = self._buffers[role].get(timeout=self._timeout_s)
         except queue.Empty:
             raise TimeoutError("all of Mooncake's buffers are busy") from None
         try:
             yield buffer
         finally:
-            self._buffers.put(buffer)
+            self._buffers[role].put(buffer)

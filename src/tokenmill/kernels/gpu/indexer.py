@@ -130,13 +130,13 @@ def _score_keys(
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     num_keys = tl.load(positions + token) + 1
-    blocks = row_blocks + tl.load(rows + token).to(tl.int64) * block_stride
     share = tl.cdiv(num_keys, tl.num_programs(1) * TILE_KEYS) * TILE_KEYS
     begin = tl.program_id(1) * share
     await_inputs(CHAINED)
     if num_keys <= TOP_K or begin >= num_keys:
         return
 
+    blocks = row_blocks + tl.load(rows + token).to(tl.int64) * block_stride
     head = tl.arange(0, TILE_HEADS)
     column = tl.arange(0, TILE_DIM)
     source = queries + (token * NUM_HEADS + head[None, :]) * HEAD_DIM + column[:, None]

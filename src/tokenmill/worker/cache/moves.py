@@ -82,7 +82,8 @@ class Mover:
         last_read = self._end_of(to_peers[-1].id) if to_peers else None
         if self._waiting:
             step_s = min(later - earlier for earlier, later in itertools.pairwise(self._launch_times))
-            self._queue(max_bytes=_LINK_SHARE * step_s * self._bytes_per_second if step.rows else math.inf)
+            share = _LINK_SHARE * step_s * self._bytes_per_second
+            self._queue(max_bytes=share if step.rows or step.joint else math.inf)
         finished_id = self._finished_id
         queued = list(self._queued)
 
@@ -93,6 +94,12 @@ class Mover:
             return [move.data for move in to_peers if move.data is not None], next(ended, finished_id)
 
         return wait_and_read
+
+    def drop_waiting(self) -> None:
+        """After a failed step, when no block is trusted and memory may be short."""
+        if self._stream:
+            self._stream.synchronize()  # the first may be under way, and its data goes with it
+        self._waiting.clear()
 
     def drain(self) -> None:
         if self._stream:
