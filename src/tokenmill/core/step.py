@@ -85,8 +85,6 @@ class Joint(Struct):
 class Step(Struct):
     """One forward pass: a flat list of items, each a row and a count of its next tokens."""
 
-    lane: int = 0
-    joint: Joint | None = None  # if there are several lanes, and any has an item. One without items runs padding
     rows: list[int] = []
     counts: list[int] = []
     actions: list[int] = []
@@ -111,6 +109,8 @@ class Step(Struct):
     drafting: list[int] = []  # the items whose count includes `num_drafts` tokens that the drafter is to propose
     num_drafts: int = 0
     drafter_rests: bool = False  # its cache is left without this step's tokens
+    lane: int = 0
+    joint: Joint | None = None  # if there are several lanes, and any has an item. One without items runs padding
 
     @property
     def moves_to_peers(self) -> list[Move]:

@@ -100,7 +100,7 @@ class StepInputs:
 
     def _is_written(self, step: Step, shape: Shape, sharing: Sharing | None) -> bool:
         """Most decoding steps are like the last. Their lengths have grown, but those only balance the load."""
-        age = sum(step.starts[:1]) // _BALANCED_TOKENS
+        age = step.starts[0] // _BALANCED_TOKENS if step.rows else 0
         items = step.rows, step.counts, step.actions, step.drafting, step.num_drafts, shape, age
         is_same = items == self._written_items and (sharing or None) is self._written_sharing and not step.new_rows
         self._written_items = items
