@@ -178,8 +178,9 @@ def test_the_real_smolvlm():
         return [{"role": "user", "content": [*(image_part(data_url(each)) for each in pictures), question]}]
 
     tiled = [circle], "What colour is the shape?"
-    [result] = start(SMOLVLM, skip_tokenizer_init=False).chat(messages(*tiled), greedy(10, ignore_eos=False))
-    assert result.prompt_token_ids + result.outputs[0].token_ids == expected(*tiled)
+    four_tiles, llm = {"size": {"longest_edge": 1024}}, start(SMOLVLM, skip_tokenizer_init=False)
+    [result] = llm.chat(messages(*tiled), greedy(10, ignore_eos=False), mm_processor_kwargs=four_tiles)
+    assert result.prompt_token_ids + result.outputs[0].token_ids == expected(*tiled, **four_tiles)
     assert "red" in result.outputs[0].text.lower()
     both, whole = ([square, circle], "Describe the first picture."), {"do_image_splitting": False}
     with serving(SMOLVLM) as server:

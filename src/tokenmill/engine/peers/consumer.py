@@ -149,21 +149,23 @@ class Consumer:
 
     def _fetch_from(self, peer: Peer, fetch: _Fetch, missing: list[bytes], timeout_s: float) -> None:
         """Deliver what this peer has, and remove it from `missing`."""
+        max_blocks = self._terms.piece_blocks
         try:
-            while missing and not fetch.is_over:
-                with contextlib.closing(self._next_pieces(peer, missing, timeout_s)) as pieces:
+            while missing and max_blocks and not fetch.is_over:
+                with contextlib.closing(self._next_pieces(peer, missing, max_blocks, timeout_s)) as pieces:
                     for keys, piece in pieces:
                         del missing[: piece.num_blocks]
                         if piece.num_blocks:
                             self._deliver(fetch, piece)
-                        if piece.num_blocks < len(keys):
-                            return
+                        if piece.num_blocks < len(keys):  # the peer has no more, or its pieces are smaller
+                            max_blocks = piece.num_blocks
+                            break
         except OSError as error:
             if not fetch.is_over:
                 self._give_up_on(peer, str(error))
 
     def _next_pieces(
-        self, peer: Peer, missing: list[bytes], timeout_s: float
+        self, peer: Peer, missing: list[bytes], max_blocks: int, timeout_s: float
     ) -> Generator[tuple[list[bytes], _Piece], None, None]:
         """Fetch one piece, and beside it one more for each stream that nobody else is using."""
 
@@ -171,12 +173,12 @@ class Consumer:
             with socket.create_connection(peer, timeout_s) as connection:
                 return self._ask(connection, keys, timeout_s)
 
-        asks = [self._terms.first_piece(missing)]
+        asks = [self._terms.first_piece(missing[:max_blocks])]
         with contextlib.ExitStack() as borrowed:
             has_streams_to_spare = all(each.peer for each in list(self.fetches.values()))
             while (rest := missing[sum(map(len, asks)) :]) and has_streams_to_spare and self._streams.acquire(False):
                 borrowed.callback(self._streams.release)
-                asks.append(self._terms.first_piece(rest))
+                asks.append(self._terms.first_piece(rest[:max_blocks]))
             yield from zip(asks, borrowed.enter_context(ThreadPoolExecutor(len(asks))).map(ask, asks), strict=True)
 
     def _ask(self, connection: socket.socket, keys: list[bytes], timeout_s: float) -> _Piece:
