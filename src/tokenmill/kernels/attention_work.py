@@ -35,7 +35,7 @@ PREFILL_QUERIES = 128  # in a piece of a long item
 MAX_SPLITS = 64
 MIN_SHARERS = 4
 _MAX_PREFIX_SPLITS = 32
-_MIN_SPLIT_TOKENS = 64
+MIN_SPLIT_TOKENS = 64
 _STRETCHES = np.linspace(1, 1.5, 6)[:, None]
 
 
@@ -143,7 +143,7 @@ class AttentionWork:
 
     def _count_splits(self, num_keys: Ints) -> Ints:
         """Pieces may be up to half longer than an even share, if the card can then run them all at once."""
-        even_share = max(_MIN_SPLIT_TOKENS, math.ceil(int(num_keys.sum()) / self.num_shares))
+        even_share = max(MIN_SPLIT_TOKENS, math.ceil(int(num_keys.sum()) / self.num_shares))
         candidates = np.ceil(num_keys / (even_share * _STRETCHES)).astype(np.int32)
         first_that_fits = np.argmax(candidates.sum(1) <= self.num_shares)  # or the first, if none does
         return np.minimum(candidates[first_that_fits], self.max_splits)

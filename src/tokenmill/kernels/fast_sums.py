@@ -25,9 +25,9 @@ Timer = Callable[[Sum, Tensor], float]
 
 
 def speed_up_sums(group: Group, dtype: torch.dtype, device: torch.device) -> None:
-    """Give a group the faster sums, if all its ranks have them."""
+    """Give a group of several GPUs the faster sums, if all its ranks have them."""
     hosts = group.exchange([zlib.crc32(socket.gethostname().encode())], device)
-    if group.is_alone or device.type != "cuda" or any(host != hosts[0] for host in hosts):
+    if any(host != hosts[0] for host in hosts):
         return
     candidates = _symmetric_sums(group, dtype, device)
     group.use_for_small_sums(dtype, choose_sums(group, candidates, dtype, device, _time_in_a_graph))

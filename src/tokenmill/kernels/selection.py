@@ -10,8 +10,6 @@ from tokenmill.kernels import attention_work as fields
 from tokenmill.kernels.attention_work import AttentionWork
 from tokenmill.kernels.batch import Batch
 
-_MIN_SPLIT_KEYS = 64
-
 
 class KeyNorm(NamedTuple):
     gain: Tensor
@@ -48,7 +46,7 @@ def as_batch(selection: Selection, batch: Batch, work: AttentionWork | None) -> 
 def _with_pieces(batch: Batch, work: AttentionWork, top_k: int) -> Batch:
     """All tokens cost about the same, so the pieces need nothing from the host."""
     tokens = batch.rows
-    num_splits = max(min(work.num_shares // len(tokens), top_k // _MIN_SPLIT_KEYS, work.max_splits), 1)
+    num_splits = max(min(work.num_shares // len(tokens), top_k // fields.MIN_SPLIT_TOKENS, work.max_splits), 1)
     pieces = tokens.new_zeros(len(tokens), num_splits, fields.PIECE_WIDTH)
     pieces[..., fields.ROW] = tokens[:, None]
     pieces[..., fields.FIRST_TOKEN] = tokens[:, None]

@@ -49,7 +49,8 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
     began = time.perf_counter()
     blueprint = read_blueprint(config, shard)
     dtype = _agree_on_dtype(config, blueprint, device, shard)
-    if config.tries_fast_sums and not shard.tensor.is_alone and not config.training.is_batch_invariant:
+    sums_on_gpus = device.type == "cuda" and not shard.tensor.is_alone
+    if sums_on_gpus and config.tries_fast_sums and not config.training.is_batch_invariant:
         from tokenmill.kernels.fast_sums import speed_up_sums  # importing it registers operators, which takes a while
 
         speed_up_sums(shard.tensor, getattr(torch, dtype), device)
