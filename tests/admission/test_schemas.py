@@ -22,7 +22,7 @@ from typing_extensions import TypedDict
 
 from tokenmill import InvalidRequestError, SamplingParams, StructuredOutputsParams
 from tokenmill.server.tools import Tool, plan_tools
-from tokenmill.text.patterns import enforceable_patterns
+from tokenmill.text.grammars.patterns import enforceable_patterns
 
 NUM_SAMPLES = 6
 

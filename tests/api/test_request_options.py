@@ -10,7 +10,7 @@ from support import greedy, save_tiny, start, tokens_of
 from tokenmill import RepetitionDetectionParams, SamplingParams
 from tokenmill.core import sharing
 from tokenmill.frontend.repetition import RepetitionDetector
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 CONTEXT = 64
 

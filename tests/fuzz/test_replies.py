@@ -6,7 +6,7 @@ from fuzzing import cases, damage_value, showing
 from text.test_bare_parameters import call_text, calls_of
 from text.test_reply_parser import LAYOUTS, MARKERS, NAMES, OFF, OPEN, OPTIONAL, TAGS, parse, write
 
-from tokenmill.text.reply_parser import Content, Reasoning, ToolArguments, ToolCall
+from tokenmill.text.parsers.parts import Content, Reasoning, ToolArguments, ToolCall
 
 LETTERS = [
     *" \n\r\t\x0b\x1c\x85\xa0\u2028\u3000\u200b\ufeff\0",

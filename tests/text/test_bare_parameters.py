@@ -6,8 +6,9 @@ from itertools import pairwise
 import pytest
 from text.test_reply_parser import BOTH, OFF, OPEN, OPTIONAL, SCHEMAS, WEATHER, parse_both_ways
 
-from tokenmill.text.reply_parser import Content, Reasoning, ReplyParser, ToolArguments, ToolCall
-from tokenmill.text.tool_formats import TOOL_FORMATS
+from tokenmill.text.formats.tool_formats import TOOL_FORMATS
+from tokenmill.text.parsers.parts import Content, Reasoning, ToolArguments, ToolCall
+from tokenmill.text.parsers.reply import ReplyParser
 
 STRING, INTEGER, NUMBER, BOOLEAN, NULL, ARRAY, OBJECT = (
     {"type": kind} for kind in ("string", "integer", "number", "boolean", "null", "array", "object")

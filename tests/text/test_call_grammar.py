@@ -6,12 +6,13 @@ from reciter import byte_tokenizer
 from text.test_bare_parameters import call_text
 
 from tokenmill import StructuredOutputsParams
-from tokenmill.text.call_grammar import OptionalCalls
-from tokenmill.text.grammars import Grammars
-from tokenmill.text.reasoning import ReasoningState
-from tokenmill.text.reply_parser import ReplyParser, ToolArguments, ToolCall, merge_parts
-from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_formats import TOOL_FORMATS
+from tokenmill.text.formats.reasoning import ReasoningState
+from tokenmill.text.formats.tool_formats import TOOL_FORMATS
+from tokenmill.text.grammars.calls import OptionalCalls
+from tokenmill.text.grammars.grammars import Grammars
+from tokenmill.text.parsers.parts import ToolArguments, ToolCall, merge_parts
+from tokenmill.text.parsers.reply import ReplyParser
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 ARGUMENTS = '{"city": "Oslo"}'
 TOOLS = {"weather": {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}}, "clock": {"type": "object"}}

@@ -4,8 +4,8 @@ import pytest
 from reciter import byte_tokenizer
 
 from tokenmill import InvalidRequestError
-from tokenmill.text.chat import ChatTemplates, Rendering
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.chat.templates import ChatTemplates, Rendering
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
 

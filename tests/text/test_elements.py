@@ -9,10 +9,10 @@ from fuzzing import cases, showing
 from text.test_call_grammar import grammars  # noqa: F401
 from text.test_tool_formats import CLOSED, NOISE, OFF, Bound, calls_of, check_any_cutting_agrees, damaged, parse
 
-from tokenmill.text.reasoning import THINK
-from tokenmill.text.reply_formats import new_parser
-from tokenmill.text.reply_parts import Content
-from tokenmill.text.tool_formats import TOOL_FORMATS
+from tokenmill.text.formats.reasoning import THINK
+from tokenmill.text.formats.tool_formats import TOOL_FORMATS
+from tokenmill.text.parsers.choice import new_parser
+from tokenmill.text.parsers.parts import Content
 
 NAMESPACE = "]<]minimax[>["
 FORMAT = TOOL_FORMATS["minimax_m3"]

@@ -15,13 +15,13 @@ from text.test_call_grammar import acceptor, grammars  # noqa: F401
 from text.test_parameter_grammar import TAGGED, UNTAGGED, tool_with
 
 from tokenmill import InvalidRequestError, StructuredOutputsParams
-from tokenmill.text.call_grammar import OptionalCalls
-from tokenmill.text.chat import ChatTemplates, Rendering
-from tokenmill.text.reasoning import GEMMA_THOUGHT, THINK, ReasoningState
-from tokenmill.text.reply_formats import choose_reply_format, new_parser
-from tokenmill.text.reply_parts import Content, Reasoning, merge_parts
-from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_formats import TOOL_FORMATS
+from tokenmill.text.chat.templates import ChatTemplates, Rendering
+from tokenmill.text.formats.reasoning import GEMMA_THOUGHT, THINK, ReasoningState
+from tokenmill.text.formats.tool_formats import TOOL_FORMATS
+from tokenmill.text.grammars.calls import OptionalCalls
+from tokenmill.text.parsers.choice import choose_reply_format, new_parser
+from tokenmill.text.parsers.parts import Content, Reasoning, merge_parts
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 FORMAT = TOOL_FORMATS["gemma4"]
 TOKENIZER = Tokenizer(gemma_tokenizer())

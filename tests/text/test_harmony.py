@@ -24,13 +24,14 @@ from reciter import APART, byte_tokenizer
 
 from tokenmill import InvalidRequestError
 from tokenmill.core.errors import ConfigError
-from tokenmill.text.chat import ChatTemplates, Rendering
-from tokenmill.text.reasoning import ReasoningState
-from tokenmill.text.reply_formats import HARMONY, choose_reply_format, new_parser
-from tokenmill.text.reply_parts import Content, Reasoning, ToolArguments, ToolCall, merge_parts
-from tokenmill.text.spelt_markers import mask_spelt
-from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_formats import TOOL_FORMATS
+from tokenmill.text.chat.templates import ChatTemplates, Rendering
+from tokenmill.text.formats.reasoning import ReasoningState
+from tokenmill.text.formats.reply_formats import HARMONY
+from tokenmill.text.formats.tool_formats import TOOL_FORMATS
+from tokenmill.text.parsers.choice import choose_reply_format, new_parser
+from tokenmill.text.parsers.parts import Content, Reasoning, ToolArguments, ToolCall, merge_parts
+from tokenmill.text.parsers.spelt_markers import mask_spelt
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 RECORD = json.loads(RECORD_PATH.read_text(encoding="utf-8"))
 TOKENIZER = Tokenizer(harmony_tokenizer())

@@ -4,10 +4,11 @@ import pytest
 from text.test_parser_choice import tokenizer_with
 from text.test_tool_formats import calls_of, parse
 
-from tokenmill.text.reasoning import ReasoningState
-from tokenmill.text.reply_formats import REPLY_FORMATS, choose_parsers
-from tokenmill.text.reply_parts import Content, Reasoning
-from tokenmill.text.tool_formats import TOOL_FORMATS
+from tokenmill.text.formats.reasoning import ReasoningState
+from tokenmill.text.formats.reply_formats import REPLY_FORMATS
+from tokenmill.text.formats.tool_formats import TOOL_FORMATS
+from tokenmill.text.parsers.choice import choose_parsers
+from tokenmill.text.parsers.parts import Content, Reasoning
 
 TAGS = REPLY_FORMATS["k2_horizon"]
 

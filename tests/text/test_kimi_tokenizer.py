@@ -12,7 +12,7 @@ from tiktoken._educational import bpe_train
 
 from tokenmill import SamplingParams
 from tokenmill.core.structured_outputs import StructuredOutputsParams
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 # The rule by which the published tokenizer splits a text.
 PATTERN = "|".join([

@@ -8,8 +8,8 @@ from support import SMOL
 from transformers import AutoTokenizer
 
 from tokenmill import InvalidRequestError
-from tokenmill.text import long_texts
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens import long_texts
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text() * 10
 PIECES = ["the ", "a", "  ", "\n", "\n\n", "世界", "🙂", "é", "e\u0301", "1234", "'s", ".", "</s>", "<|im_end|>", "\t"]

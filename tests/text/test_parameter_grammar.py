@@ -11,11 +11,12 @@ from text.test_bare_parameters import ARRAY, BOOLEAN, INTEGER, NULL, STRING, cal
 from text.test_call_grammar import acceptor, grammars  # noqa: F401
 
 from tokenmill import StructuredOutputsParams
-from tokenmill.text.call_grammar import OptionalCalls
-from tokenmill.text.reasoning import ReasoningState
-from tokenmill.text.reply_parser import ReplyParser, merge_parts
-from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_formats import TOOL_FORMATS
+from tokenmill.text.formats.reasoning import ReasoningState
+from tokenmill.text.formats.tool_formats import TOOL_FORMATS
+from tokenmill.text.grammars.calls import OptionalCalls
+from tokenmill.text.parsers.parts import merge_parts
+from tokenmill.text.parsers.reply import ReplyParser
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 FORMAT = TOOL_FORMATS["qwen3_coder"].under_grammar()
 POINT = {"type": "object", "properties": {"x": INTEGER}, "required": ["x"], "additionalProperties": False}

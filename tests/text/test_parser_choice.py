@@ -9,12 +9,13 @@ from reciter import byte_tokenizer
 from text.test_tool_formats import CALLS, NOISE, TOOLS, calls_of, cut, damaged, parse
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.text import reply_formats
-from tokenmill.text.reasoning import THINK
-from tokenmill.text.reply_formats import REPLY_FORMATS, Parsers, choose_parsers
-from tokenmill.text.reply_parts import Content, Reasoning, merge_parts
-from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_formats import TOOL_FORMATS
+from tokenmill.core.log import logger
+from tokenmill.text.formats.reasoning import THINK
+from tokenmill.text.formats.reply_formats import REPLY_FORMATS
+from tokenmill.text.formats.tool_formats import TOOL_FORMATS
+from tokenmill.text.parsers.choice import Parsers, choose_parsers
+from tokenmill.text.parsers.parts import Content, Reasoning, merge_parts
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 GLM_TEMPLATE = "{{ m.content.split('</think>')[-1] }}<tool_call>{{ call.name }}<arg_key>"
 RESPONSE_TEMPLATE = {
@@ -63,7 +64,7 @@ def test_known_names_are_taken_as_they_are():
 
 def test_the_chat_template_stands_in_for_unknown_names(monkeypatch):
     logged = []
-    monkeypatch.setattr(reply_formats.logger, "warning", lambda text, *values: logged.append(text % values))
+    monkeypatch.setattr(logger, "warning", lambda text, *values: logged.append(text % values))
     assert choose_parsers(tokenizer_with(GLM_TEMPLATE), "glm9", "glm9") == Parsers(THINK)
     assert [line.split()[1:3] + line.split()[-1:] for line in logged] == [
         ["tool_call_parser", "'glm9'", "glm47."],

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.text.reasoning import ReasoningState, reasoning_state
-from tokenmill.text.reply_parser import Content, Reasoning, ReplyParser, ToolArguments, ToolCall, merge_parts
-from tokenmill.text.tool_formats import REQUIRED, TOOL_FORMATS, detect_tool_format, named
+from tokenmill.text.formats.reasoning import ReasoningState, reasoning_state
+from tokenmill.text.formats.tool_detection import detect_tool_format
+from tokenmill.text.formats.tool_formats import REQUIRED, TOOL_FORMATS, named
+from tokenmill.text.parsers.parts import Content, Reasoning, ToolArguments, ToolCall, merge_parts
+from tokenmill.text.parsers.reply import ReplyParser
 
 OFF, OPEN, OPTIONAL = ReasoningState.OFF, ReasoningState.OPEN, ReasoningState.OPTIONAL
 # test_tool_formats.py has the others.

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from tokenizers import decoders, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from tokenmill.text.detokenizer import Detokenizer
-from tokenmill.text.stop_strings import StopScanner
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens.detokenizer import Detokenizer
+from tokenmill.text.tokens.stop_strings import StopScanner
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 TEXTS = st.lists(st.sampled_from([" ", "a", "b", " ab", ".", "\n", "é", "世界", "🙂", "👩‍🔬", "<|im_end|>"])).map(
     "".join

@@ -10,7 +10,7 @@ from text.test_call_grammar import grammars  # noqa: F401
 
 from tokenmill import StructuredOutputsParams
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 SPELT = Tokenizer(byte_tokenizer())
 TOKENS = Tokenizer(byte_tokenizer(markers=["<a>", "</a>"], special_markers=["<b>", "</b>"]))

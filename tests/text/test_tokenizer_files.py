@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, BertTokenizer, PreTrainedTokenizerFast
 
 from tokenmill.core.config import ModelSource
 from tokenmill.core.model_files import fetch
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 TEXT = "The mill's wheel  turned 12 times.\n世界 🙂<|im_end|>"
 

@@ -12,13 +12,15 @@ from fuzzing import cases, showing
 from reciter import byte_tokenizer
 from text.test_call_grammar import grammars  # noqa: F401
 
-from tokenmill.text.call_grammar import OptionalCalls
-from tokenmill.text.chat import ChatTemplates, Rendering
-from tokenmill.text.reasoning import THINK, ReasoningState, ReasoningTags
-from tokenmill.text.reply_formats import HARMONY, REPLY_FORMATS, new_parser
-from tokenmill.text.reply_parts import Content, Reasoning, ToolArguments, ToolCall, merge_parts
-from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_formats import TOOL_FORMATS, detect_tool_format
+from tokenmill.text.chat.templates import ChatTemplates, Rendering
+from tokenmill.text.formats.reasoning import THINK, ReasoningState, ReasoningTags
+from tokenmill.text.formats.reply_formats import HARMONY, REPLY_FORMATS
+from tokenmill.text.formats.tool_detection import detect_tool_format
+from tokenmill.text.formats.tool_formats import TOOL_FORMATS
+from tokenmill.text.grammars.calls import OptionalCalls
+from tokenmill.text.parsers.choice import new_parser
+from tokenmill.text.parsers.parts import Content, Reasoning, ToolArguments, ToolCall, merge_parts
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*invalid .*(escape|literal)")  # pytest undoes the reader's filter
 

@@ -20,9 +20,9 @@ from tokenmill.core.log import warn_once
 from tokenmill.core.messages import Grammar, Lora, NewRequest, Pool, Sampling
 from tokenmill.core.sampling_params import SamplingParams, too_many_rules
 from tokenmill.settings.translate import FrontendConfig
-from tokenmill.text.reasoning import ReasoningState
-from tokenmill.text.reply_formats import ReplyFormat
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.formats.reasoning import ReasoningState
+from tokenmill.text.formats.reply_formats import ReplyFormat
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 _MAX_NAMED_LOGPROBS = 128
 _MAX_BAD_WORD_CHARACTERS = 64 * MAX_LOGIT_RULES  # in all. Longer words would be too many tokens anyway

@@ -5,8 +5,8 @@ from typing import Any
 from tokenmill.admission import embeds
 from tokenmill.admission.truncation import check_length
 from tokenmill.core.config import EngineInfo
-from tokenmill.text.chat_messages import SEAM
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.chat.messages import SEAM
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 
 def chat_prompt(pieces: list[Any], tokenizer: Tokenizer, info: EngineInfo) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from tokenmill.admission.truncation import check_length, read_truncation
 from tokenmill.core import checks
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.text.template_renderer import apply_template
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.chat.template_renderer import apply_template
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 Pair = tuple[str, str]
 

@@ -14,7 +14,7 @@ from tokenmill.core.errors import InvalidRequestError, suggestion
 from tokenmill.core.images import Span
 from tokenmill.core.messages import EMBEDDED, SECOND_SEGMENT
 from tokenmill.images.processors import Picture
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 
 class _AnyPrompt(TypedDict, total=False):

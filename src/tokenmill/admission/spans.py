@@ -9,7 +9,7 @@ from tokenmill.core.config import Capacity
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.images import Span
 from tokenmill.images.processors import Picture, Processor
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 
 def expand_markers(

@@ -12,12 +12,12 @@ from tokenmill.core.structured_outputs import StructuredOutputsParams
 from tokenmill.engine.grammar import Guides
 from tokenmill.link.client import EngineClient
 from tokenmill.settings.translate import FrontendConfig
-from tokenmill.text.call_grammar import OptionalCalls
-from tokenmill.text.grammars import Grammars
-from tokenmill.text.harmony.channels import Harmony
-from tokenmill.text.reasoning import ReasoningState
-from tokenmill.text.reply_formats import ReplyFormat
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.formats.harmony import Harmony
+from tokenmill.text.formats.reasoning import ReasoningState
+from tokenmill.text.formats.reply_formats import ReplyFormat
+from tokenmill.text.grammars.calls import OptionalCalls
+from tokenmill.text.grammars.grammars import Grammars
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 
 class StructuredOutputs:

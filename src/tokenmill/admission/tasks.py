@@ -14,7 +14,7 @@ from tokenmill.core.errors import ConfigError, InvalidRequestError, RequestFaile
 from tokenmill.core.messages import Pool
 from tokenmill.core.pooling import PoolingParams, Task
 from tokenmill.settings.translate import FrontendConfig
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 _NO_LIMIT = 1 << 30  # transformers gives a tokenizer without a limit a larger one
 

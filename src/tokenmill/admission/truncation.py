@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tokenmill.core import checks
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import InvalidRequestError, PromptTooLongError
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 _MAX_CHARACTERS_PER_TOKEN = 64  # on average; prose has about four
 _MIN_TAIL_CHARACTERS = 1 << 20

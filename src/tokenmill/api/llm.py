@@ -30,8 +30,8 @@ from tokenmill.frontend.pooling_outputs import (
 )
 from tokenmill.frontend.request import Request
 from tokenmill.settings.args import EngineArgs
-from tokenmill.text.chat import Rendering, check_content_format, read_chat_template
-from tokenmill.text.chat_messages import Message
+from tokenmill.text.chat.messages import Message
+from tokenmill.text.chat.templates import Rendering, check_content_format, read_chat_template
 
 
 class LLM(TrainerCalls):

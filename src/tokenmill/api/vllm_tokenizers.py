@@ -6,7 +6,7 @@ from typing import Any
 from tokenmill.core.config import ModelSource
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import fetch
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 _MODES = ("auto", "hf", "slow", "mistral")  # transformers picks the class from the files, under any of them
 

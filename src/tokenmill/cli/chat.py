@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tokenmill.cli import replies, shared
 from tokenmill.core.errors import InvalidRequestError, RequestFailedError
-from tokenmill.text.chat_messages import Message
+from tokenmill.text.chat.messages import Message
 
 USAGE = "tokenmill chat MODEL [options]\n       tokenmill chat --url URL [MODEL] [options]"
 

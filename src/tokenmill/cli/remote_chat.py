@@ -8,8 +8,8 @@ import msgspec
 from tokenmill.cli import client, replies, shared
 from tokenmill.core.errors import ConfigError, InvalidRequestError, RequestFailedError
 from tokenmill.core.sampling_params import SamplingParams
-from tokenmill.text.chat_messages import Message
-from tokenmill.text.reply_parts import Content, Reasoning
+from tokenmill.text.chat.messages import Message
+from tokenmill.text.parsers.parts import Content, Reasoning
 
 _DEFAULT_URL = "http://localhost:8000"
 

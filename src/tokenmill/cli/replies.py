@@ -11,11 +11,11 @@ from tokenmill.cli import shared
 from tokenmill.core.outputs import RequestOutput
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.settings import flags
-from tokenmill.text.chat import Rendering, read_chat_template
-from tokenmill.text.chat_messages import Message
-from tokenmill.text.reply_formats import new_parser
-from tokenmill.text.reply_parts import Content, Part, Reasoning
-from tokenmill.text.stream_parser import StreamParser
+from tokenmill.text.chat.messages import Message
+from tokenmill.text.chat.templates import Rendering, read_chat_template
+from tokenmill.text.formats.reasoning import ReasoningState
+from tokenmill.text.parsers.parts import Content, Part, Reasoning
+from tokenmill.text.parsers.stream import StreamParser
 
 SAMPLING_FLAGS = {
     "max_tokens": "the most tokens to generate",
@@ -86,11 +86,10 @@ class Replies:
 
     def _new_parser(self, prompt_ids: list[int]) -> StreamParser:
         parsers = self._llm.frontend.parsers
-        if parsers.response_template:
-            return parsers.response_template.new_parser(prompt_ids, schemas={})
-        assert parsers.reply_format
-        state = parsers.reply_format.state_after(self._tokenizer, prompt_ids, is_continued=False)
-        return new_parser(parsers.reply_format, state, tools=None, schemas={})
+        state = ReasoningState.OFF
+        if parsers.reply_format:
+            state = parsers.reply_format.state_after(self._tokenizer, prompt_ids, is_continued=False)
+        return parsers.for_reply(prompt_ids, state, tools=None, schemas={})
 
     def _outputs(self) -> Iterator[RequestOutput]:
         engine = self._llm.llm_engine

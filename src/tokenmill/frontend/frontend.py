@@ -21,17 +21,7 @@ from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.calls import Action, Outcome, Repeatable, ResetPrefixCache, Status
 from tokenmill.core.errors import EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.log import configure_logging, logger
-from tokenmill.core.messages import (
-    Abort,
-    Command,
-    Died,
-    FinishReason,
-    NewRequest,
-    Pool,
-    Report,
-    Stats,
-    Update,
-)
+from tokenmill.core.messages import Abort, Command, Died, FinishReason, NewRequest, Pool, Report, Stats, Update
 from tokenmill.core.notes import Notes
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.frontend.beams import BeamSearch
@@ -43,15 +33,13 @@ from tokenmill.link.client import STOPPED
 from tokenmill.link.starting import runs_in_process, start_engine
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.translate import translate
-from tokenmill.text.call_grammar import OptionalCalls
-from tokenmill.text.chat import ChatTemplates, Rendering
-from tokenmill.text.chat_messages import ImageMarkup, Message
-from tokenmill.text.reasoning import ReasoningState
-from tokenmill.text.reply_formats import has_only_token_markers, new_parser
-from tokenmill.text.schemas import Schema
-from tokenmill.text.stream_parser import StreamParser
-from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.tool_formats import ToolFormat
+from tokenmill.text.chat.messages import ImageMarkup, Message
+from tokenmill.text.chat.templates import ChatTemplates, Rendering
+from tokenmill.text.formats.reasoning import ReasoningState
+from tokenmill.text.formats.tool_formats import ToolFormat
+from tokenmill.text.grammars.calls import OptionalCalls
+from tokenmill.text.parsers.choice import has_only_token_markers
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,13 +110,6 @@ class Frontend:
         tokenization = {"add_special_tokens": add_special_tokens}
         parsed = read_prompt(prompt, self.info, self.tokenizer, self.pictures, tokenization, needs_room=False)
         return prompt | {"prompt_token_ids": parsed.token_ids, "multi_modal_data": {"image": parsed.pictures}}
-
-    def new_parser(self, request: Request, tools: ToolFormat | None, schemas: Mapping[str, Schema]) -> StreamParser:
-        """Return a parser for one sample of a request that was prepared with `Parsing`."""
-        template = self.parsers.response_template
-        if template and not (tools and tools.read_bare):  # a forced call is bare JSON, which a template does not know
-            return template.new_parser(request.prompt_token_ids, schemas if tools else {})
-        return new_parser(self.reply_format, request.reasoning, tools, schemas)
 
     def check_params(self, params: SamplingParams, calls: OptionalCalls | None = None) -> CheckedParams:
         """Do the work that any number of prompts with these parameters can share."""

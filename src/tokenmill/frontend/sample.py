@@ -13,12 +13,12 @@ from tokenmill.core.reasoning_meter import ReasoningBounds, ReasoningMeter
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.frontend.repetition import RepetitionDetector
 from tokenmill.frontend.rollout import Rollout
-from tokenmill.text.detokenizer import Detokenizer
-from tokenmill.text.reasoning import AnswerFinder, ReasoningState
-from tokenmill.text.reply_formats import ReplyFormat
-from tokenmill.text.spelt_markers import mask_spelt
-from tokenmill.text.stop_strings import StopScanner
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.formats.reasoning import AnswerFinder, ReasoningState
+from tokenmill.text.formats.reply_formats import ReplyFormat
+from tokenmill.text.parsers.spelt_markers import mask_spelt
+from tokenmill.text.tokens.detokenizer import Detokenizer
+from tokenmill.text.tokens.stop_strings import StopScanner
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from tokenmill.link.replicas import Replicas
 from tokenmill.link.supervisor import Supervisor
 from tokenmill.settings.sampling_defaults import GENERATION_CONFIG, read_sampling_defaults
 from tokenmill.settings.translate import FrontendConfig
-from tokenmill.text.reply_formats import Parsers, choose_parsers
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.parsers.choice import Parsers, choose_parsers
+from tokenmill.text.tokens.tokenizer import Tokenizer
 
 
 class Started(NamedTuple):

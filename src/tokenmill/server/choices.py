@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 
 from tokenmill.frontend.sample import SampleDelta
-from tokenmill.text.reply_parser import Part, Reasoning, ToolArguments, ToolCall
-from tokenmill.text.stream_parser import StreamParser
+from tokenmill.text.parsers.parts import Part, Reasoning, ToolArguments, ToolCall
+from tokenmill.text.parsers.stream import StreamParser
 
 
 @dataclass(frozen=True)

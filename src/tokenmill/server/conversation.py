@@ -17,10 +17,10 @@ from tokenmill.server.service import Prompts, Service
 from tokenmill.server.tensors import read_embeds
 from tokenmill.server.tools import Tool, ToolChoice, ToolPlan, plan_tools
 from tokenmill.settings.images import without_video_options
-from tokenmill.text.chat import Rendering
-from tokenmill.text.chat_messages import image_source
-from tokenmill.text.reply_parser import Content, Part
-from tokenmill.text.tool_formats import detect_tool_format, template_for_tools
+from tokenmill.text.chat.messages import image_source
+from tokenmill.text.chat.templates import Rendering
+from tokenmill.text.formats.tool_detection import detect_tool_format, template_for_tools
+from tokenmill.text.parsers.parts import Content, Part
 from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import Json
 
@@ -147,8 +147,13 @@ class Conversation:
             stop_token_ids=body.stop_token_ids or [],
         )
         schemas = {tool.function.name: tool.function.parameters or {} for tool in body.tools}
-        parsers = [service.frontend.new_parser(generation.requests[0], tools.format, schemas) for _ in range(body.n)]
-        self.choices = [ChoiceParser(parser, wanted) for parser in parsers]
+        [request] = generation.requests
+        self.choices = []
+        for _ in range(body.n):
+            parser = service.frontend.parsers.for_reply(
+                request.prompt_token_ids, request.reasoning, tools.format, schemas
+            )
+            self.choices.append(ChoiceParser(parser, wanted))
 
     @classmethod
     async def start(cls, service: Service, body: ChatRequest) -> "Conversation":

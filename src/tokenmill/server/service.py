@@ -27,8 +27,8 @@ from tokenmill.server.intake import Intake, Lane
 from tokenmill.server.responses.store import ResponseStore
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.server import ServerArgs, named_adapters
-from tokenmill.text.call_grammar import OptionalCalls
-from tokenmill.text.chat import read_chat_template
+from tokenmill.text.chat.templates import read_chat_template
+from tokenmill.text.grammars.calls import OptionalCalls
 from tokenmill.web.wire import HttpError, Json
 
 Result = TypeVar("Result")

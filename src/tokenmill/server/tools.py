@@ -9,8 +9,8 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.log import warn_once
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 from tokenmill.server.fields import Body
-from tokenmill.text import tool_formats
-from tokenmill.text.call_grammar import OptionalCalls, call_schema
+from tokenmill.text.formats import tool_formats
+from tokenmill.text.grammars.calls import OptionalCalls, call_schema
 from tokenmill.web.wire import Json
 
 # With one of these, a schema may name arguments elsewhere than in its own `properties`.
@@ -104,7 +104,7 @@ def _with_own_format(
     arguments = {name: _arguments_schema(function) for name, function in functions.items()}
     if format_name == tool_formats.HARMONY_PARSER:  # there, bare JSON would be a message without a header
         return ToolPlan(format=marked, calls=OptionalCalls(marked, arguments, allows_several, is_forced=True))
-    either = replace(marked, may_start_bare=True, read_bare=forced.format.read_bare)
+    either = replace(marked, may_start_bare=True, forced_form=forced.format.forced_form)
     return replace(forced, format=either, calls=OptionalCalls(marked, arguments, allows_several))
 
 

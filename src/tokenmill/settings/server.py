@@ -13,7 +13,7 @@ from tokenmill.core.log import logger
 from tokenmill.settings.flags import inert, only, used
 from tokenmill.settings.kv_transfer import is_host
 from tokenmill.settings.values import check_unused, read_size
-from tokenmill.text.chat import check_content_format
+from tokenmill.text.chat.templates import check_content_format
 
 _USED_VARIABLES = {
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN",

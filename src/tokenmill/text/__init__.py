@@ -1,1 +1,1 @@
-"""Turns text into tokens and back."""
+"""All that deals with text: tokens, the prompts of chats, grammars, and the parsing of replies."""

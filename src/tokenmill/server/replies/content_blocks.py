@@ -12,7 +12,7 @@ from tokenmill.server.conversation import ChatRequest, Conversation, new_call_id
 from tokenmill.server.generation import TOKEN_BYTES, Piece
 from tokenmill.server.replies.logprobs import LogprobWriter, prompt_fields
 from tokenmill.server.service import Service
-from tokenmill.text.reply_parser import Content, Part, Reasoning, ToolCall
+from tokenmill.text.parsers.parts import Content, Part, Reasoning, ToolCall
 from tokenmill.web.encoding import LongArray
 from tokenmill.web.off_loop import off_loop
 from tokenmill.web.wire import Json

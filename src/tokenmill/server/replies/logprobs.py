@@ -7,8 +7,8 @@ from tokenmill.core.messages import Scores
 from tokenmill.frontend.request import Request
 from tokenmill.server.fields import SamplingFields
 from tokenmill.server.service import Service
-from tokenmill.text.reasoning import decode_prompt
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.formats.reasoning import decode_prompt
+from tokenmill.text.tokens.tokenizer import Tokenizer
 from tokenmill.web.encoding import LongArray
 from tokenmill.web.wire import Json
 

@@ -8,7 +8,7 @@ from tokenmill.core.errors import PromptTooLongError
 from tokenmill.core.threads import stop_if_abandoned
 from tokenmill.server.conversation import ChatRequest
 from tokenmill.server.service import Service
-from tokenmill.text.chat_messages import SYSTEM_ROLES
+from tokenmill.text.chat.messages import SYSTEM_ROLES
 from tokenmill.web.wire import Json
 
 _REPLY_SHARE = 8  # a reply with no limit of its own is left one part in this many of the context

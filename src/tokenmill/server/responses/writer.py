@@ -8,7 +8,7 @@ from tokenmill.core.messages import EMBEDDED
 from tokenmill.server.replies.content_blocks import Blocks, Change
 from tokenmill.server.responses.output import change_events, output_item
 from tokenmill.server.responses.tools import Toolbox
-from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokens.tokenizer import Tokenizer
 from tokenmill.web.encoding import LongArray, LongString
 from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import Json, event_pieces

@@ -8,7 +8,7 @@ from tokenmill.server.replies import logprobs, rollouts
 from tokenmill.server.replies.openai_stream import envelope, streamed_reply, whole_reply
 from tokenmill.server.routing import make_router
 from tokenmill.server.service import RequestId, Service, TheService
-from tokenmill.text.reply_parser import Content, Part, Reasoning, ToolCall
+from tokenmill.text.parsers.parts import Content, Part, Reasoning, ToolCall
 from tokenmill.web.wire import Json, json_response
 
 router = make_router()

@@ -20,7 +20,7 @@ from tokenmill.server.replies.openai_stream import envelope, streamed_reply, who
 from tokenmill.server.routing import make_router
 from tokenmill.server.service import Prompts, RequestId, Service, TheService
 from tokenmill.server.tensors import read_embeds, split_embeds
-from tokenmill.text.offsets import text_offsets
+from tokenmill.text.tokens.offsets import text_offsets
 from tokenmill.web.wire import Json, json_response
 
 router = make_router()

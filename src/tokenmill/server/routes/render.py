@@ -20,7 +20,7 @@ from tokenmill.server.routes.completions import (
 from tokenmill.server.routing import make_router
 from tokenmill.server.service import Prompts, RequestId, Service, Settings, TheService, needs_grammar
 from tokenmill.server.token_request import write_parse_context, write_sampling
-from tokenmill.text.call_grammar import OptionalCalls
+from tokenmill.text.grammars.calls import OptionalCalls
 from tokenmill.web.encoding import LongArray, LongObject
 from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import Json, json_response

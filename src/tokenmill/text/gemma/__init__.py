@@ -1,1 +1,0 @@
-"""Gemma 4's conversations: what its chat template needs, and the notation of its tool calls."""

@@ -1,0 +1,1 @@
+"""Splits a reply into reasoning, content and tool calls as its text arrives."""

@@ -1,0 +1,1 @@
+"""Turns plain text into tokens, and tokens back into text as they arrive."""
