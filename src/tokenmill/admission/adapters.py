@@ -18,7 +18,7 @@ from tokenmill.core.config import EngineInfo, ModelSource
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.messages import Command, ForgetLora, Lora
 from tokenmill.core.model_files import expand_home, fetch
-from tokenmill.settings.translate import FrontendConfig
+from tokenmill.settings.frontend_config import FrontendConfig
 
 _FILES = (peft_files.CONFIG, *peft_files.WEIGHTS)
 

@@ -19,7 +19,7 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.log import warn_once
 from tokenmill.core.messages import Grammar, Lora, NewRequest, Pool, Sampling
 from tokenmill.core.sampling_params import SamplingParams, too_many_rules
-from tokenmill.settings.translate import FrontendConfig
+from tokenmill.settings.frontend_config import FrontendConfig
 from tokenmill.text.formats.reasoning import ReasoningState
 from tokenmill.text.formats.reply_formats import ReplyFormat
 from tokenmill.text.tokens.tokenizer import Tokenizer

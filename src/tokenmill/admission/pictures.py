@@ -21,8 +21,8 @@ from tokenmill.core.messages import Command
 from tokenmill.core.threads import stop_if_abandoned
 from tokenmill.images import decoding, urls
 from tokenmill.images.processors import Picture, Processor, blank_picture, load_processor
+from tokenmill.settings.frontend_config import FrontendConfig
 from tokenmill.settings.images import without_video_options
-from tokenmill.settings.translate import FrontendConfig
 
 _PARAM = "multi_modal_data"
 _NUM_LOCKS = 256

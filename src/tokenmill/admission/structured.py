@@ -11,7 +11,7 @@ from tokenmill.core.reasoning_meter import ReasoningBounds
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 from tokenmill.engine.grammar import Guides
 from tokenmill.link.client import EngineClient
-from tokenmill.settings.translate import FrontendConfig
+from tokenmill.settings.frontend_config import FrontendConfig
 from tokenmill.text.formats.harmony import Harmony
 from tokenmill.text.formats.reasoning import ReasoningState
 from tokenmill.text.formats.reply_formats import ReplyFormat

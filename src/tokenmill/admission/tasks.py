@@ -13,7 +13,7 @@ from tokenmill.core.config import Classifier, EngineInfo, ScoreActivation
 from tokenmill.core.errors import ConfigError, InvalidRequestError, RequestFailedError
 from tokenmill.core.messages import Pool
 from tokenmill.core.pooling import PoolingParams, Task
-from tokenmill.settings.translate import FrontendConfig
+from tokenmill.settings.frontend_config import FrontendConfig
 from tokenmill.text.tokens.tokenizer import Tokenizer
 
 _NO_LIMIT = 1 << 30  # transformers gives a tokenizer without a limit a larger one

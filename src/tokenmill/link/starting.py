@@ -12,8 +12,8 @@ from tokenmill.link.client import EngineClient, ThreadClient
 from tokenmill.link.lockstep import join_group
 from tokenmill.link.replicas import Replicas
 from tokenmill.link.supervisor import Supervisor
+from tokenmill.settings.frontend_config import FrontendConfig
 from tokenmill.settings.sampling_defaults import GENERATION_CONFIG, read_sampling_defaults
-from tokenmill.settings.translate import FrontendConfig
 from tokenmill.text.parsers.choice import Parsers, choose_parsers
 from tokenmill.text.tokens.tokenizer import Tokenizer
 
@@ -74,7 +74,7 @@ def _new_client(in_process: bool, num_replicas: int) -> EngineClient:
 def _load_tokenizer(config: FrontendConfig) -> Tokenizer | None:
     if config.tokenizer is None:
         return None
-    return Tokenizer.load(fetch(config.tokenizer), config.trust_remote_code)
+    return Tokenizer.load(fetch(config.tokenizer), config.engine.trust_remote_code)
 
 
 def _wait_until_ready(client: EngineClient) -> EngineInfo:

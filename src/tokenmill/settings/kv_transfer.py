@@ -15,6 +15,7 @@ from tokenmill.core.config import KvTransfer, Mooncake
 from tokenmill.core.errors import ConfigError, suggestion
 from tokenmill.core.log import logger
 from tokenmill.core.model_files import read_json
+from tokenmill.settings.values import is_host
 
 _PLAIN_CONNECTORS = ("TcpConnector", "PyNcclConnector", "P2pNcclConnector", "NixlConnector")  # all get the built-in TCP
 _ROLES = ("kv_producer", "kv_consumer", "kv_both")
@@ -153,14 +154,6 @@ def _read_mooncake_file(path: str) -> dict[str, str]:
         elif not (isinstance(value, str) and value.strip().isprintable()):
             raise checks.refuse(f"{key} in {path}", "one line of text", value)
     return {key: file[key].strip() for key in _MOONCAKE_KEYS if key in file}
-
-
-def is_host(text: str) -> bool:
-    """Whether it has the form of a name or an address. For any other, sockets raise more than OSError."""
-    try:
-        return bool(re.fullmatch(rb"[\w.:%-]+", text.strip("[]").encode("idna")))
-    except UnicodeError:
-        return False
 
 
 def _address(name: str, text: Any) -> Address:

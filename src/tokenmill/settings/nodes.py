@@ -9,8 +9,7 @@ from tokenmill.core.config import Node, Parallelism
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
 from tokenmill.settings.args import EngineArgs
-from tokenmill.settings.kv_transfer import is_host
-from tokenmill.settings.values import read_choice
+from tokenmill.settings.values import is_host, read_choice
 
 _MASTER_PORT = 29501
 _RPC_PORT = 29550

@@ -7,7 +7,7 @@ from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.core.model_files import fetch, read_json
 from tokenmill.core.sampling_params import SamplingParams
-from tokenmill.settings.translate import FrontendConfig
+from tokenmill.settings.frontend_config import FrontendConfig
 
 GENERATION_CONFIG = "generation_config.json"
 _SAME_NAMES = (

@@ -11,8 +11,7 @@ from tokenmill.core.adapters import AdapterRequest, LoRARequest, PromptAdapterRe
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.log import logger
 from tokenmill.settings.flags import inert, only, used
-from tokenmill.settings.kv_transfer import is_host
-from tokenmill.settings.values import check_unused, read_size
+from tokenmill.settings.values import check_unused, is_host, read_size
 from tokenmill.text.chat.templates import check_content_format
 
 _USED_VARIABLES = {

@@ -1,6 +1,7 @@
 """Reads and checks the values of arguments, for the engine and the server alike."""
 
 import dataclasses
+import fnmatch
 import json
 import os
 import re
@@ -49,6 +50,11 @@ def read_choice(name: str, value: Any, meanings: Mapping[str, Any]) -> Any:
     return meanings[key]
 
 
+def unchanged(*names: str) -> dict[str, Any]:
+    """Return the meanings, for `read_choice`, of names that stand for themselves."""
+    return {name: name for name in names}
+
+
 def read_size(name: str, value: Any, low: int = 1) -> int | None:
     """Read a count, where 1k is 1,000 and 1K is 1,024."""
     if value is None:
@@ -74,5 +80,22 @@ def read_json_object(name: str, value: Any) -> dict[str, Any]:
     return parsed
 
 
+def read_known_keys(name: str, given: Any, supported_keys: tuple[str, ...]) -> dict[str, Any]:
+    """Read a JSON object, and refuse any key that is set and matches none of these patterns."""
+    config = read_json_object(name, given)
+    for key, value in config.items():
+        if value and not any(fnmatch.fnmatchcase(key, pattern) for pattern in supported_keys):
+            raise ConfigError(f"{key} in {name} is not supported.")
+    return config
+
+
 def without_none(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
+
+
+def is_host(text: str) -> bool:
+    """Whether it has the form of a name or an address. For any other, sockets raise more than OSError."""
+    try:
+        return bool(re.fullmatch(rb"[\w.:%-]+", text.strip("[]").encode("idna")))
+    except UnicodeError:
+        return False
