@@ -2,9 +2,14 @@
 
 import argparse
 import logging
+import os
+import re
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import tokenmill
 from tokenmill import ConfigError
 from tokenmill.cli import parsing, serve, shared
 from tokenmill.settings import flags
@@ -60,6 +65,7 @@ def test_a_flag_that_tunes_vllm_changes_no_setting_and_is_named_once(caplog):
         ("-dpm", "data_parallel_multi_port_external_lb=True is not supported.*tokenmill proxy"),
         ("--quantization-config.moe mxfp8", "quantization_config=.* The checkpoint's own format"),
         ("--masked-token-ids 5 6", "masked_token_ids"),
+        ("--default-mm-loras.image adapter", "default_mm_loras=.* Name the adapter in each request"),
         ("--ssl-ciphers HIGH", "ssl_ciphers"),
         ("--tokenizer-mode deepseek_v4", "tokenizer_mode must be one of"),
         ("--load-format tensorizer", "load_format must be one of"),
@@ -72,6 +78,15 @@ def test_a_flag_that_tunes_vllm_changes_no_setting_and_is_named_once(caplog):
 def test_a_flag_that_would_change_a_result_is_refused(line, message):
     with pytest.raises(ConfigError, match=message):
         read(line)
+
+
+def test_only_variables_that_nothing_reads_are_named_as_having_no_effect(caplog):
+    sources = Path(tokenmill.__file__).parent.rglob("*.py")
+    in_source = {name for path in sources for name in re.findall(r'"(VLLM_\w+)"', path.read_text())}
+    assert "VLLM_IMAGE_FETCH_TIMEOUT" in in_source
+    with mock.patch.dict(os.environ, dict.fromkeys([*in_source, "VLLM_MADE_UP"], "1"), clear=True):
+        settle(ServerArgs())
+    assert caplog.messages == ["These variables have no effect here: VLLM_MADE_UP."]
 
 
 def test_an_ambiguous_abbreviation_names_what_it_could_mean(capsys):

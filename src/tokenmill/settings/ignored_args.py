@@ -187,7 +187,6 @@ class IgnoredArgs:
     mm_device_do_normalize: bool | None = inert()
     mm_shm_cache_buffer_name: str | None = inert()
     mm_shm_cache_max_object_size_mb: int | None = inert()
-    default_mm_loras: dict[str, Any] | None = inert()
     enable_tower_connector_lora: bool | None = inert()
     enable_mixed_moe_lora_format: bool | None = inert()
     enable_moe_shared_loras: bool | None = inert()

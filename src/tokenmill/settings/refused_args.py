@@ -30,6 +30,7 @@ class RefusedArgs:
     device_ids: str | None = only(instead="CUDA_VISIBLE_DEVICES chooses among GPUs")
     masked_token_ids: list[int] | None = only(None, [])
     lora_target_modules: list[str] | None = only(None, [])
+    default_mm_loras: dict[str, Any] | None = only(None, {}, instead="Name the adapter in each request")
     watermark_config: dict[str, Any] | None = only(None, {})
     diffusion_config: dict[str, Any] | None = only(None, {})
     checkpoint_prepare_on_startup: bool = only(False)
