@@ -82,7 +82,7 @@ def test_a_flag_that_would_change_a_result_is_refused(line, message):
 
 def test_only_variables_that_nothing_reads_are_named_as_having_no_effect(caplog):
     sources = Path(tokenmill.__file__).parent.rglob("*.py")
-    in_source = {name for path in sources for name in re.findall(r'"(VLLM_\w+)"', path.read_text())}
+    in_source = {name for path in sources for name in re.findall(r'"(VLLM_\w*[A-Z])"', path.read_text())}
     assert "VLLM_IMAGE_FETCH_TIMEOUT" in in_source
     with mock.patch.dict(os.environ, dict.fromkeys([*in_source, "VLLM_MADE_UP"], "1"), clear=True):
         settle(ServerArgs())
