@@ -92,7 +92,9 @@ def time_towers(llm: LLM, model: str, batch_size: int) -> dict[str, float]:
 def longest_pause_ms(llm: LLM, burst: int) -> float:
     """Return the longest gap in a stream, while `burst` requests arrive with each of its tokens."""
     frontend = llm.frontend
-    waiting = [frontend.prepare(f"image {index}", each, ONE_TOKEN) for index, each in enumerate(new_prompts(llm))]
+    waiting = [
+        frontend.preparer.prepare(f"image {index}", each, ONE_TOKEN) for index, each in enumerate(new_prompts(llm))
+    ]
     engine = llm.llm_engine
     engine.add_request("stream", random_ids(16), SamplingParams(max_tokens=4096, ignore_eos=True, detokenize=False))
     engine.step()

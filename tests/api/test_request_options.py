@@ -70,7 +70,7 @@ def test_bad_words_are_tokenized_once_for_all_prompts(llm, monkeypatch):
 def test_samples_send_what_they_share_only_once(llm):
     def message_for(n):
         params = SamplingParams(n=n, logit_bias=dict.fromkeys(range(200), 0.5), stop_token_ids=list(range(100, 250)))
-        sequences = llm.frontend.prepare("id", [5] * 60, params).sequences
+        sequences = llm.frontend.preparer.prepare("id", [5] * 60, params).sequences
         assert sharing.unpack(sharing.pack(sequences)) == sequences
         return msgspec.msgpack.encode(sharing.pack(sequences))
 

@@ -130,7 +130,7 @@ class Job:
             prompt |= {"prompt_embeds": self.embeds, "prompt_is_token_ids": [bool(each) for each in self.known_ids]}
         if checkpoint.tower:
             prompt["multi_modal_data"] = {"image": list(map(checkpoint.tower.picture, self.picture_seeds))}
-        return frontend.prepare(
+        return frontend.preparer.prepare(
             request_id,
             prompt,
             self.params,

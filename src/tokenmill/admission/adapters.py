@@ -70,6 +70,13 @@ class Adapters:
             raise checks.refuse("lora_request", "a LoRARequest", request)
         return None if request is None else self._find(request)
 
+    def label(self, request: object) -> tuple[str, int] | None:
+        """Return a LoRA's name and id, if cache events need them, in a form that a message can carry."""
+        if not isinstance(request, LoRARequest) or not self._config.engine.watching.cache_events:
+            return None
+        name = str(request.name).encode(errors="replace").decode()
+        return name, checks.integer("lora_int_id", request.adapter_id, 0, 1 << 62)
+
     def soft_prompt(self, request: object) -> SoftPrompt | None:
         if not isinstance(request, PromptAdapterRequest | None):
             raise checks.refuse("prompt_adapter_request", "a PromptAdapterRequest", request)

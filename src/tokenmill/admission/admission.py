@@ -75,6 +75,7 @@ class Admission:
         grammar: Grammar | None,
         pool: Pool | None,
         lora: Lora | None,
+        lora_label: tuple[str, int] | None,
     ) -> list[NewRequest]:
         """Return one sequence for each sample."""
         if not pool and not self._info.can_generate:
@@ -109,6 +110,7 @@ class Admission:
             shares_prompt=self._config.shares_prefixes or num_samples > 1 or params.use_beam_search,
             prefilled_by=checked.prefilled_by,
             lora_key=lora.key if lora else b"",
+            lora_label=lora_label,
             priority=priority,
             exports_logits=bool(params.logits_processors),
             grammar=grammar,

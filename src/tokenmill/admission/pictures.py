@@ -17,6 +17,7 @@ from tokenmill.core import checks
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import ConfigError, InvalidRequestError
 from tokenmill.core.images import ForgetImage
+from tokenmill.core.log import logger
 from tokenmill.core.messages import Command
 from tokenmill.core.threads import stop_if_abandoned
 from tokenmill.images import decoding, urls
@@ -36,6 +37,7 @@ class Pictures:
         self._config = config
         self._settings = config.images
         self._info = info
+        self.has_tower = info.capacity.vision is not None
         self._introductions: Introductions[Picture] = Introductions(ForgetImage)
         self._recent: OrderedDict[bytes, Picture] = OrderedDict()  # by a hash of the source and the options
         self._recent_bytes = 0
@@ -52,7 +54,7 @@ class Pictures:
 
     @functools.cached_property
     def _processor(self) -> Processor:
-        if self._info.capacity.vision is None:
+        if not self.has_tower:
             cause = "The model has no vision tower that works here. If it should, the log of its start says why."
             if not self._config.engine.max_images:
                 cause = "Images are turned off. Start without language_model_only, or raise limit_mm_per_prompt."
@@ -64,7 +66,12 @@ class Pictures:
 
     def warm_up(self) -> None:
         """Import and load now what would hold up other requests at the first image."""
-        self._process(blank_picture(64), self._options(None))
+        if not self.has_tower:
+            return
+        try:
+            self._process(blank_picture(64), self._options(None))
+        except InvalidRequestError as error:
+            logger.warning("Images will be refused: %s", error)
 
     def read(self, multi_modal_data: Any, given_options: Any) -> list[Picture]:
         sources = _list_sources(multi_modal_data)
@@ -91,7 +98,7 @@ class Pictures:
 
     def read_ahead(self, prompts: Sequence[Any]) -> Generator[Any, None, None]:
         """Yield the prompts with their images processed. One thread would take about as long as a GPU does."""
-        if len(prompts) < 2 or not any(map(_has_images, prompts)) or not self._info.capacity.vision:
+        if len(prompts) < 2 or not any(map(_has_images, prompts)) or not self.has_tower:
             yield from prompts
             return
         threads = ThreadPoolExecutor(_NUM_THREADS, "tokenmill-images")

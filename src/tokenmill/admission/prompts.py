@@ -7,7 +7,7 @@ from typing import Any, NotRequired, TypedDict
 from tokenmill.admission import embeds
 from tokenmill.admission.pictures import Pictures
 from tokenmill.admission.spans import expand_markers, find_spans
-from tokenmill.admission.truncation import check_length, padding_for, read_truncation, tokenize
+from tokenmill.admission.truncation import Tokenized, Truncation, check_length, padding_for, read_truncation, tokenize
 from tokenmill.core import checks
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import InvalidRequestError, suggestion
@@ -99,25 +99,14 @@ def read_prompt(
         truncation = None
     kept = truncation.kept() if truncation else slice(None)
 
-    text = fields.get("prompt")
     data = None
     if "prompt_embeds" in fields or "prompt_token_ids" in fields:
-        rows = embeds.check_shape(fields["prompt_embeds"], info) if "prompt_embeds" in fields else None
-        all_ids = _given_ids(fields, rows, info)
-        token_ids = all_ids[kept] if truncation else all_ids
-        written = slice(0, len(token_ids))
-        is_truncated = len(token_ids) < len(all_ids)
-        check_length(info, num_tokens=len(token_ids))
-        data = None if rows is None else _used_embeds(rows[kept], token_ids, info)
-    elif text is None:
-        raise checks.refuse("prompt", "a dict with prompt, prompt_token_ids or prompt_embeds", given)
-    elif tokenizer is None:
-        raise InvalidRequestError("With skip_tokenizer_init, give prompt_token_ids instead of text.", "prompt")
+        tokens, data = _from_ids_or_embeds(fields, kept, info)
+    elif "prompt" in fields:
+        tokens = _from_text(fields["prompt"], tokenizer, tokenization, truncation, info)
     else:
-        adds_special = tokenization.get("add_special_tokens", True)
-        token_ids, written, is_truncated = tokenize(text, tokenizer, adds_special, truncation, info)
-        checks.token_ids("prompt", token_ids, info.vocab_size)
-
+        raise checks.refuse("prompt", "a dict with prompt, prompt_token_ids or prompt_embeds", given)
+    token_ids, written, is_truncated = tokens
     if not token_ids:
         raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
     if pictures:
@@ -137,7 +126,7 @@ def read_prompt(
         typed_ids = [EMBEDDED] * num_virtual + _with_types(token_ids, fields, kept, info) + padding
     token_ids = [EMBEDDED] * num_virtual + token_ids + padding
     return Prompt(
-        text=text,
+        text=fields.get("prompt"),
         token_ids=token_ids,
         embeds=data,
         cache_salt=fields.get("cache_salt", ""),
@@ -169,10 +158,32 @@ def _fields(given: Any) -> dict[str, Any]:
     return fields
 
 
-def _given_ids(fields: dict[str, Any], rows: Any, info: EngineInfo) -> list[int]:
-    if rows is None:
-        return checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], info.vocab_size)
-    return _interleaved_ids(fields, len(rows), info)
+def _from_text(
+    text: str,
+    tokenizer: Tokenizer | None,
+    tokenization: Mapping[str, Any],
+    truncation: Truncation | None,
+    info: EngineInfo,
+) -> Tokenized:
+    if tokenizer is None:
+        raise InvalidRequestError("With skip_tokenizer_init, give prompt_token_ids instead of text.", "prompt")
+    tokens = tokenize(text, tokenizer, tokenization.get("add_special_tokens", True), truncation, info)
+    checks.token_ids("prompt", tokens.token_ids, info.vocab_size)
+    return tokens
+
+
+def _from_ids_or_embeds(fields: dict[str, Any], kept: slice, info: EngineInfo) -> tuple[Tokenized, memoryview | None]:
+    """Return the tokens that are kept, and the embeddings of those that have no id."""
+    rows = None
+    if "prompt_embeds" in fields:
+        rows = embeds.check_shape(fields["prompt_embeds"], info)
+        all_ids = _interleaved_ids(fields, len(rows), info)
+    else:
+        all_ids = checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], info.vocab_size)
+    token_ids = all_ids if kept == slice(None) else all_ids[kept]  # there may be millions
+    check_length(info, num_tokens=len(token_ids))
+    tokens = Tokenized(token_ids, written=slice(0, len(token_ids)), is_truncated=len(token_ids) < len(all_ids))
+    return tokens, None if rows is None else _used_embeds(rows[kept], token_ids, info)
 
 
 def _with_types(token_ids: list[int], fields: dict[str, Any], kept: slice, info: EngineInfo) -> list[int]:

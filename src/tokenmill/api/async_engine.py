@@ -79,7 +79,7 @@ class AsyncLLMEngine(AsyncTrainerCalls):
     ) -> AsyncGenerator[RequestOutput, None]:
         """Stream a request's outputs. A reader that leaves aborts the request."""
         prepare = functools.partial(
-            self.frontend.prepare,
+            self.frontend.preparer.prepare,
             request_id,
             prompt,
             sampling_params,

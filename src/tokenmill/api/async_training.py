@@ -89,7 +89,7 @@ class AsyncTrainerCalls:
         with self.streams.lock:
             if mode == "abort":
                 self.streams.abort(list(frontend.requests))
-            frontend.held = frontend.held or []
+            frontend.hold_new()
         try:
             while mode == "wait" and frontend.num_draining and not frontend.status.why_held:
                 frontend.check_alive()

@@ -85,8 +85,8 @@ class LLM(TrainerCalls):
         def prepare(request_id: str, index: int) -> Request:
             given = all_params[index]
             if id(given) not in checked:
-                checked[id(given)] = self.frontend.check_params(_final_only(given))
-            return self.frontend.prepare(
+                checked[id(given)] = self.frontend.preparer.check_params(_final_only(given))
+            return self.frontend.preparer.prepare(
                 request_id,
                 next(read_prompts),
                 checked[id(given)],
@@ -113,14 +113,14 @@ class LLM(TrainerCalls):
         """Return each prompt's best sequences, in order."""
         all_prompts = _list_prompts(prompts)
         sampling = to_sampling_params(params)
-        checked = self.frontend.check_params(sampling)
+        checked = self.frontend.preparer.check_params(sampling)
         loras = _one_each("lora_request", lora_request, len(all_prompts))
         if concurrency_limit is None:  # enough to fill the engine; more would evict each other's blocks between rounds
             concurrency_limit = max(2 * self.frontend.info.capacity.num_rows // sampling.n, 1)
         max_open = checks.integer("concurrency_limit", concurrency_limit, 1)
 
         def prepare(request_id: str, index: int) -> Request:
-            return self.frontend.prepare(request_id, all_prompts[index], checked, lora_request=loras[index])
+            return self.frontend.preparer.prepare(request_id, all_prompts[index], checked, lora_request=loras[index])
 
         def finish(search: Request, _: int) -> BeamSearchOutput:
             return cast(BeamSearch, search).beams()
@@ -241,7 +241,9 @@ class LLM(TrainerCalls):
             **(chat_template_kwargs or {}),
         }
         rendering = Rendering(template, options, chat_template_content_format)
-        prompts: list[Any] = [self.frontend.chat_prompt(each, rendering) for each in _list_conversations(messages)]
+        prompts: list[Any] = [
+            self.frontend.preparer.chat_prompt(each, rendering) for each in _list_conversations(messages)
+        ]
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}  # the template has written them
         return self.generate(
             prompts,

@@ -43,7 +43,7 @@ class LLMEngine(TrainerCalls):
         priority: int = 0,
         prompt_adapter_request: object = None,
     ) -> str:
-        request = self.frontend.prepare(
+        request = self.frontend.preparer.prepare(
             request_id, prompt, params, priority, tokenization_kwargs, lora_request, prompt_adapter_request
         )
         request.trace_headers = trace_headers

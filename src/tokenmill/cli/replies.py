@@ -51,7 +51,7 @@ class Replies:
 
     def render(self, messages: list[Message]) -> dict[str, Any]:
         rendering = Rendering(self._template, {"add_generation_prompt": True})
-        return self._llm.frontend.chat_prompt(messages, rendering)
+        return self._llm.frontend.preparer.chat_prompt(messages, rendering)
 
     def show(self, prompt: str | list[Message]) -> str:
         """Continue a text or answer a conversation. Print the reply as it comes, and return it."""

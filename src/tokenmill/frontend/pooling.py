@@ -30,7 +30,7 @@ from tokenmill.frontend.request import Request
 class Pooler:
     def __init__(self, frontend: Frontend) -> None:
         self.frontend = frontend
-        self._one_step = frontend.check_params(SamplingParams(temperature=0, max_tokens=1, detokenize=False))
+        self._one_step = frontend.preparer.check_params(SamplingParams(temperature=0, max_tokens=1, detokenize=False))
 
     @functools.cached_property
     def tasks(self) -> Tasks:
@@ -47,7 +47,7 @@ class Pooler:
     ) -> Request:
         tokenization = self.tasks.tokenization(task, prompt, tokenization)
         prompt = self.tasks.recipe.adapt(prompt)
-        return self.frontend.prepare(
+        return self.frontend.preparer.prepare(
             request_id, prompt, self._one_step, priority, tokenization, *adapter_requests, pool=task.pool
         )
 

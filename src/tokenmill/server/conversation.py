@@ -9,7 +9,7 @@ from pydantic_core import PydanticCustomError
 
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.frontend.frontend import Parsing
+from tokenmill.frontend.preparer import Parsing
 from tokenmill.server.choices import ChoiceParser, Wanted
 from tokenmill.server.fields import PromptFields, SamplingFields
 from tokenmill.server.generation import Generation
@@ -64,10 +64,10 @@ class ConversationFields(PromptFields):
     def prompts(self, service: Service) -> Prompts:
         contents = (message.get("content") for message in self.messages or ())
         parts = (part for content in contents if isinstance(content, list) for part in content)
-        has_images = service.frontend.info.capacity.vision is not None and any(map(image_source, parts))
+        has_images = service.frontend.pictures.has_tower and any(map(image_source, parts))
 
         def read() -> list[dict[str, Any]]:
-            return [service.frontend.with_images_read(self.render(service), self.add_special_tokens)]
+            return [service.frontend.preparer.with_images_read(self.render(service), self.add_special_tokens)]
 
         return Prompts(1, read, bool(self.chat_template), has_images)
 
@@ -79,7 +79,9 @@ class ConversationFields(PromptFields):
             content_format=service.args.chat_template_content_format,
             is_trusted=not self.chat_template,
         )
-        prompt = service.frontend.chat_prompt([_with_tensors(message) for message in self.messages or ()], rendering)
+        prompt = service.frontend.preparer.chat_prompt(
+            [_with_tensors(message) for message in self.messages or ()], rendering
+        )
         if "multi_modal_data" in prompt:
             prompt["mm_processor_kwargs"] = self._processor_options(service)
         return prompt
@@ -189,7 +191,7 @@ def new_call_id() -> str:
 
 def _plan_tools(service: Service, body: ChatRequest) -> ToolPlan:
     format_name = _tool_format_name(service, body) if body.tools else None
-    if body.tool_choice not in (None, "auto", "none") and not service.frontend.reply_format:
+    if body.tool_choice not in (None, "auto", "none") and not service.frontend.parsers.reply_format:
         format_name = None  # a forced call can come in the model's own format only out of its reasoning
     return plan_tools(body.tools, body.tool_choice, format_name, body.parallel_tool_calls, body.has_structure())
 

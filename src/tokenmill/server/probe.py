@@ -28,7 +28,7 @@ async def wait_for_progress(streams: Streams) -> None:
     # It has a seed, so that it does not use up one of those that other requests would get.
     params = SamplingParams(max_tokens=1, top_k=1, seed=0, detokenize=False)
     pool = None if frontend.info.can_generate else Pool("first")
-    request = frontend.prepare(uuid.uuid4().hex, {"prompt_token_ids": [0]}, params, pool=pool)
+    request = frontend.preparer.prepare(uuid.uuid4().hex, {"prompt_token_ids": [0]}, params, pool=pool)
     request.is_probe = True
     with contextlib.closing(Stream(streams)) as stream:
         stream.submit([request])

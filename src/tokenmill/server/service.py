@@ -17,7 +17,7 @@ from tokenmill.core.errors import ConfigError, InvalidRequestError, PromptTooLon
 from tokenmill.core.log import logger
 from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.core.threads import stop_if_abandoned
-from tokenmill.frontend.frontend import Parsing
+from tokenmill.frontend.preparer import Parsing
 from tokenmill.frontend.request import Request
 from tokenmill.frontend.streams import Stream
 from tokenmill.server.fields import PromptFields, SamplingFields
@@ -108,10 +108,10 @@ class Service:
 
         def start_preparing() -> Prepare:
             params, tokenization, num_promised = self.settings_of(body, overrides, default_max_tokens, prompt_adapter)
-            checked = self.frontend.check_params(params, calls)
+            checked = self.frontend.preparer.check_params(params, calls)
 
             def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
-                request = self.frontend.prepare(
+                request = self.frontend.preparer.prepare(
                     request_id, prompt, checked, body.priority, tokenization, lora, prompt_adapter, parsing=parsing
                 )
                 self.check_context_length(len(request.prompt_token_ids), num_promised)

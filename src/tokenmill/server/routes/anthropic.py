@@ -124,7 +124,7 @@ class _MessageWriter:
 @router.post("/v1/messages")
 async def create_message(body: MessagesRequest, service: TheService, request_id: RequestId = None) -> Response:
     chat = await off_loop(functools.partial(to_chat, body), body_bytes.get())
-    if body.thinking and body.thinking.type == "enabled" and service.frontend.reply_format:
+    if body.thinking and body.thinking.type == "enabled" and service.frontend.parsers.reply_format:
         chat.thinking_token_budget = body.thinking.budget_tokens or chat.thinking_token_budget
     writer = _MessageWriter(service, await Blocks.start(service, chat, request_id))
     if body.stream:

@@ -70,7 +70,7 @@ async def _render(
 
     def write() -> list[Json]:
         settings = service.settings_of(body, overrides, default_max_tokens, prompt_adapter)
-        service.frontend.check_params(settings.params, calls)
+        service.frontend.preparer.check_params(settings.params, calls)
         rendered = [_render_prompt(service, prompt, settings) for prompt in prompts.read()]
         room = service.prompt_room(prompt_adapter, max(each.num_tokens for each in rendered))
         shared = body.model_dump(include={"model", "priority", "cache_salt", "stream", "return_token_ids"}) | {

@@ -136,6 +136,12 @@ class Tokenizer:
         return len(self.hf)
 
 
+def required(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise InvalidRequestError("There is no tokenizer, because skip_tokenizer_init is set.")
+    return tokenizer
+
+
 def _check_unicode(text: str) -> None:
     for start in range(0, len(text), long_texts.WINDOW_CHARACTERS):
         try:
