@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tokenmill.admission.pooling import PoolingRecipe, Vector, read_pooling_recipe
+from tokenmill.admission.pooling_recipe import PoolingRecipe, Vector, read_pooling_recipe
 from tokenmill.core import checks
 from tokenmill.core.config import Classifier, EngineInfo, ScoreActivation
 from tokenmill.core.errors import ConfigError, InvalidRequestError, RequestFailedError

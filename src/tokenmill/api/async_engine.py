@@ -5,9 +5,10 @@ import contextlib
 import functools
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeVar, get_args
 
 from tokenmill.admission.prompts import PromptType
+from tokenmill.admission.tasks import CheckedTask
 from tokenmill.api import profiling
 from tokenmill.api.async_training import AsyncTrainerCalls
 from tokenmill.api.model_config import ModelConfig, describe_model
@@ -21,11 +22,13 @@ from tokenmill.core.sampling_params import BeamSearchParams, SamplingParams, to_
 from tokenmill.core.threads import run_on_thread
 from tokenmill.core.vllm_config import VllmConfig
 from tokenmill.frontend.frontend import Frontend
-from tokenmill.frontend.pooling import Pooler
+from tokenmill.frontend.pooling import PoolingRequests
 from tokenmill.frontend.pooling_outputs import PoolingRequestOutput
 from tokenmill.frontend.request import Request
 from tokenmill.frontend.streams import Stream, Streams
 from tokenmill.settings.args import EngineArgs
+
+Prepared = TypeVar("Prepared")
 
 _MAX_INLINE_CHARACTERS = 4096
 _MAX_INLINE_SAMPLES = 16
@@ -40,7 +43,7 @@ class AsyncLLMEngine(AsyncTrainerCalls):
         frontend = Frontend(engine_args, offline=False)
         self._finalizer = weakref.finalize(self, frontend.shut_down)
         super().__init__(Streams(frontend))
-        self.pooler = Pooler(self.frontend)
+        self.pooling = PoolingRequests(self.frontend)
         self.model_config = describe_model(self.frontend)
         self._is_aborted: dict[str, bool] = {}  # for the requests that are being prepared
 
@@ -116,15 +119,15 @@ class AsyncLLMEngine(AsyncTrainerCalls):
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
         """Yield the prompt's embedding, or whatever else the task in `pooling_params` asks for."""
 
-        def prepare() -> Request:
-            task = self.pooler.tasks.check(pooling_params)
-            return self.pooler.prepare(request_id, prompt, task, priority, tokenization_kwargs, lora_request)
+        def prepare() -> tuple[CheckedTask, Request]:
+            task = self.pooling.tasks.check(pooling_params)
+            return task, self.pooling.prepare(request_id, prompt, task, priority, tokenization_kwargs, lora_request)
 
-        request = await self._prepare_on_thread(request_id, prepare)
+        task, request = await self._prepare_on_thread(request_id, prepare)
         with contextlib.closing(self._open(request)) as stream:
             async for _ in stream.deltas():
                 if request.pooled is not None:  # it was not aborted
-                    yield self.pooler.output_of(request, self.pooler.tasks.check(pooling_params))
+                    yield self.pooling.output_of(request, task)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests. Their streams close with the finish reason "abort"."""
@@ -154,7 +157,7 @@ class AsyncLLMEngine(AsyncTrainerCalls):
         return self.model_config
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
-        tasks = await run_on_thread(lambda: self.pooler.tasks)  # this may read files
+        tasks = await run_on_thread(lambda: self.pooling.tasks)  # this may read files
         names = ["generate"] if self.frontend.info.can_generate else []
         for name in get_args(Task):
             with contextlib.suppress(InvalidRequestError):
@@ -217,7 +220,7 @@ class AsyncLLMEngine(AsyncTrainerCalls):
             self._is_aborted[preparing_id] = True
         self.streams.abort(request_ids)
 
-    async def _prepare_on_thread(self, request_id: str, prepare: Callable[[], Request]) -> Request:
+    async def _prepare_on_thread(self, request_id: str, prepare: Callable[[], Prepared]) -> Prepared:
         self._is_aborted[request_id] = False
         try:
             return await run_on_thread(prepare)

@@ -21,7 +21,7 @@ from tokenmill.core.outputs import BeamSearchOutput, RequestOutput
 from tokenmill.core.pooling import PoolingParams
 from tokenmill.core.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams, to_sampling_params
 from tokenmill.frontend.beams import BeamSearch
-from tokenmill.frontend.pooling import Pooler, Scoring
+from tokenmill.frontend.pooling import PoolingRequests
 from tokenmill.frontend.pooling_outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
@@ -29,6 +29,7 @@ from tokenmill.frontend.pooling_outputs import (
     ScoringRequestOutput,
 )
 from tokenmill.frontend.request import Request
+from tokenmill.frontend.scoring import plan_scoring
 from tokenmill.settings.args import EngineArgs
 from tokenmill.text.chat.messages import Message
 from tokenmill.text.chat.templates import Rendering, check_content_format, read_chat_template
@@ -50,7 +51,7 @@ class LLM(TrainerCalls):
         self.llm_engine = LLMEngine(EngineArgs(model, tokenizer=tokenizer, **engine_args))
         super().__init__(self.llm_engine.frontend)
         self._calls = OfflineCalls(self.llm_engine)
-        self._pooler = Pooler(self.frontend)
+        self._pooling = PoolingRequests(self.frontend)
 
     def generate(
         self,
@@ -180,7 +181,7 @@ class LLM(TrainerCalls):
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[PoolingRequestOutput]:
         """Return what the head gives for each token. The last row of `outputs.data` is the whole prompt's reward."""
-        classifier = self._pooler.tasks.classifier
+        classifier = self._pooling.tasks.classifier
         if pooling_params is None and classifier and len(classifier.labels) == 1:
             pooling_params = PoolingParams(use_activation=False)
         tokenization = _with_truncation(tokenization_kwargs, truncate_prompt_tokens)
@@ -205,14 +206,14 @@ class LLM(TrainerCalls):
             tokenization=_with_truncation(tokenization_kwargs, truncate_prompt_tokens),
             template=read_chat_template(chat_template) or own_template,
         )
-        scoring = Scoring(self._pooler, list_pairs(data_1, data_2), pooling_params or PoolingParams(), options)
+        scoring = plan_scoring(self._pooling, list_pairs(data_1, data_2), pooling_params or PoolingParams(), options)
         prompts = scoring.prompts()
 
         def prepare(request_id: str, _: int) -> Request:
-            return self._pooler.prepare(request_id, next(prompts), scoring.task, 0, scoring.tokenization, lora_request)
+            return self._pooling.prepare(request_id, next(prompts), scoring.task, 0, scoring.tokenization, lora_request)
 
         def finish(request: Request, _: int) -> PoolingRequestOutput:
-            return self._pooler.output_of(request, scoring.task)
+            return self._pooling.output_of(request, scoring.task)
 
         return scoring.scores(self._calls.run(prepare, finish, scoring.num_prompts, use_tqdm))
 
@@ -301,14 +302,14 @@ class LLM(TrainerCalls):
         all_params = _one_each("pooling_params", params or PoolingParams(), len(prompts))
         loras = _one_each("lora_request", lora_request, len(prompts))
         distinct = {id(each): each for each in all_params}
-        tasks = {key: self._pooler.tasks.check(each, task) for key, each in distinct.items()}
+        tasks = {key: self._pooling.tasks.check(each, task) for key, each in distinct.items()}
 
         def prepare(request_id: str, index: int) -> Request:
             own = tasks[id(all_params[index])]
-            return self._pooler.prepare(request_id, prompts[index], own, 0, tokenization, loras[index])
+            return self._pooling.prepare(request_id, prompts[index], own, 0, tokenization, loras[index])
 
         def finish(request: Request, index: int) -> PoolingRequestOutput:
-            return self._pooler.output_of(request, tasks[id(all_params[index])])
+            return self._pooling.output_of(request, tasks[id(all_params[index])])
 
         return self._calls.run(prepare, finish, len(prompts), use_tqdm)
 

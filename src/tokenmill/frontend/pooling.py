@@ -1,17 +1,12 @@
-"""Requests that end in numbers instead of text: embeddings, classes, rewards, and the scores of pairs."""
+"""Requests that end in numbers instead of text: embeddings, classes, rewards and scores."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from tokenmill.admission.pairs import Pair, PairOptions, PairWriter
-from tokenmill.admission.pooling import Vector
+from tokenmill.admission.pooling_recipe import Vector
 from tokenmill.admission.tasks import CheckedTask, Tasks
-from tokenmill.core.errors import InvalidRequestError, RequestFailedError
-from tokenmill.core.pooling import PoolingParams
+from tokenmill.core.errors import RequestFailedError
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.frontend.frontend import Frontend
 from tokenmill.frontend.pooling_outputs import (
@@ -27,7 +22,9 @@ from tokenmill.frontend.pooling_outputs import (
 from tokenmill.frontend.request import Request
 
 
-class Pooler:
+class PoolingRequests:
+    """Prepares them, and makes their outputs of what the engine returns."""
+
     def __init__(self, frontend: Frontend) -> None:
         self.frontend = frontend
         self._one_step = frontend.preparer.check_params(SamplingParams(temperature=0, max_tokens=1, detokenize=False))
@@ -68,59 +65,3 @@ class Pooler:
         import torch
 
         return PoolingRequestOutput(request.id, PoolingOutput(torch.tensor(values)), *prompt)
-
-
-class Scoring:
-    """The prompts by which some pairs are scored. A model for embeddings gets each text once, and gives cosines."""
-
-    def __init__(self, pooler: Pooler, pairs: list[Pair], params: PoolingParams, options: PairOptions) -> None:
-        tasks = pooler.tasks
-        self._pairs = pairs
-        self._texts = list(dict.fromkeys(text for pair in pairs for text in pair))
-        self._writer = None
-        self.tokenization: Mapping[str, Any] = options.tokenization
-        if not tasks.scores_pairs:
-            if options.instruction or options.template or options.max_query_tokens or options.max_document_tokens:
-                message = (
-                    "A model for embeddings scores texts as they are. Leave out instructions, templates and limits."
-                )
-                raise InvalidRequestError(message, "model")
-            self.task = tasks.check(_for_any_task(params), "embed")
-            return
-        self.task = tasks.check(_for_any_task(params), "score")
-        tokenization = {"truncate_prompt_tokens": params.truncate_prompt_tokens, **options.tokenization}
-        template_options = tasks.recipe.template_options | dict(options.template_options)
-        options = dataclasses.replace(options, tokenization=tokenization, template_options=template_options)
-        max_length = tasks.recipe.max_length or tasks.tokenizer_limit
-        self._writer = PairWriter(pooler.frontend.require_tokenizer(), pooler.frontend.info, max_length, options)
-        self._pairs = [(tasks.recipe.adapt(query), tasks.recipe.adapt(document)) for query, document in pairs]
-        self.tokenization = {}
-
-    @property
-    def num_prompts(self) -> int:
-        return len(self._pairs if self._writer else self._texts)
-
-    def prompts(self) -> Iterator[dict[str, Any]]:
-        return self._writer.prompts(self._pairs) if self._writer else ({"prompt": text} for text in self._texts)
-
-    def scores(self, outputs: list[Any]) -> list[ScoringRequestOutput]:
-        """Return a result for each pair, given that of each prompt."""
-        if self._writer:
-            return outputs
-        by_text = dict(zip(self._texts, outputs, strict=True))
-        return [_cosine(by_text[query], by_text[document]) for query, document in self._pairs]
-
-
-def _for_any_task(params: Any) -> Any:
-    return dataclasses.replace(params, task=None) if isinstance(params, PoolingParams) else params
-
-
-def _cosine(query: EmbeddingRequestOutput, document: EmbeddingRequestOutput) -> ScoringRequestOutput:
-    first, second = (np.array(each.outputs.embedding) for each in (query, document))
-    cosine = first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-12)
-    return ScoringRequestOutput(
-        request_id=f"{query.request_id}_{document.request_id}",
-        outputs=ScoringOutput(float(cosine)),
-        prompt_token_ids=query.prompt_token_ids + document.prompt_token_ids,
-        num_cached_tokens=query.num_cached_tokens + document.num_cached_tokens,
-    )

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from tokenmill.admission.pairs import Pair, PairOptions, is_pair_template
-from tokenmill.admission.pooling import Vector
+from tokenmill.admission.pooling_recipe import Vector
 from tokenmill.admission.tasks import CheckedTask
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.pooling import PoolingParams
-from tokenmill.frontend.pooling import Scoring
 from tokenmill.frontend.request import Request
+from tokenmill.frontend.scoring import plan_scoring
 from tokenmill.server.fields import PromptFields
 from tokenmill.server.generation import Generation
 from tokenmill.server.service import Prompts, Service
@@ -30,7 +30,7 @@ class Pooled:
     task: CheckedTask
 
     def values_of(self, request: Request) -> Vector:
-        return self.service.engine.pooler.values_of(request, self.task)
+        return self.service.engine.pooling.values_of(request, self.task)
 
     @property
     def num_bytes(self) -> int:
@@ -50,7 +50,7 @@ class ScoreFields(PromptFields):
 
 async def check_task(service: Service, params: PoolingParams, task: str | None) -> CheckedTask:
     """The first time, this reads the checkpoint's files."""
-    return await service.on_thread(lambda: service.engine.pooler.tasks.check(params, task))
+    return await service.on_thread(lambda: service.engine.pooling.tasks.check(params, task))
 
 
 async def pool(
@@ -66,7 +66,7 @@ async def pool(
 
     def prepare(request_id: str, prompt: dict[str, Any]) -> Request:
         nonlocal num_numbers
-        request = service.engine.pooler.prepare(request_id, prompt, task, body.priority, tokenization, *adapters)
+        request = service.engine.pooling.prepare(request_id, prompt, task, body.priority, tokenization, *adapters)
         num_numbers += len(request.prompt_token_ids) * task.width if task.pool.pooling == "all" else 0
         if num_numbers > _MAX_NUMBERS:
             raise InvalidRequestError(f"The reply would hold over {_MAX_NUMBERS} numbers. Send less text.", "input")
@@ -82,7 +82,7 @@ async def score(
     service: Service, id_prefix: str, body: ScoreFields, pairs: list[Pair]
 ) -> tuple[Generation, list[float]]:
     service.check_model(body.model)
-    pooler = service.engine.pooler
+    pooling = service.engine.pooling
     params = PoolingParams(use_activation=body.use_activation, activation=body.activation, softmax=body.softmax)
     options = PairOptions(
         tokenization=body.tokenization(),
@@ -92,12 +92,12 @@ async def score(
         max_query_tokens=body.max_tokens_per_query,
         max_document_tokens=body.max_tokens_per_doc,
     )
-    scoring = await service.on_thread(lambda: Scoring(pooler, pairs, params, options))
+    scoring = await service.on_thread(lambda: plan_scoring(pooling, pairs, params, options))
     prompts = Prompts(scoring.num_prompts, scoring.prompts)
     pooled = await pool(service, id_prefix, body, prompts, scoring.task, scoring.tokenization)
 
     def finish() -> list[float]:
-        outputs = [pooler.output_of(request, scoring.task) for request in pooled.generation.requests]
+        outputs = [pooling.output_of(request, scoring.task) for request in pooled.generation.requests]
         return [each.outputs.score for each in scoring.scores(outputs)]
 
     return pooled.generation, await off_loop(finish, pooled.num_bytes + body_bytes.get())

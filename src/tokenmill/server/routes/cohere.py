@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from starlette.responses import Response
 
-from tokenmill.admission.pooling import Vector
+from tokenmill.admission.pooling_recipe import Vector
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.pooling import PoolingParams
@@ -60,7 +60,7 @@ async def create_embeddings(body: CohereEmbedRequest, service: TheService, reque
         raise InvalidRequestError("Give one of texts, images and inputs, and not an empty one.", "texts")
     service.check_model(body.model)
     task = await check_task(service, PoolingParams(dimensions=body.output_dimension), "embed")
-    prompts = _prompts(service, body, _prefix_for(body.input_type, service.engine.pooler.tasks.recipe.prefixes))
+    prompts = _prompts(service, body, _prefix_for(body.input_type, service.engine.pooling.tasks.recipe.prefixes))
     pooled = await pool(service, "embd-", body, prompts, task, body.tokenization())
 
     def write() -> Json:

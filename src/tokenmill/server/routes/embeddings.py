@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from starlette.responses import Response
 
-from tokenmill.admission.pooling import Vector
+from tokenmill.admission.pooling_recipe import Vector
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.pooling import PoolingParams
 from tokenmill.server.conversation import ConversationFields
@@ -55,7 +55,7 @@ async def embed(service: Service, body: EmbeddingRequest) -> Json:
 
 async def classify(service: Service, body: EmbeddingRequest) -> Json:
     def write(probabilities: Vector) -> Json:
-        classifier = service.engine.pooler.tasks.classifier
+        classifier = service.engine.pooling.tasks.classifier
         assert classifier
         label = classifier.labels[probabilities.argmax()]
         return {"label": label, "probs": probabilities.tolist(), "num_classes": len(probabilities)}
