@@ -10,14 +10,28 @@ _LOAD_FACTOR = 1.25
 _LOAD_MARGIN = 2
 
 
+class Turns:
+    """Chooses the least busy destination. Equals take turns, so that light traffic fills every cache."""
+
+    def __init__(self) -> None:
+        self._turns = itertools.count()
+        self._last_turn: dict[int, int] = {}
+
+    def choose(self, candidates: int, loads: Mapping[int, int]) -> int:
+        """`candidates` has one bit for each key of `loads` that may be chosen."""
+        finalists = (index for index in loads if candidates & (1 << index))
+        chosen = min(finalists, key=lambda index: (loads[index], self._last_turn.get(index, -1)))
+        self._last_turn[chosen] = next(self._turns)
+        return chosen
+
+
 class Affinity:
     """It remembers what it sent where, which is only a guess at what is cached there."""
 
     def __init__(self, max_chunks: int = 1 << 17) -> None:
         self._max_chunks = max_chunks
         self._seen_by: OrderedDict[int, int] = OrderedDict()  # a prefix's hash to one bit per destination
-        self._turns = itertools.count()
-        self._last_turn: dict[int, int] = {}
+        self._turns = Turns()
 
     def choose(self, namespace: Hashable, chunks: Iterable[Hashable], loads: Mapping[int, int]) -> int:
         """Return a key of `loads`, and remember the prompt there. Prompts match only within a namespace."""
@@ -28,10 +42,7 @@ class Affinity:
             if not holders:
                 break
             candidates = holders
-        # Equals take turns, so that light traffic fills every cache.
-        finalists = (index for index in loads if candidates & (1 << index))
-        chosen = min(finalists, key=lambda index: (loads[index], self._last_turn.get(index, -1)))
-        self._last_turn[chosen] = next(self._turns)
+        chosen = self._turns.choose(candidates, loads)
         self._remember(hashes, chosen)
         return chosen
 

@@ -4,11 +4,10 @@ A prompt is cut into chunks that grow with its length. Its end is remembered exa
 beginning, since the server that answered it has the answer in its cache too.
 """
 
-import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 
-from tokenmill.core.affinity import not_too_busy
+from tokenmill.core.affinity import Turns, not_too_busy
 
 _MIN_CHUNK_BYTES = 128
 _CHUNK_SHARE = 32  # a chunk is at most this part of what comes before it, so 64 MB make about 400
@@ -45,8 +44,7 @@ class Prefixes:
         self._max_marks = max_marks
         self._holders: OrderedDict[int, int] = OrderedDict()  # by mark; none for one that only leads to an end
         self._all_holders = 0
-        self._turns = itertools.count()
-        self._last_turn: dict[int, int] = {}
+        self._turns = Turns()
 
     def choose(self, prompt: Prompt, loads: Mapping[int, int]) -> int:
         """Return a key of `loads`: whoever has most of the prompt, among those that are not too busy."""
@@ -61,11 +59,7 @@ class Prefixes:
         start = prompt.starts[num_chunks]
         size = 1 << _chunk_bytes(start).bit_length()
         candidates = self._find_end(prompt.text, prompt.marks[num_chunks], start, size, candidates) or candidates
-        # Equals take turns, so that light traffic fills every cache.
-        finalists = (server for server in loads if candidates & (1 << server))
-        chosen = min(finalists, key=lambda server: (loads[server], self._last_turn.get(server, -1)))
-        self._last_turn[chosen] = next(self._turns)
-        return chosen
+        return self._turns.choose(candidates, loads)
 
     def note(self, prompt: Prompt, server: int) -> list[int]:
         """Return the marks that are new to the server, for `retract`."""

@@ -10,11 +10,11 @@ from typing import Any
 
 from tokenmill.proxy import bodies
 from tokenmill.proxy.prefixes import Prompt
+from tokenmill.web.billing_header import without_billing_header
 
 _PROMPT_FIELDS = ("tools", "system", "instructions", "prompt_embeds", "prompt", "token_ids", "messages", "input")
 _UNREAD_KEYS = {"type", "role", "id", "status", "cache_control"}
 _TOKEN_IDS = re.compile(rb"[\[\s]+\d")
-_BILLING_HEADER = "x-anthropic-billing-header:"  # differs each time, and the servers drop it
 
 
 def read_prompt(fields: bodies.Fields) -> Prompt:
@@ -30,12 +30,8 @@ def _flatten(name: str, value: bytes) -> bytes:
         return value.translate(None, b"[] \t\r\n") + b","
     # A message must match in full, but a plain prompt may go on in the middle of a word.
     ending = "" if name == "prompt" else "\0"
-    texts = map(_without_billing_header, _texts(bodies.without_numbers(value)))
+    texts = map(without_billing_header, _texts(bodies.without_numbers(value)))  # as the servers see them
     return b"".join((text + ending).encode(errors="surrogatepass") for text in texts if text)
-
-
-def _without_billing_header(text: str) -> str:
-    return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -12,8 +12,8 @@ from tokenmill.core.config import is_set
 from tokenmill.core.errors import EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.version import VERSION
 from tokenmill.server.headers import GatewayHeaders
-from tokenmill.server.http_metrics import HttpMetrics
-from tokenmill.server.metrics import Metrics
+from tokenmill.server.metrics.engine import Metrics
+from tokenmill.server.metrics.http import HttpMetrics
 from tokenmill.server.routes import (
     anthropic,
     chat,

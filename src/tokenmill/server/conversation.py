@@ -11,7 +11,7 @@ from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.frontend.preparer import Parsing
 from tokenmill.server.choices import ChoiceParser, Wanted
-from tokenmill.server.fields import PromptFields, SamplingFields
+from tokenmill.server.fields import BOUNDED, MAX_ITEMS, Objects, PromptFields, SamplingFields
 from tokenmill.server.generation import Generation
 from tokenmill.server.service import Prompts, Service
 from tokenmill.server.tensors import read_embeds
@@ -24,12 +24,9 @@ from tokenmill.text.parsers.parts import Content, Part
 from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import Json
 
-_MAX_ITEMS = 16384
 _MAX_TEMPLATE_CHARACTERS = 1 << 18
 # Others, such as size, could have a picture scaled up until memory runs out.
 _BOUNDED_PROCESSOR_OPTIONS = ("min_pixels", "max_pixels", "max_soft_tokens", "do_image_splitting", "do_pan_and_scan")
-BOUNDED = Field(fail_fast=True, max_length=_MAX_ITEMS)
-Objects = Annotated[list[dict[str, Any]], BOUNDED]
 TemplateText = Annotated[str, Field(max_length=_MAX_TEMPLATE_CHARACTERS)]
 
 
@@ -51,8 +48,8 @@ class ConversationFields(PromptFields):
     def _limit_lists(cls, messages: list[Json] | None) -> list[Json] | None:
         for message in messages or ():
             for key, name in (("content", "content parts"), ("tool_calls", "tool calls")):
-                if isinstance(message.get(key), list) and len(message[key]) > _MAX_ITEMS:
-                    context = {"limit": _MAX_ITEMS, "name": name}
+                if isinstance(message.get(key), list) and len(message[key]) > MAX_ITEMS:
+                    context = {"limit": MAX_ITEMS, "name": name}
                     raise PydanticCustomError("too_long", "A message may have at most {limit} {name}", context)
         return messages
 

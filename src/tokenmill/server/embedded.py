@@ -1,6 +1,5 @@
 """Serves an engine that the caller has started, from a web server that the caller runs."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
@@ -11,12 +10,10 @@ from starlette.types import Receive, Scope, Send
 from tokenmill.api.async_engine import AsyncLLMEngine
 from tokenmill.core.errors import ConfigError
 from tokenmill.server.app import make_app
-from tokenmill.server.metrics import Metrics
+from tokenmill.server.metrics.engine import Metrics
 from tokenmill.server.service import Service
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.server import ServerArgs, settle
-
-_LOG_INTERVAL_S = 10
 
 
 def make_outer_app() -> FastAPI:
@@ -46,14 +43,5 @@ def _inner_app(app: FastAPI) -> FastAPI:
 @contextlib.asynccontextmanager
 async def _measure_rates(app: FastAPI) -> AsyncIterator[None]:
     inner = _inner_app(app).state
-
-    async def close_intervals() -> None:
-        while True:
-            await asyncio.sleep(_LOG_INTERVAL_S)
-            inner.metrics.close_interval(logs=not inner.service.engine_args.disable_log_stats)
-
-    measuring = asyncio.create_task(close_intervals())
-    try:
+    async with inner.metrics.measuring_rates(logs=not inner.service.engine_args.disable_log_stats):
         yield
-    finally:
-        measuring.cancel()

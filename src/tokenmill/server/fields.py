@@ -11,6 +11,8 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.sampling_params import RepetitionDetectionParams, SamplingParams
 from tokenmill.core.structured_outputs import StructuredOutputsParams
 
+MAX_ITEMS = 16384  # in a list of messages, parts, tools and the like
+
 
 def _check_in_runs(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
     """pydantic would copy the whole list, and let no other thread run meanwhile."""
@@ -26,6 +28,8 @@ def _check_in_runs(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
 TokenIds = Annotated[list[int], Field(fail_fast=True, strict=True), WrapValidator(_check_in_runs)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 StopStrings = Annotated[list[str], Field(fail_fast=True, max_length=256)]
+BOUNDED = Field(fail_fast=True, max_length=MAX_ITEMS)
+Objects = Annotated[list[dict[str, Any]], BOUNDED]
 
 
 class Body(BaseModel):

@@ -1,4 +1,4 @@
-"""The headers that gateways add to any request: the trace that it is part of, and the wish for a load report."""
+"""The headers that gateways add to any request: its id, its trace, and the wish for a load report."""
 
 import contextvars
 import json
@@ -9,7 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.frontend.frontend import Frontend
 
-# W3C's trace context of the request that the current task is answering.
+# Of the request that the current task is answering: its X-Request-Id, and its trace context in W3C's headers.
+request_id_header = contextvars.ContextVar[str | None]("request_id_header", default=None)
 trace_headers = contextvars.ContextVar[Mapping[str, str] | None]("trace_headers", default=None)
 
 
@@ -21,6 +22,7 @@ class GatewayHeaders:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             headers = Headers(scope=scope)
+            request_id_header.set(headers.get("x-request-id"))
             trace_headers.set({name: headers[name] for name in ("traceparent", "tracestate") if name in headers})
             load_format = headers.get("endpoint-load-metrics-format", "").upper()
             if load_format in ("TEXT", "JSON"):

@@ -9,10 +9,10 @@ from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.threads import stop_if_abandoned
 from tokenmill.images import urls
 from tokenmill.images.processors import Picture
-from tokenmill.server.conversation import BOUNDED, allowed_processor_options
-from tokenmill.server.fields import Body
-from tokenmill.server.replies.rollouts import in_base64
+from tokenmill.server.conversation import allowed_processor_options
+from tokenmill.server.fields import BOUNDED, Body
 from tokenmill.server.service import Service
+from tokenmill.web.encoding import LongString
 from tokenmill.web.wire import Json
 
 _AS_RENDERED = "Pass the features that /v1/chat/completions/render returned"
@@ -89,7 +89,7 @@ def write_features(
     return {
         "mm_hashes": {"image": [picture.image.digest.hex() for picture in pictures]},
         "mm_placeholders": {"image": [each.model_dump() for each in _find(service, token_ids, pictures)]},
-        "kwargs_data": {"image": [in_base64(file) for file in files]},
+        "kwargs_data": {"image": [LongString.in_base64(file) for file in files]},
         "mm_processor_kwargs": options,
     }
 

@@ -11,13 +11,12 @@ import uvloop
 
 from tokenmill.core.log import configure_logging
 from tokenmill.server.app import make_app
-from tokenmill.server.metrics import Metrics
+from tokenmill.server.metrics.engine import Metrics
 from tokenmill.server.service import Service
 from tokenmill.settings.args import EngineArgs
 from tokenmill.settings.server import ServerArgs, settle
 from tokenmill.web.listening import HttpServer, bound_socket
 
-_LOG_INTERVAL_S = 10
 _POLL_INTERVAL_S = 0.5
 
 
@@ -39,21 +38,15 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
 
 
 async def _run(service: Service, listener: socket.socket) -> None:
-    loop = asyncio.get_running_loop()
     model_name = service.model_names[0]
     metrics = Metrics(service.frontend, service.intake, model_name)
     server = HttpServer(make_app(service, metrics), service.args, end_requests=service.engine.shutdown)
     serving = server.start(listener, model_name)
-    interval_start = loop.time()
-    while True:
-        await asyncio.wait([serving], timeout=_POLL_INTERVAL_S)
-        if serving.done():
-            break
-        if loop.time() - interval_start >= _LOG_INTERVAL_S:
-            interval_start = loop.time()
-            metrics.close_interval(logs=not service.engine_args.disable_log_stats)
-        if not service.frontend.is_alive and not server.should_exit:
-            server.stop()
+    async with metrics.measuring_rates(logs=not service.engine_args.disable_log_stats):
+        while not serving.done():
+            if not service.frontend.is_alive and not server.should_exit:
+                server.stop()
+            await asyncio.wait([serving], timeout=_POLL_INTERVAL_S)
     serving.result()
     if not server.was_signalled:
         service.frontend.check_alive()

@@ -4,17 +4,25 @@ import functools
 import json
 import typing
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 
+from tokenmill.server.service import Service
 from tokenmill.web import json_bodies
 from tokenmill.web.anthropic_errors import error_response_for, is_anthropic_route
 from tokenmill.web.guard import BODY_TEXT
 from tokenmill.web.off_loop import off_loop
 from tokenmill.web.wire import HttpError
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+TheService = Annotated[Service, Depends(_service)]
 
 
 def make_router() -> APIRouter:

@@ -6,9 +6,7 @@ import itertools
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any, NamedTuple, TypeVar
-
-import fastapi
+from typing import Any, NamedTuple, TypeVar
 
 from tokenmill.api.async_engine import AsyncLLMEngine
 from tokenmill.core import checks
@@ -22,7 +20,7 @@ from tokenmill.frontend.request import Request
 from tokenmill.frontend.streams import Stream
 from tokenmill.server.fields import PromptFields, SamplingFields
 from tokenmill.server.generation import Generation
-from tokenmill.server.headers import trace_headers
+from tokenmill.server.headers import request_id_header, trace_headers
 from tokenmill.server.intake import Intake, Lane
 from tokenmill.server.responses.store import ResponseStore
 from tokenmill.settings.args import EngineArgs
@@ -146,7 +144,7 @@ class Service:
         model = self.check_model(body.model)
         num_sequences = prompts.num_prompts * num_samples
         self.check_count(num_sequences)
-        generation_id = id_prefix + (body.request_id or uuid.uuid4().hex)
+        generation_id = reply_id(id_prefix, body)
         stream = Stream(self.engine.streams)
         task = asyncio.current_task()
         assert task
@@ -193,17 +191,6 @@ class Service:
         num_virtual_tokens = soft_prompt.num_tokens if soft_prompt else 0
         return max(self.frontend.info.max_model_len - num_virtual_tokens - max_tokens, 1)
 
-    def _prepare_all(
-        self, generation_id: str, body: PromptFields, prompts: Prompts, start_preparing: Callable[[], Prepare]
-    ) -> list[Request]:
-        prepare = start_preparing()
-        requests = []
-        for prompt in prompts.read():
-            stop_if_abandoned()
-            requests.append(prepare(str(next(self._ids)), prompt | {"cache_salt": body.cache_salt}))
-        self._log(generation_id, requests)
-        return requests
-
     def num_samples(self, body: SamplingFields) -> int:
         for name, count in (("n", body.n), ("best_of", body.best_of or 1)):
             if count > self.args.max_n:
@@ -220,6 +207,24 @@ class Service:
                 "prompt",
             )
 
+    def check_context_length(self, num_prompt_tokens: int, max_tokens: int) -> None:
+        length = self.frontend.info.max_model_len
+        if num_prompt_tokens + max_tokens > length:
+            fix = f"Shorten the prompt, or lower max_tokens to {length - num_prompt_tokens}."
+            detail = f"but the prompt has {num_prompt_tokens} and max_tokens is {max_tokens}. {fix}"
+            raise PromptTooLongError(detail, length, num_prompt_tokens, max_tokens)
+
+    def _prepare_all(
+        self, generation_id: str, body: PromptFields, prompts: Prompts, start_preparing: Callable[[], Prepare]
+    ) -> list[Request]:
+        prepare = start_preparing()
+        requests = []
+        for prompt in prompts.read():
+            stop_if_abandoned()
+            requests.append(prepare(str(next(self._ids)), prompt | {"cache_salt": body.cache_salt}))
+        self._log(generation_id, requests)
+        return requests
+
     def _sampling_params(self, given: Json, default_max_tokens: int | None, is_beam_search: bool) -> SamplingParams:
         """The request's settings win over the model's defaults, and those over the protocol's."""
         defaults = self.frontend.sampling_defaults
@@ -228,18 +233,15 @@ class Service:
         settings: Json = {"max_tokens": default_max_tokens, **defaults, **given}
         return SamplingParams(**settings)
 
-    def check_context_length(self, num_prompt_tokens: int, max_tokens: int) -> None:
-        length = self.frontend.info.max_model_len
-        if num_prompt_tokens + max_tokens > length:
-            fix = f"Shorten the prompt, or lower max_tokens to {length - num_prompt_tokens}."
-            detail = f"but the prompt has {num_prompt_tokens} and max_tokens is {max_tokens}. {fix}"
-            raise PromptTooLongError(detail, length, num_prompt_tokens, max_tokens)
-
     def _log(self, generation_id: str, requests: list[Request]) -> None:
         if self.engine_args.enable_log_requests or self.engine_args.disable_log_requests is False:
             for request in requests:
                 prompt = (request.prompt_text or request.prompt_token_ids)[: self.engine_args.max_log_len]
                 logger.info("Request %r: %r", generation_id, prompt)  # as literals, which cannot forge a log line
+
+
+def reply_id(prefix: str, body: PromptFields) -> str:
+    return prefix + (request_id_header.get() or body.request_id or uuid.uuid4().hex)
 
 
 def needs_grammar(body: SamplingFields, overrides: Mapping[str, Any], calls: OptionalCalls | None) -> bool:
@@ -257,11 +259,3 @@ def _in_batches(requests: list[Request]) -> Iterator[list[Request]]:
         batch.append(request)
         num_tokens += len(request.prompt_token_ids)
     yield batch
-
-
-async def _service(request: fastapi.Request) -> Service:
-    return request.app.state.service
-
-
-TheService = Annotated[Service, fastapi.Depends(_service)]
-RequestId = Annotated[str | None, fastapi.Header(alias="X-Request-Id")]

@@ -7,8 +7,8 @@ from pydantic import ConfigDict, Field
 
 from tokenmill.core.errors import InvalidRequestError, suggestion
 from tokenmill.core.sampling_params import SamplingParams
-from tokenmill.server.conversation import BOUNDED, ChatRequest, TemplateText
-from tokenmill.server.fields import Body, SamplingFields, SamplingOptions, StreamOptions, TokenIds
+from tokenmill.server.conversation import ChatRequest, TemplateText
+from tokenmill.server.fields import BOUNDED, Body, SamplingFields, SamplingOptions, StreamOptions, TokenIds
 from tokenmill.server.image_features import Features
 from tokenmill.server.tools import Tool, ToolChoice
 from tokenmill.web.wire import Json

@@ -4,7 +4,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from tokenmill.core.errors import PromptTooLongError
-from tokenmill.web.wire import Json, error_body, error_headers, error_response, json_response
+from tokenmill.web.wire import Json, error_body, error_headers, error_response, json_response, route_path
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -16,8 +16,7 @@ _ERROR_TYPES = {
 
 
 def is_anthropic_route(scope: Scope) -> bool:
-    path = scope["path"].removeprefix(scope.get("root_path", ""))
-    return path.startswith("/v1/messages")
+    return route_path(scope).startswith("/v1/messages")
 
 
 def error_response_for(scope: Scope, error: Exception) -> Response:

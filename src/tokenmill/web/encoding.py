@@ -1,5 +1,6 @@
 """Writes JSON in pieces, so that a large reply is never encoded, or held, in one."""
 
+import base64
 import itertools
 import json
 import secrets
@@ -12,6 +13,7 @@ from tokenmill.core.threads import stop_if_abandoned
 
 _PLACEHOLDER = secrets.token_hex()  # no client can know it
 _ENCODED_PLACEHOLDER = msgspec.json.encode(_PLACEHOLDER)
+_BASE64_RUN_BYTES = 3 << 18  # a multiple of 3, so that only the last run is padded
 
 
 class _LongValue:
@@ -31,6 +33,11 @@ class LongString(_LongValue):
     @classmethod
     def of(cls, runs: Iterable[str]) -> "LongString":
         return cls([encode(run)[1:-1] for run in runs])
+
+    @classmethod
+    def in_base64(cls, data: bytes | memoryview) -> "LongString":
+        runs = (data[start : start + _BASE64_RUN_BYTES] for start in range(0, len(data), _BASE64_RUN_BYTES))
+        return cls([base64.b64encode(run) for run in runs])
 
 
 class LongObject(_LongValue):

@@ -13,7 +13,7 @@ from tokenmill.settings.server import ServerArgs
 from tokenmill.web.anthropic_errors import error_response_for, is_anthropic_route
 from tokenmill.web.json_bodies import checked_text
 from tokenmill.web.off_loop import body_bytes, off_loop
-from tokenmill.web.wire import HttpError, json_response
+from tokenmill.web.wire import HttpError, json_response, route_path
 
 BODY_TEXT = "tokenmill.body_text"  # the key in a request's scope under which the guard leaves the text that it checked
 CALLER = "tokenmill.caller"  # and the one for the digest of the caller's API key, which is empty if none is needed
@@ -35,7 +35,7 @@ class Guard:
         headers = MutableHeaders(scope=scope)
         if self._args.enable_request_id_headers:
             send = _with_request_id(send, headers.get("x-request-id") or uuid.uuid4().hex)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = route_path(scope)
         scope[CALLER] = self._caller(headers)
         if path not in _OPEN_PATHS and scope[CALLER] is None:
             response = _unauthorized(scope)

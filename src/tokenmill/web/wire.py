@@ -9,6 +9,7 @@ import pydantic
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Scope
 
 from tokenmill.core.errors import EngineDeadError, InvalidRequestError, RequestFailedError
 from tokenmill.core.log import logger
@@ -26,6 +27,11 @@ class HttpError(Exception):
         super().__init__(message)
         self.status = status
         self.param = param
+
+
+def route_path(scope: Scope) -> str:
+    """Return a request's path without the part that a proxy puts in front."""
+    return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
 def event(content: Json, name: str | None = None) -> bytes:

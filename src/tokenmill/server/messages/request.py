@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from tokenmill.core.log import warn_once
-from tokenmill.server.conversation import BOUNDED, ChatRequest, Objects, thinking_options
-from tokenmill.server.fields import Body, StopStrings
+from tokenmill.server.conversation import ChatRequest, thinking_options
+from tokenmill.server.fields import BOUNDED, Body, Objects, StopStrings
 from tokenmill.server.messages.tools import ToolChoice, ToolDefinition, shown_tools
 from tokenmill.server.messages.turns import Turn, system_messages, to_messages
 

@@ -2,12 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from tokenmill.server.conversation import BOUNDED, Objects
-from tokenmill.server.fields import Body
+from tokenmill.server.fields import BOUNDED, Body, Objects
+from tokenmill.web.billing_header import without_billing_header
 from tokenmill.web.wire import Json
 
-# Claude Code starts its system prompt with a line that changes in each request, and so would defeat the prefix cache.
-_BILLING_HEADER = "x-anthropic-billing-header:"
 # The types of blocks that are not part of a message's text.
 _NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_result", "tool_addition", "tool_removal")
 # The keys under which the various blocks hold their text, or further blocks.
@@ -40,7 +38,8 @@ class Turn(Body):
 
 def system_messages(system: str | list[Json] | None) -> list[Json]:
     blocks = [{"text": system}] if isinstance(system, str) else system or []
-    parts = _without_billing_header([_to_part(block) for block in blocks])
+    cleaned = (without_billing_header(part) if isinstance(part, str) else part for part in map(_to_part, blocks))
+    parts = [part for part in cleaned if part]
     return [{"role": "system", "content": parts}] if parts else []
 
 
@@ -60,17 +59,6 @@ def to_messages(turn: Turn) -> list[Json]:
     reasoning = "".join(block.thinking for block in blocks)
     calls = [_to_tool_call(block) for block in blocks if block.type == "tool_use"]
     return [*messages, {"role": turn.role, "content": parts, "reasoning": reasoning or None, "tool_calls": calls}]
-
-
-def _without_billing_header(parts: list[Any]) -> list[Any]:
-    """Only the header's line goes, since a gateway may have joined the blocks into one text."""
-    kept = []
-    for part in parts:
-        if isinstance(part, str) and part.startswith(_BILLING_HEADER):
-            part = part.partition("\n")[2].lstrip("\n")
-        if part:
-            kept.append(part)
-    return kept
 
 
 def _to_tool_call(block: ContentBlock) -> Json:

@@ -62,8 +62,7 @@ class Blocks:
         self._text_end = 0
 
     @classmethod
-    async def start(cls, service: Service, body: ChatRequest, request_id: str | None) -> "Blocks":
-        body.request_id = request_id or body.request_id
+    async def start(cls, service: Service, body: ChatRequest) -> "Blocks":
         if body.n != 1:
             raise checks.refuse("n", "1 here, where a reply has no choices. Use /v1/chat/completions", body.n)
         return cls(service, body, await Conversation.start(service, body))

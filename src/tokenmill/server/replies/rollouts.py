@@ -1,6 +1,5 @@
 """What a choice tells a trainer, besides its tokens and their log-probabilities."""
 
-import base64
 import io
 
 import numpy as np
@@ -8,8 +7,6 @@ import numpy as np
 from tokenmill.frontend.sample import SampleDelta
 from tokenmill.web.encoding import LongArray, LongString
 from tokenmill.web.wire import Json
-
-_BYTES_PER_RUN = 3 << 18  # a multiple of 3, so that base64 pads only the last run
 
 
 def closing_fields(new: SampleDelta, shows_versions: bool) -> Json:
@@ -27,12 +24,7 @@ def sampling_mask(new: SampleDelta) -> LongArray | None:
     return None if new.sampling_mask is None else LongArray.of(new.sampling_mask.token_ids, run_length=64)
 
 
-def in_base64(data: bytes | memoryview) -> LongString:
-    runs = (data[start : start + _BYTES_PER_RUN] for start in range(0, len(data), _BYTES_PER_RUN))
-    return LongString([base64.b64encode(run) for run in runs])
-
-
 def _as_npy_file(array: np.ndarray) -> LongString:
     file = io.BytesIO()
     np.save(file, array, allow_pickle=False)
-    return in_base64(file.getbuffer())
+    return LongString.in_base64(file.getbuffer())

@@ -7,16 +7,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.server.conversation import Objects
-from tokenmill.server.fields import Body
-from tokenmill.server.responses.tools import (
-    TOOL_SEARCH,
-    ResponsesTool,
-    Toolbox,
-    Tools,
-    custom_arguments,
-    function_name,
-)
+from tokenmill.server.fields import Body, Objects
+from tokenmill.server.responses.tools import TOOL_SEARCH, ResponsesTool, Toolbox, Tools, custom_arguments, function_name
 from tokenmill.web import json_bodies
 from tokenmill.web.encoding import encode
 from tokenmill.web.wire import Json

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.log import warn_once
-from tokenmill.server.conversation import BOUNDED, ChatRequest
-from tokenmill.server.fields import Body, Strings
+from tokenmill.server.conversation import ChatRequest
+from tokenmill.server.fields import BOUNDED, Body, Strings
 from tokenmill.server.responses.history import History, Item
 from tokenmill.server.responses.tools import Toolbox, ToolChoice, Tools
 from tokenmill.web.wire import Json

@@ -50,7 +50,7 @@ class Run:
             service.responses.start(self._key, self._running)
 
     @classmethod
-    async def start(cls, service: Service, caller: bytes, body: ResponsesRequest, request_id: str | None) -> "Run":
+    async def start(cls, service: Service, caller: bytes, body: ResponsesRequest) -> "Run":
         earlier = None
         if body.previous_response_id:
             earlier = _history_of(service, Key(caller, body.previous_response_id))
@@ -62,7 +62,7 @@ class Run:
             # Or a conversation that goes on for ever would also grow for ever.
             num_instructions = 1 if body.instructions else 0
             translation.history.messages = translation.chat.messages[num_instructions:]
-        blocks = await Blocks.start(service, translation.chat, request_id)
+        blocks = await Blocks.start(service, translation.chat)
         return cls(service, caller, body, translation, blocks, echo)
 
     async def whole_response(self) -> Json:
@@ -134,7 +134,7 @@ class Run:
             self._service.responses.finish(self._key, self._running, stored)
 
 
-async def start_in_background(service: Service, caller: bytes, body: ResponsesRequest, request_id: str | None) -> Run:
+async def start_in_background(service: Service, caller: bytes, body: ResponsesRequest) -> Run:
     """Return once the request is queued, in a task that goes on after the client has left."""
     if not body.store:
         raise InvalidRequestError("background can only be used when `store` is true. Leave one out.", "background")
@@ -144,7 +144,7 @@ async def start_in_background(service: Service, caller: bytes, body: ResponsesRe
 
     async def work() -> None:
         try:
-            run = await Run.start(service, caller, body, request_id)
+            run = await Run.start(service, caller, body)
         except Exception as error:
             if not started.cancelled():
                 started.set_exception(error)

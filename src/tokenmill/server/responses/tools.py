@@ -8,8 +8,7 @@ from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.log import warn_once
 from tokenmill.server.choices import parse_arguments
-from tokenmill.server.conversation import BOUNDED
-from tokenmill.server.fields import Body
+from tokenmill.server.fields import BOUNDED, Body
 from tokenmill.web.wire import Json
 
 TOOL_SEARCH = "tool_search"

@@ -9,8 +9,8 @@ from tokenmill.server.choices import parse_arguments
 from tokenmill.server.messages.request import CountRequest, MessagesRequest, to_chat
 from tokenmill.server.replies.content_blocks import Block, Blocks, Change
 from tokenmill.server.routes import tokens
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import RequestId, Service, TheService
+from tokenmill.server.routing import TheService, make_router
+from tokenmill.server.service import Service
 from tokenmill.web.anthropic_errors import in_anthropic_shape
 from tokenmill.web.encoding import LongArray
 from tokenmill.web.off_loop import body_bytes, off_loop
@@ -122,11 +122,11 @@ class _MessageWriter:
 
 
 @router.post("/v1/messages")
-async def create_message(body: MessagesRequest, service: TheService, request_id: RequestId = None) -> Response:
+async def create_message(body: MessagesRequest, service: TheService) -> Response:
     chat = await off_loop(functools.partial(to_chat, body), body_bytes.get())
     if body.thinking and body.thinking.type == "enabled" and service.frontend.parsers.reply_format:
         chat.thinking_token_budget = body.thinking.budget_tokens or chat.thinking_token_budget
-    writer = _MessageWriter(service, await Blocks.start(service, chat, request_id))
+    writer = _MessageWriter(service, await Blocks.start(service, chat))
     if body.stream:
         return stream_response(writer.events(), on_error=lambda error: event(in_anthropic_shape(error), "error"))
     return json_response(await writer.whole_message())

@@ -6,8 +6,8 @@ from tokenmill.server.conversation import ChatRequest, Conversation, new_call_id
 from tokenmill.server.generation import Piece
 from tokenmill.server.replies import logprobs, rollouts
 from tokenmill.server.replies.openai_stream import envelope, streamed_reply, whole_reply
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import RequestId, Service, TheService
+from tokenmill.server.routing import TheService, make_router
+from tokenmill.server.service import Service
 from tokenmill.text.parsers.parts import Content, Part, Reasoning, ToolCall
 from tokenmill.web.wire import Json, json_response
 
@@ -103,8 +103,7 @@ async def complete_chat(service: Service, body: ChatRequest) -> Json:
 
 
 @router.post("/v1/chat/completions")
-async def create_chat_completion(body: ChatRequest, service: TheService, request_id: RequestId = None) -> Response:
-    body.request_id = request_id or body.request_id
+async def create_chat_completion(body: ChatRequest, service: TheService) -> Response:
     if not body.stream:
         return json_response(await complete_chat(service, body))
     conversation = await Conversation.start(service, body)

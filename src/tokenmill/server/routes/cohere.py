@@ -10,11 +10,11 @@ from tokenmill.admission.pooling_recipe import Vector
 from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.pooling import PoolingParams
-from tokenmill.server.conversation import BOUNDED, ConversationFields, Objects
-from tokenmill.server.fields import Body, PromptFields
+from tokenmill.server.conversation import ConversationFields
+from tokenmill.server.fields import BOUNDED, Body, Objects, PromptFields
 from tokenmill.server.pooling import check_task, pool, to_base64
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import Prompts, RequestId, Service, TheService
+from tokenmill.server.routing import TheService, make_router
+from tokenmill.server.service import Prompts, Service
 from tokenmill.web.encoding import LongArray
 from tokenmill.web.off_loop import off_loop
 from tokenmill.web.wire import Json, json_response
@@ -54,8 +54,7 @@ class CohereEmbedRequest(PromptFields):
 
 
 @router.post("/v2/embed")
-async def create_embeddings(body: CohereEmbedRequest, service: TheService, request_id: RequestId = None) -> Response:
-    body.request_id = request_id or body.request_id
+async def create_embeddings(body: CohereEmbedRequest, service: TheService) -> Response:
     if sum(map(bool, (body.texts, body.images, body.inputs))) != 1:
         raise InvalidRequestError("Give one of texts, images and inputs, and not an empty one.", "texts")
     service.check_model(body.model)

@@ -17,8 +17,8 @@ from tokenmill.server.fields import SamplingFields, Strings, TokenIds
 from tokenmill.server.generation import Generation, Piece
 from tokenmill.server.replies import logprobs, rollouts
 from tokenmill.server.replies.openai_stream import envelope, streamed_reply, whole_reply
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import Prompts, RequestId, Service, TheService
+from tokenmill.server.routing import TheService, make_router
+from tokenmill.server.service import Prompts, Service
 from tokenmill.server.tensors import read_embeds, split_embeds
 from tokenmill.text.tokens.offsets import text_offsets
 from tokenmill.web.wire import Json, json_response
@@ -193,8 +193,7 @@ async def complete(service: Service, body: CompletionRequest) -> Json:
 
 
 @router.post("/v1/completions")
-async def create_completion(body: CompletionRequest, service: TheService, request_id: RequestId = None) -> Response:
-    body.request_id = request_id or body.request_id
+async def create_completion(body: CompletionRequest, service: TheService) -> Response:
     if not body.stream:
         return json_response(await complete(service, body))
     generation = await start_completion(service, body)

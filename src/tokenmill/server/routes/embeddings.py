@@ -12,8 +12,8 @@ from tokenmill.server.conversation import ConversationFields
 from tokenmill.server.pooling import check_task, pool, to_base64
 from tokenmill.server.replies.openai_stream import envelope
 from tokenmill.server.routes.completions import OneOrMorePrompts, list_prompts
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import RequestId, Service, TheService
+from tokenmill.server.routing import TheService, make_router
+from tokenmill.server.service import Service
 from tokenmill.web.encoding import LongArray
 from tokenmill.web.off_loop import off_loop
 from tokenmill.web.wire import Json, json_response
@@ -94,18 +94,15 @@ async def _answer(
 
 
 @router.post("/v1/embeddings")
-async def create_embeddings(body: EmbeddingRequest, service: TheService, request_id: RequestId = None) -> Response:
-    body.request_id = request_id or body.request_id
+async def create_embeddings(body: EmbeddingRequest, service: TheService) -> Response:
     return json_response(await embed(service, body))
 
 
 @router.post("/classify")
-async def create_classes(body: EmbeddingRequest, service: TheService, request_id: RequestId = None) -> Response:
-    body.request_id = request_id or body.request_id
+async def create_classes(body: EmbeddingRequest, service: TheService) -> Response:
     return json_response(await classify(service, body))
 
 
 @router.post("/pooling")
-async def create_pooling(body: PoolingRequest, service: TheService, request_id: RequestId = None) -> Response:
-    body.request_id = request_id or body.request_id
+async def create_pooling(body: PoolingRequest, service: TheService) -> Response:
     return json_response(await pool_any(service, body))

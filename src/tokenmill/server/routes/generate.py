@@ -6,8 +6,7 @@ from starlette.responses import Response
 
 from tokenmill.server.generation import Piece
 from tokenmill.server.routes.completions import CompletionRequest, start_completion
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import RequestId, TheService
+from tokenmill.server.routing import TheService, make_router
 from tokenmill.web.encoding import LongArray, encode, encode_in_pieces
 from tokenmill.web.off_loop import off_loop
 from tokenmill.web.wire import json_response, stream_response
@@ -18,10 +17,9 @@ _TOKEN_BYTES = 8
 
 
 @router.post("/generate")
-async def generate(body: CompletionRequest, service: TheService, request_id: RequestId = None) -> Response:
+async def generate(body: CompletionRequest, service: TheService) -> Response:
     """Return each prompt followed by its output. A stream repeats all the text so far."""
     body.echo = False
-    body.request_id = request_id or body.request_id
     generation = await start_completion(service, body)
     requests = generation.requests
     prompt_bytes = generation.usage()["prompt_tokens"] * _TOKEN_BYTES

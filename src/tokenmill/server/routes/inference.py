@@ -9,8 +9,8 @@ from tokenmill.server.generation import Generation, Piece
 from tokenmill.server.replies import logprobs, rollouts
 from tokenmill.server.replies.openai_stream import streamed_reply, whole_choices
 from tokenmill.server.replies.timings import metrics_field
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import Prompts, RequestId, Service, TheService
+from tokenmill.server.routing import TheService, make_router
+from tokenmill.server.service import Prompts, Service
 from tokenmill.server.token_request import TokenRequest
 from tokenmill.web.wire import Json, json_response
 
@@ -77,10 +77,9 @@ async def _start(service: Service, body: TokenRequest, chat: ChatRequest) -> Gen
 
 
 @router.post("/inference/v1/generate")
-async def generate_tokens(body: TokenRequest, service: TheService, request_id: RequestId = None) -> Response:
+async def generate_tokens(body: TokenRequest, service: TheService) -> Response:
     body.refuse_ignored()
     chat = body.as_chat()
-    chat.request_id = request_id or body.request_id
     generation = await _start(service, body, chat)
     writer = _ChoiceWriter(service, body, chat)
     head = {

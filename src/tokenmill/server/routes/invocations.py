@@ -15,15 +15,15 @@ from tokenmill.server.routes.chat import create_chat_completion
 from tokenmill.server.routes.completions import CompletionRequest, create_completion
 from tokenmill.server.routes.embeddings import EmbeddingRequest, create_classes, create_embeddings
 from tokenmill.server.routes.scores import RerankRequest, ScoreRequest, create_ranking, create_scores
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import RequestId, Service, TheService
+from tokenmill.server.routing import TheService, make_router
+from tokenmill.server.service import Service
 from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import Json
 
 router = make_router()
 
 AdapterName = Annotated[str | None, Header(alias="X-Amzn-SageMaker-Adapter-Identifier")]
-Endpoint = Callable[[Any, Service, str | None], Awaitable[Response]]
+Endpoint = Callable[[Any, Service], Awaitable[Response]]
 
 
 class Invocation(RootModel[dict[str, Any]]):
@@ -31,13 +31,11 @@ class Invocation(RootModel[dict[str, Any]]):
 
 
 @router.post("/invocations")
-async def invoke(
-    body: Invocation, service: TheService, request_id: RequestId = None, adapter: AdapterName = None
-) -> Response:
+async def invoke(body: Invocation, service: TheService, adapter: AdapterName = None) -> Response:
     fields = body.root | {"model": adapter} if adapter else body.root
     body_class, endpoint = _choose_route(fields, service.frontend.info)
     parsed = await off_loop(lambda: body_class.model_validate(fields), body_bytes.get())
-    return await endpoint(parsed, service, request_id)
+    return await endpoint(parsed, service)
 
 
 def _choose_route(fields: Json, info: EngineInfo) -> tuple[type[Body], Endpoint]:

@@ -7,8 +7,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from tokenmill.core.adapters import LoRARequest
 from tokenmill.core.errors import InvalidRequestError
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import TheService
+from tokenmill.server.routing import TheService, make_router
 from tokenmill.web.wire import HttpError
 
 router = make_router()

@@ -6,8 +6,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from tokenmill.server.fields import Body
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import TheService
+from tokenmill.server.routing import TheService, make_router
 
 router = make_router()
 

@@ -1,6 +1,5 @@
 """The routes that turn a chat or a completion into requests for /inference/v1/generate, and generate nothing."""
 
-import uuid
 from dataclasses import dataclass
 
 from starlette.responses import Response
@@ -17,8 +16,8 @@ from tokenmill.server.routes.completions import (
     completion_overrides,
     list_prompts,
 )
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import Prompts, RequestId, Service, Settings, TheService, needs_grammar
+from tokenmill.server.routing import TheService, make_router
+from tokenmill.server.service import Prompts, Service, Settings, needs_grammar, reply_id
 from tokenmill.server.token_request import write_parse_context, write_sampling
 from tokenmill.text.grammars.calls import OptionalCalls
 from tokenmill.web.encoding import LongArray, LongObject
@@ -84,20 +83,20 @@ async def _render(
 
 
 @router.post("/v1/chat/completions/render")
-async def render_chat(body: ChatRequest, service: TheService, request_id: RequestId = None) -> Response:
+async def render_chat(body: ChatRequest, service: TheService) -> Response:
     tools = await body.tool_plan(service)
     prompts = body.prompts(service)._replace(read=lambda: [body.render(service)])  # with the images still unread
     [request] = await _render(service, body, prompts, body.overrides(tools), calls=tools.calls)
     request["parse_context"] = await off_loop(lambda: LongObject.of(write_parse_context(body)), body_bytes.get())
-    request["request_id"] = "chatcmpl-" + (request_id or body.request_id or uuid.uuid4().hex)
+    request["request_id"] = reply_id("chatcmpl-", body)
     return json_response(request)
 
 
 @router.post("/v1/completions/render")
-async def render_completion(body: CompletionRequest, service: TheService, request_id: RequestId = None) -> Response:
+async def render_completion(body: CompletionRequest, service: TheService) -> Response:
     prompts = list_prompts(body.prompt, body.prompt_embeds)
     requests = await _render(service, body, prompts, completion_overrides(body), default_max_tokens=DEFAULT_MAX_TOKENS)
-    shared_id = "cmpl-" + (request_id or body.request_id or uuid.uuid4().hex)
+    shared_id = reply_id("cmpl-", body)
     for index, request in enumerate(requests):
         request["request_id"] = f"{shared_id}-{index}" if len(requests) > 1 else shared_id
     return json_response(requests)

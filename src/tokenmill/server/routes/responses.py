@@ -11,8 +11,7 @@ from tokenmill.server.responses.event_log import EventLog
 from tokenmill.server.responses.request import ResponsesRequest
 from tokenmill.server.responses.run import Run, start_in_background
 from tokenmill.server.responses.store import Finished, Key, Running
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import RequestId, TheService
+from tokenmill.server.routing import TheService, make_router
 from tokenmill.web.guard import CALLER
 from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import event, json_response, stream_response
@@ -28,15 +27,13 @@ Caller = Annotated[bytes, fastapi.Depends(_caller)]
 
 
 @router.post("/v1/responses")
-async def create_response(
-    body: ResponsesRequest, service: TheService, caller: Caller, request_id: RequestId = None
-) -> Response:
+async def create_response(body: ResponsesRequest, service: TheService, caller: Caller) -> Response:
     if body.background:
-        run = await start_in_background(service, caller, body, request_id)
+        run = await start_in_background(service, caller, body)
         if run.event_log:
             return _follow(run.event_log, start=0)
         return await off_loop(lambda: json_response(run.writer.without_output("queued")), body_bytes.get())
-    run = await Run.start(service, caller, body, request_id)
+    run = await Run.start(service, caller, body)
     if body.stream:
         return stream_response(run.events(), on_error=lambda error: b"".join(run.fail(error)))
     return json_response(await run.whole_response())

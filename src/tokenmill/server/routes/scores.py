@@ -6,11 +6,11 @@ from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from tokenmill.admission.pairs import list_pairs
-from tokenmill.server.conversation import BOUNDED
+from tokenmill.server.fields import BOUNDED
 from tokenmill.server.pooling import ScoreFields, score
 from tokenmill.server.replies.openai_stream import envelope
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import RequestId, Service, TheService
+from tokenmill.server.routing import TheService, make_router
+from tokenmill.server.service import Service
 from tokenmill.web.encoding import LongArray
 from tokenmill.web.off_loop import body_bytes, off_loop
 from tokenmill.web.wire import Json, json_response
@@ -55,14 +55,12 @@ async def rerank(service: Service, body: RerankRequest) -> Json:
 
 @router.post("/score")
 @router.post("/v1/score")
-async def create_scores(body: ScoreRequest, service: TheService, request_id: RequestId = None) -> Response:
-    body.request_id = request_id or body.request_id
+async def create_scores(body: ScoreRequest, service: TheService) -> Response:
     return json_response(await score_pairs(service, body))
 
 
 @router.post("/rerank")
 @router.post("/v1/rerank")
 @router.post("/v2/rerank")
-async def create_ranking(body: RerankRequest, service: TheService, request_id: RequestId = None) -> Response:
-    body.request_id = request_id or body.request_id
+async def create_ranking(body: RerankRequest, service: TheService) -> Response:
     return json_response(await rerank(service, body))

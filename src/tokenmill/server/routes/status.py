@@ -10,8 +10,8 @@ from tokenmill.core import checks
 from tokenmill.core.errors import EngineDeadError, RequestFailedError
 from tokenmill.core.version import VERSION
 from tokenmill.server.probe import wait_for_progress
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import Service, TheService
+from tokenmill.server.routing import TheService, make_router
+from tokenmill.server.service import Service
 from tokenmill.web.wire import Json, json_response
 
 router = make_router()

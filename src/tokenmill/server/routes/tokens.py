@@ -11,8 +11,8 @@ from tokenmill.core import checks
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.server.conversation import ConversationFields
 from tokenmill.server.fields import Body, TokenIds
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import Prompts, Service, TheService
+from tokenmill.server.routing import TheService, make_router
+from tokenmill.server.service import Prompts, Service
 from tokenmill.web.encoding import LongArray, LongString
 from tokenmill.web.wire import Json, json_response
 

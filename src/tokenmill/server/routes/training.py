@@ -8,8 +8,7 @@ from starlette.responses import Response
 from tokenmill.api.training import PauseMode
 from tokenmill.core.vllm_config import describe_as_vllm
 from tokenmill.server.fields import Body
-from tokenmill.server.routing import make_router
-from tokenmill.server.service import TheService
+from tokenmill.server.routing import TheService, make_router
 from tokenmill.web.wire import HttpError, json_response
 
 router = make_router()

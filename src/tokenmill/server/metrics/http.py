@@ -9,6 +9,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Summary
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tokenmill.web.wire import route_path
+
 # Probes and scrapes would drown the requests that matter.
 _UNMEASURED = frozenset({"/metrics", "/health", "/health_generate", "/ready", "/load", "/ping", "/version"})
 _COARSE_S = (0.1, 0.5, 1)
@@ -72,7 +74,7 @@ class HttpMetrics:
             self._record(scope["method"], handler, exchange, time.monotonic() - started)
 
     def _handler_of(self, scope: Scope) -> str:
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = route_path(scope)
         return next((route.path_format for route in self._routes if route.path_regex.match(path)), "none")
 
     def _record(self, method: str, handler: str, exchange: _Exchange, duration_s: float) -> None:

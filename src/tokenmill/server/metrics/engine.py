@@ -1,7 +1,9 @@
 """Prometheus metrics under vLLM's names, current and old, and the periodic line in the log."""
 
+import asyncio
+import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector
@@ -19,9 +21,10 @@ from tokenmill.core.log import logger
 from tokenmill.core.messages import FinishReason, Report, Stats
 from tokenmill.frontend.frontend import Frontend
 from tokenmill.frontend.request import Request
-from tokenmill.server.histograms import make_histograms
 from tokenmill.server.intake import Intake
+from tokenmill.server.metrics.histograms import make_histograms
 
+_LOG_INTERVAL_S = 10
 _LABELS = ("model_name", "engine")
 _FETCH_STAGES = ("waiting_to_start", "in_progress", "completed_waiting")
 
@@ -113,7 +116,20 @@ class Metrics:
         if self._frontend.info.capacity.num_lora_slots:
             yield self._lora_info()
 
-    def close_interval(self, logs: bool) -> None:
+    @contextlib.asynccontextmanager
+    async def measuring_rates(self, logs: bool) -> AsyncIterator[None]:
+        async def close_intervals() -> None:
+            while True:
+                await asyncio.sleep(_LOG_INTERVAL_S)
+                self._close_interval(logs)
+
+        measuring = asyncio.create_task(close_intervals())
+        try:
+            yield
+        finally:
+            measuring.cancel()
+
+    def _close_interval(self, logs: bool) -> None:
         """Work out the token rates since the last call, and log them unless the engine was idle."""
         stats = self._frontend.stats
         now = time.monotonic()
