@@ -127,6 +127,17 @@ def test_prompt_embeds_in_every_encoding(client, server, smol, ids, expected):
     }
 
 
+def test_embeddings_add_nothing_to_a_prompts_text(server, smol, smol_tokenizer, ids):
+    embeds = torch_saved(embed(smol, ids))
+    reply = server.json("/v1/completions", {"prompt_embeds": embeds, "max_tokens": 1, "return_prompt_text": True})
+    assert reply["choices"][0]["prompt_text"] == ""
+    items = [{"role": "user", "content": [{"type": "prompt_embeds", "data": embeds}]}]
+    reply = server.json("/v1/responses", {"input": items, "max_output_tokens": 1, "enable_response_messages": True})
+    without = [{"role": "user", "content": ""}]
+    around = smol_tokenizer.apply_chat_template(without, add_generation_prompt=True, tokenize=False)
+    assert reply["input_messages"][0]["message"] == around
+
+
 class TakesMemory:
     def __reduce__(self):
         return bytearray, (1 << 40,)

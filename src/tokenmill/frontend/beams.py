@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tokenmill.core.config import LogprobsMode
 from tokenmill.core.errors import RequestFailedError
-from tokenmill.core.messages import EMBEDDED, FinishReason, Grammar, NewRequest, Sampling, Scores, Update
+from tokenmill.core.messages import FinishReason, Grammar, NewRequest, Sampling, Scores, Update
 from tokenmill.core.outputs import BeamSearchOutput, BeamSearchSequence
 from tokenmill.core.sampling_params import RequestOutputKind
 from tokenmill.frontend.beam_logits import edit_logits, log_softmax, top_ids
@@ -121,13 +121,12 @@ class BeamSearch(Request):
         """Return the result as `LLM.beam_search` gives it: with the prompt in front, and special tokens in the text."""
         if self.error:
             raise self.error
-        decodable_ids = [token for token in self._prompt_ids if token != EMBEDDED]
         sequences = [
             BeamSearchSequence(
                 tokens=self.prompt_token_ids + beam.token_ids,
                 logprobs=beam.logprobs or [],
                 cum_logprob=beam.cumulative_logprob or 0.0,
-                text=self._tokenizer.decode(decodable_ids + beam.token_ids) if self._tokenizer else None,
+                text=self._tokenizer.decode(self.text_token_ids + beam.token_ids) if self._tokenizer else None,
                 finish_reason=beam.finish_reason,
                 stop_reason=beam.stop_reason,
                 lora_request=self.lora_request,

@@ -41,8 +41,10 @@ class Request:
         self.written = prompt.written
         self.prompt_text = prompt.text
         self.prompt_token_ids = prompt.token_ids
-        if prompt.embeds:  # callers see a zero for each embedding
-            self.prompt_token_ids = [max(token, 0) for token in prompt.token_ids]
+        self.text_token_ids = prompt.token_ids  # those of the prompt that can be decoded
+        if prompt.embeds:
+            self.prompt_token_ids = [max(token, 0) for token in prompt.token_ids]  # callers see a zero for each
+            self.text_token_ids = [token for token in prompt.token_ids if token != EMBEDDED]
         self.num_virtual = prompt.num_virtual
         self._has_embeds = EMBEDDED in prompt.token_ids[prompt.num_virtual :]
 

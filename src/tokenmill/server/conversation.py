@@ -150,7 +150,7 @@ class Conversation:
         self.choices = []
         for _ in range(body.n):
             parser = service.frontend.parsers.for_reply(
-                request.prompt_token_ids, request.reasoning, tools.format, schemas
+                request.text_token_ids, request.reasoning, tools.format, schemas
             )
             self.choices.append(ChoiceParser(parser, wanted))
 

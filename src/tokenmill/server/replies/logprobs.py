@@ -7,7 +7,6 @@ from tokenmill.core.messages import Scores
 from tokenmill.frontend.request import Request
 from tokenmill.server.fields import SamplingFields
 from tokenmill.server.service import Service
-from tokenmill.text.formats.reasoning import decode_prompt
 from tokenmill.text.tokens.tokenizer import Tokenizer
 from tokenmill.web.encoding import LongArray
 from tokenmill.web.wire import Json
@@ -109,7 +108,7 @@ def prompt_fields(request: Request, body: SamplingFields, tokenizer: Tokenizer |
     if body.return_prompt_text:
         fields["prompt_text"] = request.prompt_text
         if request.prompt_text is None and tokenizer:  # it came as ids
-            fields["prompt_text"] = decode_prompt(tokenizer, request.prompt_token_ids)
+            fields["prompt_text"] = tokenizer.decode_long(request.text_token_ids)
     if body.prompt_logprobs is not None:
         positions = prompt_positions(request)
         fields["prompt_logprobs"] = LongArray.of(map(write, positions), _positions_per_run(positions))

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import AsyncIterator
 
-from tokenmill.core.messages import EMBEDDED
 from tokenmill.server.replies.content_blocks import Blocks, Change
 from tokenmill.server.responses.output import change_events, output_item
 from tokenmill.server.responses.tools import Toolbox
@@ -57,9 +56,8 @@ class ResponseWriter:
 
     def raw_messages(self, tokenizer: Tokenizer) -> Json:
         """Return the prompt and the reply as the model saw them, for `enable_response_messages`."""
-        prompt_ids = [token for token in self._generation.requests[0].prompt_token_ids if token != EMBEDDED]
         return {
-            "input_messages": [_raw_message(prompt_ids, tokenizer)],
+            "input_messages": [_raw_message(self._generation.requests[0].text_token_ids, tokenizer)],
             "output_messages": [_raw_message(self._blocks.token_ids, tokenizer)],
         }
 
