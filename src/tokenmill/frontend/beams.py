@@ -7,14 +7,15 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tokenmill.admission.prompts import Prompt
 from tokenmill.core.config import LogprobsMode
 from tokenmill.core.errors import RequestFailedError
 from tokenmill.core.messages import FinishReason, Grammar, NewRequest, Sampling, Scores, Update
 from tokenmill.core.outputs import BeamSearchOutput, BeamSearchSequence
-from tokenmill.core.sampling_params import RequestOutputKind
+from tokenmill.core.sampling_params import RequestOutputKind, SamplingParams
 from tokenmill.frontend.beam_logits import edit_logits, log_softmax, top_ids
 from tokenmill.frontend.request import Request
-from tokenmill.frontend.sample import Sample
+from tokenmill.frontend.sample import Sample, TextRules
 
 MaskAfter = Callable[[Grammar, list[int]], bytes]
 
@@ -47,10 +48,21 @@ class _Candidate(Struct):
 class BeamSearch(Request):
     """A request whose samples are the live beams and, at the end, the best finished ones."""
 
-    def start(
-        self, sequence_ids: Iterator[int], vocab_size: int, logprobs_mode: LogprobsMode, mask_after: MaskAfter
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        sequences: list[NewRequest],
+        rules: TextRules,
+        *,
+        sequence_ids: Iterator[int],
+        vocab_size: int,
+        logprobs_mode: LogprobsMode,
+        mask_after: MaskAfter,
     ) -> None:
         """Turn the admitted sequences into the first round, which has a single beam."""
+        super().__init__(request_id, prompt, params, sequences, rules)
         admitted = self.sequences[0]
         self._sequence_ids = sequence_ids
         self._logprobs_mode = logprobs_mode

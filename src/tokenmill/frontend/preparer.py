@@ -10,10 +10,10 @@ from tokenmill.admission.admission import Admission, CheckedParams
 from tokenmill.admission.chat_prompt import chat_prompt
 from tokenmill.admission.hand_off import hand_off
 from tokenmill.admission.pictures import Pictures
-from tokenmill.admission.prompts import PromptType, read_prompt
+from tokenmill.admission.prompts import Prompt, PromptType, read_prompt
 from tokenmill.admission.structured import StructuredOutputs
 from tokenmill.core import checks
-from tokenmill.core.messages import Pool
+from tokenmill.core.messages import NewRequest, Pool
 from tokenmill.core.sampling_params import SamplingParams
 from tokenmill.frontend.beams import BeamSearch
 from tokenmill.frontend.request import Request
@@ -115,26 +115,36 @@ class Preparer:
         lora = adapter.lora if adapter else None
         label = self._adapters.label(lora_request)
         sequences = self._admission.sequences(parsed, checked, priority, grammar, pool, lora, label)
-        kind = BeamSearch if params.use_beam_search else Request
-        request = kind(request_id, parsed, params, sequences, rules)
+        request = self._new_request(request_id, parsed, params, sequences, rules)
         request.hand_off = hand_off(params.extra_args, self._config.engine.kv_transfer)
         request.lora_request = lora_request
         request.adapter = adapter
-        if isinstance(request, BeamSearch):
-            request.start(
-                sequence_ids=self._admission.sequence_ids,
-                vocab_size=self._info.vocab_size,
-                logprobs_mode=self._config.engine.logprobs_mode,
-                mask_after=self._structured.mask_after,
-            )
-        elif self._info.route_shape:
-            request.expect_routes(self._info.route_shape)
         return request
 
     def close(self) -> None:
         self._structured.close()
         if self._templates:
             self._templates.close()
+
+    def _new_request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams, sequences: list[NewRequest], rules: TextRules
+    ) -> Request:
+        if params.use_beam_search:
+            return BeamSearch(
+                request_id,
+                prompt,
+                params,
+                sequences,
+                rules,
+                sequence_ids=self._admission.sequence_ids,
+                vocab_size=self._info.vocab_size,
+                logprobs_mode=self._config.engine.logprobs_mode,
+                mask_after=self._structured.mask_after,
+            )
+        request = Request(request_id, prompt, params, sequences, rules)
+        if self._info.route_shape:
+            request.expect_routes(self._info.route_shape)
+        return request
 
     def _image_markup(self) -> ImageMarkup:
         processor = self._pictures.processor

@@ -11,10 +11,11 @@ from tokenmill.core.errors import ConfigError, EngineDeadError, InvalidRequestEr
 from tokenmill.core.log import configure_logging, logger
 from tokenmill.core.progress import progress_bar
 from tokenmill.server.batch.files import Line, Results, read_lines
+from tokenmill.server.completion import CompletionRequest
 from tokenmill.server.conversation import ChatRequest
 from tokenmill.server.fields import Body
 from tokenmill.server.routes.chat import complete_chat
-from tokenmill.server.routes.completions import CompletionRequest, complete
+from tokenmill.server.routes.completions import complete
 from tokenmill.server.routes.embeddings import EmbeddingRequest, PoolingRequest, classify, embed, pool_any
 from tokenmill.server.routes.scores import RerankRequest, ScoreRequest, rerank, score_pairs
 from tokenmill.server.service import Service

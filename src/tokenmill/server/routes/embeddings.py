@@ -8,10 +8,10 @@ from starlette.responses import Response
 from tokenmill.admission.pooling_recipe import Vector
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.pooling import PoolingParams
+from tokenmill.server.completion import OneOrMorePrompts, list_prompts
 from tokenmill.server.conversation import ConversationFields
 from tokenmill.server.pooling import check_task, pool, to_base64
 from tokenmill.server.replies.openai_stream import envelope
-from tokenmill.server.routes.completions import OneOrMorePrompts, list_prompts
 from tokenmill.server.routing import TheService, make_router
 from tokenmill.server.service import Service
 from tokenmill.web.encoding import LongArray

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 
 from starlette.responses import Response
 
+from tokenmill.server.completion import CompletionRequest, start_completion
 from tokenmill.server.generation import Piece
-from tokenmill.server.routes.completions import CompletionRequest, start_completion
 from tokenmill.server.routing import TheService, make_router
 from tokenmill.web.encoding import LongArray, encode, encode_in_pieces
 from tokenmill.web.off_loop import off_loop

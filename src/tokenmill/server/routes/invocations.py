@@ -9,10 +9,11 @@ from starlette.responses import Response
 
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import InvalidRequestError
+from tokenmill.server.completion import CompletionRequest
 from tokenmill.server.conversation import ChatRequest
 from tokenmill.server.fields import Body
 from tokenmill.server.routes.chat import create_chat_completion
-from tokenmill.server.routes.completions import CompletionRequest, create_completion
+from tokenmill.server.routes.completions import create_completion
 from tokenmill.server.routes.embeddings import EmbeddingRequest, create_classes, create_embeddings
 from tokenmill.server.routes.scores import RerankRequest, ScoreRequest, create_ranking, create_scores
 from tokenmill.server.routing import TheService, make_router

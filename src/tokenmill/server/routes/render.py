@@ -7,15 +7,10 @@ from starlette.responses import Response
 from tokenmill.admission.prompts import read_prompt
 from tokenmill.core.errors import InvalidRequestError
 from tokenmill.core.threads import stop_if_abandoned
+from tokenmill.server.completion import DEFAULT_MAX_TOKENS, CompletionRequest, completion_overrides, list_prompts
 from tokenmill.server.conversation import ChatRequest
 from tokenmill.server.fields import SamplingFields
 from tokenmill.server.image_features import read_files, write_features
-from tokenmill.server.routes.completions import (
-    DEFAULT_MAX_TOKENS,
-    CompletionRequest,
-    completion_overrides,
-    list_prompts,
-)
 from tokenmill.server.routing import TheService, make_router
 from tokenmill.server.service import Prompts, Service, Settings, needs_grammar, reply_id
 from tokenmill.server.token_request import write_parse_context, write_sampling
