@@ -4,9 +4,14 @@ import shutil
 
 import openai
 import pytest
+from prometheus_client import generate_latest
 from servers import serving
-from support import reference_greedy, reference_logits, save_lora, save_soft_prompt
+from support import greedy, reference_greedy, reference_logits, save_lora, save_soft_prompt, start
 from transformers import AutoModelForCausalLM
+
+from tokenmill import LoRARequest
+from tokenmill.server.intake import Intake
+from tokenmill.server.metrics.engine import Metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 PROMPT = [5, 6, 7] * 8
@@ -64,3 +69,22 @@ def test_adapters_are_models(wordy, tmp_path):
 
 def test_loading_routes_are_off_by_default(quick_server):
     quick_server.json("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "."}, 404)
+
+
+def test_a_scrape_survives_a_request_that_ends_meanwhile(tiny, tmp_path):
+    save_lora(tmp_path, tiny.model, 0)
+    llm = start(tiny.folder, enable_lora=True)
+    frontend = llm.frontend
+    ending = []
+
+    class Interrupting(LoRARequest):
+        @property
+        def name(self):
+            frontend.abort(ending)  # as the thread that reads the engine's reports may, at any moment
+            return self.lora_name
+
+    adapter = Interrupting("mine", 1, tmp_path)
+    frontend.submit([frontend.preparer.prepare(name, PROMPT, greedy(1), lora_request=adapter) for name in "ab"])
+    ending.append("b")
+    metrics = Metrics(frontend, Intake(frontend, max_queued=1), "tiny")
+    assert b'waiting_lora_adapters="mine"' in generate_latest(metrics.registry)

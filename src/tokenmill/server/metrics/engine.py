@@ -254,7 +254,7 @@ class Metrics:
     def _lora_info(self) -> Metric:
         running = set()
         waiting = set()
-        for request in self._frontend.requests.values():
+        for request in list(self._frontend.requests.values()):  # another thread may close one meanwhile
             if not isinstance(request.lora_request, LoRARequest):
                 continue
             if request.metrics.first_token_time is None:
