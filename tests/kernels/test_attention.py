@@ -104,6 +104,12 @@ def test_sliding_window_and_odd_blocks(items, window, block_size):
     check(items, 4, 2, 32, torch.float16, block_size, window=window)
 
 
+@pytest.mark.parametrize(("window", "lengths"), [(None, range(0, 90, 10)), (20, range(0, 90, 10)), (None, [7] * 8)])
+def test_many_rows_decode_beside_a_prompt(window, lengths):
+    """A CPU reads their keys in place. Rows of one length need no mask."""
+    check([(3, 5), *((length, 1) for length in lengths)], 4, 2, 32, torch.float32, window=window)
+
+
 @pytest.mark.parametrize("items", [MIXED, DECODES], ids=["mixed", "decodes"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_soft_cap(items, dtype):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenmill.kernels.twins.linear import pack_weight
+
 MIN_GROUP_SIZE = 32  # four words of 4-bit codes, which a thread loads at once
 FP8_BLOCK = 128  # the usual height and width of a block of FP8 codes with one scale
 
@@ -197,7 +199,7 @@ def write_rows(target: Weight, first_row: int, rows: Weight) -> None:
         case Tensor(), Tensor() if target.is_mkldnn:
             dense = target.to_dense()
             dense[place] = rows
-            target.copy_(dense.to_mkldnn())
+            torch.utils.swap_tensors(target, pack_weight(dense))  # a copy would lose the layout
         case Fp8Weight(), Fp8Weight():
             height = target.block_height
             block_scales = rows.scales[::height]

@@ -1,5 +1,7 @@
 """Decides how much memory the KV cache gets."""
 
+import ctypes
+import mmap
 from pathlib import Path
 
 import psutil
@@ -75,6 +77,14 @@ class MemoryBudget:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
         return torch.cuda.memory_allocated(self._device)
+
+
+def prefer_huge_pages(tensor: torch.Tensor) -> None:
+    """Ask Linux for large pages, since a CPU's cache would otherwise take a page fault for every few tokens."""
+    if tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        offset = tensor.data_ptr() % mmap.PAGESIZE
+        start = ctypes.c_void_p(tensor.data_ptr() - offset)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(offset + tensor.nbytes), mmap.MADV_HUGEPAGE)
 
 
 def _available_host_bytes() -> int:

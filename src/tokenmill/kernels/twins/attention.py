@@ -1,6 +1,9 @@
-"""Paged attention by gathering keys and values, and handing them to torch's fused attention."""
+"""Paged attention by gathering keys and values, and handing them to torch's fused attention.
 
-from dataclasses import dataclass
+On a CPU, many decoding rows are quicker without the gathering, and go to in_place.py.
+"""
+
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -9,8 +12,11 @@ from torch.nn import functional
 
 from tokenmill.kernels.attention_settings import AttentionSettings
 from tokenmill.kernels.batch import NO_ROW, Batch
+from tokenmill.kernels.twins import in_place
 
 _BUNDLE_BYTES = 2 << 20  # of gathered keys and values: they are still in the processor's cache when read
+_IN_PLACE_BUNDLE_BYTES = 6 << 20  # larger bundles take fewer calls, but have more padding
+_MIN_IN_PLACE_TOKENS = 8  # fewer do not pay for locating their keys
 _MAX_QUERY_TOKENS = 256  # bounds the mask, and skips most of the keys that it would hide
 
 
@@ -32,6 +38,7 @@ class _Bundle:
     tokens: Tensor  # [num_runs * run_length]
     slots: Tensor  # [num_runs * num_keys]
     mask: Tensor | None  # [num_runs, 1, run_length, num_keys]
+    keys_in_place: Tensor | None = None  # if they are not to be gathered
 
 
 def attend(
@@ -49,9 +56,10 @@ def attend_token_by_token(queries: Tensor, cache: Tensor, batch: Batch, settings
 
 
 def _attend(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSettings, is_bundled: bool) -> Tensor:
-    key = ("attention", settings.window, settings.sees_ahead)
+    can_be_in_place = is_bundled and in_place.can_attend(queries, cache, settings)
+    key = "attention", settings.window, settings.sees_ahead, can_be_in_place and (queries.shape, cache.shape)
     if key not in batch.memo:
-        batch.memo[key] = _bundle(batch, cache, queries.dtype, settings, is_bundled)
+        batch.memo[key] = _bundle(batch, queries, cache, settings, is_bundled, can_be_in_place)
     bundles, places = batch.memo[key]
     if not bundles:
         return torch.zeros_like(queries[..., : settings.latent_rank])
@@ -63,11 +71,13 @@ def _attend(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSet
 def _attend_bundle(queries: Tensor, cache: Tensor, bundle: _Bundle, settings: AttentionSettings) -> Tensor:
     head_dim = queries.shape[2]
     scale = settings.scale * settings.key_scale
+    selected = queries.flatten(1).index_select(0, bundle.tokens).unflatten(1, (-1, head_dim))
+    if bundle.keys_in_place is not None:
+        return in_place.attend(selected, cache, bundle.keys_in_place, scale).view(len(selected), -1)
     gathered = cache.flatten(1).index_select(0, bundle.slots).view(bundle.num_runs, -1, *cache.shape[1:])
     entries = gathered.to(queries.dtype).permute(2, 0, 3, 1, 4)
     keys = entries[0]  # [num_runs, num_kv_heads, num_keys, head_dim]
     values = entries[-1]
-    selected = queries.flatten(1).index_select(0, bundle.tokens).unflatten(1, (-1, head_dim))
     if settings.cap or settings.sinks is not None:
         result = _unfused_attention(selected, keys, values, bundle.mask, scale, settings)
     elif len(selected) == bundle.num_runs:
@@ -99,7 +109,7 @@ def _unfused_attention(
 
 
 def _bundle(
-    batch: Batch, cache: Tensor, dtype: torch.dtype, settings: AttentionSettings, is_bundled: bool
+    batch: Batch, queries: Tensor, cache: Tensor, settings: AttentionSettings, is_bundled: bool, can_be_in_place: bool
 ) -> tuple[list[_Bundle], Tensor]:
     """Give each long run its own bundle, and put single tokens with similar contexts together.
 
@@ -108,14 +118,19 @@ def _bundle(
     is_whole = not settings.is_causal and not settings.window
     max_length = len(batch.slots) if is_whole else _MAX_QUERY_TOKENS
     runs = _cut_into_runs(batch, _num_ahead(batch, settings), max_length if is_bundled else 1)
-    groups = [[run] for run in runs if run.length > 1]
+    bundles = [_plan_bundle([run], batch, queries.dtype, settings) for run in runs if run.length > 1]
     singles = sorted((run for run in runs if run.length == 1), reverse=True)
+    is_in_place = can_be_in_place and len(singles) >= _MIN_IN_PLACE_TOKENS
+    bundle_bytes = _IN_PLACE_BUNDLE_BYTES if is_in_place else _BUNDLE_BYTES
     while singles:
         longest_bytes = cache[0].nbytes * singles[0].end
-        size = max(1, _BUNDLE_BYTES // longest_bytes) if is_bundled else 1
-        groups.append(singles[:size])
+        size = max(1, bundle_bytes // longest_bytes) if is_bundled else 1
+        bundle = _plan_bundle(singles[:size], batch, queries.dtype, settings)
+        if is_in_place:
+            keys = in_place.locate_keys(bundle.slots.view(bundle.num_runs, -1), bundle.mask, queries.shape[1], cache)
+            bundle = replace(bundle, keys_in_place=keys)
+        bundles.append(bundle)
         del singles[:size]
-    bundles = [_plan_bundle(group, batch, dtype, settings) for group in groups]
     places = torch.zeros_like(batch.slots)
     if bundles:
         tokens = torch.cat([bundle.tokens for bundle in bundles])

@@ -17,10 +17,14 @@ def rotate_and_cache(
     head_norms: Tensor | None = None,  # [2, head_dim]: RMS norm weights of queries and keys
     eps: float = 0.0,
 ) -> Tensor:  # [num_tokens, num_heads, head_dim], a view of qkv
-    """Apply RoPE to the queries in place, and write the rotated keys and the values to their slots."""
+    """Apply RoPE to the queries in place, and write the rotated keys and the values to their slots.
+
+    The keys in `qkv` may be overwritten.
+    """
     num_kv_heads, head_dim = cache.shape[2:]
     num_heads = qkv.shape[1] - settings.kv_parts * num_kv_heads
-    heads = qkv[:, : num_heads + num_kv_heads].to(torch.float32, copy=True)  # the queries, and any keys
+    keys_are_values = settings.kv_parts == 1
+    heads = qkv[:, : num_heads + num_kv_heads].to(torch.float32, copy=keys_are_values)  # the queries, and any keys
     if head_norms is not None:
         heads = functional.rms_norm(heads, (head_dim,), eps=eps)
         heads[:, :num_heads] *= head_norms[0]
@@ -28,8 +32,7 @@ def rotate_and_cache(
     if cos_sin is not None:
         num_pairs = cos_sin.shape[1] // 2
         span = heads if settings.pairs_span_head else heads[..., : 2 * num_pairs]
-        turned = span.unflatten(2, (2, -1))[..., :num_pairs]
-        turned.copy_(_rotate(turned.flatten(2), cos_sin, batch, settings.rope_axes).view(turned.shape))
+        _rotate(span.unflatten(2, (2, -1))[..., :num_pairs], cos_sin, batch, settings.rope_axes)
     if settings.kv_parts:
         values = qkv[:, -num_kv_heads:]
         if settings.normalises_values:
@@ -51,13 +54,14 @@ def cache_latent(
     """Cache the normalised latents with their rotated tails. Return queries of which only the tails are filled."""
     rank = len(gain)
     tails = torch.cat([query_tails, latents[:, None, rank:]], dim=1).float()
-    tails = _rotate(torch.cat([tails[..., ::2], tails[..., 1::2]], dim=-1), cos_sin, batch).to(latents.dtype)
+    tails = _rotate(tails.unflatten(2, (-1, 2)).mT, cos_sin, batch).flatten(2).to(latents.dtype)
     keys = torch.cat([functional.rms_norm(latents[:, :rank], (rank,), gain, eps), tails[:, -1]], dim=1)
     _write(cache, keys[:, None, None], batch, settings)
     return functional.pad(tails[:, :-1], (rank, 0))
 
 
-def _rotate(heads: Tensor, cos_sin: Tensor, batch: Batch, axes: Tensor | None = None) -> Tensor:
+def _rotate(pairs: Tensor, cos_sin: Tensor, batch: Batch, axes: Tensor | None = None) -> Tensor:
+    """Turn `pairs`, which is [num_tokens, num_heads, 2, num_pairs], in place."""
     key = "rope", id(cos_sin)  # sliding layers may have a table of their own
     if key not in batch.memo:
         if axes is None or batch.rope_shifts is None:
@@ -65,9 +69,9 @@ def _rotate(heads: Tensor, cos_sin: Tensor, batch: Batch, axes: Tensor | None = 
         else:
             angles = cos_sin.gather(0, (batch.positions + batch.rope_shifts[axes.repeat(2)]).T.long())
         cos, sin = angles[:, None].chunk(2, dim=-1)
-        batch.memo[key] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        batch.memo[key] = torch.stack([cos, cos], dim=2), torch.stack([-sin, sin], dim=2)
     cos, sin = batch.memo[key]
-    return heads.roll(heads.shape[2] // 2, -1).mul_(sin).addcmul_(heads, cos)
+    return torch.addcmul(pairs.flip(2).mul_(sin), pairs, cos, out=pairs)
 
 
 def _write(cache: Tensor, entries: Tensor, batch: Batch, settings: AttentionSettings) -> None:

@@ -14,7 +14,8 @@ def pack_weight(weight: Tensor) -> Tensor:  # [num_outputs, num_inputs]
     """Lay a weight out for `linear`. On a CPU, oneDNN's own layout saves a repacking in every product."""
     if weight.is_cpu and torch.backends.mkldnn.is_available():
         try:
-            return torch.ops.mkldnn._reorder_linear_weight(weight, 64)
+            # Told to expect a few dozen rows, oneDNN would leave float32 unpacked, and take up to twice as long.
+            return torch.ops.mkldnn._reorder_linear_weight(weight)
         except RuntimeError:  # this processor has no instructions for the dtype
             pass
     return weight

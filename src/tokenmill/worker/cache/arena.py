@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tokenmill.core.config import Section
 from tokenmill.models.cache_plan import CachePlan
+from tokenmill.worker.memory import prefer_huge_pages
 
 
 class Arena:
@@ -33,6 +34,7 @@ class Arena:
         num_slabs, _, slot_width = self.slabs.shape
         # Left uninitialised: no kernel reads a slot before it is written, and a CPU commits pages on first use.
         self.slabs = self.slabs.new_empty(num_slabs, num_blocks * self._block_size, slot_width)
+        prefer_huge_pages(self.slabs)
 
     def layer(self, index: int) -> Tensor:
         group, kind, _ = self._plan.layers[index]
