@@ -40,7 +40,10 @@ def hang():
 
 
 def install():
-    from tokenmill.worker.runner import Runner
+    from tokenmill.core.imports import large_imports
+
+    with large_imports(owns_process=True):
+        from tokenmill.worker.runner import Runner
 
     launch, marked_rows = Runner.launch_forward, {}
     faults = {

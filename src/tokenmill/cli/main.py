@@ -1,6 +1,8 @@
 """The tokenmill command: parses flags, runs a subcommand, and turns errors into one line."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 
@@ -29,6 +31,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     if command is run:  # the flags are the program's, and must reach it as they are
         run.become_program(parser, argv[1:])
+    atexit.register(gc.freeze)  # or Python would take a second to collect the imported modules as it exits
     command.add_arguments(parser)
     try:
         args = parsing.parse(parser, argv[1:])

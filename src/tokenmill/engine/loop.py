@@ -6,12 +6,13 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from tokenmill.core.calls import Call, Reply
+from tokenmill.core.config import EngineConfig
+from tokenmill.core.imports import large_imports
 from tokenmill.core.messages import Command, Died, Event, Ready, Start, Stats, Stop
 from tokenmill.engine.control import Control
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.peers.link import connect
 from tokenmill.executor.base import Executor
-from tokenmill.executor.local import LocalExecutor
 from tokenmill.executor.ranks import RanksExecutor
 
 # Returns the commands that have arrived. It first waits for one, for this many seconds or, given None, for ever.
@@ -19,20 +20,28 @@ Receive = Callable[[float | None], list[Command]]
 Send = Callable[[Event | Reply], None]
 
 
-def run_engine(receive: Receive, send: Send) -> None:
+def run_engine(receive: Receive, send: Send, owns_process: bool = False) -> None:
     """Serve until told to stop. Whatever else ends the engine is reported as its last event."""
     try:
         start = receive(None)[0]  # nothing follows it before Ready
         if isinstance(start, Start):
-            _start_and_serve(start, receive, send)
+            with large_imports(owns_process):
+                new_executor = _choose_executor(start.config)
+            _start_and_serve(start, new_executor(start.config), receive, send)
     except Exception as error:
         send(Died.of(error))
 
 
-def _start_and_serve(start: Start, receive: Receive, send: Send) -> None:
-    layout = start.config.parallelism
-    is_local = layout.num_ranks == 1 and not (layout.uses_ray and layout.data > 1) and not layout.has_remote_ranks
-    executor: Executor = LocalExecutor(start.config) if is_local else RanksExecutor(start.config)
+def _choose_executor(config: EngineConfig) -> Callable[[EngineConfig], Executor]:
+    layout = config.parallelism
+    if layout.num_ranks > 1 or (layout.uses_ray and layout.data > 1) or layout.has_remote_ranks:
+        return RanksExecutor
+    from tokenmill.executor.local import LocalExecutor  # this imports torch, for which ranks need not wait
+
+    return LocalExecutor
+
+
+def _start_and_serve(start: Start, executor: Executor, receive: Receive, send: Send) -> None:
     with contextlib.closing(executor), contextlib.ExitStack() as cleanup:
         engine = Engine(executor, start.stats, start.config.watching)
         if start.config.kv_transfer:

@@ -14,6 +14,7 @@ from tokenmill.core.children import die_with_parent
 from tokenmill.core.log import configure_logging
 from tokenmill.core.messages import Command, Event, Pulse, Ready
 from tokenmill.core.timeouts import BEAT_S
+from tokenmill.engine.loop import run_engine
 
 
 class _Connection:
@@ -66,9 +67,7 @@ def main(socket_folder: Path, parent_pid: int) -> None:
     configure_logging()
     connection = _Connection(socket_folder)
     threading.Thread(target=connection.beat, daemon=True).start()
-    from tokenmill.engine.loop import run_engine  # it takes seconds, in which the beats have begun
-
-    run_engine(connection.receive, connection.send)
+    run_engine(connection.receive, connection.send, owns_process=True)
     threading.Event().wait()  # the parent ends this process, once it has read why
 
 

@@ -16,6 +16,7 @@ from msgspec import Struct
 from tokenmill.core.calls import Call, Outcome
 from tokenmill.core.children import die_with_parent
 from tokenmill.core.config import EngineConfig
+from tokenmill.core.imports import large_imports
 from tokenmill.core.log import configure_logging, logger
 from tokenmill.core.messages import Died, Ready
 from tokenmill.core.step import Step, StepResult
@@ -99,7 +100,8 @@ class Rank:
         return socket
 
     def _serve(self) -> None:
-        from tokenmill.worker.start import start_worker  # it takes seconds, in which the beats have begun
+        with large_imports(owns_process=True):  # they take seconds, in which the beats have begun
+            from tokenmill.worker.start import start_worker
 
         self._orders.send(msgspec.msgpack.encode(Beat()))  # the engine can only answer a socket that it has heard from
         answer = self._orders.recv()

@@ -13,14 +13,13 @@ from msgspec.structs import replace
 from tokenmill.core.calls import Action, Call, Outcome, join_outcomes
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError, WorkerLostError
+from tokenmill.core.imports import large_imports
 from tokenmill.core.messages import Died, Ready
 from tokenmill.core.step import Move, Step, StepResult
 from tokenmill.core.timeouts import BEAT_S, CALL, FIRST_WORD_S, SILENCE, START, STEP, seconds
 from tokenmill.executor.block_parts import BlockParts
 from tokenmill.executor.launchers import Launcher, Subprocesses
-from tokenmill.executor.nodes.head import Nodes
 from tokenmill.executor.rank import Beat, Done, Drafts, Finished, Join, Launch, Masks, News, RankOrder, socket_name
-from tokenmill.executor.ray_actors import RayActors
 
 _LIMITS: dict[type, str] = {Ready: START, Done: CALL}  # on the wait for news, if not that of a step
 
@@ -173,7 +172,14 @@ class RanksExecutor:
 
 
 def _choose_launcher(config: EngineConfig) -> Launcher:
+    """Those for several machines import torch, which would delay ranks on this one by seconds."""
     layout = config.parallelism
     if layout.node and layout.has_remote_ranks:
+        with large_imports(owns_process=True):
+            from tokenmill.executor.nodes.head import Nodes
         return Nodes(layout.node)
-    return RayActors(has_replicas=layout.data > 1) if layout.uses_ray else Subprocesses()
+    if layout.uses_ray:
+        from tokenmill.executor.ray_actors import RayActors
+
+        return RayActors(has_replicas=layout.data > 1)
+    return Subprocesses()

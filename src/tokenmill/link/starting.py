@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tokenmill.core.config import EngineInfo
 from tokenmill.core.errors import ConfigError, EngineDeadError
 from tokenmill.core.gpus import has_gpu
+from tokenmill.core.imports import large_imports
 from tokenmill.core.messages import Died, Ready, Start
 from tokenmill.core.model_files import fetch, read_json
 from tokenmill.link.client import EngineClient, ThreadClient
@@ -32,18 +33,17 @@ def start_engine(config: FrontendConfig, offline: bool) -> Started:
     new_client = functools.partial(_new_client, in_process, num_replicas=engine.parallelism.data)
     client = join_group(config.launch, new_client) if config.launch and config.launch.group_size > 1 else new_client()
     try:
+        if not in_process:  # a child starts while the files are read here
+            client.send([Start(engine)])
         folder = fetch(engine.source, ("config.json", GENERATION_CONFIG))
         read_json(folder / "config.json")  # only to report the likeliest mistake first
         sampling_defaults = read_sampling_defaults(config, folder)
+        tokenizer = _load_tokenizer(config)
         if in_process:  # a thread cannot be interrupted, so its weights are downloaded here
-            from tokenmill.executor.local import download_weights  # this imports torch
-
-            tokenizer = _load_tokenizer(config)
+            with large_imports():
+                from tokenmill.executor.local import download_weights
             download_weights(engine)
             client.send([Start(engine)])
-        else:  # a child starts while the tokenizer loads
-            client.send([Start(engine)])
-            tokenizer = _load_tokenizer(config)
         parsers = Parsers()
         if tokenizer:
             parsers = choose_parsers(tokenizer, config.reasoning_parser, config.tool_call_parser)
@@ -74,7 +74,9 @@ def _new_client(in_process: bool, num_replicas: int) -> EngineClient:
 def _load_tokenizer(config: FrontendConfig) -> Tokenizer | None:
     if config.tokenizer is None:
         return None
-    return Tokenizer.load(fetch(config.tokenizer), config.engine.trust_remote_code)
+    folder = fetch(config.tokenizer)
+    with large_imports():
+        return Tokenizer.load(folder, config.engine.trust_remote_code)
 
 
 def _wait_until_ready(client: EngineClient) -> EngineInfo:
