@@ -121,6 +121,7 @@ def simulate(seed, has_windows, has_state):
     engine, device = make_engine(
         *sizes, drafting if seed % 2 else None, rng.randint(1, 2), rng.choice([1, sizes[4]]), rng.choice([0, 3, 50]),
         watching, windows=windows, num_snapshot_blocks=snapshot_blocks, vision=vision, num_lanes=num_lanes,
+        full_step_tokens=seed % 7 // 2,
     )  # fmt: skip
     device.fails_late, has_faults = rng.random() < 0.5, rng.random() < 0.3 and num_lanes == 1
     specs = [random_request(rng, n, device.capacity, has_faults and rng.random() < 0.1) for n in range(25)]
@@ -274,6 +275,30 @@ def test_an_urgent_request_takes_the_place_of_a_running_one():
     for index, priority in enumerate([0, 5, -1], start=1):
         engine.handle(request(index, [1], max_tokens=20, priority=priority))
     assert finishing_order(engine) == [3, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("num_streams", "lengths", "first_steps"),
+    [
+        (0, [200], [200]),
+        (16, [200], [64, 64, 64, 64, 24]),
+        (4, [200], [204]),
+        (16, [100, 100, 100], [192, 128, 28]),
+        (16, [2048], [64, 128, 128]),
+    ],
+)
+def test_prompts_are_cut_finer_the_more_streams_wait_for_them(num_streams, lengths, first_steps, monkeypatch):
+    engine, device = make_engine(num_blocks=999, num_rows=20, max_step_tokens=512, depth=1, full_step_tokens=64)
+    for index in range(num_streams):
+        engine.handle(request(index, [0], max_tokens=20))
+    engine.step()
+    steps, submit = [], device.submit
+    monkeypatch.setattr(device, "submit", lambda step: (steps.append(sum(step.counts)), submit(step)))
+    for index, length in enumerate(lengths):
+        engine.handle(request(num_streams + index, [10 + index] * length, max_tokens=1))
+    for _ in first_steps:
+        assert set(range(num_streams)) <= {update.id for update in engine.step().updates}
+    assert steps == first_steps
 
 
 def test_a_stream_of_small_requests_does_not_starve_a_large_one():

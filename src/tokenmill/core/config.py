@@ -225,6 +225,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     num_rows: int
     max_step_tokens: int
     max_steps_in_flight: int
+    full_step_tokens: int = 0  # prompts are paced by this while others decode, unless it is 0; see engine/pacing.py
     splits_prompts: bool = True  # an encoder's prompt runs in one step, and none of it comes from the cache
     drafting: Drafting | None = None
     vision: Vision | None = None

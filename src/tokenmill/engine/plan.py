@@ -11,6 +11,7 @@ from tokenmill.engine.request import Request
 @dataclass
 class Plan:
     budget: int  # tokens that still fit
+    prompt_budget: int | None = None  # of those, the ones that prompts may take, if that has a limit
     other_lanes_run: bool = False
     num_started_tokens: int = 0  # of the rows that it starts, cached ones included
     step: Step = field(default_factory=Step)

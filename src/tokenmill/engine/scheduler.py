@@ -13,6 +13,7 @@ from tokenmill.engine.cache.kv_cache import Match
 from tokenmill.engine.cache.watched import make_cache
 from tokenmill.engine.drafting import DraftPlanner
 from tokenmill.engine.images import ImagePlanner
+from tokenmill.engine.pacing import prompt_budget
 from tokenmill.engine.peers.consumer import Consumer
 from tokenmill.engine.peers.producer import Producer
 from tokenmill.engine.plan import Plan
@@ -105,6 +106,8 @@ class Scheduler:
         num_preemptions = self.stats.num_preemptions
         if self.drafts:
             self.drafts.choose_length(plan.step, self.running, num_drafts)
+        if full_step_tokens := self.capacity.full_step_tokens:
+            plan.prompt_budget = prompt_budget(full_step_tokens, self.running, len(self.waiting), plan.step.num_drafts)
         self._plan_running(plan)
         if num_preemptions == self.stats.num_preemptions:  # a step that had to preempt has no room for newcomers
             self._plan_waiting(plan)
@@ -123,7 +126,7 @@ class Scheduler:
                 self._extend(request, plan)
 
     def _plan_waiting(self, plan: Plan) -> None:
-        while plan.budget and len(plan.held_back) < _MAX_HELD_BACK:
+        while plan.budget and plan.prompt_budget != 0 and len(plan.held_back) < _MAX_HELD_BACK:
             request = self.waiting.peek()
             if request is None or request.is_suspect:
                 break
@@ -231,6 +234,9 @@ class Scheduler:
         num_tokens = min(request.num_runnable(), plan.budget)
         if self.images and request.images and num_tokens:
             num_tokens = self.images.cut(request, num_tokens, plan)
+        elif num_tokens > 1 and plan.prompt_budget is not None:
+            num_tokens = min(num_tokens, plan.prompt_budget)
+            plan.prompt_budget -= num_tokens
         if not num_tokens:
             return False
         snapshots = self.cache.snapshots

@@ -22,6 +22,9 @@ class WaitingQueue:
         self._last_arrival = -1
         self._last_overtaker = -1
 
+    def __len__(self) -> int:
+        return len(self._heap)
+
     def add(self, request: Request) -> None:
         self._last_arrival = max(self._last_arrival, request.rank.arrival)
         heapq.heappush(self._heap, request)

@@ -14,6 +14,7 @@ from tokenmill.kernels.choose import choose_kernels, invariant_form_of
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 from tokenmill.models.blueprint import Blueprint
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.identity import identify
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
@@ -28,6 +29,8 @@ from tokenmill.worker.speculation import DrafterChoice, choose_drafter
 from tokenmill.worker.training.sleep import Sleeper
 from tokenmill.worker.training.updates import Updater
 from tokenmill.worker.worker import Worker
+
+_FULL_STEP_TOKENS = 512  # of a dense model, measured on an H200
 
 
 def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> Worker:
@@ -102,6 +105,7 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
         capacity=replace(
             capacity,
             max_steps_in_flight=max(2 if plans_ahead else 1, shard.stages.size),
+            full_step_tokens=_full_step_tokens(model) if uses_graphs else 0,
             num_stages=shard.stages.size,
             num_lanes=shard.lanes.size,
             drafting=_describe_drafting(config, drafter, runner, limits.max_draws, max_model_len),
@@ -147,6 +151,14 @@ def _wants_graphs(
 ) -> bool:
     can_be_captured = kernels.can_be_captured and model.can_be_captured and drafter.can_be_captured
     return device.type == "cuda" and can_be_captured and not config.enforce_eager
+
+
+def _full_step_tokens(model: Model) -> int:
+    """Return how many tokens keep the tensor cores busy while the weights are read. Each expert gets only some."""
+    if not isinstance(model, Decoder):
+        return 0
+    experts = model.spec.experts
+    return _FULL_STEP_TOKENS * (experts.routing.num_experts // experts.routing.top_k if experts else 1)
 
 
 def _describe_drafting(
