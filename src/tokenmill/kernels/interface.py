@@ -1,5 +1,7 @@
 """The operations that models and workers call."""
 
+from collections.abc import Callable
+
 import torch
 
 from tokenmill.kernels.attention_work import AttentionWork
@@ -70,6 +72,9 @@ class Kernels:
     @property
     def can_be_captured(self) -> bool:
         return False  # the twins read device values on the host, which a CUDA graph cannot
+
+    def compile_kernels_of(self, work: Callable[[], None]) -> None:
+        """Get ready for `work` sooner than running it would. Its results must not matter."""
 
     def usable(self) -> list[int]:
         """Return 1 for each module of kernels that has not failed, and 0 for each that has."""

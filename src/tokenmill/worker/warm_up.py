@@ -20,10 +20,13 @@ REHEARSED_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 1025, 
 @torch.inference_mode()
 def rehearse(runner: Runner, kernels: Kernels, shard: Shard, device: torch.device) -> int:
     """Compile every kernel, and take as much memory as any step will. Return the bytes that graphs will hold."""
+    kernels.compile_kernels_of(lambda: _rehearse_all_sizes(runner))
     while True:
         usable_before = kernels.usable()
         graph_bytes = _rehearse_largest_graphs(runner, device)
         _rehearse_all_sizes(runner)
+        runner.rehearse_eager_work()
+        runner.drain()
         # Every rank draws its own tokens, so all must compute alike: a kernel that one gives up, all do.
         kernels.keep_only(shard.least(kernels.usable(), device))
         if kernels.usable() == usable_before:  # otherwise, the replacements have yet to meet every size
@@ -72,6 +75,7 @@ def _rehearse_largest_graphs(runner: Runner, device: torch.device) -> int:
 
 def _rehearse_all_sizes(runner: Runner) -> None:
     largest = runner.largest_shape
+    runner.write_padding(largest._replace(shares=True))
     decodes = set()
     mixed = {largest}
     for size in (*REHEARSED_TOKENS, largest.num_tokens):
@@ -84,5 +88,3 @@ def _rehearse_all_sizes(runner: Runner) -> None:
         stage(shape)
         if not shape.decodes_only and shape.num_tokens <= 2:
             stage(shape._replace(shares=True))
-    runner.rehearse_eager_work()
-    runner.drain()

@@ -1,11 +1,14 @@
 """The operations that models and workers call, as Triton kernels that run on every card from Ampere on."""
 
+from collections.abc import Callable
+
 import torch
 
 from tokenmill.kernels.attention_work import AttentionWork
 from tokenmill.kernels.gpu import (
     attention,
     cache,
+    compiling,
     delta,
     experts,
     indexer,
@@ -59,6 +62,9 @@ class PortableKernels(Kernels):
     sample = staticmethod(sampling.sample)
     filtered_logits = staticmethod(sampling.filtered_logits)
     rank_and_normalise = staticmethod(sampling.rank_and_normalise)
+
+    def compile_kernels_of(self, work: Callable[[], None]) -> None:
+        compiling.compile_kernels_of(work)
 
     def attention_work(
         self, num_heads: int, cache: torch.Tensor, dtype: torch.dtype, max_short: int = 1
