@@ -75,7 +75,7 @@ def make_batch(
         shape, rows.tables, block_size, [kernels.attention_work(num_heads, cache, dtype, 1 + num_drafts)]
     )
     sharing = Prefixes(len(items) + 2, longest, block_size).find(step)
-    assert sorted((group.tolist(), length) for group, length in sharing) == [(g, n // 128 * 128) for g, n in prefixes]
+    assert sorted((group.tolist(), length) for group, length in sharing) == list(prefixes)
     inputs.write(step, shape, sharing)
     if expands:
         assert inputs.would_expand(step.counts, step.starts, is_small=False)

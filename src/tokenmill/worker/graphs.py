@@ -18,6 +18,9 @@ _MAX_MIXED_TOKENS_WITH_EXPERTS = 8192  # such a layer has twice the kernels, and
 # Shared prefixes need one more kernel a layer. Decoding has graphs with and without it; large mixed steps, only with.
 MIN_SHARING_ITEMS = 8
 _MIN_SHARING_TOKENS = 128
+# Attention launches programs for every item that a graph has room for, so the usual mixed steps have a second graph.
+_FEW_ITEMS = 64
+_SIZES_WITH_FEW_ITEMS = range(256, 1025)
 
 
 class Run(NamedTuple):
@@ -31,8 +34,8 @@ class Buckets:
     def __init__(self, num_rows: int, max_step_tokens: int, has_experts: bool = False) -> None:
         self.max_tokens = _MAX_MIXED_TOKENS_WITH_EXPERTS if has_experts else _MAX_MIXED_TOKENS
         self._max_items = min(num_rows, max_step_tokens)
-        items = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1025, 64)]
-        tokens = [16, 32, 64, *range(128, 1024, 128), *range(1024, 2048, 256), *range(2048, self.max_tokens + 1, 512)]
+        items = [1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 512, 32), *range(512, 1025, 64)]
+        tokens = [16, 32, 64, *range(128, 2048, 128), *range(2048, self.max_tokens + 1, 512)]
         self._items = sorted({min(size, self._max_items) for size in items})
         self._tokens = sorted({min(size, max_step_tokens) for size in tokens})
 
@@ -40,7 +43,8 @@ class Buckets:
         return [Shape(size, size, decodes_only=True) for size in self._items]
 
     def mixed_shapes(self) -> list[Shape]:
-        return [self.pad(Shape(size, num_items=1, decodes_only=False)) for size in self._tokens]
+        exact = [Shape(size, num_items, decodes_only=False) for size in self._tokens for num_items in (1, size)]
+        return sorted(set(map(self.pad, exact)))
 
     def pad(self, shape: Shape) -> Shape:
         if shape.decodes_only:
@@ -49,7 +53,9 @@ class Buckets:
         if shape.num_tokens > self._tokens[-1]:
             return shape._replace(num_items=_round_up(shape.num_items, self._items))
         size = _round_up(shape.num_tokens, self._tokens)
-        return Shape(size, min(size, self._max_items), decodes_only=False, shares=size >= _MIN_SHARING_TOKENS)
+        has_few = shape.num_items <= _FEW_ITEMS and size in _SIZES_WITH_FEW_ITEMS
+        num_items = min(_FEW_ITEMS if has_few else size, self._max_items)
+        return Shape(size, num_items, decodes_only=False, shares=size >= _MIN_SHARING_TOKENS)
 
 
 def _round_up(size: int, buckets: list[int]) -> int:

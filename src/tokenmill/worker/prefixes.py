@@ -17,9 +17,9 @@ class Prefixes:
         self._block_size = block_size
         self._stride_blocks = math.ceil(_STRIDE_TOKENS / block_size)
         self._stride = self._stride_blocks * block_size
-        # Each row's block at the end of every stride. A block stands for all tokens up to its end, since only the
-        # prefix cache gives one to two rows.
-        self._marks = np.full((num_rows, max_model_len // self._stride + 1), _NO_BLOCK, np.int32)
+        # Each row's full blocks. One stands for all tokens up to its end, since only the prefix cache gives it to two.
+        self._blocks = np.empty((num_rows, (max_model_len // self._stride + 2) * self._stride_blocks), np.int32)
+        self._marks = self._blocks[:, self._stride_blocks - 1 :: self._stride_blocks]
         self._last_items: tuple[list[int], list[int]] = ([], [])
         self._last_sharing: Sharing = []
 
@@ -35,9 +35,8 @@ class Prefixes:
 
     def _mark(self, start: RowStart) -> None:
         full_blocks = start.blocks[0][: len(start.token_ids) // self._block_size]
-        marks = full_blocks[self._stride_blocks - 1 :: self._stride_blocks]
-        self._marks[start.row, : len(marks)] = marks
-        self._marks[start.row, len(marks) :] = _NO_BLOCK
+        self._blocks[start.row, : len(full_blocks)] = full_blocks
+        self._blocks[start.row, len(full_blocks) :] = _NO_BLOCK
 
     def _group(self, step: Step) -> Sharing:
         rows = np.array(step.rows)
@@ -55,13 +54,21 @@ class Prefixes:
         depths = depths[sharers]
         last_blocks = marks[sharers, depths - 1]
         blocks, firsts, counts = np.unique(last_blocks, return_index=True, return_counts=True)
-        sharing = [
-            SharedPrefix(items[last_blocks == block], length=int(depths[first]) * self._stride)
-            for block, first, count in zip(blocks, firsts, counts, strict=True)
-            if count >= MIN_SHARERS
-        ]
+        sharing = []
+        for block, first, count in zip(blocks, firsts, counts, strict=True):
+            if count >= MIN_SHARERS:
+                members = items[last_blocks == block]
+                sharing.append(SharedPrefix(members, self._exact_length(rows[members], starts[members], depths[first])))
         num_saved = sum((len(prefix.items) - 1) * prefix.length for prefix in sharing)
         return sharing if num_saved >= _MIN_SAVED_TOKENS else []
+
+    def _exact_length(self, rows: np.ndarray, starts: np.ndarray, num_strides: int) -> int:
+        """Add the blocks of the next stride that all of these rows have too."""
+        first = num_strides * self._stride_blocks
+        end = min(first + self._stride_blocks, starts.min() // self._block_size)
+        blocks = self._blocks[rows, first:end]
+        is_common = (blocks == blocks[0]).all(0) & (blocks[0] != _NO_BLOCK)
+        return int(first + is_common.cumprod().sum()) * self._block_size
 
 
 def _is_common(blocks: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import triton
@@ -12,6 +13,7 @@ from triton import language as tl
 from tokenmill.kernels.attention_settings import AttentionSettings
 from tokenmill.kernels.attention_work import PREFILL_QUERIES, AttentionWork, max_shared_parts
 from tokenmill.kernels.batch import Batch
+from tokenmill.kernels.branches import side_by_side
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.fp8 import for_kernel, widen
 from tokenmill.kernels.gpu.heads import add_sink, last_seen
@@ -72,6 +74,12 @@ def prefill_tiles(card: Card, cache: Tensor, dtype: torch.dtype) -> Tiles:
     return Tiles(128, 32, 4, 4) if _has_room(card, dtype) else Tiles(64, 64, 4, 2)
 
 
+def _shared_tiles(card: Card, cache: Tensor, dtype: torch.dtype) -> Tiles:
+    """A prefix often has too few sharers to fill a prompt's tile."""
+    tiles = prefill_tiles(card, cache, dtype)
+    return Tiles(64, 64, 4, 3) if tiles.queries > 64 else tiles
+
+
 def _merge_tiles(card: Card, num_results: int, num_heads: int, head_dim: int) -> tuple[int, int, int, int]:
     """Return the parts, heads and columns of a tile, and its warps. Few results have many parts, and many have few."""
     if num_results <= card.num_multiprocessors:
@@ -92,7 +100,7 @@ def attention_work(num_heads: int, cache: Tensor, dtype: torch.dtype, max_short:
     num_shares = max(card.num_multiprocessors * _DECODE_PROGRAMS_PER_MULTIPROCESSOR // (num_heads // group), 1)
     max_piece_queries = 16 if cache.shape[3] > 256 else 32
     piece_tokens = min(max_short, max(1, max_piece_queries // group))
-    tile_queries = prefill_tiles(card, cache, dtype).queries
+    tile_queries = _shared_tiles(card, cache, dtype).queries
     latent_heads = num_heads if cache.shape[1] == 1 else 0
     return AttentionWork(group, tile_queries, num_shares, max_short, piece_tokens, latent_heads)
 
@@ -110,14 +118,23 @@ def attend_with(
     group = group_of(num_heads, cache)
     out = queries.new_empty(num_tokens, num_heads, head_dim)
     parts = _new_parts(out, len(batch.decode_work) * batch.piece_tokens)
-    if len(batch.prefill_work):
-        prefill(queries, cache, out, batch, settings)
     shared_parts = None
     if len(batch.shared_work) and not settings.window:
         shared_parts = _new_parts(out, max_shared_parts(len(batch.sharers)))
-        tiles = prefill_tiles(card, cache, queries.dtype)
-        _run_pieces(queries, cache, out, batch, settings, batch.shared_work, tiles, shared_parts, batch.sharers)
-    decode(queries, cache, out, parts, group, batch, settings)
+
+    def attend_many_queries() -> None:
+        if len(batch.prefill_work):
+            prefill(queries, cache, out, batch, settings)
+        if shared_parts is not None:
+            tiles = _shared_tiles(card, cache, queries.dtype)
+            _run_pieces(queries, cache, out, batch, settings, batch.shared_work, tiles, shared_parts, batch.sharers)
+
+    attend_few_queries = partial(decode, queries, cache, out, parts, group, batch, settings)
+    if len(batch.prefill_work):  # one is bound by arithmetic and the other by memory
+        side_by_side(queries, attend_many_queries, attend_few_queries, max_rows=num_tokens)
+    else:
+        attend_many_queries()
+        attend_few_queries()
 
     num_merged = len(batch.merge_work) * batch.piece_tokens * num_heads
     tile_parts, tile_heads, tile_dim, num_warps = _merge_tiles(card, num_merged, num_heads, head_dim)

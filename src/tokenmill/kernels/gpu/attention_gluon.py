@@ -19,8 +19,7 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSett
         prefills = False
         has_tiles = (settings.latent_rank, head_dim) == _LATENT_SIZES
     else:
-        # A mixed step's graph has thousands of empty programs, and the portable kernel's smaller ones pass sooner.
-        has_tiles = head_dim in (64, 128, 256) and not len(batch.prefill_work)
+        has_tiles = head_dim in (64, 128, 256)
     num_queries = attention.group_of(queries.shape[1], cache) * batch.piece_tokens
     decodes = is_16_bits and has_tiles and settings.is_causal and num_queries <= decode.TILE_QUERIES.value
     return attention.attend_with(
