@@ -46,6 +46,8 @@ class OfflineCalls:
                 for batch in batches:  # the engine starts while later prompts are still being prepared
                     max_open = min([max_open or count, *(_max_open_like(each) for each in batch if each.pictures)])
                     self._wait(unfinished, max_open - 1, progress)
+                    for request in batch:
+                        request.decodes_early = True
                     accepted += batch
                     frontend.submit(batch)
                     unfinished.update(batch)

@@ -60,6 +60,7 @@ class Request:
         self.public_id = request_id  # by which its caller knows it
         self.trace_headers: Mapping[str, str] | None = None
         self.is_probe = False  # it only checks the engine's health, so it is neither measured nor traced
+        self.decodes_early = False  # its logprobs are made as they come, for a caller with nothing else to do
         self._num_unfinished = len(sequences)
         self._has_shown_prompt = False
         # With best_of, the best samples are known only at the end.
@@ -112,6 +113,8 @@ class Request:
             self._note_prefill(update.prefilled, now)
         sample = self.samples[update.id]
         sample.extend(update, now, weight_version)
+        if self.decodes_early and update.scores:
+            sample.decode_scores()
         self.pooled = update.pooled
         self.metrics.last_token_time = now
         if sample.finish_reason is not None:
