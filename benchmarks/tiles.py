@@ -26,6 +26,7 @@ from tokenmill.kernels.gpu import (
     attention,
     attention_gluon,
     decode,
+    few_rows,
     linear,
     logit_edits,
     narrow,
@@ -61,8 +62,8 @@ VECTOR_TILES = [
     (4, 2048, 8), (8, 512, 4), (8, 1024, 4), (8, 1024, 8), (16, 512, 8), (16, 1024, 8),
 ]  # fmt: skip
 FEW_ROWS_TILES = [
-    (16, 256, 2, 5), (16, 512, 2, 4), (16, 1024, 2, 3), (32, 128, 4, 6), (32, 256, 2, 4), (32, 256, 4, 6),
-    (32, 512, 4, 4), (64, 128, 4, 4), (64, 256, 4, 3), (64, 256, 4, 5), (128, 128, 4, 3),
+    (16, 1024, 2, 4), (32, 512, 4, 4), (32, 512, 4, 8), (64, 256, 4, 3), (64, 256, 4, 4), (64, 256, 4, 6),
+    (64, 256, 4, 8), (64, 256, 4, 6, 2), (64, 512, 4, 4), (128, 256, 4, 4),
 ]  # fmt: skip
 DECODE_TILES = [
     (16, 32, 1, 3), (16, 32, 2, 3), (16, 32, 2, 4), (16, 64, 2, 3), (16, 64, 4, 2), (16, 64, 4, 3), (16, 64, 4, 4),
@@ -72,7 +73,8 @@ PREFILL_TILES = [
     (64, 64, 4, 2), (64, 64, 4, 3), (64, 128, 4, 3), (128, 32, 4, 4), (128, 64, 4, 2), (128, 64, 8, 4),
     (128, 128, 8, 2), (128, 128, 8, 3), (256, 64, 16, 3),
 ]  # fmt: skip
-STREAM_TILES = [(4, 2), (8, 2), (4, 4), (8, 4), (16, 4), (4, 8), (8, 8), (16, 8)]
+PLAIN_STREAM_TILES = [(16, 1, runs, num_warps) for runs in (4, 8, 16) for num_warps in (2, 4, 8)]
+FOLDED_STREAM_TILES = [(32 // folds, folds, 4, num_warps) for folds in (2, 4, 8) for num_warps in (1, 2, 4, 8)]
 THIN_TILES = [(16, 64, 512, 4, 3, 3), (16, 64, 256, 4, 4, 4), (16, 64, 128, 4, 6, 5)]
 WIDE_TILES = [
     (64, 64, 128, 4, 4, 3), (64, 128, 128, 8, 4, 2), (128, 64, 64, 4, 4, 3), (128, 128, 64, 8, 5, 2),
@@ -256,8 +258,13 @@ def trials(names: list[str]) -> list[Trial]:
     portable_tiles = [quantized._Tiles(*tiles) for tiles in (*THIN_TILES, *WIDE_TILES)]
     decode_tiles = by_attention_tiles(attention._decode_tiles, DECODE_TILES)
     decode_tiles |= {f"Gluon {tiles}": always(decode._tiles, tiles) for tiles in GLUON_DECODE_TILES}
+    plain_tiles = [stream._Tiles(*tiles) for tiles in PLAIN_STREAM_TILES]
+    folded_tiles = [stream._Tiles(*tiles) for tiles in FOLDED_STREAM_TILES]
     suites = {
-        "stream": quantized_trials([1], by_tiles(Product.STREAM, stream._stream_tiles, STREAM_TILES)),
+        "stream": itertools.chain(
+            quantized_trials([1], by_tiles(Product.STREAM, stream._folded_tiles, folded_tiles)),
+            quantized_trials([4], by_tiles(Product.STREAM, stream._plain_tiles, plain_tiles)),
+        ),
         "narrow": quantized_trials([16], by_tiles(Product.NARROW, narrow._dense_tiles, narrow_tiles)),
         "unpacking": quantized_trials(
             [64, 128, 256], by_tiles(Product.UNPACKING, unpacking_hopper._dense_tiles, unpacking_tiles)
@@ -272,7 +279,7 @@ def trials(names: list[str]) -> list[Trial]:
             ),
         ),
         "vector": dense_trials(1, linear._vector_tiles, VECTOR_TILES),
-        "few_rows": dense_trials(16, linear._few_rows_tiles, FEW_ROWS_TILES),
+        "few_rows": dense_trials(16, few_rows._tiles, [few_rows._Tiles(*tiles) for tiles in FEW_ROWS_TILES]),
         "decode": attention_trials(decodes, decode_tiles, [2, 4, 8]),
         "prefill": attention_trials(prefills, by_attention_tiles(attention.prefill_tiles, PREFILL_TILES), [4]),
         "sample": sampling_trials(),

@@ -57,6 +57,10 @@ def dense_layer(kind, hidden, qkv_width, width):
     qkv, up, down = (weight(kind, *shape) for shape in [(qkv_width, hidden), (2 * width, hidden), (hidden, width)])
 
     def run(num_rows):
+        if kind == "dense":
+            KERNELS.linear(empty(num_rows, hidden), qkv)
+            KERNELS.linear(KERNELS.gated_linear(empty(num_rows, hidden), up, "silu"), down)
+            return
         KERNELS.quantized_linear(empty(num_rows, hidden), qkv)
         KERNELS.quantized_mlp(empty(num_rows, hidden), up, down, "silu")
 
@@ -78,7 +82,7 @@ def expert_layer(kind, num_experts, top_k, hidden, width):
 triton.JITFunction.run = note_variant
 torch._scaled_mm = lambda a, b, *_, out_dtype: empty(len(a), b.shape[1], dtype=out_dtype)
 layers = {}
-for kind in ("int4", "nvfp4", "fp8", "fp8-block"):
+for kind in ("dense", "int4", "nvfp4", "fp8", "fp8-block"):
     for shape in [(4096, 6144, 14336), (1024, 4096, 3072), (3584, 4608, 18944), (2048, 5120, 2816), (8192, 1280, 3584)]:
         layers[f"{kind} {shape}"] = dense_layer(kind, *shape)
 for kind in ("dense", "int4", "nvfp4", "fp8-block"):

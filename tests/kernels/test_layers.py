@@ -144,6 +144,16 @@ def test_gated_linear(dtype, num_rows, width, num_inputs):
     assert_close(TRITON.gated_linear(x, weight, "silu"), TWINS.gated_linear(x, weight, "silu"), dtype)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_rows", [9, 24, 64])
+@pytest.mark.parametrize("shape", [(4096, 4096), (2048, 14336), (6144, 4104), (19200, 4096)], ids=str)
+def test_few_rows_by_large_weights(shape, num_rows):
+    x, weight = randn(num_rows, shape[1], dtype=DTYPES[-1]), randn(*shape, dtype=DTYPES[-1]) / shape[1] ** 0.5
+    bias = randn(shape[0], dtype=x.dtype)
+    assert_close(TRITON.linear(x, weight, bias), TWINS.linear(x, weight, bias), x.dtype)
+    assert_close(TRITON.gated_linear(x, weight, "silu"), TWINS.gated_linear(x, weight, "silu"), x.dtype)
+
+
 @pytest.mark.parametrize("num_gates", [1, 1500])
 def test_gate(num_gates):
     x, gates = randn(3, 1500), randn(3, 1600)[:, :num_gates]

@@ -83,7 +83,7 @@ def test_a_whole_mlp(kind, activation, num_rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_rows", [3, 16, 50, 130, 1001])
+@pytest.mark.parametrize("num_rows", [1, 3, 16, 20, 50, 100, 130, 1001])
 @pytest.mark.parametrize("kind", ["fp8+rounds", "fp8-block+rounds", "fp8-block", "int4", "nvfp4", "mxfp4"])
 def test_published_layouts(kind, num_rows):
     """576 outputs end in half a block, as DeepSeek's latent does."""
@@ -98,6 +98,17 @@ def test_published_layouts(kind, num_rows):
     limit = 0.08 if kind.endswith("+rounds") and num_rows > 16 else 0.02
     assert worst_row_error(*(each.quantized_linear(x, weight, bias) for each in (TRITON, TWINS))) < limit
     assert worst_row_error(*(each.quantized_mlp(x, up, down, "silu") for each in (TRITON, TWINS))) < limit
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_rows", [1, 24, 64])
+@pytest.mark.parametrize("shape", [(2560, 8192), (4096, 4096), (8192, 1040), (14336, 2048)], ids=str)
+def test_fp8_products_of_every_tile(shape, num_rows):
+    torch.manual_seed(0)
+    weight, x = make_weight("fp8+rounds", *shape, torch.bfloat16), randn(num_rows, shape[1], dtype=torch.bfloat16)
+    bias = randn(shape[0], dtype=x.dtype)
+    error = worst_row_error(*(each.quantized_linear(x, weight, bias) for each in (TRITON, TWINS)))
+    assert error < (0.05 if num_rows > 16 else 0.01)
 
 
 @pytest.mark.gpu

@@ -150,7 +150,7 @@ class Sampler:
     def _project(self, tokens: Tensor, has_loras: bool, out: Tensor) -> Tensor:
         lora_slots = self._loras.token_slots.index_select(0, tokens) if has_loras else None
         with self._loras.applied(lora_slots):
-            return self._model.head(self._hidden[tokens], out)
+            return self._model.head(self._hidden.index_select(0, tokens), out)
 
     def _mask(self, masks: dict[int, bytes]) -> None:
         draws = upload(np.array(list(masks)), self._device)

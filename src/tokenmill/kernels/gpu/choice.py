@@ -15,7 +15,7 @@ _CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
 
 class Product(Enum):
     VECTOR = auto()  # linear.py: one row by a 16-bit weight
-    FEW_ROWS = auto()  # linear.py
+    FEW_ROWS = auto()  # few_rows.py; by an FP8 weight, with the inputs rounded
     TILES = auto()  # quantized.py and experts.py: any layout on any card
     CUBLAS = auto()  # on an unpacked copy, if the weight is quantized
     CUBLAS_FP8 = auto()  # with the inputs rounded
@@ -40,7 +40,7 @@ def choose_product(x: Tensor, weight: Weight, experts: Assignment | None = None,
         return _for_quantized(card, weight, len(x), in_gluon)
     if len(x) == 1:
         return Product.VECTOR
-    return Product.FEW_ROWS if len(x) <= 16 else Product.CUBLAS
+    return Product.FEW_ROWS if len(x) <= (64 if card.capability == 90 else 16) else Product.CUBLAS
 
 
 def _for_experts(card: Card, weight: Weight, mean_rows: float, num_outputs: int, in_gluon: bool) -> Product:
@@ -61,15 +61,20 @@ def _for_experts(card: Card, weight: Weight, mean_rows: float, num_outputs: int,
 def _for_quantized(card: Card, weight: QuantizedWeight, num_rows: int, in_gluon: bool) -> Product:
     num_outputs, num_inputs = weight.shape
     on_hopper = in_gluon and card.capability == 90
-    # Streaming does not pay with only a program or two on each multiprocessor.
-    streams_badly = weight.bits == 8 and num_outputs <= 40 * card.num_multiprocessors
+    if num_rows == 1:
+        streams_badly = weight.bits == 4 and num_outputs >= 128 * card.num_multiprocessors
+    else:  # it does not pay with only a program or two on each multiprocessor
+        streams_badly = weight.bits == 8 and num_outputs <= 40 * card.num_multiprocessors
     if in_gluon and num_rows <= (4 if weight.bits == 4 else 8) and not streams_badly:
         return Product.STREAM
     is_small = weight.bits == 4 and num_outputs * num_inputs < 16 << 20
     if in_gluon and num_rows <= (16 if on_hopper and not is_small else 32):
         return Product.NARROW
+    max_few_rows = 128 if num_outputs <= 64 * card.num_multiprocessors else 64
+    if on_hopper and num_rows <= max_few_rows and _rounds_by_row(card, weight, num_outputs):
+        return Product.FEW_ROWS
 
-    # Rounding takes a kernel, and the products in FP8 leave part of the card idle until they have many tiles.
+    # Rounding takes a kernel, and the other products in FP8 leave part of the card idle until they have many tiles.
     if not on_hopper:
         is_worth_rounding = num_rows > 16
     elif num_outputs * num_inputs < 12 << 20:

@@ -6,13 +6,11 @@ from torch import Tensor
 from torch.nn import functional
 from triton import language as tl
 
-from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
+from tokenmill.kernels.gpu import few_rows
+from tokenmill.kernels.gpu.card import await_inputs, card_of
 from tokenmill.kernels.gpu.choice import Product, choose_product
-from tokenmill.kernels.gpu.gating import activate_tile, own_outputs
 from tokenmill.kernels.gpu.layers import activate, gated
 from tokenmill.kernels.twins.layers import Activation
-
-_FEW_ROWS = 16
 
 
 def pack_weight(weight: Tensor) -> Tensor:
@@ -38,41 +36,24 @@ def gated_linear(x: Tensor, gate_and_up: Tensor, activation: Activation) -> Tens
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gate: Activation | None) -> Tensor:
+    if choose_product(x, weight) is Product.FEW_ROWS:
+        return few_rows.multiply(x, weight, bias, gate, out)
     num_outputs, num_inputs = weight.shape
-    chaining = card_of(x.device).chaining
-    if choose_product(x, weight) is Product.VECTOR:
-        tile_outputs, tile_inputs, num_warps = _vector_tiles(num_inputs)
-        # Left alone, Triton 3.9 gives this tile 71 registers, and then only seven programs fit a multiprocessor.
-        max_registers = 64 if tile_outputs == 2 and x.itemsize == 2 else None
-        _matrix_vector[(triton.cdiv(num_outputs, tile_outputs),)](
-            x, weight, bias, out, gate, num_outputs, num_inputs, tile_outputs, tile_inputs,
-            num_warps=num_warps, maxnreg=max_registers, **chaining,
-        )  # fmt: skip
-    else:
-        tile_outputs, tile_inputs, num_warps, num_stages = _few_rows_tiles(card_of(x.device), num_outputs, num_inputs)
-        _few_rows[(triton.cdiv(num_outputs, tile_outputs),)](
-            x, weight, bias, out, len(x), gate, num_outputs, num_inputs, _FEW_ROWS, tile_outputs, tile_inputs,
-            num_warps=num_warps, num_stages=num_stages, **chaining,
-        )  # fmt: skip
+    tile_outputs, tile_inputs, num_warps = _vector_tiles(num_inputs)
+    # Left alone, Triton 3.9 gives this tile 71 registers, and then only seven programs fit a multiprocessor.
+    max_registers = 64 if tile_outputs == 2 and x.itemsize == 2 else None
+    _matrix_vector[(triton.cdiv(num_outputs, tile_outputs),)](
+        x, weight, bias, out, gate, num_outputs, num_inputs, tile_outputs, tile_inputs,
+        num_warps=num_warps, maxnreg=max_registers, **card_of(x.device).chaining,
+    )  # fmt: skip
     return out
 
 
-# Both rules come from benchmarks/tiles.py on an H200.
+# From benchmarks/tiles.py on an H200.
 def _vector_tiles(num_inputs: int) -> tuple[int, int, int]:
     if num_inputs > 2048:
         return 2, 2048, 4
     return (4, 1024, 4) if num_inputs > 1024 else (4, 512, 2)
-
-
-def _few_rows_tiles(card: Card, num_outputs: int, num_inputs: int) -> tuple[int, int, int, int]:
-    """A long product with a multiprocessor to itself needs more loads in flight."""
-    has_room = card.shared_bytes >= 200 << 10 and num_inputs >= 4096
-    if num_outputs >= 6144:
-        programs_each = triton.cdiv(num_outputs, 64 * card.num_multiprocessors)
-        num_stages = {1: 6, 3: 3}.get(programs_each, 4) if has_room else 4  # with three stages, three run at once
-        return 64, 128, 4, num_stages
-    is_long = has_room and num_inputs > 8192 and num_outputs <= 32 * card.num_multiprocessors
-    return (32, 256, 4, 7 if is_long else 4) if num_outputs > 2048 else (16, 512, 2, 4)
 
 
 @triton.jit
@@ -103,29 +84,3 @@ def _matrix_vector(
         result = gated(gates, ups, GATE)
     place = tl.program_id(0) * result.numel + tl.arange(0, result.numel)
     tl.store(out + place, result, place < (NUM_OUTPUTS if GATE is None else NUM_OUTPUTS // 2))
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def _few_rows(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, num_rows: int, GATE: tl.constexpr,
-    NUM_OUTPUTS: tl.constexpr, NUM_INPUTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
-) -> None:  # fmt: skip
-    own = own_outputs(tl.program_id(0), tl.arange(0, TILE_OUTPUTS)[:, None], NUM_OUTPUTS, GATE)
-    row = tl.arange(0, TILE_ROWS)[None, :]
-    column = tl.arange(0, TILE_INPUTS)
-    weights = weight + own.to(tl.int64) * NUM_INPUTS + column[None, :]
-    inputs = x + row * NUM_INPUTS + column[:, None]
-    await_inputs(CHAINED)
-    total = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
-    for start in range(0, NUM_INPUTS, TILE_INPUTS):
-        inside = start + column < NUM_INPUTS
-        tile = tl.load(weights + start, inside[None, :], other=0, eviction_policy="evict_first")
-        total = tl.dot(tile, tl.load(inputs + start, inside[:, None] & (row < num_rows), other=0), total)
-    if bias is not None:
-        total += tl.load(bias + own).to(tl.float32)
-    if GATE is not None:
-        total = activate_tile(total, GATE)
-    WIDTH: tl.constexpr = NUM_OUTPUTS if GATE is None else NUM_OUTPUTS // 2
-    output = tl.program_id(0) * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
-    tl.store(out + row * WIDTH + output, total, (row < num_rows) & (output < WIDTH))

@@ -93,6 +93,8 @@ def _dense_tiles(card: Card, matrix: Matrix, tile_rows: int, is_gated: bool) -> 
     num_outputs = matrix.NUM_OUTPUTS.value
     outputs_each = num_outputs / card.num_multiprocessors
     is_8_bits = matrix.BITS.value == 8
+    if outputs_each >= 128 and tile_rows == 8 and not is_8_bits:
+        return _Tiles(32, 128, 2, 2, 4)
     if outputs_each >= 128 and tile_rows <= 16:
         return _Tiles(128, 256, 4, 1, 2) if is_8_bits else _Tiles(64, 128, 2, 2, 3)
     if is_8_bits and tile_rows == 8 and outputs_each <= 32:

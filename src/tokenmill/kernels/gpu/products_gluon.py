@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tokenmill.kernels.gpu import experts, narrow, quantized, stream, unpacking_hopper, wide_hopper
+from tokenmill.kernels.gpu import experts, few_rows, narrow, quantized, stream, unpacking_hopper, wide_hopper
 from tokenmill.kernels.gpu.choice import Product, choose_product
 from tokenmill.kernels.gpu.layers import activate
 from tokenmill.kernels.gpu.rounding import Rounded, aligned_rows, new_rounded, round_groups
@@ -11,8 +11,9 @@ from tokenmill.kernels.routing import NO_BIASES, Assignment, Biases
 from tokenmill.kernels.twins.layers import Activation
 from tokenmill.kernels.weights import QuantizedWeight, Weight
 
-# These take their inputs as they are, and can apply a gated activation.
-_UNROUNDED = {
+# These take 16-bit inputs, and can apply a gated activation.
+_FOR_FEW_ROWS = {
+    Product.FEW_ROWS: few_rows.multiply,
     Product.STREAM: stream.multiply,
     Product.NARROW: narrow.multiply,
     Product.UNPACKING: unpacking_hopper.multiply,
@@ -21,8 +22,8 @@ _UNROUNDED = {
 
 def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     product = choose_product(x, weight, in_gluon=True)
-    if product in _UNROUNDED:
-        return _UNROUNDED[product](quantized.in_stored_order(x, weight), weight, bias)
+    if product in _FOR_FEW_ROWS:
+        return _FOR_FEW_ROWS[product](quantized.in_stored_order(x, weight), weight, bias)
     if product is not Product.WIDE:
         return quantized.multiply(product, x, weight, bias)
     out = _multiply_wide(round_groups(x, aligned_rows(len(x))), weight, x)
@@ -32,8 +33,8 @@ def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = N
 def quantized_mlp(x: Tensor, gate_and_up: QuantizedWeight, down: QuantizedWeight, activation: Activation) -> Tensor:
     first = choose_product(x, gate_and_up, in_gluon=True)
     second = choose_product(x, down, in_gluon=True)
-    if first in _UNROUNDED:
-        inner = _UNROUNDED[first](quantized.in_stored_order(x, gate_and_up), gate_and_up, None, activation)
+    if first in _FOR_FEW_ROWS:
+        inner = _FOR_FEW_ROWS[first](quantized.in_stored_order(x, gate_and_up), gate_and_up, None, activation)
         return quantized_linear(inner, down)
     if first is Product.WIDE and second in (Product.WIDE, Product.CUBLAS_FP8) and down.scales.shape[1] > 1:
         num_rows = aligned_rows(len(x))
