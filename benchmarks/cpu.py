@@ -1,16 +1,20 @@
-"""Compare tokenmill with transformers' generate on this CPU, and time how fast Ctrl+C returns.
+"""Compare tokenmill with transformers' generate on this CPU, and time it on busy cores and after Ctrl+C.
 
-python benchmarks/cpu.py [MODEL] [DTYPE]
+python benchmarks/cpu.py [MODEL] [--dtype DTYPE] [--runs N] [--cases transformers busy interrupt]
 """
 
+import argparse
+import contextlib
 import os
 import random
 import signal
 import statistics
+import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,7 +22,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from tokenmill import LLM, SamplingParams
 
-NUM_RUNS = 3
+CASES = ("transformers", "busy", "interrupt")
+COMPARED_COUNTS = (1, 64)
+BUSY_COUNTS = (1, 16)
 
 
 class Request(NamedTuple):
@@ -53,18 +59,29 @@ def run_transformers(model: PreTrainedModel, requests: list[Request]) -> None:
     )
 
 
-def tokens_per_s(run: Callable[[list[Request]], None], count: int) -> float:
-    token_rng = random.Random(count)
+def tokens_per_s(run: Callable[[list[Request]], None], count: int, num_runs: int) -> float:
+    token_rng = random.Random()  # no prompt may be in the prefix cache
     warm_up = [Request(prompt=request.prompt[:8], output_len=4) for request in draw_requests(count, token_rng)]
     run(warm_up)
     rates = []
-    for _ in range(NUM_RUNS):
+    for _ in range(num_runs):
         requests = draw_requests(count, token_rng)
         began = time.perf_counter()
         run(requests)
         elapsed_s = time.perf_counter() - began
         rates.append(sum(request.output_len for request in requests) / elapsed_s)
     return statistics.median(rates)
+
+
+@contextlib.contextmanager
+def busy_cores() -> Iterator[None]:
+    """Keep one other process computing on each core."""
+    with contextlib.ExitStack() as cleanup:
+        for core in os.sched_getaffinity(0):
+            process = cleanup.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            cleanup.callback(process.kill)
+            os.sched_setaffinity(process.pid, {core})
+        yield
 
 
 def interrupt_s(llm: LLM) -> float:
@@ -79,16 +96,36 @@ def interrupt_s(llm: LLM) -> float:
     raise SystemExit("The call ended before it could be interrupted.")
 
 
-def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", dtype: str = "auto") -> None:
-    llm = LLM(name, device="cpu", dtype=dtype)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--runs", type=int, default=3, help="each figure is the median of this many")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    args = parser.parse_args()
+
+    llm = LLM(args.model, device="cpu", dtype=args.dtype)
     dtype = llm.frontend.info.dtype
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    for count in (1, 64):
-        ours = tokens_per_s(lambda requests: run_tokenmill(llm, requests), count)
-        theirs = tokens_per_s(lambda requests: run_transformers(model, requests), count)
-        print(f"{count} in {dtype}: tokenmill {ours:.1f}, transformers {theirs:.1f} tokens/s ({ours / theirs:.2f}x)")
-    print(f"Ctrl+C returned after {interrupt_s(llm):.3f} s")
+    measure = partial(tokens_per_s, partial(run_tokenmill, llm), num_runs=args.runs)
+    ours = {count: measure(count) for count in COMPARED_COUNTS if "transformers" in args.cases}
+    if "busy" in args.cases:
+        for count in BUSY_COUNTS:
+            idle = ours.get(count) or measure(count)
+            with busy_cores():
+                busy = measure(count)
+            print(f"{count} in {dtype}: busy cores {busy:.1f}, idle cores {idle:.1f} tokens/s ({busy / idle:.2f}x)")
+    if "interrupt" in args.cases:
+        print(f"Ctrl+C returned after {interrupt_s(llm):.3f} s")
+    llm.llm_engine.shutdown()  # beside its threads, those of transformers would sleep after every operation
+
+    if "transformers" in args.cases:
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+        for count, rate in ours.items():
+            theirs = tokens_per_s(partial(run_transformers, model), count, args.runs)
+            print(
+                f"{count} in {dtype}: tokenmill {rate:.1f}, transformers {theirs:.1f} tokens/s ({rate / theirs:.2f}x)"
+            )
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -12,10 +12,10 @@ from typing import Protocol
 import msgspec
 import zmq
 
-from tokenmill.core import sharing, timeouts
+from tokenmill.core import openmp, sharing, timeouts
 from tokenmill.core.calls import Action, Outcome, Reply, Status
 from tokenmill.core.children import Origin, describe_exit, make_socket_folder, start_child
-from tokenmill.core.messages import Command, Died, Event, Pulse, Start, Stop
+from tokenmill.core.messages import Command, Died, Event, NewRequest, Pulse, Start, Stop
 from tokenmill.core.timeouts import CALL, FIRST_WORD_S, SILENCE, START, STEP
 from tokenmill.link.calls import Calls
 from tokenmill.link.publisher import Publisher, start_publisher
@@ -58,6 +58,7 @@ class ThreadClient:
                 gc.collect()  # the model's parts refer to each other, and the caller may need their memory now
 
         self._publisher: Publisher | None = None
+        self._steers_openmp = openmp.can_steer()
         self._calls = Calls()
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -67,6 +68,8 @@ class ThreadClient:
     def send(self, commands: list[Command]) -> None:
         if commands and isinstance(commands[0], Start):
             self._publisher = start_publisher(commands[0].config)
+        if self._steers_openmp and any(isinstance(command, NewRequest) for command in commands):
+            openmp.dismiss_team()  # beside the caller's idle team, the engine's would sleep after every operation
         self._commands.put(commands)
 
     def call(self, action: Action) -> Outcome:

@@ -21,6 +21,7 @@ from tokenmill.models.sharding import Shard
 from tokenmill.worker import warm_up
 from tokenmill.worker.cache.sizing import fit_context, size_cache
 from tokenmill.worker.cache.storage import Storage
+from tokenmill.worker.cores import watch_cores
 from tokenmill.worker.groups import join_ranks
 from tokenmill.worker.hardware import StepLimits, choose_device, choose_dtype, choose_step_limits
 from tokenmill.worker.memory import GIB, MemoryBudget
@@ -36,6 +37,8 @@ _FULL_STEP_TOKENS = 512  # of a dense model, measured on an H200
 def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> Worker:
     try:
         device = choose_device(config, rank)
+        if device.type == "cpu":
+            watch_cores()
         shard = join_ranks(config, rank, meeting, device) if meeting else Shard()
         return _start(config, device, shard, rank)
     except RuntimeError as error:
