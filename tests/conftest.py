@@ -31,6 +31,12 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no worker is left with one of them while the others have finished."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all that the imports have made
 
@@ -56,8 +62,8 @@ def _no_fault_is_hidden(request, caplog):
 @pytest.fixture(autouse=True, scope="module")
 def _memory_goes_back():
     """glibc would keep what each engine's thread has freed, and a worker would grow by gigabytes."""
-    yield
     gc.collect()
+    gc.freeze()  # every engine collects as it stops, and need not walk through what earlier files have imported
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
