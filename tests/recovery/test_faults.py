@@ -7,27 +7,56 @@ import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import psutil
 import pytest
 from recovery.sabotage import POISONS, arm
 from servers import serving, wait_until
 from support import random_ids
+from vision_models import data_url, image_part, noise, save_seeing
 
 NUM_FAULTS = int(os.environ.get("TOKENMILL_FAULTS", "1"))
-FLAGS = ["--skip-tokenizer-init", "--max-num-seqs", "6", "--max-num-batched-tokens", "64"]
+FLAGS = ["--max-num-seqs", "6", "--max-num-batched-tokens", "64"]
 ENV = {"TOKENMILL_RANK_TIMEOUT_SECONDS": "6", "TOKENMILL_SHARE_GPUS": "1"}
-BODIES = [
-    {"prompt": random_ids(5 + 11 * seed, seed), "seed": seed, "max_tokens": 120, "n": 1 + seed % 2, "ignore_eos": True}
-    | {"top_p": 0.9, "presence_penalty": 0.5 * (seed % 3), "return_token_ids": True}
+SAMPLING = [
+    {"seed": seed, "max_tokens": 120, "n": 1 + seed % 2, "ignore_eos": True, "return_token_ids": True}
+    | {"top_p": 0.9, "presence_penalty": 0.5 * (seed % 3)}
     for seed in range(6)
 ]
+PICTURES = [noise(56, 40), noise(24, 48, seed=1), noise(48, 56, seed=2)]
+
+
+class Load(NamedTuple):
+    arguments: list  # of the server
+    bodies: list[dict]
+
+
+@pytest.fixture(scope="module")
+def dense(tiny):
+    bodies = [each | {"prompt": random_ids(5 + 11 * seed, seed)} for seed, each in enumerate(SAMPLING)]
+    return Load([tiny.folder, "--skip-tokenizer-init", *FLAGS], bodies)
+
+
+@pytest.fixture(scope="module")
+def hybrid_with_images(tmp_path_factory):
+    """Chats share some of their pictures. With no cache for those, only open requests keep them in the journal."""
+    folder = save_seeing(tmp_path_factory.mktemp("seeing"), "qwen3.5").folder
+    bodies = []
+    for each, shown in zip(SAMPLING, [[], [0], [0, 1], [1], [2, 0], [2, 2]], strict=True):
+        parts = [*(image_part(data_url(PICTURES[index])) for index in shown), {"type": "text", "text": "What is it?"}]
+        bodies.append(each | {"messages": [{"role": "user", "content": parts}]})
+    return Load([folder, "--mm-processor-cache-gb", "0", *FLAGS], bodies)
+
+
+def path_of(body):
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
 
 def streamed(server, body):
     """Return each sample's tokens, with its finish reason after them."""
     samples = [[] for _ in range(body["n"])]
-    for event in server.events("/v1/completions", body):
+    for event in server.events(path_of(body), body):
         for choice in event["choices"]:
             samples[choice["index"]] += (choice.get("token_ids") or []) + [choice["finish_reason"]] * bool(
                 choice["finish_reason"]
@@ -50,17 +79,17 @@ def have_ended(processes):
 
 
 @contextlib.contextmanager
-def under_load(server):
+def under_load(server, bodies):
     """Stream each body over and over, and hold every stream to that of the undisturbed server."""
-    expected, is_over = [streamed(server, body) for body in BODIES], threading.Event()
+    expected, is_over = [streamed(server, body) for body in bodies], threading.Event()
     assert all(len(sample) == 121 for samples in expected for sample in samples)
 
     def repeat(body, wanted):
         while not is_over.is_set():
             assert streamed(server, body) == wanted
 
-    with ThreadPoolExecutor(len(BODIES)) as threads:
-        clients = [threads.submit(repeat, *pair) for pair in zip(BODIES, expected, strict=True)]
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        clients = [threads.submit(repeat, *pair) for pair in zip(bodies, expected, strict=True)]
         try:
             yield
         finally:
@@ -76,13 +105,18 @@ def await_progress(server):
 
 @pytest.mark.timeout(300 * NUM_FAULTS)
 @pytest.mark.parametrize(
-    ("victim", "flags"),
-    [("tokenmill.engine.process", []), pytest.param("tokenmill.executor.rank", ["-tp", "2"], marks=pytest.mark.slow)],
-    ids=["engine", "rank"],
+    ("model", "victim", "flags"),
+    [
+        ("dense", "tokenmill.engine.process", []),
+        pytest.param("hybrid_with_images", "tokenmill.engine.process", [], marks=pytest.mark.slow),
+        pytest.param("hybrid_with_images", "tokenmill.executor.rank", ["-tp", "2"], marks=pytest.mark.slow),
+    ],
+    ids=["dense-engine", "hybrid-engine", "hybrid-rank"],
 )
-def test_streams_outlive_a_killed_or_frozen_process(tiny, victim, flags):
-    with serving(tiny.folder, *FLAGS, *flags, env=ENV) as server:
-        with under_load(server):
+def test_streams_outlive_a_killed_or_frozen_process(request, model, victim, flags):
+    load = request.getfixturevalue(model)
+    with serving(*load.arguments, *flags, env=ENV) as server:
+        with under_load(server, load.bodies):
             for fault, _ in itertools.product([signal.SIGKILL, signal.SIGSTOP], range(NUM_FAULTS)):
                 await_progress(server)
                 old = psutil.Process(server.process.pid).children(recursive=True)
@@ -103,15 +137,16 @@ def test_streams_outlive_a_killed_or_frozen_process(tiny, victim, flags):
 
 @pytest.mark.parametrize("poison", ["abort", pytest.param("illegal", marks=pytest.mark.gpu)])
 @pytest.mark.slow
-def test_a_deadly_request_gets_500_and_failed_starts_end_the_server(tiny, tmp_path, monkeypatch, poison):
+def test_a_deadly_request_gets_500_and_failed_starts_end_the_server(hybrid_with_images, tmp_path, monkeypatch, poison):
+    arguments, bodies = hybrid_with_images
     arm(tmp_path, monkeypatch)
-    with serving(tiny.folder, *FLAGS) as server:
-        with under_load(server):
+    with serving(*arguments) as server:
+        with under_load(server, bodies):
             await_progress(server)
             error = server.json("/v1/completions", {"prompt": POISONS[poison]}, status=500)["error"]
         assert "brought the engine down" in error["message"] and sum(restarts(server).values()) == 2
         (tmp_path / "broken").touch()
         find(server, "tokenmill.engine.process").kill()
-        server.json("/v1/completions", BODIES[0], status=503)
+        server.json(path_of(bodies[1]), bodies[1], status=503)
         assert server.process.wait() == 1
         assert re.search("given up.*exited with status 7", server.log.read_text().splitlines()[-1])

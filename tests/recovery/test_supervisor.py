@@ -23,6 +23,7 @@ from support import (
     tokens_of,
 )
 from transformers import AutoModelForCausalLM
+from vision_models import START, noise, save_seeing
 
 from tokenmill import EngineDeadError, InvalidRequestError, LoRARequest, SamplingParams, StructuredOutputsParams
 from tokenmill.worker.runner import Runner
@@ -117,6 +118,30 @@ def test_states_and_windows_are_rebuilt_in_mid_stream(family, changes, tmp_path)
     assert restarts(llm) == {"killed": 1}
     lengths = [8, *[90] * 4]
     assert tokens_of(results) == [reference_greedy(model, *pair) for pair in zip(PROMPTS, lengths, strict=True)]
+
+
+def test_a_hybrid_model_sees_its_images_again_in_mid_prompt_and_in_mid_stream(tmp_path):
+    seeing = save_seeing(tmp_path, "qwen3.5")
+    drafting = {"method": "ngram", "adaptive": False}
+    llm, engine = start_child(
+        tmp_path, skip_tokenizer_init=False, max_num_batched_tokens=12, speculative_config=drafting
+    )
+    pictures = [noise(56, 40, seed) for seed in range(3)]
+    cases = [(f"Look: {seeing.placeholder * len(shown)}", shown) for shown in (pictures[:1], pictures, pictures[::-1])]
+
+    def killer(output_ids, logits):
+        if len(output_ids) in (2, 16):  # the second prompt is half computed; then it decodes, and the third is
+            engine().kill()
+        return logits
+
+    prompts = [{"prompt": text, "multi_modal_data": {"image": shown}} for text, shown in cases]
+    only_text = {"allowed_token_ids": list(range(START))}  # transformers would look for one more image
+    params = [greedy(20, **only_text, logits_processors=[killer]), *[greedy(40, **only_text)] * 2]
+    results = llm.generate(prompts, params)
+    assert restarts(llm) == {"killed": 2}
+    assert [len(tokens) for tokens in tokens_of(results)] == [20, 40, 40]
+    for case, tokens in zip(cases, tokens_of(results), strict=True):
+        assert seeing.logits(seeing.inputs(*case), tokens[:-1])[-len(tokens) :, :START].argmax(1).tolist() == tokens
 
 
 @pytest.mark.parametrize(
