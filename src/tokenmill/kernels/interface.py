@@ -73,8 +73,10 @@ class Kernels:
     def can_be_captured(self) -> bool:
         return False  # the twins read device values on the host, which a CUDA graph cannot
 
-    def compile_kernels_of(self, work: Callable[[], None]) -> None:
-        """Get ready for `work` sooner than running it would. Its results must not matter."""
+    def compile_kernels_of(self, work: Callable[[], None]) -> bool:
+        """Run `work`, whose results do not matter, only to compile. Return whether nothing failed to."""
+        work()
+        return True
 
     def usable(self) -> list[int]:
         """Return 1 for each module of kernels that has not failed, and 0 for each that has."""

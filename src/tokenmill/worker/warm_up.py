@@ -20,11 +20,18 @@ REHEARSED_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 1025, 
 @torch.inference_mode()
 def rehearse(runner: Runner, kernels: Kernels, shard: Shard, device: torch.device) -> int:
     """Compile every kernel, and take as much memory as any step will. Return the bytes that graphs will hold."""
-    kernels.compile_kernels_of(lambda: _rehearse_all_sizes(runner))
-    while True:
-        usable_before = kernels.usable()
+    graph_bytes = 0
+
+    def run_stages() -> None:
+        nonlocal graph_bytes
         graph_bytes = _rehearse_largest_graphs(runner, device)
         _rehearse_all_sizes(runner)
+
+    while True:
+        usable_before = kernels.usable()
+        [all_compiled] = shard.least([int(kernels.compile_kernels_of(run_stages))], device)
+        if not all_compiled:  # a kernel gives way when it is launched
+            run_stages()
         runner.rehearse_eager_work()
         runner.drain()
         # Every rank draws its own tokens, so all must compute alike: a kernel that one gives up, all do.
@@ -75,7 +82,6 @@ def _rehearse_largest_graphs(runner: Runner, device: torch.device) -> int:
 
 def _rehearse_all_sizes(runner: Runner) -> None:
     largest = runner.largest_shape
-    runner.write_padding(largest._replace(shares=True))
     decodes = set()
     mixed = {largest}
     for size in (*REHEARSED_TOKENS, largest.num_tokens):

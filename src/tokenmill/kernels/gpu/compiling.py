@@ -2,48 +2,70 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 import triton
-from torch.overrides import TorchFunctionMode
 
-_MAX_THREADS = 16
-
-
-class _Zeroed(TorchFunctionMode):
-    """No kernel fills its result, which torch's own operators may then take for indices."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        return result.zero_() if func in (torch.empty, torch.empty_like, torch.Tensor.new_empty) else result
+_MAX_THREADS = 8  # part of a compilation holds Python's lock, so more gain nothing
 
 
-def compile_kernels_of(work: Callable[[], None]) -> None:
-    """Run `work` without its kernels. One that does not compile is left for its first real launch to report."""
+def compile_kernels_of(work: Callable[[], None]) -> bool:
+    """Run `work` without its kernels. Return whether all compiled: if not, a real launch will say why."""
+    num_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+    pool = ThreadPoolExecutor(num_threads, "compile", torch.cuda.set_device, (torch.cuda.current_device(),))
+    with pool:
+        with triton.AsyncCompileMode(pool, ignore_errors=True), _compiling_only() as launches, _zeroing_new_tensors():
+            work()
+        loads = [pool.submit(_load, kernel) for kernel in set(launches.values())]
+    return not any(load.exception() for load in loads)
+
+
+@contextmanager
+def _compiling_only() -> Iterator[dict[Hashable, Any]]:
+    """Yield each distinct launch's kernel. Triton takes a millisecond to recognise one that is still compiling."""
     run = triton.JITFunction.run
     own_thread = threading.current_thread()
-    kernels = set()
+    launches: dict[Hashable, Any] = {}
 
     def compile_only(function: Any, *args: Any, warmup: bool, **options: Any) -> Any:
         if threading.current_thread() is not own_thread:  # the caller's, if the engine runs in its process
             return run(function, *args, warmup=warmup, **options)
-        kernels.add(run(function, *args, warmup=True, **options))
+        launch = function, _outline(args), tuple(options.items())
+        if launch not in launches:
+            launches[launch] = run(function, *args, warmup=True, **options)
         return None
 
-    num_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
-    pool = ThreadPoolExecutor(num_threads, "compile", torch.cuda.set_device, (torch.cuda.current_device(),))
-    with pool, triton.AsyncCompileMode(pool, ignore_errors=True):
-        with mock.patch.object(triton.JITFunction, "run", compile_only), _Zeroed():
-            work()
-        for kernel in kernels:
-            pool.submit(_load, kernel)
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield launches
+
+
+def _outline(argument: Any) -> Hashable:
+    """Return all that a compilation can depend on."""
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16
+    if isinstance(argument, tuple):
+        return tuple(map(_outline, argument))
+    if hasattr(argument, "block_shape"):  # it describes a tensor for bulk copies
+        return argument.base.dtype, *argument.block_shape
+    return argument
+
+
+@contextmanager
+def _zeroing_new_tensors() -> Iterator[None]:
+    """No kernel fills its result, which torch's own operators may then take for indices."""
+    with (
+        mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros),
+        mock.patch.object(torch, "empty_like", torch.zeros_like),
+    ):
+        yield
 
 
 def _load(kernel: Any) -> None:
     """Loading may compile a launcher in C, which takes about as long as the kernel did."""
-    if isinstance(kernel, triton.FutureKernel):
-        kernel.future.result()[1, 1, 1]
+    compiled = kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
+    compiled[1, 1, 1]  # preparing a launch loads it

@@ -63,8 +63,8 @@ class PortableKernels(Kernels):
     filtered_logits = staticmethod(sampling.filtered_logits)
     rank_and_normalise = staticmethod(sampling.rank_and_normalise)
 
-    def compile_kernels_of(self, work: Callable[[], None]) -> None:
-        compiling.compile_kernels_of(work)
+    def compile_kernels_of(self, work: Callable[[], None]) -> bool:
+        return compiling.compile_kernels_of(work)
 
     def attention_work(
         self, num_heads: int, cache: torch.Tensor, dtype: torch.dtype, max_short: int = 1
