@@ -23,7 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.kernels.choose import choose_kernels
-from tokenmill.models.loader import Loader
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.spec import Names
 from tokenmill.models.vision.qwen import QwenTower
 

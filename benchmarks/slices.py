@@ -22,7 +22,7 @@ from tokenmill import EngineArgs
 from tokenmill.core.messages import Sampling
 from tokenmill.core.step import SAMPLE, RowStart, Step
 from tokenmill.kernels.collectives import Group
-from tokenmill.models.experts import Experts
+from tokenmill.models.layers.experts import Experts
 from tokenmill.models.sharding import Shard
 from tokenmill.settings.translate import translate
 from tokenmill.worker import start

@@ -79,7 +79,7 @@ def test_embeddings(olmo, tmp_path, has_head):
 
 
 def test_model_impl_forces_or_forbids_it(tiny, olmo):
-    with mock.patch("tokenmill.models.from_transformers.logger") as logger:
+    with mock.patch("tokenmill.models.fallback.load.logger") as logger:
         start(tiny.folder)
         logger.info.assert_not_called()
         assert_matches(start_for_logits(tiny.folder, model_impl="transformers"), tiny.model)

@@ -11,7 +11,7 @@ import termios
 LOAD_BOTH_WAYS = """
 import sys, time
 from support import start
-from tokenmill.models.checkpoint import StoredTensor
+from tokenmill.models.loading.checkpoint import StoredTensor
 
 read = StoredTensor.read
 

@@ -60,7 +60,7 @@ def test_weights_that_do_not_fit_are_refused_before_they_load(tiny, monkeypatch)
     needed = sum(weight.nbytes for weight in tiny.model.parameters())
     monkeypatch.setattr("psutil.virtual_memory", lambda: mock.Mock(available=needed * 3 // 4))
     assert start(tiny.folder, device="cpu", dtype="bfloat16").generate(PROMPT, greedy(1))
-    monkeypatch.setattr("tokenmill.models.checkpoint.StoredTensor.read", None)
+    monkeypatch.setattr("tokenmill.models.loading.checkpoint.StoredTensor.read", None)
     with pytest.raises(ConfigError, match=r"The weights need .* GiB.*dtype='bfloat16'.*quantization='fp8'"):
         start(tiny.folder, device="cpu")
 

@@ -13,10 +13,11 @@ from tokenmill import ConfigError
 from tokenmill.kernels.collectives import Group
 from tokenmill.kernels.twins.quantized import dequantize
 from tokenmill.kernels.weights import in_blocks
-from tokenmill.models import checkpoint, expert_weights, upload
-from tokenmill.models.expert_weights import load_expert_weights
 from tokenmill.models.formats import load_stack, load_weight, read_quantization
-from tokenmill.models.loader import Loader
+from tokenmill.models.layers import expert_weights
+from tokenmill.models.layers.expert_weights import load_expert_weights
+from tokenmill.models.loading import checkpoint, upload
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.sharding import Shard, slice_of
 from tokenmill.models.spec import Names
 

@@ -17,11 +17,11 @@ from tokenmill.kernels.collectives import Group
 from tokenmill.kernels.fast_sums import choose_sums
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.recurrence import StateTables, StateWork
+from tokenmill.models.fallback.attention import rehearsal_batch
 from tokenmill.models.families import describe
-from tokenmill.models.hf_config import modernize
 from tokenmill.models.load import read_blueprint
+from tokenmill.models.loading.hf_config import modernize
 from tokenmill.models.sharding import Shard
-from tokenmill.models.transformers_attention import rehearsal_batch
 from tokenmill.settings.translate import translate
 from tokenmill.worker.cache.storage import Storage
 

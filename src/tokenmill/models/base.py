@@ -6,10 +6,10 @@ from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
 from tokenmill.models.cache_plan import CachePlan, LayerCache
-from tokenmill.models.classifier import ClassifierHead
+from tokenmill.models.layers.classifier import ClassifierHead
+from tokenmill.models.loading.weights import Weights
 from tokenmill.models.lora import LoraLayer
-from tokenmill.models.vision.sight import Sight
-from tokenmill.models.weights import Weights
+from tokenmill.models.sight import Sight
 
 
 class Model(Protocol):

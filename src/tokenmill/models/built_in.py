@@ -11,14 +11,14 @@ from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import fetch
 from tokenmill.models.blueprint import CheckFit
-from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.formats import read_quantization
-from tokenmill.models.hf_config import HfConfig, read_hf_config, refusing_wrong_values
-from tokenmill.models.loader import Loader
-from tokenmill.models.quantization import SIDE_FILES, Quantization
+from tokenmill.models.loading.checkpoint import open_checkpoint
+from tokenmill.models.loading.hf_config import HfConfig, read_hf_config, refusing_wrong_values
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.loading.quantization import SIDE_FILES, Quantization
+from tokenmill.models.loading.weights import Tensors
 from tokenmill.models.sharding import Shard
 from tokenmill.models.spec import DecoderSpec
-from tokenmill.models.weights import Tensors
 
 
 @dataclass(frozen=True, kw_only=True)

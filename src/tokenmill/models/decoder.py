@@ -9,17 +9,18 @@ from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.weights import Weight
 from tokenmill.models.cache_plan import LayerCache, plan_cache
-from tokenmill.models.classifier import ClassifierHead
-from tokenmill.models.decoder_layer import load_layer
-from tokenmill.models.experts import Experts
 from tokenmill.models.formats import is_quantized, load_weight
-from tokenmill.models.layers import Linear, Norm, Update, add_update
-from tokenmill.models.loader import Loader, Source
+from tokenmill.models.layers.classifier import ClassifierHead
+from tokenmill.models.layers.decoder_layer import load_layer
+from tokenmill.models.layers.experts import Experts
+from tokenmill.models.layers.linear import Linear
+from tokenmill.models.layers.norm import Norm, Update, add_update
+from tokenmill.models.layers.per_layer import PerLayerInputs
+from tokenmill.models.loading.loader import Loader, Source
 from tokenmill.models.lora import LoraLayer
-from tokenmill.models.per_layer import PerLayerInputs
 from tokenmill.models.sharding import WeightSlice, slice_of
+from tokenmill.models.sight import Sight
 from tokenmill.models.spec import DecoderSpec
-from tokenmill.models.vision.sight import Sight
 
 _VOCAB_ALIGNMENT = 16  # a rank's share of the vocabulary is a multiple of this
 

@@ -16,15 +16,16 @@ from tokenmill.models.base import Model
 from tokenmill.models.blueprint import CheckFit
 from tokenmill.models.built_in import loading_weights, read_description
 from tokenmill.models.cache_plan import LayerCache, plan_cache
-from tokenmill.models.checkpoint import StoredTensor
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.decoder_layer import Layer
 from tokenmill.models.families import describe
 from tokenmill.models.families.llama_like import llama
 from tokenmill.models.formats import load_weight
-from tokenmill.models.hf_config import HfConfig, modernize, refusing_wrong_values
-from tokenmill.models.layers import Linear, Norm
-from tokenmill.models.loader import Loader
+from tokenmill.models.layers.decoder_layer import Layer
+from tokenmill.models.layers.linear import Linear
+from tokenmill.models.layers.norm import Norm
+from tokenmill.models.loading.checkpoint import StoredTensor
+from tokenmill.models.loading.hf_config import HfConfig, modernize, refusing_wrong_values
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.rope import rope_tables
 from tokenmill.models.sharding import Shard, slice_of
 from tokenmill.models.spec import DecoderSpec, Names

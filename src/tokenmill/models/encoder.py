@@ -7,7 +7,7 @@ from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.cache_plan import LayerCache
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.loader import Loader
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.spec import DecoderSpec
 
 

@@ -7,8 +7,8 @@ import torch
 
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.model_files import fetch
-from tokenmill.models.checkpoint import close_files, open_checkpoint
-from tokenmill.models.hf_config import read_hf_config
+from tokenmill.models.loading.checkpoint import close_files, open_checkpoint
+from tokenmill.models.loading.hf_config import read_hf_config
 
 _MAX_SAMPLED_TENSORS = 2000
 _SAMPLE_LENGTH = 256

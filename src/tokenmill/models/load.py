@@ -12,7 +12,7 @@ from tokenmill.models.decoder import Decoder
 from tokenmill.models.encoder import Encoder
 from tokenmill.models.families import describe, overflows_float16
 from tokenmill.models.families.classifiers import read_classifier
-from tokenmill.models.hf_config import read_eos_token_ids, refusing_wrong_values
+from tokenmill.models.loading.hf_config import read_eos_token_ids, refusing_wrong_values
 from tokenmill.models.rope import context_lengths, rope_tables
 from tokenmill.models.sharding import Shard, check_split
 from tokenmill.models.spec import NotBuiltInError
@@ -36,7 +36,7 @@ def read_blueprint(config: EngineConfig, shard: Shard) -> Blueprint:
 
 
 def _from_transformers(config: EngineConfig) -> Blueprint:
-    from tokenmill.models.from_transformers import read_transformers_blueprint  # this import takes seconds
+    from tokenmill.models.fallback.load import read_transformers_blueprint  # this import takes seconds
 
     return read_transformers_blueprint(config)
 

@@ -12,8 +12,8 @@ from tokenmill.core.images import MAX_IMAGE_TOKENS, Span, spans_within
 from tokenmill.core.step import Step
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.transfer import upload
-from tokenmill.models.per_layer import PADDING_TOKEN
-from tokenmill.models.vision.sight import Sight
+from tokenmill.models.layers.per_layer import PADDING_TOKEN
+from tokenmill.models.sight import Sight
 
 # A token has five marks.
 _IS_IMAGE = 0

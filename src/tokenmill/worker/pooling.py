@@ -11,7 +11,7 @@ from tokenmill.core.config import Pooling
 from tokenmill.core.messages import Pool
 from tokenmill.core.step import POOL, Step
 from tokenmill.kernels.transfer import download, upload
-from tokenmill.models.classifier import ClassifierHead
+from tokenmill.models.layers.classifier import ClassifierHead
 
 
 class Pooler:

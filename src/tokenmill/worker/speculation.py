@@ -14,10 +14,10 @@ from tokenmill.core.model_files import fetch, read_json
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 from tokenmill.models.draft_heads import load_draft_head
-from tokenmill.models.hf_config import lift_text_config
 from tokenmill.models.load import read_blueprint
+from tokenmill.models.loading.hf_config import lift_text_config
+from tokenmill.models.loading.weights import Weights
 from tokenmill.models.sharding import Shard
-from tokenmill.models.weights import Weights
 from tokenmill.worker.drafters import Drafter, DrafterContext, HeadDrafter, ModelDrafter, NgramDrafter
 
 

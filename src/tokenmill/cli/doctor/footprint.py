@@ -20,14 +20,14 @@ from tokenmill.models.blueprint import Blueprint
 from tokenmill.models.built_in import read_description
 from tokenmill.models.cache_plan import CachePlan, plan_cache, plan_plain_cache
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.decoder_layer import load_layer
 from tokenmill.models.families import describe
-from tokenmill.models.loader import Loader
+from tokenmill.models.layers.decoder_layer import load_layer
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.loading.weights import Form
 from tokenmill.models.rope import rope_tables
 from tokenmill.models.sharding import Shard
 from tokenmill.models.spec import Names, NotBuiltInError
 from tokenmill.models.vision.load import build_tower, wants_tower
-from tokenmill.models.weights import Form
 
 META = torch.device("meta")
 
@@ -98,7 +98,7 @@ def _built_in(config: EngineConfig, dtype: torch.dtype) -> Footprint:
 
 
 def _through_transformers(config: EngineConfig, blueprint: Blueprint, dtype: torch.dtype) -> Footprint:
-    from tokenmill.models.transformers_config import read_config  # this import takes seconds
+    from tokenmill.models.fallback.config import read_config  # this import takes seconds
 
     sizes = []
 

@@ -19,7 +19,7 @@ from tokenmill.models.families.qwen import qwen2, qwen2_moe, qwen3, qwen3_moe
 from tokenmill.models.families.qwen_hybrid import qwen3_5, qwen3_5_moe, qwen3_next
 from tokenmill.models.families.qwen_vision import qwen2_5_vl, qwen3_vl, qwen3_vl_moe
 from tokenmill.models.families.sparse import deepseek_v32, glm_moe_dsa
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, NotBuiltInError
 
 Family = Callable[[HfConfig], DecoderSpec]

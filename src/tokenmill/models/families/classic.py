@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenmill.models.families.llama_like import llama
 from tokenmill.models.families.reading import read_size, require
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, Names
 
 

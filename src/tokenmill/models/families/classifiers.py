@@ -5,7 +5,7 @@ import re
 from tokenmill.core.config import Classifier, Pooling, ScoreActivation
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.families.reading import read_size
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import ClassifierNames, ClassifierSpec, Names
 
 SUFFIX = re.compile("For(SequenceClassification|TokenClassification|RewardModel|ProcessRewardModel)$", re.IGNORECASE)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill.kernels.routing import Routing
 from tokenmill.models.families.llama_like import llama
 from tokenmill.models.families.reading import read_size, require
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.rope import yarn_gain
 from tokenmill.models.spec import DecoderSpec, ExpertsSpec, LatentSpec
 

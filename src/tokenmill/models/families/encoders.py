@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill.models.families.classic import classic_transformer
 from tokenmill.models.families.llama_like import llama
 from tokenmill.models.families.reading import FULL, SLIDING, read_size, read_windows, require
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import ClassifierNames, DecoderSpec, Names
 
 _TOKEN_CLASSIFIER = ClassifierNames(output="classifier")

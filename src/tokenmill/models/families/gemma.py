@@ -6,7 +6,7 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.routing import Routing
 from tokenmill.models.families.llama_like import llama
 from tokenmill.models.families.reading import FULL, SLIDING, read_size, read_windows
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import (
     BorrowersSpec,
     DecoderSpec,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill.models.families.deepseek import deepseek_v3, with_dense_layers, with_v3_experts
 from tokenmill.models.families.llama_like import llama
 from tokenmill.models.families.reading import read_rotary_dim
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec
 
 _DEFAULTS = {

@@ -6,7 +6,7 @@ from tokenmill.kernels.routing import Routing
 from tokenmill.kernels.twins.layers import SWIGLU_LIMIT, SWIGLU_SLOPE
 from tokenmill.models.families.llama_like import llama
 from tokenmill.models.families.reading import FULL, SLIDING, read_size, read_windows, require
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, ExpertsSpec, Names
 
 _DEFAULTS = {

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill.kernels.routing import Routing
 from tokenmill.kernels.twins.layers import Activation
 from tokenmill.models.families.reading import read_rotary_dim, read_size, read_windows, require
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, ExpertsSpec, Names, NotBuiltInError, VisionSpec
 
 _ACTIVATIONS: dict[str, Activation] = {

@@ -7,7 +7,7 @@ from tokenmill.kernels.recurrence import DeltaShape
 from tokenmill.models.families.qwen import qwen3, read_qwen_experts, with_shared_expert
 from tokenmill.models.families.qwen_vision import with_qwen3_tower
 from tokenmill.models.families.reading import FULL, read_rotary_dim, read_size, require
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, DeltaNetSpec
 
 _LINEAR = "linear_attention"

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.families.qwen import qwen2, qwen3, qwen3_moe
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, Names, VisionSpec
 
 NAMES = Names(

@@ -1,7 +1,7 @@
 """What every family needs to read config.json."""
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, NotBuiltInError
 
 FULL = "full_attention"

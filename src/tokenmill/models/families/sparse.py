@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.families.deepseek import deepseek_v3, with_dense_layers
 from tokenmill.models.families.reading import read_size
-from tokenmill.models.hf_config import HfConfig
+from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec, IndexerSpec
 
 

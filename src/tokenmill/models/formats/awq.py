@@ -6,8 +6,8 @@ from torch import Tensor
 from tokenmill.models.formats.base import Format
 from tokenmill.models.formats.integers import repack, unpack
 from tokenmill.models.formats.stack import Stack, StoredStack
-from tokenmill.models.loader import Loader
-from tokenmill.models.quantization import Quantization, Settings, read_bits, read_group_size, unsupported
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.loading.quantization import Quantization, Settings, read_bits, read_group_size, unsupported
 from tokenmill.models.sharding import WeightSlice, slice_of
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenmill.models.formats.stack import Stack, StoredStack
-from tokenmill.models.loader import Loader
-from tokenmill.models.quantization import (
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.loading.quantization import (
     Quantization,
     Settings,
 )

@@ -3,8 +3,8 @@
 import functools
 
 from tokenmill.core.errors import ConfigError
-from tokenmill.models.loader import Loader
-from tokenmill.models.weights import Writer
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.loading.weights import Writer
 
 
 def read_cache_scales(loader: Loader, attention: str) -> tuple[float, float]:

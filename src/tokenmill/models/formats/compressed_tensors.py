@@ -9,8 +9,8 @@ from tokenmill.models.formats.base import Format
 from tokenmill.models.formats.fp4 import MXFP4_GROUP_SIZE, NVFP4_GROUP_SIZE, read_factors, read_mxfp4, read_nvfp4
 from tokenmill.models.formats.integers import bits_per_code, repack, unpack
 from tokenmill.models.formats.stack import Stack, StoredStack
-from tokenmill.models.loader import Loader
-from tokenmill.models.quantization import (
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.loading.quantization import (
     Quantization,
     Settings,
     read_block_shape,

@@ -9,8 +9,8 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.weights import Fp8Weight
 from tokenmill.models.formats.base import Format
 from tokenmill.models.formats.stack import Stack, StoredStack
-from tokenmill.models.loader import Loader
-from tokenmill.models.quantization import (
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.loading.quantization import (
     Quantization,
     Settings,
     read_block_shape,

@@ -6,8 +6,8 @@ from tokenmill.kernels.weights import FP8_BLOCK
 from tokenmill.models.formats.base import Format
 from tokenmill.models.formats.fp4 import NVFP4_GROUP_SIZE, read_factors, read_nvfp4
 from tokenmill.models.formats.stack import Stack, StoredStack
-from tokenmill.models.loader import Loader
-from tokenmill.models.quantization import Quantization, Settings, unsupported
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.loading.quantization import Quantization, Settings, unsupported
 from tokenmill.models.sharding import WeightSlice
 
 _NVFP4 = Quantization(method="modelopt", fp4_group_size=NVFP4_GROUP_SIZE)

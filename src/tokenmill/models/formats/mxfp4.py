@@ -3,8 +3,8 @@
 from tokenmill.models.formats.base import Format
 from tokenmill.models.formats.fp4 import MXFP4_GROUP_SIZE, read_mxfp4
 from tokenmill.models.formats.stack import Stack, StoredStack
-from tokenmill.models.loader import Loader
-from tokenmill.models.quantization import Quantization, Settings
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.loading.quantization import Quantization, Settings
 from tokenmill.models.sharding import WeightSlice
 
 

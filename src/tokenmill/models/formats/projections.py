@@ -12,9 +12,9 @@ from tokenmill.kernels.weights import IntegerWeight, QuantizedWeight, Weight, te
 from tokenmill.models.formats.on_load import quantize_on_load
 from tokenmill.models.formats.stack import Stack, StoredStack
 from tokenmill.models.formats.table import format_of
-from tokenmill.models.loader import Loader
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.loading.weights import Writer
 from tokenmill.models.sharding import WeightSlice, slice_of
-from tokenmill.models.weights import Writer
 
 
 def load_weight(loader: Loader, name: str, weight_slice: WeightSlice) -> Weight:

@@ -5,8 +5,8 @@ from pathlib import Path
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import read_json
 from tokenmill.models.formats.table import FORMATS
-from tokenmill.models.hf_config import HfConfig
-from tokenmill.models.quantization import SIDE_FILES, Quantization, Settings, unsupported
+from tokenmill.models.loading.hf_config import HfConfig
+from tokenmill.models.loading.quantization import SIDE_FILES, Quantization, Settings, unsupported
 
 _ALIASES = {"fbgemm-fp8": "fp8", "modelopt-fp4": "modelopt", "modelopt-mixed": "modelopt", "gpt-oss-mxfp4": "mxfp4"}
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.kernels.weights import Weight
-from tokenmill.models.loader import Loader, Part, whole
+from tokenmill.models.loading.loader import Loader, Part, whole
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from tokenmill.models.formats.fp8 import FP8
 from tokenmill.models.formats.gptq import GPTQ
 from tokenmill.models.formats.modelopt import MODELOPT
 from tokenmill.models.formats.mxfp4 import MXFP4
-from tokenmill.models.loader import Loader
+from tokenmill.models.loading.loader import Loader
 
 # Formats share names of tensors, so the order matters: a projection belongs to the first that claims it.
 FORMATS = (AWQ, GPTQ, COMPRESSED_TENSORS, MXFP4, MODELOPT, FP8)

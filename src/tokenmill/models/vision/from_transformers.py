@@ -16,9 +16,9 @@ from tokenmill.core.images import Image
 from tokenmill.core.log import logger
 from tokenmill.images.processors import GeneralProcessor, Processor, blank_picture, load_processor
 from tokenmill.models.formats import load_dense
-from tokenmill.models.loader import Loader
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.sight import Sight, on_host, usual_name
 from tokenmill.models.spec import VisionSpec
-from tokenmill.models.vision.sight import Sight, on_host, usual_name
 
 _REHEARSED_SIDE = 2048  # in pixels. These towers cut a picture to a bounded size
 _CHECKED_SIDE = 224

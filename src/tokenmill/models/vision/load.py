@@ -11,13 +11,13 @@ from tokenmill.images.processors import has_processor
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.blueprint import CheckFit
 from tokenmill.models.built_in import Description, loading_weights
-from tokenmill.models.checkpoint import StoredTensor, open_checkpoint
-from tokenmill.models.hf_config import refusing_wrong_values
-from tokenmill.models.loader import Loader
+from tokenmill.models.loading.checkpoint import StoredTensor, open_checkpoint
+from tokenmill.models.loading.hf_config import refusing_wrong_values
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.sharding import Shard
+from tokenmill.models.sight import Sight, Tower, usual_name
 from tokenmill.models.spec import Names, VisionSpec
 from tokenmill.models.vision.qwen import QwenTower
-from tokenmill.models.vision.sight import Sight, Tower, usual_name
 
 
 def wants_tower(config: EngineConfig, description: Description) -> bool:

@@ -18,9 +18,9 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.transfer import upload
 from tokenmill.models.families.reading import read_size
 from tokenmill.models.formats import load_dense
-from tokenmill.models.hf_config import HfConfig
-from tokenmill.models.loader import Loader
-from tokenmill.models.vision.sight import on_host
+from tokenmill.models.loading.hf_config import HfConfig
+from tokenmill.models.loading.loader import Loader
+from tokenmill.models.sight import on_host
 
 _EPS = 1e-6
 _ROPE_THETA = 10000.0

@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenmill.core.config import EngineConfig, EngineInfo
 from tokenmill.core.errors import ConfigError, suggestion
 from tokenmill.core.vllm_config import as_namespace, describe_as_vllm
-from tokenmill.models.checkpoint import StoredTensor
+from tokenmill.models.loading.checkpoint import StoredTensor
 from tokenmill.worker.runner import Runner
 from tokenmill.worker.training.sleep import Sleeper
 from tokenmill.worker.training.updates import Updater

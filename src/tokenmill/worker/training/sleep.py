@@ -6,7 +6,7 @@ from torch import Tensor
 from tokenmill.core.calls import Memory, Sleep
 from tokenmill.core.config import Capacity
 from tokenmill.kernels.twins.linear import pack_weight
-from tokenmill.models.weights import Weights
+from tokenmill.models.loading.weights import Weights
 from tokenmill.worker import warm_up
 from tokenmill.worker.runner import Runner
 

@@ -18,8 +18,8 @@ from tokenmill.core.calls import (
 )
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import fetch, stamp_files
-from tokenmill.models.checkpoint import StoredTensor, open_checkpoint
-from tokenmill.models.weights import Tensors, Weights
+from tokenmill.models.loading.checkpoint import StoredTensor, open_checkpoint
+from tokenmill.models.loading.weights import Tensors, Weights
 from tokenmill.transfer.gpu_memory import open_storage, uuid_of
 from tokenmill.transfer.group import TransferGroup
 

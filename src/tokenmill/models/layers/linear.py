@@ -1,4 +1,4 @@
-"""The parts of a decoder. Each loads its own weights, and computes through the kernels."""
+"""Projections: products with a weight in any format, to which LoRA adapters may add."""
 
 import functools
 import itertools
@@ -8,17 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
-from tokenmill.kernels.twins.layers import NormedUpdate
 from tokenmill.kernels.weights import QuantizedWeight, Weight, in_blocks, join
 from tokenmill.models.formats import keep_rows, load_transposed, load_weight, skip_zero_bias
-from tokenmill.models.loader import Loader, Source
+from tokenmill.models.loading.loader import Loader, Source
 from tokenmill.models.lora import LoraLayer
-from tokenmill.models.sharding import WeightSlice, slice_of, stack_slices
+from tokenmill.models.sharding import WeightSlice, stack_slices
 from tokenmill.models.spec import DecoderSpec
-
-Update = Tensor | NormedUpdate  # what a block adds to the residual stream
 
 
 class _Projection(NamedTuple):
@@ -125,70 +121,6 @@ def _place(
     bias = torch.cat([each.loaded for each in biases])
     loader.keep_parts(biases, bias.split(heights))
     return _Projection(weight, bias)
-
-
-class Norm:
-    def __init__(self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec, size: int | None = None) -> None:
-        self._kernels = kernels
-        self._eps = spec.norm_eps
-        self.weight = load_norm_weight(loader, name, size or spec.hidden_size, spec)
-        self.bias = loader.load(f"{name}.bias", spec.hidden_size) if spec.norm == "layer" else None
-        if spec.norm == "layer without bias":  # to the kernels, it is the bias that makes a layer norm
-            self.bias = torch.zeros_like(self.weight)
-
-    def __call__(self, residual: Tensor, update: Update | None = None) -> Tensor:
-        """Add the last block's `update` to `residual` in place, and return the next block's input."""
-        if isinstance(update, NormedUpdate):
-            return self._kernels.add_normalised(residual, update, self.weight[None], self._eps)[0]
-        return self._kernels.add_and_normalise(residual, update, self.weight, self.bias, self._eps)
-
-
-class Mlp:
-    def __init__(self, kernels: Kernels, loader: Loader, name: str, spec: DecoderSpec) -> None:
-        self._kernels = kernels
-        self._spec = spec
-        self._ranks = loader.shard.tensor
-        share = loader.shard.share_of_width(spec.intermediate_size, loader.quantization is not None)
-        up = slice_of(spec.intermediate_size, spec.hidden_size, rows=share)
-        down = slice_of(spec.hidden_size, spec.intermediate_size, columns=share)
-        gate_and_up = name_slices(name, spec.names.gate_and_up, [up, up] if spec.is_gated else [up])
-        self.gate_and_up = Linear.load(kernels, loader, spec, gate_and_up, spec.mlp_bias)
-        self.down = Linear.load(kernels, loader, spec, {f"{name}.{spec.names.down}": down}, spec.mlp_bias)
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._ranks.sum(self.partial_output(x))
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether this step only multiplies by its weights, and so asks nothing of other ranks."""
-        return self.gate_and_up.fusable_weight is not None and self.down.fusable_weight is not None
-
-    def partial_output(self, x: Tensor) -> Tensor:
-        """Return this rank's term of the output, which is the sum over all ranks."""
-        spec = self._spec
-        up = self.gate_and_up.fusable_weight if spec.is_gated else None
-        down = self.down.fusable_weight
-        if isinstance(up, Tensor):
-            return self.down(self._kernels.gated_linear(x, up, spec.activation))
-        if up is not None and isinstance(down, QuantizedWeight):
-            return self._kernels.quantized_mlp(x, up, down, spec.activation)
-        inner = self._kernels.activate(self.gate_and_up(x), spec.activation, spec.is_gated)
-        return self.down(inner)
-
-
-def add_update(kernels: Kernels, residual: Tensor, update: Update | None, eps: float) -> Tensor:
-    """Bring the residual stream up to date in place, for a reader that is not a norm."""
-    if isinstance(update, NormedUpdate):
-        kernels.add_normalised(residual, update, update.gain[None][:0], eps)
-    elif update is not None:
-        residual.add_(update)
-    return residual
-
-
-def load_norm_weight(loader: Loader, name: str, size: int, spec: DecoderSpec) -> Tensor:
-    if spec.norm == "rms plus one":  # in 16 bits, the sum would lose small weights
-        return loader.keep(lambda: loader.load(f"{name}.weight", size).float() + 1)
-    return loader.load(f"{name}.weight", size)
 
 
 def name_slices(module: str, names: tuple[str, ...], slices: list[WeightSlice]) -> dict[str, WeightSlice]:

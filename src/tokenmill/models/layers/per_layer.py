@@ -6,8 +6,9 @@ from torch.nn import functional
 
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.twins.layers import NormedUpdate
-from tokenmill.models.layers import Linear, Update, add_update, load_norm_weight
-from tokenmill.models.loader import Loader
+from tokenmill.models.layers.linear import Linear
+from tokenmill.models.layers.norm import Update, add_update, load_norm_weight
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.sharding import slice_of
 from tokenmill.models.spec import DecoderSpec
 

@@ -10,9 +10,10 @@ from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.selection import as_batch
 from tokenmill.models.cache_plan import LayerCache
 from tokenmill.models.formats import load_dense, read_cache_scales
-from tokenmill.models.indexer import Indexer
-from tokenmill.models.layers import Linear, Norm
-from tokenmill.models.loader import Loader
+from tokenmill.models.layers.indexer import Indexer
+from tokenmill.models.layers.linear import Linear
+from tokenmill.models.layers.norm import Norm
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.sharding import slice_of
 from tokenmill.models.spec import DecoderSpec
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.weights import Weight, in_blocks, join
 from tokenmill.models.formats import Stack, keep_rows, load_stack, skip_zero_biases, storage_of
-from tokenmill.models.layers import load_biases
-from tokenmill.models.loader import Loader, Source
+from tokenmill.models.layers.linear import load_biases
+from tokenmill.models.loading.loader import Loader, Source
 from tokenmill.models.sharding import WeightSlice, slice_of
 from tokenmill.models.spec import DecoderSpec
 

@@ -11,8 +11,9 @@ from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.cache_plan import LayerCache
 from tokenmill.models.formats import read_cache_scales
-from tokenmill.models.layers import Linear, load_norm_weight, name_slices
-from tokenmill.models.loader import Loader
+from tokenmill.models.layers.linear import Linear, name_slices
+from tokenmill.models.layers.norm import load_norm_weight
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.sharding import slice_of
 from tokenmill.models.spec import DecoderSpec
 

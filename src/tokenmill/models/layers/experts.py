@@ -10,10 +10,11 @@ from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.branches import can_branch, side_by_side
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.routing import Assignment, Biases
-from tokenmill.models.expert_weights import ExpertWeight, load_expert_weights
 from tokenmill.models.formats import load_dense
-from tokenmill.models.layers import Linear, Mlp
-from tokenmill.models.loader import Loader
+from tokenmill.models.layers.expert_weights import ExpertWeight, load_expert_weights
+from tokenmill.models.layers.linear import Linear
+from tokenmill.models.layers.mlp import Mlp
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.sharding import slice_of
 from tokenmill.models.spec import DecoderSpec, ExpertsSpec, Names

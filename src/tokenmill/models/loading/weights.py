@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.core.errors import ConfigError, suggestion
-from tokenmill.models.checkpoint import StoredTensor
+from tokenmill.models.loading.checkpoint import StoredTensor
 
 Tensors = dict[str, StoredTensor]  # by name
 

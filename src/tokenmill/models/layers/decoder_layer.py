@@ -9,14 +9,15 @@ from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.branches import side_by_side
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.twins.layers import NormedUpdate
-from tokenmill.models.attention import Attention
 from tokenmill.models.cache_plan import LayerCache
-from tokenmill.models.delta_net import DeltaNet
-from tokenmill.models.experts import Experts
-from tokenmill.models.latent_attention import LatentAttention
-from tokenmill.models.layers import Mlp, Norm, Update, load_norm_weight
-from tokenmill.models.loader import Loader
-from tokenmill.models.per_layer import PerLayerBlock
+from tokenmill.models.layers.attention import Attention
+from tokenmill.models.layers.delta_net import DeltaNet
+from tokenmill.models.layers.experts import Experts
+from tokenmill.models.layers.latent_attention import LatentAttention
+from tokenmill.models.layers.mlp import Mlp
+from tokenmill.models.layers.norm import Norm, Update, load_norm_weight
+from tokenmill.models.layers.per_layer import PerLayerBlock
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.spec import DecoderSpec
 
 

@@ -11,12 +11,12 @@ from tokenmill.core.log import logger
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.cache_plan import LayerCache, plan_plain_cache
-from tokenmill.models.classifier import ClassifierHead
+from tokenmill.models.fallback.attention import IMPLEMENTATION, ForwardPass, rehearsal_batch
+from tokenmill.models.fallback.weights import TransformersWeights
+from tokenmill.models.layers.classifier import ClassifierHead
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.sharding import slice_of
-from tokenmill.models.transformers_attention import IMPLEMENTATION, ForwardPass, rehearsal_batch
-from tokenmill.models.transformers_weights import TransformersWeights
-from tokenmill.models.vision.sight import Sight
+from tokenmill.models.sight import Sight
 
 _CHECK_STEPS = ([3, 2], [1, 1], [3, 4], [1, 1])  # how many tokens each of two sequences brings to each step
 _CHECK_LENGTH = 8

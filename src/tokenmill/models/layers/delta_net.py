@@ -9,8 +9,8 @@ from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.recurrence import DeltaInputs, DeltaShape, DeltaState, DeltaWeights
 from tokenmill.models.cache_plan import LayerCache
-from tokenmill.models.layers import Linear
-from tokenmill.models.loader import Loader
+from tokenmill.models.layers.linear import Linear
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.sharding import WeightSlice, slice_of
 from tokenmill.models.spec import DecoderSpec
 

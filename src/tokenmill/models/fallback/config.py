@@ -9,8 +9,8 @@ from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.model_files import read_json
 from tokenmill.models.blueprint import choose_length
-from tokenmill.models.hf_config import read_hf_config
-from tokenmill.models.quantization import SIDE_FILES
+from tokenmill.models.loading.hf_config import read_hf_config
+from tokenmill.models.loading.quantization import SIDE_FILES
 
 _ROPE_KEYS = {"rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor"}
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}

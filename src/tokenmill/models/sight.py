@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tokenmill.core.images import Array, Image
+from tokenmill.models.loading.weights import Weights
 from tokenmill.models.spec import VisionSpec
-from tokenmill.models.weights import Weights
 
 
 class Tower(Protocol):

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.progress import progress_bar
-from tokenmill.models.checkpoint import StoredTensor, close_files, is_wide_float, read_all
+from tokenmill.models.loading.checkpoint import StoredTensor, close_files, is_wide_float, read_all
+from tokenmill.models.loading.quantization import Quantization
+from tokenmill.models.loading.stacked_experts import find_stacks, unstack_experts
+from tokenmill.models.loading.upload import Uploader
+from tokenmill.models.loading.weights import Form, Tensors, Weights, Writer
 from tokenmill.models.lora import LoraLayer
-from tokenmill.models.quantization import Quantization
 from tokenmill.models.sharding import Shard
 from tokenmill.models.spec import Names
-from tokenmill.models.stacked_experts import find_stacks, unstack_experts
-from tokenmill.models.upload import Uploader
-from tokenmill.models.weights import Form, Tensors, Weights, Writer
 
 # Tensors that checkpoints store but that follow from the config, or serve a feature that is off.
 _HARMLESS = re.compile(

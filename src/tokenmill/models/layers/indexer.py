@@ -5,8 +5,8 @@ from torch import Tensor
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.selection import KeyNorm, Selection
-from tokenmill.models.layers import Linear
-from tokenmill.models.loader import Loader
+from tokenmill.models.layers.linear import Linear
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.sharding import slice_of
 from tokenmill.models.spec import DecoderSpec
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from tokenmill.models.weights import Form, Tensors, Weights, Writer
+from tokenmill.models.loading.weights import Form, Tensors, Weights, Writer
 
 
 class TransformersWeights:

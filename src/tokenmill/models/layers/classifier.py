@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenmill.models.formats import load_dense
-from tokenmill.models.loader import Loader
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.spec import ClassifierSpec
 
 _ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "gelu": functional.gelu}

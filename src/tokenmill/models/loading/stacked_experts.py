@@ -2,7 +2,7 @@
 
 import re
 
-from tokenmill.models.checkpoint import StoredTensor
+from tokenmill.models.loading.checkpoint import StoredTensor
 
 _STACK = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)(?:_(bias|blocks|scales))?")
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}

@@ -20,16 +20,16 @@ from tokenmill.core.progress import progress_bar
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 from tokenmill.models.blueprint import Blueprint, CheckFit
-from tokenmill.models.checkpoint import close_files, open_checkpoint
-from tokenmill.models.classifier import ClassifierHead
+from tokenmill.models.fallback.attention import IMPLEMENTATION
+from tokenmill.models.fallback.config import context_length, read_config
+from tokenmill.models.fallback.decoder import TransformersDecoder, body_of, dry_run
 from tokenmill.models.families import overflows_float16
 from tokenmill.models.families.classifiers import SUFFIX, read_classifier, read_classifier_spec
-from tokenmill.models.hf_config import read_eos_token_ids
-from tokenmill.models.loader import Loader
+from tokenmill.models.layers.classifier import ClassifierHead
+from tokenmill.models.loading.checkpoint import close_files, open_checkpoint
+from tokenmill.models.loading.hf_config import read_eos_token_ids
+from tokenmill.models.loading.loader import Loader
 from tokenmill.models.spec import ClassifierSpec, Names
-from tokenmill.models.transformers_attention import IMPLEMENTATION
-from tokenmill.models.transformers_config import context_length, read_config
-from tokenmill.models.transformers_decoder import TransformersDecoder, body_of, dry_run
 from tokenmill.models.vision.from_transformers import find_sight
 
 _RECURRENT_CLASS = re.compile("Mamba|Recurrent|Rwkv|LSTM")
