@@ -78,7 +78,7 @@ def _for_quantized(card: Card, weight: QuantizedWeight, num_rows: int, in_gluon:
     if not on_hopper:
         is_worth_rounding = num_rows > 16
     elif num_outputs * num_inputs < 12 << 20:
-        is_worth_rounding = num_rows > 256
+        is_worth_rounding = num_rows > (128 if num_outputs >= 4096 else 256)
     else:
         is_worth_rounding = num_rows > (64 if num_outputs >= 6144 else 128)
     if is_worth_rounding and _rounds_by_row(card, weight, num_outputs):
