@@ -206,8 +206,7 @@ class SimulatedExecutor:
 
     def _move(self, move):
         """Moves run late, so that a step which does not await one finds, or leaves, the wrong contents."""
-        blocks = [block for place in move.places for block in place.blocks]
-        for block, page in zip(blocks, move.pages, strict=True):
+        for block, page in zip(move.blocks, move.pages, strict=True):
             assert 0 <= page < self.capacity.num_host_blocks
             slots = [(block, offset) for offset in range(self.capacity.block_size)]
             if move.direction == "to_host":

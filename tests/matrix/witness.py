@@ -44,7 +44,7 @@ class Witness:
         self.num_steps += bool(step.rows)
         by_direction = {"from_host": set(), "from_peer": set()}
         for move in step.moves:
-            by_direction.get(move.direction, set()).update(place.blocks[0] for place in move.places)
+            by_direction.get(move.direction, set()).update(move.blocks)
         key_of_block = scheduler.cache.pool._key_by_block
         received = {block: key_of_block[block] for block in by_direction["from_peer"] if block in key_of_block}
         self._loaded_blocks |= by_direction["from_host"]

@@ -16,7 +16,7 @@ import pytest
 import torch
 from isolation import on_loopback_only
 from servers import Server, free_port, serving, wait_until
-from support import greedy, random_ids, save_tiny, start, tokens_of
+from support import greedy, random_ids, reference_greedy, save_tiny, start, tokens_of
 
 HITS = "external_prefix_cache_hits_total"
 
@@ -64,8 +64,6 @@ def running(*command, **options):
 
 
 def engine_of(server):
-    import psutil
-
     [engine] = [
         each for each in psutil.Process(server.process.pid).children() if "tokenmill.engine.process" in each.cmdline()
     ]
@@ -168,6 +166,40 @@ def test_the_example_over_mooncake_without_etcd(model):
         got = [token for event in proxy.events("/v1/completions", body) for token in event["choices"][0]["token_ids"]]
         assert [got] == tokens_of(start(model).generate(ids, greedy(8)))
         assert consumer.metric(HITS) == 64
+
+
+@pytest.fixture
+def _has_mooncake_for_cuda():
+    check = "import mooncake.engine; assert mooncake.engine.SUPPORT_CUDA"
+    if subprocess.run([sys.executable, "-c", check]).returncode:
+        pytest.skip("needs a build of Mooncake for CUDA")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_has_mooncake_for_cuda")
+@on_loopback_only
+def test_mooncake_moves_blocks_from_gpu_memory_to_any_consumer(tiny, capfd):
+    settings = {
+        "kv_port": free_port(),
+        "kv_buffer_size": 1e5,
+        "kv_connector_extra_config": {"mooncake_protocol": "tcp"},
+    }
+
+    def start_peer(role, connector, device):
+        own = {"kv_role": role, "kv_connector": connector, "kv_buffer_device": device}
+        return start(tiny.folder, kv_transfer_config=settings | own, enforce_eager=True)
+
+    roles = ["kv_producer", *["kv_consumer"] * 3]
+    with ThreadPoolExecutor() as threads:
+        connectors = [*["MooncakeConnector"] * 3, "TcpConnector"]
+        producer, *consumers = threads.map(start_peer, roles, connectors, ["cuda", "cuda", "cpu", None])
+    assert capfd.readouterr().err.count("Mooncake moves blocks in GPU memory") == 2
+    for seed, consumer in enumerate(consumers):
+        prompt = random_ids(230, seed)
+        producer.generate(prompt, greedy(1), use_tqdm=False)
+        [result] = consumer.generate(prompt, greedy(10), use_tqdm=False)
+        assert result.num_cached_tokens == 224
+        assert result.outputs[0].token_ids == reference_greedy(tiny.model, prompt, 10)
 
 
 @pytest.mark.slow

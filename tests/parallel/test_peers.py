@@ -2,20 +2,37 @@
 
 import contextlib
 import socket
+import subprocess
+import sys
 import threading
+from collections import defaultdict
 
 import pytest
 import torch
 from draft_heads import QwenMtp
 from models.test_families import CASES
 from models.test_formats import save_quantized
-from servers import free_port
-from support import DEEPSEEK, HYBRID, embed, greedy, metric, random_ids, reference_greedy, save_tiny, start, tokens_of
+from msgspec.structs import replace
+from servers import free_port, wait_until
+from support import (
+    DEEPSEEK,
+    ENGINE,
+    HYBRID,
+    embed,
+    greedy,
+    metric,
+    random_ids,
+    reference_greedy,
+    save_tiny,
+    start,
+    tokens_of,
+)
 from tokenmill.config import KVTransferConfig
 
 from tokenmill import ConfigError
 from tokenmill.core.messages import NewRequest, Sampling
 from tokenmill.engine.request import Request
+from tokenmill.worker.cache.moves import Mover
 
 PROMPT = random_ids(150, 0)
 
@@ -32,7 +49,8 @@ def assert_transfers(producer, consumer, expected, prompt=PROMPT, num_cached=144
 
 
 @pytest.mark.parametrize("kind", ["full", "sliding", "both", "recurrent", "latent", "fp8", "gptq-half"])
-def test_every_cache_layout_and_embedding_prompts(tmp_path, kind):
+def test_every_cache_layout_and_embedding_prompts(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("tokenmill.worker.cache.exchange.PIECE_BYTES", 5000)  # so that a parcel is copied in many
     families = {"sliding": ("mistral", {"sliding_window": 20}), "latent": ("deepseek_v3", DEEPSEEK)}
     families |= {"both": CASES["gemma3"], "recurrent": CASES["qwen3.5"]}
     num_cached = 128 if kind == "recurrent" else 144
@@ -49,12 +67,23 @@ def test_every_cache_layout_and_embedding_prompts(tmp_path, kind):
     )
 
 
-def test_different_parallel_sizes_and_a_drafter_on_one_side(tiny, monkeypatch):
-    if torch.cuda.device_count() < 2:
-        monkeypatch.setenv("TOKENMILL_SHARE_GPUS", "1")
+@pytest.fixture
+def two_nodes(tiny, monkeypatch):
+    """Run a headless node, and yield the arguments of its head."""
+    monkeypatch.setenv("TOKENMILL_SHARE_GPUS", "1")
+    layout = {"tensor_parallel_size": 2, "nnodes": 2, "master_port": free_port()}
+    shared = layout | {name: ENGINE[name] for name in ("dtype", "kv_cache_memory_bytes", "max_num_seqs")}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in shared.items()]
+    flags += ["--async-scheduling", "--node-rank=1", "--headless"]
+    with subprocess.Popen([sys.executable, "-m", "tokenmill", "serve", tiny.folder, *flags]) as node:
+        yield layout
+        node.terminate()
+
+
+def test_ranks_on_two_nodes_and_a_drafter_on_one_side(tiny, two_nodes):
     ports = free_port(), free_port()
     peers = [{"peers": [f"127.0.0.1:{port}"]} for port in reversed(ports)]
-    split = start_peer(tiny.folder, "kv_both", ports[0], peers[0], tensor_parallel_size=2)
+    split = start_peer(tiny.folder, "kv_both", ports[0], peers[0], **two_nodes)
     whole = start_peer(tiny.folder, "kv_both", ports[1], peers[1], speculative_config={"model": tiny.folder})
     assert_transfers(split, whole, reference_greedy(tiny.model, PROMPT, 10))
     assert_transfers(whole, split, reference_greedy(tiny.model, PROMPT[::-1], 10), PROMPT[::-1])
@@ -121,6 +150,7 @@ def relay(target_port, spoil):
             while data := far.recv(4096):
                 count += len(data)
                 near.sendall(data if first_key in ask or count < 9000 else spoil(data))
+            near.recv(1)  # the consumer is the one to hang up
 
     def accept():
         with contextlib.suppress(OSError):
@@ -148,6 +178,59 @@ def test_a_transfer_that_breaks_halfway_costs_only_a_recompute(tiny, spoil):
         [result] = start_peer(tiny.folder, "kv_consumer", relayed, {"timeout": 2}).generate(PROMPT, greedy(10))
     assert result.outputs[0].token_ids == reference_greedy(tiny.model, PROMPT, 10)
     assert 0 < result.num_cached_tokens < 144
+
+
+def test_blocks_of_a_request_that_is_aborted_during_a_move_spoil_no_other(tiny, monkeypatch):
+    """Moves run as late as a GPU may run them: when a step awaits them, or once another request has their blocks."""
+    port = free_port()
+    producer = start_peer(tiny.folder, "kv_producer", port)
+    consumer = start_peer(tiny.folder, "kv_consumer", port, num_gpu_blocks_override=16)
+    long_prompt = random_ids(240, 1)  # more than fits in the consumer's buffer at once
+    [expected_reply] = tokens_of(producer.generate([5, 6], greedy(240)))
+    producer.generate(long_prompt, greedy(1))
+    before_step = Mover.before_step
+    held_by_mover = defaultdict(list)
+
+    def delay_arrivals(mover, step):
+        if not step.moves_to_peers:
+            held = held_by_mover[mover]
+            held += step.moves
+            is_due = held and (held[0].id <= step.awaited_move or max(step.starts, default=0) > 200)
+            step = replace(step, moves=held[:] if is_due else [])
+            del held[: len(step.moves)]
+        before_step(mover, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Mover, "before_step", delay_arrivals)
+        consumer.llm_engine.add_request("dropped", long_prompt, greedy(1))
+        wait_until(lambda: any(list(held_by_mover.values())))
+        consumer.llm_engine.abort_request("dropped")
+        assert tokens_of(consumer.generate([5, 6], greedy(240))) == [expected_reply]
+    assert metric(consumer, "kv_cache_usage_perc") == 0
+    assert_transfers(producer, consumer, reference_greedy(tiny.model, long_prompt, 10), long_prompt, 224)
+
+
+@pytest.mark.fails_steps
+def test_a_step_that_fails_during_a_move_costs_only_a_recompute(tiny, monkeypatch, caplog):
+    port = free_port()
+    producer, consumer = (start_peer(tiny.folder, role, port) for role in ("kv_producer", "kv_consumer"))
+    before_step = Mover.before_step
+    faults = []
+
+    def fail_once(mover, step):
+        if any(move.direction in faults for move in step.moves):
+            raise IndexError(faults.pop())
+        before_step(mover, step)
+
+    monkeypatch.setattr(Mover, "before_step", fail_once)
+    for seed, direction in enumerate(["to_peer", "from_peer"] * 9):  # a parcel lost each time would fill a buffer
+        prompt = random_ids(60, seed)
+        [expected] = tokens_of(producer.generate(prompt, greedy(2), use_tqdm=False))
+        faults.append(direction)
+        [result] = consumer.generate(prompt, greedy(2), use_tqdm=False)
+        assert (result.outputs[0].token_ids, faults) == (expected, [])
+    assert "KV producer" not in caplog.text  # nobody was left to wait for a timeout
+    assert_transfers(producer, consumer, reference_greedy(tiny.model, PROMPT, 10))
 
 
 def test_a_silent_producer_holds_up_neither_short_prompts_nor_the_next_producer(tiny):
@@ -190,6 +273,7 @@ def test_a_request_cannot_name_a_peer_that_is_not_allowed(tiny):
         ({"kv_role": "kv_consumer", "kv_connector_extra_config": {"peers": ["somewhere"]}}, "host:port"),
         ({"kv_role": "kv_consumer", "kv_connector_module_path": "mine"}, "kv_connector_module_path"),
         ({"kv_role": "kv_producer", "kv_port": "high"}, "kv_port"),
+        ({"kv_connector": "MooncakeConnector", "kv_role": "kv_producer", "kv_buffer_device": "gpu"}, "cuda or cpu"),
     ],
 )
 def test_bad_settings_are_named(tiny, config, message):

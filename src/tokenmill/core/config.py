@@ -107,6 +107,7 @@ class Mooncake(Struct, frozen=True, kw_only=True):
     metadata: str  # the address of etcd or redis, or P2PHANDSHAKE
     protocol: str
     device_name: str
+    uses_gpu: bool | None  # for the parcels that it moves. By default, it does with RDMA
 
 
 class KvTransfer(Struct, frozen=True, kw_only=True):
@@ -251,16 +252,21 @@ class Capacity(Struct, frozen=True, kw_only=True):
 
 
 class Section(Struct, frozen=True):
-    """Bytes that ranks split by layers and by heads: [num_layers, heads, head_bytes]."""
+    """Bytes that ranks split by layers and by heads."""
 
     num_layers: int
     first_head: int
     end_head: int
-    head_bytes: int
+    head_bytes: int  # in one layer
+    first_layer: int = 0  # set only in a Share, since a stage does not know of the others
+
+    @property
+    def num_heads(self) -> int:
+        return self.end_head - self.first_head
 
     @property
     def num_bytes(self) -> int:
-        return self.num_layers * (self.end_head - self.first_head) * self.head_bytes
+        return self.num_layers * self.num_heads * self.head_bytes
 
 
 class BlockLayout(Struct, frozen=True):
@@ -276,11 +282,6 @@ class BlockLayout(Struct, frozen=True):
     @property
     def num_bytes(self) -> int:
         return self.model_bytes + sum(section.num_bytes for section in self.drafter)
-
-
-def largest_block_bytes(layouts: tuple[BlockLayout, ...]) -> int:
-    """The last layout is a snapshot's, which is no single block."""
-    return max(layout.num_bytes for layout in layouts[:-1])
 
 
 class Classifier(Struct, frozen=True, kw_only=True):

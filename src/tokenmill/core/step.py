@@ -27,7 +27,7 @@ SNAPSHOT: Final = -1
 
 
 class Place(NamedTuple):
-    """Where the device keeps something that may be copied to the host: a group's block, or a snapshot's blocks."""
+    """Where the device keeps something that peers exchange: a group's block, or a snapshot's blocks."""
 
     group: int
     blocks: tuple[int, ...]
@@ -36,17 +36,32 @@ class Place(NamedTuple):
 Direction = Literal["to_host", "from_host", "to_peer", "from_peer"]
 
 
+class Parcel(Struct):
+    """Where blocks for a peer, or from one, lie in the staging memory. `core/parcels.py` has the order of the bytes."""
+
+    start: int
+    num_bytes: int
+    has_drafter: bool = True
+    is_on_device: bool = False
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.num_bytes)
+
+
 class Move(Struct):
-    """A copy between the device and the host. Moves run in the order of their ids, beside the steps.
+    """A copy out of the cache or into it. Moves run in the order of their ids, beside the steps.
 
     One starts when the steps before its own have ended. No step waits for it, except through `awaited_move`.
     """
 
     id: int
     direction: Direction
-    places: list[Place]
-    pages: list[int] = []  # of the host tier, one for each of the places' blocks
-    data: memoryview | None = None  # of a peer, or room for it: the places' bytes, as `BlockLayout` describes them
+    blocks: list[int]
+    pages: list[int] = []  # of the host tier, one for each block
+    places: list[Place] = []  # the same blocks, as a parcel has them
+    parcel: Parcel | None = None
+    data: memoryview | None = None  # a rank's part of the parcel, if it cannot reach the staging memory
 
 
 class Save(NamedTuple):
@@ -106,6 +121,7 @@ class Step(Struct):
     held_images: list[bytes] = []
     moves: list[Move] = []  # a step may do nothing else
     awaited_move: int = 0  # its forward pass follows the move of this id
+    holds_parcels: bool = False  # a move with one is under way, so all ranks report which moves have ended
     drafting: list[int] = []  # the items whose count includes `num_drafts` tokens that the drafter is to propose
     num_drafts: int = 0
     drafter_rests: bool = False  # its cache is left without this step's tokens
@@ -136,7 +152,7 @@ class StepResult(Struct):
     prompt_scores: dict[int, list[Scores]] = {}  # by item, like the rest
     logits: dict[int, bytes] = {}
     pooled: dict[int, bytes] = {}
-    for_peers: list[memoryview] = []  # the data of each of its moves to a peer
+    for_peers: list[memoryview] = []  # the `data` of its moves to peers, if they have any
     finished_move: int = 0  # the id of the last one that has ended
     candidates: dict[int, list[int]] = {}  # by draw
     routes: bytes = b""  # as in Update, for all the step's tokens

@@ -189,8 +189,6 @@ class Engine:
         scheduler = self.lanes.schedulers[plan.step.lane]
         scheduler.step_size.note_success()
         scheduler.cache.moves.note_finished(result.finished_move)
-        for reader, data in zip(plan.readers, result.for_peers, strict=True):
-            reader(data)
         if scheduler.drafts and plan.requests:
             scheduler.drafts.settle(plan, result)
         for item, scores in result.prompt_scores.items():
@@ -301,6 +299,7 @@ class Engine:
 
     def _drop_steps_in_flight(self) -> None:
         self._executor.reset()
+        self.lanes.schedulers[0].cache.moves.drop_all()
         for [plan] in self._in_flight:
             for request, action in zip(plan.requests, plan.step.actions, strict=True):
                 request.num_drawing = 0

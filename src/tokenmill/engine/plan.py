@@ -1,7 +1,6 @@
 """A step, with what the engine needs to settle it."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tokenmill.core.step import Step
@@ -16,7 +15,6 @@ class Plan:
     num_started_tokens: int = 0  # of the rows that it starts, cached ones included
     step: Step = field(default_factory=Step)
     requests: list[Request] = field(default_factory=list)  # behind each item
-    readers: list[Callable[[memoryview], None]] = field(default_factory=list)  # for each move to a peer
     held_back: list[Request] = field(default_factory=list)  # from the queue, for a snapshot that is about to be saved
     needed_images: dict[bytes, int] = field(default_factory=dict)  # the number of tokens, by digest
     made_at: float = field(default_factory=time.perf_counter)
@@ -25,4 +23,4 @@ class Plan:
         self.budget = max(self.budget - num_tokens, 0)
 
     def is_empty(self) -> bool:
-        return not (self.requests or self.step.moves)
+        return not (self.requests or self.step.moves or self.step.holds_parcels)

@@ -76,6 +76,7 @@ class Request:
         self.lane = 0
         self.keys_from_peers: Sequence[bytes] = ()
         self.keys_from_host: list[bytes] = []  # that were loaded for it since it last started
+        self.awaited_move = 0  # the last of those that bring its hit to the device
         self.is_suspect = False  # it was part of a step that failed
 
         is_scored = spec.sampling.num_prompt_logprobs is not None and not spec.output_ids

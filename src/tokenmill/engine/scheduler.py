@@ -81,9 +81,9 @@ class Scheduler:
         if self.cache.snapshots:
             self.cache.snapshots.publish()
         if self.producer:
-            self.producer.plan_reads(self.cache, plan)
+            self.producer.plan_reads(self.cache, plan.step)
         if self.consumer:
-            for request in self.consumer.plan_writes(plan):
+            for request in self.consumer.plan_writes(plan.step):
                 self.add(request)
         self._make_room_for_priority()
         has_suspect = self._plan_suspect(plan)
@@ -165,10 +165,12 @@ class Scheduler:
                 plan.budget = max(plan.budget, len(request.token_ids))
             if len(request.token_ids) > plan.budget:
                 return False
+        would_delay_others = plan.requests or plan.other_lanes_run
+        if would_delay_others and self.cache.is_prefetching(request):
+            return False
         match = self._find_room(request)
         if match is None:
             return False
-        would_delay_others = plan.requests or plan.other_lanes_run
         if would_delay_others and self.cache.prefetch(request, match):
             return False
         self.waiting.pop()

@@ -1,5 +1,6 @@
 """What the engine needs from its workers, wherever they live."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from tokenmill.core.calls import Action, Outcome
@@ -25,8 +26,11 @@ class Executor(Protocol):
     def collect(self) -> StepResult:
         """Wait for the oldest step."""
 
-    def new_buffer(self, size: int) -> memoryview:
-        """Return memory for a move's data, pinned if the worker can use it in place. Any thread may call this."""
+    def stage(self, lane: int, num_bytes: int) -> memoryview:
+        """Return the staging memory, in which the parcels of a lane's moves lie. Call it once, before any step."""
+
+    def stage_on_device(self, register: Callable[[int], bool]) -> int | None:
+        """Return the address of as much again on the GPU, if this process can have that, and `register` accepts it."""
 
     def reset(self) -> None:
         """Drop every step in flight after a failure. Raise if the device is beyond use."""

@@ -1,11 +1,13 @@
 """One worker, in the engine's own process."""
 
+import mmap
 from collections import deque
 from collections.abc import Callable
 
 from tokenmill.core.calls import Action, Outcome, StopProfile
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.model_files import expand_home, fetch_weights
+from tokenmill.core.parcels import Share
 from tokenmill.core.step import Step, StepResult
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
@@ -43,8 +45,13 @@ class LocalExecutor:
     def collect(self) -> StepResult:
         return self._launched.popleft()()
 
-    def new_buffer(self, size: int) -> memoryview:
-        return self._runner.mover.new_buffer(size)
+    def stage(self, lane: int, num_bytes: int) -> memoryview:
+        memory = memoryview(mmap.mmap(-1, num_bytes, mmap.MAP_PRIVATE))  # whole pages, since those are what is pinned
+        self._runner.mover.exchange.stage_in(memory, Share.alone(self.info.block_layouts))
+        return memory
+
+    def stage_on_device(self, register: Callable[[int], bool]) -> int | None:
+        return self._runner.mover.exchange.stage_on_device(register)
 
     def reset(self) -> None:
         self._launched.clear()

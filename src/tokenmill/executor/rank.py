@@ -19,8 +19,10 @@ from tokenmill.core.config import EngineConfig
 from tokenmill.core.imports import large_imports
 from tokenmill.core.log import configure_logging, logger
 from tokenmill.core.messages import Died, Ready
+from tokenmill.core.parcels import Share
 from tokenmill.core.step import Step, StepResult
 from tokenmill.core.timeouts import BEAT_S
+from tokenmill.executor.parcels import open_shared
 
 SEAT_FILE = "seat"  # in FOLDER, if the engine has several nodes
 
@@ -46,6 +48,11 @@ class Masks(Struct, tag=True):
     by_draw: dict[int, bytes]
 
 
+class Stage(Struct, tag=True):
+    path: str  # of the staging memory
+    share: Share
+
+
 class Beat(Struct, tag=True):
     busy_in: str = ""  # the function that it is in, unless it waits for an order or for other ranks
 
@@ -62,7 +69,7 @@ class Done(Struct, tag=True):
     outcome: Outcome
 
 
-RankOrder = Launch | Masks | Call
+RankOrder = Launch | Masks | Stage | Call
 News = Beat | Ready | Drafts | Finished | Done | Died
 
 
@@ -121,6 +128,10 @@ class Rank:
             if isinstance(order, Call):
                 self._tell(Done(worker.carry_out(order.action)))
                 continue
+            if isinstance(order, Stage):
+                runner.mover.exchange.stage_in(open_shared(order.path), order.share)
+                self._tell(Done(Outcome()))
+                continue
             if isinstance(order, Launch):
                 worker.profiler.count_step()
                 step = order.step
@@ -130,7 +141,7 @@ class Rank:
                 if step.awaits_masks:
                     continue
             wait = runner.launch_sampling(order.by_draw if isinstance(order, Masks) else {})
-            if reports or step.moves_to_peers:
+            if reports or step.holds_parcels:
                 self._in_flight.put(wait)
 
     def _beat(self) -> None:

@@ -2,11 +2,10 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
-import numpy as np
 import zmq
 from msgspec.structs import replace
 
@@ -15,11 +14,23 @@ from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError, WorkerLostError
 from tokenmill.core.imports import large_imports
 from tokenmill.core.messages import Died, Ready
-from tokenmill.core.step import Move, Step, StepResult
+from tokenmill.core.step import Step, StepResult
 from tokenmill.core.timeouts import BEAT_S, CALL, FIRST_WORD_S, SILENCE, START, STEP, seconds
-from tokenmill.executor.block_parts import BlockParts
 from tokenmill.executor.launchers import Launcher, Subprocesses
-from tokenmill.executor.rank import Beat, Done, Drafts, Finished, Join, Launch, Masks, News, RankOrder, socket_name
+from tokenmill.executor.parcels import CAN_SHARE_MEMORY, Courier, find_shares, open_shared, shared_memory
+from tokenmill.executor.rank import (
+    Beat,
+    Done,
+    Drafts,
+    Finished,
+    Join,
+    Launch,
+    Masks,
+    News,
+    RankOrder,
+    Stage,
+    socket_name,
+)
 
 _LIMITS: dict[type, str] = {Ready: START, Done: CALL}  # on the wait for news, if not that of a step
 
@@ -47,6 +58,7 @@ class RanksExecutor:
         self._busy_in = [""] * len(ranks)
         self._checked_at = 0.0
         self._in_flight: deque[Step] = deque()
+        self._couriers: dict[int, Courier] = {}  # by lane
         try:
             self._launcher.start(config, self._socket)
             self._deadlines = [time.monotonic() + FIRST_WORD_S] * len(ranks)
@@ -55,21 +67,22 @@ class RanksExecutor:
             self.close()
             raise
 
-        self._parts = BlockParts([info.block_layouts for info in infos[: layout.lane_size]], layout.tensor)
+        self._shares = find_shares([info.block_layouts for info in infos[: layout.lane_size]], layout.tensor)
         self.info = replace(
             infos[layout.reporting_rank()],
             lora_targets={name: shape for info in infos for name, shape in info.lora_targets.items()},
-            block_layouts=self._parts.whole,
+            block_layouts=self._shares[0].whole,
         )
 
     def submit(self, step: Step) -> None:
         self._in_flight.append(step)
         ranks = self._layout.ranks_of(step.lane)
-        if not any(move.data for move in step.moves):
+        courier = self._couriers.get(step.lane)
+        if not courier or not any(move.parcel for move in step.moves):
             self._order(Launch(step), ranks)
             return
         for place, rank in enumerate(ranks):
-            self._order(Launch(replace(step, moves=[self._part_of(move, place) for move in step.moves])), [rank])
+            self._order(Launch(replace(step, moves=[courier.with_part(move, place) for move in step.moves])), [rank])
 
     def read_drafts(self, lane: int) -> list[list[int]]:
         return self._await(Drafts, self._layout.reporting_rank(lane), self._step_s).token_ids
@@ -80,18 +93,29 @@ class RanksExecutor:
     def collect(self) -> StepResult:
         step = self._in_flight.popleft()
         reporter = self._layout.reporting_rank(step.lane)
-        moves = step.moves_to_peers
-        if not moves:
+        if not step.holds_parcels:
             return self._await(Finished, reporter, self._step_s).result
         results = {rank: self._await(Finished, rank, self._step_s).result for rank in self._layout.ranks_of(step.lane)}
-        wholes = [move.data for move in moves if move.data]
-        for place, result in enumerate(results.values()):
-            for move, whole, part in zip(moves, wholes, result.for_peers, strict=True):
-                self._parts.fill_in(move.places, whole, place, part)
-        return replace(results[reporter], for_peers=wholes)
+        if courier := self._couriers.get(step.lane):
+            for place, result in enumerate(results.values()):
+                for move, part in zip(step.moves_to_peers, result.for_peers, strict=True):
+                    courier.fill_in(move, place, part)
+        return replace(results[reporter], finished_move=min(result.finished_move for result in results.values()))
 
-    def new_buffer(self, size: int) -> memoryview:
-        return np.empty(size, np.uint8).data
+    def stage(self, lane: int, num_bytes: int) -> memoryview:
+        ranks = self._layout.ranks_of(lane)
+        if not CAN_SHARE_MEMORY or self._layout.uses_ray or not set(ranks) <= set(self._layout.local_ranks):
+            self._couriers[lane] = Courier(num_bytes, self._shares)
+            return self._couriers[lane].data
+        with shared_memory(num_bytes) as path:
+            for rank, share in zip(ranks, self._shares, strict=True):
+                self._order(Stage(path, share), [rank])
+            for rank in ranks:
+                self._await(Done, rank, seconds(CALL))
+            return open_shared(path)
+
+    def stage_on_device(self, register: Callable[[int], bool]) -> int | None:
+        return None
 
     def reset(self) -> None:
         raise WorkerLostError("A step failed, and several ranks cannot take it back.", "error")
@@ -115,11 +139,6 @@ class RanksExecutor:
     def close(self) -> None:
         self._launcher.close()
         self._context.destroy(linger=0)
-
-    def _part_of(self, move: Move, rank: int) -> Move:
-        if move.direction == "from_peer" and move.data:
-            return replace(move, data=self._parts.part(move.places, move.data, rank))
-        return replace(move, data=None)
 
     def _order(self, order: RankOrder, ranks: Iterable[int]) -> None:
         message = zmq.Frame(msgspec.msgpack.encode(order))

@@ -33,7 +33,7 @@ class KVTransferConfig:
     kv_port: int = 14579
     kv_buffer_size: float | None = None
     kv_connector_extra_config: dict[str, Any] | None = None
-    # These have no effect.
+    # Of these, only kv_buffer_device has an effect.
     kv_rank: int | None = None
     kv_parallel_size: int = 1
     kv_buffer_device: str | None = None
@@ -57,7 +57,7 @@ def read_kv_transfer(given: dict[str, Any]) -> KvTransfer | None:
     producer = (config.kv_ip.strip("[]"), port)
     mooncake = None
     if config.kv_connector == "MooncakeConnector":
-        producer, mooncake = _read_mooncake(producer, extra, produces)
+        producer, mooncake = _read_mooncake(producer, extra, produces, config.kv_buffer_device)
     peers = _peers(config.kv_role, extra, producer)
     timeout_s = checks.number("timeout", extra.get("timeout", 10), 0, 3600, above=True)
     buffer_bytes = None
@@ -109,7 +109,9 @@ def _peers(role: str | None, extra: dict[str, Any], producer: Address) -> tuple[
     return listed
 
 
-def _read_mooncake(producer: Address, extra: dict[str, Any], produces: bool) -> tuple[Address, Mooncake]:
+def _read_mooncake(
+    producer: Address, extra: dict[str, Any], produces: bool, buffer_device: str | None
+) -> tuple[Address, Mooncake]:
     """Return the producer's address, which Mooncake's file may override, and Mooncake's settings."""
     path = os.environ.get("MOONCAKE_CONFIG_PATH", "").strip()
     file = {}
@@ -128,7 +130,15 @@ def _read_mooncake(producer: Address, extra: dict[str, Any], produces: bool) -> 
     if protocol not in ("tcp", "rdma"):
         raise checks.refuse("Mooncake's protocol", "tcp or rdma", protocol)
     device_name = str(extra.get("device_name") or file.get("device_name") or "")
-    mooncake = Mooncake(host=reachable_host(local_host), metadata=metadata, protocol=protocol, device_name=device_name)
+    if buffer_device and not re.fullmatch(r"cpu|cuda(:\d+)?", buffer_device):
+        raise checks.refuse("kv_buffer_device", "cuda or cpu", buffer_device)
+    mooncake = Mooncake(
+        host=reachable_host(local_host),
+        metadata=metadata,
+        protocol=protocol,
+        device_name=device_name,
+        uses_gpu=buffer_device != "cpu" if buffer_device else None,
+    )
     return producer, mooncake
 
 

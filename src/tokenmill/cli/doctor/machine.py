@@ -20,7 +20,11 @@ from tokenmill.worker.hardware import choose_device, why_torch_has_no_gpu
 from tokenmill.worker.memory import GIB
 
 _PACKAGES = ("torch", "triton", "transformers", "llguidance", "ray", "modelscope")
-_MOONCAKE_PACKAGES = ("mooncake-transfer-engine", "mooncake-transfer-engine-non-cuda")
+_MOONCAKE_PACKAGES = (
+    "mooncake-transfer-engine",
+    "mooncake-transfer-engine-cuda13",
+    "mooncake-transfer-engine-non-cuda",
+)
 
 
 def describe(config: EngineConfig) -> Iterator[tuple[str, str]]:

@@ -49,7 +49,7 @@ class Announcer:
         self._notes.cache_events.append(AllBlocksCleared())
 
     def _is_new(self, key: bytes) -> bool:
-        return key not in self._announced and key in self._pool
+        return key not in self._announced and key in self._pool.keys
 
     def _describe(self, request: Request, group: int, hashes: list[bytes], first: int, end: int) -> BlockStored:
         token_ids = request.token_ids[first * self._block_size : end * self._block_size]

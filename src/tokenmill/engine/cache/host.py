@@ -2,8 +2,10 @@
 
 from collections import OrderedDict
 
-from tokenmill.core.step import Place, Step
+from tokenmill.core.step import Step
 from tokenmill.engine.cache.moves import Moves
+
+BlocksByKey = dict[bytes, tuple[int, ...]]  # on the device
 
 
 class HostBlocks:
@@ -15,22 +17,19 @@ class HostBlocks:
         self._pages_by_key: OrderedDict[bytes, list[int]] = OrderedDict()  # oldest first
         self._num_touched = 0  # pages from here on were never used
         self._empty: list[int] = []
-        self._loads: dict[Place, list[int]] = {}  # of the step being planned
+        self.keys = self._pages_by_key.keys()
+        self._loads: dict[int, int] = {}  # of the step being planned: the page for each block
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._pages_by_key
-
-    def load(self, places: dict[bytes, Place]) -> None:
-        """Have the step being planned fill the places of these keys, of which the first will be kept longest."""
-        for key in reversed(places):
+    def load(self, keys: list[bytes], blocks: list[int]) -> None:
+        """Have the step being planned fill these blocks. The first of the keys will be kept longest."""
+        self._loads.update(zip(blocks, self._pages_of(keys), strict=True))
+        for key in reversed(keys):
             self._pages_by_key.move_to_end(key)
-            self._loads[places[key]] = self._pages_by_key[key]
 
-    def end_plan(self, step: Step, evicted: list[tuple[Place, bytes]], next_to_go: list[tuple[Place, bytes]]) -> None:
+    def end_plan(self, step: Step, evicted: BlocksByKey, next_to_go: BlocksByKey) -> None:
         """Save what the step has evicted before anything is loaded over it. Then save ahead, for later steps."""
-        loaded = [page for pages in self._loads.values() for page in pages]
-        room = self._save(step, evicted, self.num_pages - len(loaded))
-        self._moves.add(step, "from_host", list(self._loads), loaded)
+        room = self._save(step, evicted, self.num_pages - len(self._loads))
+        self._moves.add_pages(step, "from_host", list(self._loads), list(self._loads.values()))
         self._loads.clear()
         self._save(step, next_to_go, room)
 
@@ -39,19 +38,21 @@ class HostBlocks:
         self._empty.clear()
         self._num_touched = 0
 
-    def _save(self, step: Step, blocks: list[tuple[Place, bytes]], room: int) -> int:
+    def _save(self, step: Step, blocks: BlocksByKey, room: int) -> int:
         """Save the last of these blocks, as many as fit in `room` pages. Return the room that is left."""
-        chosen = {}
-        for place, key in reversed(blocks):
-            if len(place.blocks) <= room and key not in self and key not in chosen:
-                room -= len(place.blocks)
-                chosen[key] = place
-        keys = list(reversed(chosen))
+        keys = []
+        for key in reversed(blocks):
+            if key not in self.keys and len(blocks[key]) <= room:
+                room -= len(blocks[key])
+                keys.append(key)
+        keys.reverse()
         for key in keys:
-            self._pages_by_key[key] = [self._take_page() for _ in chosen[key].blocks]
-        pages = [page for key in keys for page in self._pages_by_key[key]]
-        self._moves.add(step, "to_host", [chosen[key] for key in keys], pages)
+            self._pages_by_key[key] = [self._take_page() for _ in blocks[key]]
+        self._moves.add_pages(step, "to_host", [block for key in keys for block in blocks[key]], self._pages_of(keys))
         return room
+
+    def _pages_of(self, keys: list[bytes]) -> list[int]:
+        return [page for key in keys for page in self._pages_by_key[key]]
 
     def _take_page(self) -> int:
         if self._num_touched < self.num_pages:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tokenmill.core.config import Capacity
 from tokenmill.core.step import NO_BLOCK, SNAPSHOT, Place, Step
-from tokenmill.engine.cache.host import HostBlocks
+from tokenmill.engine.cache.host import BlocksByKey, HostBlocks
 from tokenmill.engine.cache.keys import group_of, key_of, keys_of
 from tokenmill.engine.cache.moves import Moves
 from tokenmill.engine.cache.pool import BlockPool
@@ -33,7 +33,8 @@ class KvCache:
         self.moves = Moves(capacity.block_size)
         self.host = HostBlocks(capacity.num_host_blocks, self.moves)
         self.snapshots = Snapshots(capacity, self.pool) if capacity.num_snapshot_blocks else None
-        self._search = PrefixSearch(capacity, self._is_cached if capacity.num_host_blocks else self.pool.__contains__)
+        is_cached = self._is_cached if capacity.num_host_blocks else self.pool.keys.__contains__
+        self._search = PrefixSearch(capacity, is_cached)
         self._capacity = capacity
         self._block_size = capacity.block_size
         self._groups = range(len(capacity.windows))
@@ -64,15 +65,29 @@ class KvCache:
             length = self.snapshots.near_end(request) // self._block_size
         return self._search.keys(match.hashes, length) if match.length < length <= len(match.hashes) else []
 
-    def size_of(self, key: bytes) -> int:
-        return self._capacity.num_snapshot_blocks if group_of(key) == SNAPSHOT else 1
+    def count_blocks(self, keys: list[bytes]) -> int:
+        """Of the keys of a hit, only the first can be a snapshot's."""
+        return len(keys) - 1 + self._size_of(keys[0]) if keys else 0
+
+    def take_blocks(self, keys: list[bytes]) -> dict[bytes, int]:
+        """Hold empty blocks for some of the keys of a hit."""
+        blocks = [self.pool.take(self._size_of(keys[0])), *self.pool.take_many(len(keys) - 1)] if keys else []
+        return dict(zip(keys, blocks, strict=True))
+
+    def places_of(self, keys: list[bytes], blocks: dict[bytes, int]) -> list[Place]:
+        return [Place(group_of(key), self.pool.blocks_of(blocks[key])) for key in keys]
+
+    def is_prefetching(self, request: Request) -> bool:
+        """Whether its hit is known to be on its way still, which spares looking it up in every step."""
+        return request.awaited_move > self.moves.finished_id
 
     def prefetch(self, request: Request, match: Match) -> bool:
         """Return whether a step would have to wait long for this hit to arrive. If so, see that it is on its way."""
         absent = [key for key in match.keys if key not in match.on_device]
-        arriving = (block for first in match.on_device.values() for block in self.pool.blocks_of(first))
-        if sum(map(self.size_of, absent)) + self.moves.count_arriving(arriving) <= _MAX_AWAITED_BLOCKS:
+        arriving = self.moves.find_arriving(self.pool.expand(match.on_device.values()))
+        if self.count_blocks(absent) + sum(arriving.values()) <= _MAX_AWAITED_BLOCKS:
             return False
+        request.awaited_move = max(arriving, default=0)
         if absent:
             self._held += reversed(self._gather(request, match).values())
         return True
@@ -91,7 +106,7 @@ class KvCache:
         for group, first in enumerate(request.num_trimmed):
             table = [NO_BLOCK] * first
             table += [cached[key] for key in keys_of(match.hashes[first : match.length], group)]
-            table += [self.pool.take() for _ in range(match.length, math.ceil(length / self._block_size))]
+            table += self.pool.take_many(math.ceil(length / self._block_size) - match.length)
             request.blocks.append(table)
         if not self.snapshots or not match.length:
             return ()
@@ -171,24 +186,25 @@ class KvCache:
             request.may_publish = False
 
     def _is_cached(self, key: bytes) -> bool:
-        return key in self.pool or key in self.host
+        return key in self.pool.keys or key in self.host.keys
 
-    def _to_save_ahead(self) -> list[tuple[Place, bytes]]:
+    def _size_of(self, key: bytes) -> int:
+        return self._capacity.num_snapshot_blocks if group_of(key) == SNAPSHOT else 1
+
+    def _to_save_ahead(self) -> BlocksByKey:
         """Once the pool is full, keep two steps' worth of blocks saved, so that no step waits to overwrite them."""
         if not self.pool.evicted:
-            return []
+            return {}
         two_steps = 2 * len(self._groups) * self._capacity.max_step_tokens // self._block_size
-        keys = self.pool.next_to_go(min(two_steps, self.host.num_pages // 4))
-        return [(self.pool.place_of(key), key) for key in keys if key not in self.host]
+        return self.pool.next_to_go(min(two_steps, self.host.num_pages // 4), but=self.host.keys)
 
     def _gather(self, request: Request, match: Match) -> dict[bytes, int]:
         """Hold a block on the device for each key of the hit."""
         self.pool.share(match.on_device.values())
-        cached = dict(match.on_device)
-        absent = [key for key in match.keys if key not in cached]
-        for key in absent:
-            cached[key] = self.pool.take(self.size_of(key))
-            self.pool.publish(cached[key], key)
-        self.host.load({key: self.pool.place_of(key) for key in absent})
+        absent = [key for key in match.keys if key not in match.on_device]
+        loaded = self.take_blocks(absent)
+        for key, block in loaded.items():
+            self.pool.publish(block, key)
+        self.host.load(absent, self.pool.expand(loaded.values()))
         request.keys_from_host += absent
-        return cached
+        return match.on_device | loaded

@@ -2,10 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
-
-from tokenmill.core.step import Place
-from tokenmill.engine.cache.keys import group_of
+from collections.abc import Collection, Container, Iterable
 
 
 class BlockPool:
@@ -22,12 +19,10 @@ class BlockPool:
         self._empty: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._followers: dict[int, list[int]] = {}  # the other blocks of each snapshot
-        self.evicted: list[tuple[Place, bytes]] = []  # with their keys, until the caller clears it
+        self.evicted: dict[bytes, tuple[int, ...]] = {}  # by key, until the caller clears it
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
-
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._block_by_key
+        self.keys = self._block_by_key.keys()
 
     def find(self, keys: Iterable[bytes]) -> dict[bytes, int]:
         """Return the block of each key that is cached."""
@@ -36,8 +31,9 @@ class BlockPool:
     def blocks_of(self, first: int) -> tuple[int, ...]:
         return (first, *self._followers.get(first, ()))
 
-    def place_of(self, key: bytes) -> Place:
-        return Place(group_of(key), self.blocks_of(self._block_by_key[key]))
+    def expand(self, firsts: Iterable[int]) -> list[int]:
+        """Return these blocks, each followed by those that it stands for."""
+        return [block for first in firsts for block in self.blocks_of(first)] if self._followers else list(firsts)
 
     def count(self, blocks: Collection[int]) -> int:
         """Count these blocks, and those that they stand for."""
@@ -57,13 +53,16 @@ class BlockPool:
 
     def take(self, size: int = 1) -> int:
         """Lend an empty block, or as many as a snapshot needs. Return the first."""
-        assert size <= self.num_free
-        first = self._pop_empty()
-        if size > 1:
-            self._followers[first] = [self._pop_empty() for _ in range(size - 1)]
+        first, *followers = self._pop_empty(size)
+        if followers:
+            self._followers[first] = followers
         self._num_users[first] = 1
-        self.num_free -= size
         return first
+
+    def take_many(self, count: int) -> list[int]:
+        blocks = self._pop_empty(count)
+        self._num_users.update(dict.fromkeys(blocks, 1))
+        return blocks
 
     def release(self, blocks: Iterable[int]) -> None:
         """They will be evicted in this order."""
@@ -85,9 +84,10 @@ class BlockPool:
             self._block_by_key[key] = block
             self._key_by_block[block] = key
 
-    def next_to_go(self, count: int) -> list[bytes]:
-        """Return the keys of the blocks that will be evicted first."""
-        return [self._key_by_block[block] for block in itertools.islice(self._evictable, count)]
+    def next_to_go(self, count: int, but: Container[bytes]) -> dict[bytes, tuple[int, ...]]:
+        """Return the blocks that will be evicted first, by key."""
+        keys = map(self._key_by_block.__getitem__, itertools.islice(self._evictable, count))
+        return {key: self.blocks_of(self._block_by_key[key]) for key in keys if key not in but}
 
     def renew(self, key: bytes) -> None:
         """Count what is cached under this key as just used."""
@@ -111,13 +111,28 @@ class BlockPool:
         self._empty.append(block)
         self._empty += self._followers.pop(block, ())
 
-    def _pop_empty(self) -> int:
-        if not self._empty:
-            if self._num_touched < self.num_blocks:
-                self._empty.append(self._num_touched)
-                self._num_touched += 1
-            else:
-                oldest = self._key_by_block[next(iter(self._evictable))]
-                self.evicted.append((self.place_of(oldest), oldest))
-                self.forget([oldest])
-        return self._empty.pop()
+    def _pop_empty(self, count: int) -> list[int]:
+        """Blocks that were emptied go first, then those that were never lent, and then evicted ones."""
+        assert count <= self.num_free
+        self.num_free -= count
+        if len(self._empty) < count:
+            end = min(self._num_touched + count - len(self._empty), self.num_blocks)
+            self._empty += range(self._num_touched, end)
+            self._num_touched = end
+            self._evict_for(count)
+        first = len(self._empty) - count
+        blocks = self._empty[first:]
+        del self._empty[first:]
+        return blocks
+
+    def _evict_for(self, count: int) -> list[bytes]:
+        """Evict until this many blocks are empty, and return the keys that went."""
+        keys = []
+        while len(self._empty) < count:
+            first, _ = self._evictable.popitem(last=False)
+            key = self._key_by_block.pop(first)
+            del self._block_by_key[key]
+            self.evicted[key] = first, *self._followers.pop(first, ())
+            self._empty += self.evicted[key]
+            keys.append(key)
+        return keys

@@ -26,7 +26,7 @@ class _WatchedPool(BlockPool):
         self._forgotten: list[bytes] = []
 
     def publish(self, block: int, key: bytes) -> None:
-        if key not in self:
+        if key not in self.keys:
             self._residency.note_cached(key)
         super().publish(block, key)
 
@@ -42,15 +42,15 @@ class _WatchedPool(BlockPool):
 
     def take_gone(self) -> list[bytes]:
         """Return the keys that have left since the last call. One that only moved to another block has not."""
-        gone = [key for key in self._forgotten if key not in self]
+        gone = [key for key in self._forgotten if key not in self.keys]
         self._forgotten.clear()
         return gone
 
-    def _pop_empty(self) -> int:
-        num_evicted = len(self.evicted)
-        block = super()._pop_empty()
-        self._residency.note_evicted(key for _, key in self.evicted[num_evicted:])
-        return block
+    def _evict_for(self, count: int) -> list[bytes]:
+        keys = super()._evict_for(count)
+        self._forgotten += keys
+        self._residency.note_evicted(keys)
+        return keys
 
 
 class WatchedCache(KvCache):

@@ -1,31 +1,36 @@
-"""Moves blocks with the Mooncake Transfer Engine, between buffers in host memory."""
+"""Moves parcels with the Mooncake Transfer Engine, from one peer's staging memory straight to another's."""
 
-import contextlib
 import importlib
 import os
-import queue
 import socket
-from collections.abc import Iterator
+import time
+from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tokenmill.core.config import Mooncake
 from tokenmill.core.errors import ConfigError
-from tokenmill.engine.peers.wire import NUM_STREAMS, Terms
+from tokenmill.core.log import logger, warn_once
+from tokenmill.engine.peers.staging import Registered
+from tokenmill.executor.base import Executor
+
+_DONE = 1
+_FAILED = -1
+_POLL_S = 0.001
 
 
 class MooncakeLink:
-    def __init__(self, terms: Terms) -> None:
-        self._timeout_s = terms.settings.timeout_s
-        settings = terms.settings.mooncake
-        assert settings
+    def __init__(self, settings: Mooncake) -> None:
         try:
-            self._engine = importlib.import_module("mooncake.engine").TransferEngine()
+            module = importlib.import_module("mooncake.engine")
         except ImportError as error:
             raise ConfigError(
                 f"MooncakeConnector needs `pip install mooncake-transfer-engine-non-cuda` and libibverbs ({error}). "
                 "TcpConnector needs neither."
             ) from None
+        self._engine = module.TransferEngine()
+        self._settings = settings
+        self._knows_cuda = getattr(module, "SUPPORT_CUDA", False)
         # A name of its own at each start: the metadata server keeps that of a process that was killed.
         with socket.create_server(("", 0)) as unused:
             self.segment = f"{settings.host}:{unused.getsockname()[1]}"
@@ -39,40 +44,39 @@ class MooncakeLink:
             )
         if settings.metadata == "P2PHANDSHAKE":
             self.segment = f"{settings.host}:{self._engine.get_rpc_port()}"
-        # Each role has its own buffers, or two peers that fetch from each other could expose all and read none.
-        roles = {"producer": terms.settings.listens_at, "consumer": terms.settings.peers}
-        self._buffers: dict[str, queue.SimpleQueue[NDArray[np.uint8]]] = {
-            role: queue.SimpleQueue() for role, is_played in roles.items() if is_played
-        }
-        self._memory = np.empty((len(self._buffers), NUM_STREAMS, terms.piece_bytes), np.uint8)
-        failed = self._engine.register_memory(self._memory.ctypes.data, self._memory.nbytes)
-        if failed:
+
+    def register(self, memory: memoryview, executor: Executor) -> Registered:
+        """Hand Mooncake staging memory on the GPU if it should and can take that, and otherwise `memory` itself."""
+
+        def accepts(address: int) -> bool:
+            return not self._engine.register_memory(address, len(memory))
+
+        if self._should_use_gpu():
+            if self._knows_cuda and (address := executor.stage_on_device(accepts)):
+                logger.info("Mooncake moves blocks in GPU memory, of which it takes %d MiB.", len(memory) >> 20)
+                return Registered(address, is_on_device=True)
+            warn_once(
+                "Mooncake moves blocks through host memory. GPU memory needs a build of Mooncake for CUDA, a single "
+                f"rank, {len(memory) >> 20} MiB free on its GPU and, for rdma, GPUDirect."
+            )
+        address = np.frombuffer(memory, np.uint8).ctypes.data
+        if not accepts(address):
             raise ConfigError("Mooncake cannot register its buffer. Lower kv_buffer_size, or raise `ulimit -l`.")
-        for free, buffers in zip(self._buffers.values(), self._memory, strict=True):
-            for buffer in buffers:
-                free.put(buffer)
+        return Registered(address, is_on_device=False)
 
-    @contextlib.contextmanager
-    def exposing(self, data: memoryview) -> Iterator[int]:
-        """Yield the address at which a peer can read `data`."""
-        with self._buffer("producer") as buffer:
-            buffer[: len(data)] = np.frombuffer(data, np.uint8)
-            yield buffer.ctypes.data
+    def read(self, segment: str, source: int, target: int, num_bytes: int) -> None:
+        """Return only once nothing more can be written. Mooncake's blocking call gives up on a read that goes on."""
+        batch = self._engine.batch_transfer_async_read(segment, [target], [source], [num_bytes])
+        if not batch:
+            raise ConnectionError("Mooncake cannot reach it")
+        while (status := self._engine.transfer_check_status(batch)) not in (_DONE, _FAILED):
+            time.sleep(_POLL_S)
+        if status == _FAILED:
+            raise ConnectionError("Mooncake's transfer failed")
 
-    def read_into(self, segment: str, address: int, data: memoryview) -> None:
-        with self._buffer("consumer") as buffer:
-            failed = self._engine.transfer_sync_read(segment, buffer.ctypes.data, address, len(data))
-            if failed:
-                raise ConnectionError("Mooncake's transfer failed")
-            np.frombuffer(data, np.uint8)[:] = buffer[: len(data)]
-
-    @contextlib.contextmanager
-    def _buffer(self, role: str) -> Iterator[NDArray[np.uint8]]:
-        try:
-            buffer = self._buffers[role].get(timeout=self._timeout_s)
-        except queue.Empty:
-            raise TimeoutError("all of Mooncake's buffers are busy") from None
-        try:
-            yield buffer
-        finally:
-            self._buffers[role].put(buffer)
+    def _should_use_gpu(self) -> bool:
+        """Without an RDMA device, Mooncake uses TCP. It then copies GPU memory in bits, and each waits for a step."""
+        has_rdma = self._settings.protocol == "rdma" and any(Path("/dev/infiniband").glob("uverbs*"))
+        if self._settings.uses_gpu and not has_rdma:
+            warn_once("Without RDMA, kv_buffer_device='cuda' makes Mooncake's transfers slow. Leave it out.")
+        return has_rdma if self._settings.uses_gpu is None else self._settings.uses_gpu

@@ -54,10 +54,10 @@ class Arena:
             )
         return tuple(sections)
 
-    def by_block(self, group: int) -> list[Tensor]:
-        """Return a view for each section, [num_blocks, num_layers, num_kv_heads, block_size, keys or values, bytes]."""
+    def by_head(self, group: int) -> list[Tensor]:
+        """Return a view for each section, [num_kv_heads, num_layers, num_blocks, block_size, keys or values, bytes]."""
         stacks = (self._layers(group, kind).view(torch.uint8) for kind in self._kinds)
-        return [stack.unflatten(1, (-1, self._block_size)).permute(1, 0, 4, 2, 3, 5) for stack in stacks]
+        return [stack.unflatten(1, (-1, self._block_size)).movedim(4, 0) for stack in stacks]
 
     def _widths(self, group: int) -> list[int]:
         """Return how much of a slot the group's layers of each kind take together."""

@@ -15,11 +15,11 @@ import torch
 
 from tokenmill.core.step import Move, Step
 from tokenmill.kernels.transfer import PIECE_BYTES
-from tokenmill.worker.cache import exchange
+from tokenmill.worker.cache.exchange import Exchange
 from tokenmill.worker.cache.pages import HostPages
 from tokenmill.worker.cache.storage import Storage
 
-_LINK_SHARE = 0.85  # of a step's time
+_LINK_SHARE = 0.7  # of a step's time. The last piece goes past it, and each has a kernel too
 
 
 class _Waiting(NamedTuple):
@@ -34,7 +34,6 @@ class _Queued(NamedTuple):
 
 class Mover:
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
         self._device = storage.device
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._waiting: deque[_Waiting] = deque()
@@ -43,6 +42,7 @@ class Mover:
         self._bytes_per_second = math.inf
         self._launch_times: deque[float] = deque([0.0], maxlen=4)  # of the last steps
         self.pages = HostPages(storage)
+        self.exchange = Exchange(storage)
 
     def time_link(self) -> None:
         if not self._stream:
@@ -55,11 +55,6 @@ class Mover:
             on_device.copy_(on_host)
             times.append(time.perf_counter() - began)
         self._bytes_per_second = PIECE_BYTES / min(times)
-
-    def new_buffer(self, size: int) -> memoryview:
-        if self._stream:
-            torch.cuda.set_device(self._device)  # a new thread is on the first GPU, and would take memory there
-        return torch.empty(size, dtype=torch.uint8, pin_memory=self._stream is not None).numpy().data
 
     def before_step(self, step: Step) -> None:
         """Take a step's moves, and hold the step for those that it needs."""
@@ -76,20 +71,22 @@ class Mover:
             awaited.wait()
 
     def after_step(self, step: Step) -> Callable[[], tuple[list[memoryview], int]]:
-        """Queue the step's share. The result waits for the data for peers, and adds the last move that has ended."""
+        """Queue the step's share. The result waits for its moves to peers, and says which move has ended last."""
         self._launch_times.append(time.perf_counter())
         to_peers = step.moves_to_peers
-        last_read = self._end_of(to_peers[-1].id) if to_peers else None
+        awaited = self._end_of(to_peers[-1].id) if to_peers else None
         if self._waiting:
             step_s = min(later - earlier for earlier, later in itertools.pairwise(self._launch_times))
             share = _LINK_SHARE * step_s * self._bytes_per_second
             self._queue(max_bytes=share if step.rows or step.joint else math.inf)
+        if step.holds_parcels and self._queued and not (step.rows or step.joint):
+            awaited = self._queued[-1].end  # or the engine would send one empty step after another
         finished_id = self._finished_id
         queued = list(self._queued)
 
         def wait_and_read() -> tuple[list[memoryview], int]:
-            if last_read:
-                last_read.synchronize()
+            if awaited:
+                awaited.synchronize()
             ended = (each.move.id for each in reversed(queued) if each.end.query())
             return [move.data for move in to_peers if move.data is not None], next(ended, finished_id)
 
@@ -128,13 +125,11 @@ class Mover:
     def _pieces_of(self, move: Move, earlier_steps: torch.cuda.Event | None) -> Iterator[int]:
         if earlier_steps:
             earlier_steps.wait()
-        blocks = [block for place in move.places for block in place.blocks]
         if move.direction == "to_host":
-            yield from self.pages.save(blocks, move.pages)
+            yield from self.pages.save(move.blocks, move.pages)
         elif move.direction == "from_host":
-            yield from self.pages.load(blocks, move.pages)
+            yield from self.pages.load(move.blocks, move.pages)
         elif move.direction == "to_peer":
-            move.data = move.data or self.new_buffer(exchange.count_bytes(self._storage, move.places))
-            yield from exchange.read(self._storage, move.places, move.data)
-        elif move.data:
-            yield from exchange.write(self._storage, move.places, move.data)
+            yield from self.exchange.read(move)
+        else:
+            yield from self.exchange.write(move)

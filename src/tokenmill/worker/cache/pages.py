@@ -1,7 +1,6 @@
 """The host tier's memory. A page holds one block as the arenas do, whatever group or snapshot it belongs to."""
 
 import itertools
-import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.transfer import PIECE_BYTES, in_words, upload
+from tokenmill.worker.cache.pinning import pin
 from tokenmill.worker.cache.storage import Storage
 
 
@@ -27,8 +26,7 @@ class HostPages:
 
     def allocate(self, num_pages: int) -> None:
         self._pages = torch.empty(num_pages, self._storage.block_bytes, dtype=torch.uint8)
-        if num_pages and self._storage.device.type == "cuda":
-            _pin(self._pages.zero_())  # torch's threads fault the memory in faster than the driver does
+        pin(self._pages, self._storage.device, "swap_space")
 
     def save(self, blocks: list[int], pages: list[int]) -> Iterator[int]:
         """Like `load`, this yields the bytes of each piece once it is queued."""
@@ -65,11 +63,3 @@ class HostPages:
         for arena, part in zip(arenas, staged.split([arena.block_bytes for arena in arenas], dim=1), strict=True):
             cells = arena.cells()
             yield in_words(cells, part.unflatten(1, (len(cells), -1)).transpose(0, 1))
-
-
-def _pin(memory: Tensor) -> None:
-    """torch's own pinned memory is rounded up to a power of two."""
-    runtime = torch.cuda.cudart()
-    if int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
-        raise ConfigError("The memory for swap_space cannot be pinned. Lower swap_space.")
-    weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False

@@ -85,16 +85,10 @@ class Storage:
         """One for each group, and last a snapshot's."""
         layouts = []
         for group in range(len(self.windows)):
-            layouts.append(BlockLayout(*(arena.sections(group) for arena in self._arenas_of(group))))
+            caches = self.caches[:1] if group else self.caches
+            layouts.append(BlockLayout(*(cache.arena.sections(group) for cache in caches)))
         snapshot = BlockLayout(*(cache.states.sections if cache.states else () for cache in self.caches))
         return (*layouts, snapshot)
-
-    def by_block(self, group: int) -> list[Tensor]:
-        """Return a view for each section of the group's layout."""
-        return [view for arena in self._arenas_of(group) for view in arena.by_block(group)]
-
-    def _arenas_of(self, group: int) -> list[Arena]:
-        return [cache.arena for cache in (self.caches[:1] if group else self.caches)]
 
     def allocate(self, num_blocks: int, num_rows: int) -> None:
         for cache in self.caches:
