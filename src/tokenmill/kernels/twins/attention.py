@@ -17,6 +17,7 @@ from tokenmill.kernels.twins import in_place
 _BUNDLE_BYTES = 2 << 20  # of gathered keys and values: they are still in the processor's cache when read
 _IN_PLACE_BUNDLE_BYTES = 6 << 20  # larger bundles take fewer calls, but have more padding
 _MIN_IN_PLACE_TOKENS = 8  # fewer do not pay for locating their keys
+_MAX_SHORT_TOKENS = 16  # such as a token with its drafts, for which a call costs more than the arithmetic
 _MAX_QUERY_TOKENS = 256  # bounds the mask, and skips most of the keys that it would hide
 
 
@@ -85,8 +86,9 @@ def _attend_bundle(queries: Tensor, cache: Tensor, bundle: _Bundle, settings: At
         grouped = selected.view(bundle.num_runs, keys.shape[1], -1, head_dim)
         result = functional.scaled_dot_product_attention(grouped, keys, values, bundle.mask, scale=scale)
     else:
+        by_head = selected.unflatten(0, (bundle.num_runs, -1)).transpose(1, 2)
         result = functional.scaled_dot_product_attention(
-            selected.transpose(0, 1)[None], keys, values, bundle.mask, scale=scale, enable_gqa=True
+            by_head, keys, values, bundle.mask, scale=scale, enable_gqa=True
         ).transpose(1, 2)
     return result.reshape(len(selected), -1)
 
@@ -111,26 +113,28 @@ def _unfused_attention(
 def _bundle(
     batch: Batch, queries: Tensor, cache: Tensor, settings: AttentionSettings, is_bundled: bool, can_be_in_place: bool
 ) -> tuple[list[_Bundle], Tensor]:
-    """Give each long run its own bundle, and put single tokens with similar contexts together.
+    """Give each long run its own bundle, and put equally short ones with similar contexts together.
 
     Also return each token's place among the bundles' results.
     """
     is_whole = not settings.is_causal and not settings.window
     max_length = len(batch.slots) if is_whole else _MAX_QUERY_TOKENS
     runs = _cut_into_runs(batch, _num_ahead(batch, settings), max_length if is_bundled else 1)
-    bundles = [_plan_bundle([run], batch, queries.dtype, settings) for run in runs if run.length > 1]
-    singles = sorted((run for run in runs if run.length == 1), reverse=True)
-    is_in_place = can_be_in_place and len(singles) >= _MIN_IN_PLACE_TOKENS
-    bundle_bytes = _IN_PLACE_BUNDLE_BYTES if is_in_place else _BUNDLE_BYTES
-    while singles:
-        longest_bytes = cache[0].nbytes * singles[0].end
-        size = max(1, bundle_bytes // longest_bytes) if is_bundled else 1
-        bundle = _plan_bundle(singles[:size], batch, queries.dtype, settings)
-        if is_in_place:
-            keys = in_place.locate_keys(bundle.slots.view(bundle.num_runs, -1), bundle.mask, queries.shape[1], cache)
-            bundle = replace(bundle, keys_in_place=keys)
-        bundles.append(bundle)
-        del singles[:size]
+    bundles = []
+    for length in sorted({run.length for run in runs}):
+        alike = sorted((run for run in runs if run.length == length), reverse=True)
+        is_in_place = can_be_in_place and length == 1 and len(alike) >= _MIN_IN_PLACE_TOKENS
+        bundle_bytes = _IN_PLACE_BUNDLE_BYTES if is_in_place else _BUNDLE_BYTES
+        while alike:
+            longest_bytes = cache[0].nbytes * alike[0].end
+            size = max(1, bundle_bytes // longest_bytes) if is_bundled and length <= _MAX_SHORT_TOKENS else 1
+            bundle = _plan_bundle(alike[:size], batch, queries.dtype, settings)
+            if is_in_place:
+                slots = bundle.slots.view(bundle.num_runs, -1)
+                keys = in_place.locate_keys(slots, bundle.mask, queries.shape[1], cache)
+                bundle = replace(bundle, keys_in_place=keys)
+            bundles.append(bundle)
+            del alike[:size]
     places = torch.zeros_like(batch.slots)
     if bundles:
         tokens = torch.cat([bundle.tokens for bundle in bundles])
