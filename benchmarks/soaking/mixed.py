@@ -15,11 +15,23 @@ import aiohttp
 import psutil
 import torch
 import uvloop
+from PIL import Image
 
-from soaking.setup import CHAT, COMPLETIONS, HIDDEN_SIZE, Json, byte_tokenizer, cpu_s, engine_of, make_model, serving
+from soaking.setup import (
+    CHAT,
+    COMPLETIONS,
+    HIDDEN_SIZE,
+    Json,
+    byte_tokenizer,
+    cpu_s,
+    engine_of,
+    make_hybrid_model,
+    make_model,
+    serving,
+)
 from tokenmill.cli.bench.workload import WORDS
 
-CONTEXT = 128
+CONTEXT = 160
 NUM_CLIENTS = 96
 NUM_ROUNDS = 20
 MAX_GROWTH_MIB = 4  # over the second half of the run; of 100,000 requests, that is 84 bytes each
@@ -32,12 +44,15 @@ SERVER_FLAGS = f"""
 --max-num-batched-tokens 192 --async-scheduling --tool-call-parser hermes --reasoning-parser qwen3
 --disable-uvicorn-access-log
 """
+HYBRID_FLAGS = "--mm-processor-cache-gb 0.001"  # so that processed images are evicted too
+NUM_COMMON_PICTURES = 8  # half of the pictures are one of these, and the others are new
 # How often each kind of request is drawn.
 KINDS = {
     "plain": 20, "n": 8, "best_of": 2, "beams": 1, "logprobs": 8, "penalties": 5, "stop": 10, "choice": 5, "regex": 2,
     "new grammar": 1, "tool": 3, "embeds": 8, "vector": 3, "bad": 10, "leaves stream": 6, "leaves waiting": 4,
     "leaves sending": 2,
 }  # fmt: skip
+CUT_PICTURE = {"url": "data:image/png;base64,iVBORw0KGgo="}
 # A path, a body, and the status that it must get.
 BAD_REQUESTS: list[tuple[str, Json | bytes, int]] = [
     (COMPLETIONS, b'{"prompt": "cut', 400),
@@ -50,6 +65,7 @@ BAD_REQUESTS: list[tuple[str, Json | bytes, int]] = [
     (COMPLETIONS, {"prompt_embeds": [[1.0]]}, 400),
     (COMPLETIONS, {"prompt": "a", "model": "other"}, 404),
     (CHAT, {"messages": [{"content": 3}]}, 400),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": CUT_PICTURE}]}]}, 400),
     ("/nowhere", {}, 404),
 ]
 
@@ -63,7 +79,7 @@ class Call:
     pattern: str | None = None  # that the text of a whole reply must match
 
 
-def draw_call(rng: random.Random) -> Call:
+def draw_call(rng: random.Random, has_images: bool) -> Call:
     [kind] = rng.choices(list(KINDS), list(KINDS.values()))
     # Few distinct words: on each thread, the tokenizers library keeps the first 10,000 that it meets.
     text = rng.choice(["", "A start that is shared. "]) + " ".join(rng.choices(WORDS, k=rng.randint(1, 3)))
@@ -73,7 +89,11 @@ def draw_call(rng: random.Random) -> Call:
     if kind == "vector":
         return Call(kind, "/v1/embeddings", {"input": [text, "b"]})
     is_chat = kind == "tool" or (kind not in ("embeds", "best_of") and rng.random() < 0.4)
-    body: Json = {"messages": [{"role": "user", "content": text}]} if is_chat else {"prompt": text}
+    body: Json = {"prompt": text}
+    if is_chat:
+        pictures = [draw_picture(rng) for _ in range(rng.randint(0, 2))] if has_images else []
+        content = [*pictures, {"type": "text", "text": text}] if pictures else text
+        body = {"messages": [{"role": "user", "content": content}]}
     body |= {"max_tokens": rng.randint(1, 6), "stream": rng.random() < 0.4}
     call = Call(kind, CHAT if is_chat else COMPLETIONS, body)
     match kind:
@@ -103,6 +123,19 @@ def draw_call(rng: random.Random) -> Call:
         case "leaves stream" | "leaves waiting":
             body |= {"max_tokens": 64, "ignore_eos": True, "n": rng.randint(1, 2), "stream": kind == "leaves stream"}
     return call
+
+
+def draw_picture(rng: random.Random) -> Json:
+    """Return a part of a message. Its picture makes 1 to 12 tokens."""
+    is_common = rng.random() < 0.5
+    painter = random.Random(rng.randrange(NUM_COMMON_PICTURES)) if is_common else rng
+    width = painter.randint(8, 32)
+    height = painter.randint(8, 24)
+    file = io.BytesIO()
+    picture = Image.frombytes("RGB", (width, height), painter.randbytes(3 * width * height))
+    picture.save(file, painter.choice(["PNG", "JPEG"]))
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def draw_embeds(rng: random.Random) -> list[list[float]] | str:
@@ -199,7 +232,9 @@ async def run_round(port: int, calls: list[Call], rng: random.Random) -> tuple[l
 def resource_usage(processes: dict[str, psutil.Process]) -> dict[str, float]:
     usage: dict[str, float] = {}
     for name, process in processes.items():
-        usage[f"{name} MiB"] = round(process.memory_info().rss / 2**20, 1)
+        memory = process.memory_info()
+        own_bytes = memory.rss - memory.shared  # the system may take back pages of libraries, which would hide a leak
+        usage[f"{name} MiB"] = round(own_bytes / 2**20, 1)
         usage[f"{name} descriptors"] = process.num_fds()
     return usage
 
@@ -215,18 +250,23 @@ def growth(history: list[dict[str, float]]) -> list[str]:
     return faults
 
 
-def soak(folder: Path, num_requests: int, seed: int) -> list[str]:
+def soak(folder: Path, num_requests: int, seed: int, is_hybrid: bool) -> list[str]:
     rng = random.Random(seed)
     log = folder / "server.log"
     counts = Counter[str]()
     history: list[dict[str, float]] = []
-    make_model(folder, byte_tokenizer())
-    with serving(["serve", str(folder), *SERVER_FLAGS.split()], log) as (front, port):
+    flags = SERVER_FLAGS.split()
+    if is_hybrid:
+        make_hybrid_model(folder)
+        flags += HYBRID_FLAGS.split()
+    else:
+        make_model(folder, byte_tokenizer())
+    with serving(["serve", str(folder), *flags], log) as (front, port):
         engine = engine_of(front)
         began = time.monotonic()
         for index in range(1, NUM_ROUNDS + 1):
             num_calls = num_requests * index // NUM_ROUNDS - counts.total()
-            calls = [draw_call(rng) for _ in range(num_calls)]
+            calls = [draw_call(rng, has_images=is_hybrid) for _ in range(num_calls)]
             counts.update(call.kind for call in calls)
             faults, figures = uvloop.run(run_round(port, calls, rng))
             if not engine.is_running() or re.search("Traceback|ERROR", log.read_text()):
@@ -241,4 +281,7 @@ def soak(folder: Path, num_requests: int, seed: int) -> list[str]:
         print(f"CPU time: front {cpu_s(front):.0f} s, engine {cpu_s(engine):.0f} s")
     print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
     print(f"{figures['generation_tokens_total']:.0f} tokens, {figures['num_preemptions_total']:.0f} preemptions")
+    if is_hybrid:
+        print(f"{figures['mm_cache_queries_total']:.0f} images, {figures['mm_cache_hits_total']:.0f} of them cached")
+    print(f"{figures['prefix_cache_hits_total']:.0f} tokens from the prefix cache")
     return growth(history)
