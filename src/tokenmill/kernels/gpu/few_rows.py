@@ -34,7 +34,7 @@ def multiply(
     num_outputs, num_inputs = weight.shape
     if out is None:
         out = x.new_empty(len(x), num_outputs // (2 if gate else 1))
-    inputs, scales = (x, None) if isinstance(weight, Tensor) else round_rows(x)
+    inputs, scales = (x, None) if isinstance(weight, Tensor) else round_rows(x, len(x))
     tile_rows = max(triton.next_power_of_2(len(x)), 16)
     tiles = _tiles(card, tile_rows, num_outputs, num_inputs * inputs.itemsize)
     is_whole = tiles.num_parts == 1

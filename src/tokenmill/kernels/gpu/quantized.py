@@ -18,6 +18,7 @@ from tokenmill.kernels.twins.layers import Activation
 from tokenmill.kernels.weights import QuantizedWeight
 
 _MAX_PARTS = 16
+_MAX_PADDED_ROWS = 512  # up to here, Hopper's products in FP8 are slower with a partial tile of rows than a whole one
 
 
 class _Tiles(NamedTuple):
@@ -57,12 +58,13 @@ def multiply_in_fp8(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, gat
     if weight.scales.shape[1] > 1:
         product = multiply_by_blocks(round_groups(x, aligned_rows(len(x)), gate=gate), weight, x.dtype)[: len(x)]
         return product if bias is None else product.add_(bias)
-    codes, scales = round_rows(x, gate)
+    is_padded = card_of(x.device).capability == 90 and len(x) < _MAX_PADDED_ROWS
+    codes, scales = round_rows(x, triton.cdiv(len(x), 128) * 128 if is_padded else len(x), gate)
     operands = codes, weight.codes.T, scales.view(-1, 1), weight.scales.T
     if x.dtype == torch.bfloat16:
-        return torch._scaled_mm(*operands, bias, out_dtype=x.dtype)
+        return torch._scaled_mm(*operands, bias, out_dtype=x.dtype)[: len(x)]
     # On Ada and Blackwell, torch 2.11 writes bfloat16 whatever it is asked for.
-    product = torch._scaled_mm(*operands, out_dtype=torch.bfloat16).to(x.dtype)
+    product = torch._scaled_mm(*operands, out_dtype=torch.bfloat16)[: len(x)].to(x.dtype)
     return product if bias is None else product.add_(bias)
 
 

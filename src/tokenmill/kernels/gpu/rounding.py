@@ -32,11 +32,11 @@ def new_rounded(like: Tensor, num_rows: int, width: int) -> Rounded:
     return Rounded(codes, like.new_empty(triton.cdiv(width, FP8_BLOCK), num_rows, dtype=torch.float32))
 
 
-def round_rows(x: Tensor, gate: Activation | None = None) -> Rounded:
-    """With a `gate`, round the gated activation."""
+def round_rows(x: Tensor, num_rows: int, gate: Activation | None = None) -> Rounded:
+    """With a `gate`, round the gated activation. The result has `num_rows` rows, and those past x's are unset."""
     width = x.shape[1] // (2 if gate else 1)
-    codes = x.new_empty(len(x), width, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(1, len(x), dtype=torch.float32)
+    codes = x.new_empty(num_rows, width, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(1, num_rows, dtype=torch.float32)
     tile = triton.next_power_of_2(width)
     options: dict[str, Any] = {"num_warps": min(max(tile // 1024, 1), 16), **card_of(x.device).chaining}
     _round_rows[(len(x),)](x, codes, scales, gate, width, tile, **options)
