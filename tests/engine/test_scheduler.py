@@ -301,6 +301,19 @@ def test_prompts_are_cut_finer_the_more_streams_wait_for_them(num_streams, lengt
     assert steps == first_steps
 
 
+def test_an_encoders_prompts_stay_whole_while_earlier_ones_are_in_flight(monkeypatch):
+    engine, device = make_engine(
+        num_blocks=999, num_rows=20, max_step_tokens=256, full_step_tokens=64, splits_prompts=False
+    )
+    counts, submit = [], device.submit
+    monkeypatch.setattr(device, "submit", lambda step: (counts.extend(step.counts), submit(step)))
+    lengths = [8] * 16 + [200]  # the last does not fit the first step
+    for index, length in enumerate(lengths):
+        engine.handle(request(index, [10 + index] * length, max_tokens=1))
+    assert len(finishing_order(engine)) == len(lengths)
+    assert counts == lengths
+
+
 def test_a_stream_of_small_requests_does_not_starve_a_large_one():
     engine, _ = make_engine(num_blocks=8)
     finished = []

@@ -106,7 +106,8 @@ class Scheduler:
         num_preemptions = self.stats.num_preemptions
         if self.drafts:
             self.drafts.choose_length(plan.step, self.running, num_drafts)
-        if full_step_tokens := self.capacity.full_step_tokens:
+        full_step_tokens = self.capacity.full_step_tokens
+        if full_step_tokens and self.capacity.splits_prompts:
             plan.prompt_budget = prompt_budget(full_step_tokens, self.running, len(self.waiting), plan.step.num_drafts)
         self._plan_running(plan)
         if num_preemptions == self.stats.num_preemptions:  # a step that had to preempt has no room for newcomers
