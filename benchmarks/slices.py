@@ -83,7 +83,7 @@ def start_rank(shape: dict[str, Any], weight_format: str, num_ranks: int, contex
         )
         runner = start.start_worker(translate(arguments).engine).runner
     runner.storage.caches[0].arena.slabs.normal_()
-    runner._model.embeddings.normal_()  # so that the tokens differ, and spread over the experts
+    runner.model.embeddings.normal_()  # so that the tokens differ, and spread over the experts
     return runner
 
 
@@ -129,7 +129,7 @@ def count_experts(runner: Runner) -> float:
         return run_and_mix(self, x, assignment, shared)
 
     with mock.patch.object(Experts, "_run_and_mix", counting):
-        runner.forward(runner._shape)
+        runner.forward(runner.shape)
     return sum(counts) / NUM_LAYERS
 
 
@@ -170,13 +170,13 @@ def measure(runner: Runner, model: str, num_ranks: int, context: int, count: int
     launch(runner, context, count)
 
     def forward() -> None:
-        runner.graphs.run(runner.forward, runner._shape)
+        runner.graphs.run(runner.forward, runner.shape)
 
     layer_s = seconds(forward) / NUM_LAYERS
     line = f"{model}, 1 of {num_ranks} ranks, {count} x {context} tokens: a layer takes {1e6 * layer_s:.1f} µs"
     if not name.endswith("-attention"):
         num_experts = count_experts(runner)
-        head_s = seconds(lambda: runner.graphs.run(runner.sampler.project, runner._draw_shape))
+        head_s = seconds(lambda: runner.graphs.run(runner.sampler.project, runner.draw_shape))
         step_s = shape["num_hidden_layers"] * layer_s + head_s
         head_size = shape["vocab_size"] * shape["hidden_size"] / num_ranks
         limit_s = shape["num_hidden_layers"] * layer_limit(name, weight_format, num_ranks, context, count, num_experts)

@@ -5,8 +5,10 @@ from typing import Protocol
 from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
+from tokenmill.kernels.routing import Routing
 from tokenmill.models.cache_plan import CachePlan, LayerCache
 from tokenmill.models.layers.classifier import ClassifierHead
+from tokenmill.models.layers.per_layer import PerLayerInputs
 from tokenmill.models.loading.weights import Weights
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.sight import Sight
@@ -23,6 +25,8 @@ class Model(Protocol):
     is_causal: bool  # if not, a prompt runs in one piece and shares nothing
     classifier: ClassifierHead | None
     sight: Sight | None  # if it takes images
+    routing: Routing | None  # if its experts run through our kernels
+    per_layer: PerLayerInputs | None  # if its layers look up the token ids
 
     def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
         ...

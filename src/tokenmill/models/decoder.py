@@ -35,6 +35,7 @@ class Decoder:
         self._kernels = kernels
         self.spec = spec
         self.is_causal = not spec.is_encoder
+        self.routing = spec.experts.routing if spec.experts else None
         self.shard = loader.shard
         self.weights = [loader.weights]
         self.num_heads = len(self.shard.share(spec.num_heads))
@@ -84,8 +85,8 @@ class Decoder:
 
     def record_routes(self, max_step_tokens: int) -> Tensor:  # [max_step_tokens, num_layers * top_k], int32
         """Return a tensor in which every forward pass will leave each token's experts. A dense layer's stay 0."""
-        assert self.spec.experts
-        shape = max_step_tokens, self.spec.num_layers, self.spec.experts.routing.top_k
+        assert self.routing
+        shape = max_step_tokens, self.spec.num_layers, self.routing.top_k
         routes = self.embeddings.new_zeros(shape, dtype=torch.int32)
         for index, layer in zip(self._layer_indices, self.layers, strict=True):
             if isinstance(layer.mlp, Experts):

@@ -164,8 +164,7 @@ class HeadDrafter(_DrafterWithCache):
         self.stages = DrafterStages(self.draft, self.draft_last, self.read)
         self._head = head
         supplied = context.embeds.supplied
-        max_step_tokens, hidden_size = supplied.shape
-        self._next_embeds = PromptEmbeds(max_step_tokens, hidden_size, supplied.dtype, supplied.device, shift=1)
+        self._next_embeds = PromptEmbeds(supplied, shift=1)
         self._states = supplied.new_zeros(len(self._lengths) + 1, head.hidden_size)  # by row; the last is for padding
 
     def follow(self, step: Step, shape: Shape) -> None:

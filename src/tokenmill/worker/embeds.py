@@ -23,18 +23,15 @@ class _RowEmbeds(NamedTuple):
 class PromptEmbeds:
     def __init__(
         self,
-        max_step_tokens: int,
-        hidden_size: int,
-        dtype: torch.dtype,
-        device: torch.device,
+        like: Tensor,  # [max_step_tokens, hidden_size]
         shift: int = 0,
         find_tokens: Callable[[Tensor], Tensor] | None = None,  # for a model that needs an id with every embedding
     ) -> None:
         self._shift = shift
         self._find_tokens = find_tokens
-        self._found_ids = torch.zeros(max_step_tokens, dtype=torch.int32, device=device)
+        self._found_ids = like.new_zeros(len(like), dtype=torch.int32)
         # Row i holds the embedding of the token `shift` after the step's token i, if that token is EMBEDDED.
-        self.supplied: Tensor = torch.zeros(max_step_tokens, hidden_size, dtype=dtype, device=device)
+        self.supplied = torch.zeros_like(like)
         self._by_row: dict[int, _RowEmbeds] = {}
 
     def fill_in(self, token_ids: Tensor, embed: Callable[[Tensor], Tensor]) -> Tensor:

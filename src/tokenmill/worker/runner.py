@@ -5,16 +5,14 @@ from collections.abc import Callable, Collection
 import torch
 
 from tokenmill.core.config import EngineConfig
-from tokenmill.core.errors import ConfigError
-from tokenmill.core.log import logger
 from tokenmill.core.step import Step, StepResult
+from tokenmill.kernels.attention_work import Sharing
 from tokenmill.kernels.batch import Batch, RowTables
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.recurrence import StateTables
 from tokenmill.kernels.transfer import download, mark
 from tokenmill.models.base import Model
 from tokenmill.models.cache_plan import CachePlan
-from tokenmill.models.decoder import Decoder
 from tokenmill.models.sharding import Shard
 from tokenmill.worker.cache.moves import Mover
 from tokenmill.worker.cache.storage import ModelCache, Storage
@@ -28,6 +26,7 @@ from tokenmill.worker.loras import Loras
 from tokenmill.worker.pipeline import Pipeline
 from tokenmill.worker.pooling import Pooler
 from tokenmill.worker.prefixes import Prefixes
+from tokenmill.worker.routes import RouteRecorder
 from tokenmill.worker.rows import Rows
 from tokenmill.worker.sampler import Sampler
 from tokenmill.worker.speculation import DrafterChoice
@@ -43,92 +42,48 @@ class Runner:
         drafter: DrafterChoice,
         limits: StepLimits,
     ) -> None:
-        self._config = config
+        self.model = model
+        self._block_size = config.block_size
         self._kernels = kernels
-        self._model = model
         self._shard = shard
-        self._limits = limits
         self._device = model.embeddings.device
         vocab_size, hidden_size = model.embeddings.shape
-        max_step_tokens = limits.max_step_tokens
-
-        self.largest_shape = Shape(max_step_tokens, limits.max_draws, decodes_only=False)
-        has_experts = isinstance(model, Decoder) and model.spec.experts is not None
-        if not shard.lanes.is_alone and not has_experts:
-            logger.warning(
-                "This model has no experts to deal out, so enable_expert_parallel only makes its copies wait for each "
-                "other. Leave it out."
-            )
-        self.graphs = Graphs(Buckets(limits.max_draws, max_step_tokens, has_experts))
-        self.loras = Loras(kernels, model, config.max_loras, config.max_lora_rank, max_step_tokens)
-        self._hidden = model.embeddings.new_zeros(max_step_tokens, hidden_size)
+        num_rows, max_step_tokens, max_draws, self._max_drafts, max_model_len = limits
         windows = model.cache_plan.windows
-        self._rows = Rows(
-            limits.num_rows, limits.max_model_len, config.block_size, vocab_size, self._device, len(windows)
-        )
-        self.storage = Storage(config, self._hidden.dtype, self._device, limits.num_rows, limits.max_drafts)
+
+        # What the requests keep on the device.
+        self._rows = Rows(num_rows, max_model_len, config.block_size, vocab_size, self._device, len(windows))
+        self.storage = Storage(config, model.embeddings.dtype, self._device, num_rows, self._max_drafts)
         self.mover = Mover(self.storage)
+        self.loras = Loras(kernels, model, config.max_loras, config.max_lora_rank, max_step_tokens)
+
+        # What goes into a forward pass.
+        self.largest_shape = Shape(max_step_tokens, max_draws, decodes_only=False)
+        self.graphs = Graphs(Buckets(max_draws, max_step_tokens, has_experts=model.routing is not None))
+        self._hidden = model.embeddings.new_zeros(max_step_tokens, hidden_size)
         self._cache, self._inputs = self._add_model(model.num_heads, model.cache_plan, self._rows.tables)
-        self._shares_prefixes = self._inputs.can_share and windows[0] is None
-        per_layer = model.per_layer if isinstance(model, Decoder) else None
-        find_tokens = per_layer.find_tokens if per_layer and shard.is_first else None
-        self._embeds = PromptEmbeds(
-            max_step_tokens, hidden_size, self._hidden.dtype, self._device, find_tokens=find_tokens
-        )
-        self._looks_up_tokens = per_layer is not None
+        can_share = self._inputs.can_share and windows[0] is None
+        self._prefixes = Prefixes(num_rows, max_model_len, config.block_size) if can_share else None
+        find_tokens = model.per_layer.find_tokens if model.per_layer and shard.is_first else None
+        self._embeds = PromptEmbeds(self._hidden, find_tokens=find_tokens)
         self.images = None
         if model.sight:
-            self.images = Images(model.sight, self._hidden, limits.max_model_len, encodes_apart=kernels.is_invariant)
-        self._prefixes = Prefixes(limits.num_rows, limits.max_model_len, config.block_size)
+            self.images = Images(model.sight, self._hidden, max_model_len, encodes_apart=kernels.is_invariant)
+
+        # What comes out of it.
         self.sampler = Sampler(
-            kernels=kernels,
-            model=model,
-            loras=self.loras,
-            rows=self._rows,
-            inputs=self._inputs,
-            graphs=self.graphs,
-            hidden=self._hidden,
-            max_draws=limits.max_draws,
-            mode=config.logprobs_mode,
-            lists_candidates=config.training.returns_candidates,
+            config, kernels, model, self.loras, self._rows, self._inputs, self.graphs, self._hidden, max_draws
         )
-
         self._pooler = Pooler(self._hidden, model.classifier, self.sampler.logits)
-
-        streams = [self._hidden]  # what a forward pass leaves for the next stage
-        if drafter.taps and isinstance(model, Decoder):
-            streams.append(model.tap(list(drafter.taps), max_step_tokens))
-        features = streams[-1]
-        if per_layer and not shard.stages.is_alone:
-            streams.append(per_layer.carry(max_step_tokens))
-        if self.images and self.images.deepstack.numel():
-            streams.append(self.images.deepstack)
-        self._routes = None
-        self.route_shape = None
-        if config.training.returns_routes:
-            if not isinstance(model, Decoder) or not model.spec.experts:
-                raise ConfigError("enable_return_routed_experts needs a built-in family with experts. Leave it out.")
-            routing = model.spec.experts.routing
-            self.route_shape = model.spec.num_layers, routing.top_k, routing.num_experts
-            self._routes = model.record_routes(max_step_tokens)
-            streams.append(self._routes)
-        self._pipeline = Pipeline(shard, self._rows, streams)
-        context = DrafterContext(
-            kernels=kernels,
-            graphs=self.graphs,
-            sampler=self.sampler,
-            tables=self._rows.tables,
-            inputs=self._inputs,
-            embeds=self._embeds,
-            features=features,
-            add_model=self._add_model,
-        )
-        self.drafter = drafter.make(context)
+        self.routes = RouteRecorder(model, max_step_tokens) if config.training.returns_routes else None
+        tapped = drafter.tap(model, max_step_tokens)
+        self._pipeline = Pipeline(shard, self._rows, self._list_streams(tapped))
+        self.drafter = drafter.make(self._drafter_context(features=self._hidden if tapped is None else tapped))
 
         # Of the step whose forward pass was launched last.
         self._step = Step()
-        self._shape = self.largest_shape
-        self._draw_shape = self.largest_shape
+        self.shape = self.largest_shape
+        self.draw_shape = self.largest_shape
         self.read_drafts: Callable[[], list[list[int]]] = list
 
     @property
@@ -141,37 +96,14 @@ class Runner:
         self.mover.before_step(step)
         if not step.rows and not step.joint:
             return
-        num_tokens = sum(step.counts)
-        sharing = self._prefixes.find(step) if self._shares_prefixes and step.rows else []
-        shape = self._shape = self._pad(step, shares=bool(sharing))
-        self._draw_shape = self.graphs.pad(Shape(step.num_draws, step.num_draws, decodes_only=True))
-
-        self._rows.update(step)
-        self.storage.start_rows(step)
-        self._embeds.update(step)
-        if self.images:
-            self.images.update(step)
-        self._inputs.write(step, shape, sharing)
-        self.drafter.propose(step, self._draw_shape)
-        self._pipeline.pass_drafts(step)
-        if step.drafting and step.awaits_masks:
-            self.read_drafts = self._export_drafts(step)
-        shape = shape._replace(has_loras=step.joint.has_loras if step.joint else bool(step.lora_slots))
+        sharing = self._prefixes.find(step) if self._prefixes and step.rows else []
+        self.shape = self._pad(step, shares=bool(sharing))
+        self.draw_shape = self.graphs.pad(Shape(step.num_draws, step.num_draws, decodes_only=True))
+        self._write_inputs(step, sharing)
+        self._write_drafts(step)
+        shape = self.shape._replace(has_loras=step.joint.has_loras if step.joint else bool(step.lora_slots))
         self.loras.update(step, shape)
-
-        is_small = self.graphs.is_small(shape)
-        expands = self._inputs.would_expand(step.counts, step.starts, is_small)
-        if expands:
-            self._inputs.plan_expansion(step)
-        # A trimmed step's draws take the places of its first tokens, so none of those may be padding.
-        trims = (expands or not is_small) and num_tokens > shape.num_items and not self._needs_all_states(step)
-        shape = shape._replace(trims=trims, expands=expands)
-        self._pipeline.receive(num_tokens)
-        if step.joint and any(self._inputs.would_expand(*items, is_small) for items in step.joint.long_items):
-            self.forward(shape)  # a collective must be in a graph on all ranks, or on none
-        else:
-            self.graphs.run(self.forward, shape)
-        self._pipeline.send(num_tokens)
+        self._run_forward(step, shape)
 
     @torch.inference_mode()
     def launch_sampling(self, masks: dict[int, bytes]) -> Callable[[], StepResult]:
@@ -179,16 +111,16 @@ class Runner:
         step = self._step
         read_pooled: Callable[[], dict[int, bytes]] = dict
         read_draws = None
-        routes = None
+        read_routes: Callable[[], bytes] = bytes
         if step.rows and self._shard.is_last:
-            if self._model.is_causal:  # an encoder draws nothing, and its rows never go on
-                read_draws = self.sampler.launch(step, self._draw_shape, masks)
+            if self.model.is_causal:  # an encoder draws nothing, and its rows never go on
+                read_draws = self.sampler.launch(step, self.draw_shape, masks)
             if step.pools:
                 read_pooled = self._pooler.launch(step)
-            if self._routes is not None:
-                routes = download(self._routes[: sum(step.counts)].short())
+            if self.routes:
+                read_routes = self.routes.launch(step)
         if (step.rows or step.joint) and self._shard.is_last:
-            self.drafter.follow(step, self._shape)
+            self.drafter.follow(step, self.shape)
         self.storage.save_snapshots(step)
         wait = mark(self._device)
         read_moves = self.mover.after_step(step)
@@ -198,8 +130,7 @@ class Runner:
             result = read_draws() if read_draws else StepResult(token_ids=[])
             result.for_peers, result.finished_move = read_moves()
             result.pooled = read_pooled()
-            if routes is not None:
-                result.routes = routes.numpy().tobytes()
+            result.routes = read_routes()
             return result
 
         return wait_and_read
@@ -216,7 +147,7 @@ class Runner:
                 embeds, batch = self._embed(batch)
             else:
                 embeds = self._hidden[: shape.num_tokens]  # from the stage before
-            states = self._model(embeds, self._cache.layers, batch)
+            states = self.model(embeds, self._cache.layers, batch)
         if len(states) < shape.num_tokens:  # the model has trimmed them
             self._hidden[batch.draw_tokens] = states
         else:
@@ -257,9 +188,39 @@ class Runner:
         if self._shard.is_last:
             self.sampler.rehearse()
 
+    def _write_inputs(self, step: Step, sharing: Sharing) -> None:
+        self._rows.update(step)
+        self.storage.start_rows(step)
+        self._embeds.update(step)
+        if self.images:
+            self.images.update(step)
+        self._inputs.write(step, self.shape, sharing)
+
+    def _write_drafts(self, step: Step) -> None:
+        self.drafter.propose(step, self.draw_shape)
+        self._pipeline.pass_drafts(step)
+        if step.drafting and step.awaits_masks:
+            self.read_drafts = self._export_drafts(step)
+
+    def _run_forward(self, step: Step, shape: Shape) -> None:
+        num_tokens = sum(step.counts)
+        is_small = self.graphs.is_small(shape)
+        expands = self._inputs.would_expand(step.counts, step.starts, is_small)
+        if expands:
+            self._inputs.plan_expansion(step)
+        # A trimmed step's draws take the places of its first tokens, so none of those may be padding.
+        trims = (expands or not is_small) and num_tokens > shape.num_items and not self._needs_all_states(step)
+        shape = shape._replace(trims=trims, expands=expands)
+        self._pipeline.receive(num_tokens)
+        if step.joint and any(self._inputs.would_expand(*items, is_small) for items in step.joint.long_items):
+            self.forward(shape)  # a collective must be in a graph on all ranks, or on none
+        else:
+            self.graphs.run(self.forward, shape)
+        self._pipeline.send(num_tokens)
+
     def _pad(self, step: Step, shares: bool) -> Shape:
         if joint := step.joint:
-            exact = Shape(joint.num_tokens, joint.num_draws, joint.decodes_only, shares=self._shares_prefixes)
+            exact = Shape(joint.num_tokens, joint.num_draws, joint.decodes_only, shares=self._prefixes is not None)
         else:
             num_tokens = sum(step.counts)
             exact = Shape(num_tokens, step.num_draws, decodes_only=num_tokens == len(step.rows), shares=shares)
@@ -269,19 +230,19 @@ class Runner:
 
     def _needs_all_states(self, step: Step) -> bool:
         by_request = step.scored_positions or step.pools or step.lora_slots
-        return bool(by_request or step.joint or self.drafter.reads_states) or self._routes is not None
+        return bool(by_request or step.joint or self.drafter.reads_states or self.routes)
 
     def _embed(self, batch: Batch) -> tuple[torch.Tensor, Batch]:
-        embeds = self._embeds.fill_in(batch.token_ids, self._model.embed)
+        embeds = self._embeds.fill_in(batch.token_ids, self.model.embed)
         batch = self._embeds.with_found_tokens(batch)
         if not self.images:
             return embeds, batch
-        return self.images.fill_in(embeds), self.images.with_padding_tokens(batch) if self._looks_up_tokens else batch
+        return self.images.fill_in(embeds), self.images.with_padding_tokens(batch) if self.model.per_layer else batch
 
     def _add_model(self, num_heads: int, plan: CachePlan, tables: RowTables) -> tuple[ModelCache, StepInputs]:
         is_drafter = tables is not self._rows.tables
         cache = self.storage.add(plan)
-        max_short = 1 + self._limits.max_drafts
+        max_short = 1 + self._max_drafts
         works = []
         for kind in plan.kinds:
             empty_cache = cache.arena.slabs.new_empty(0, *kind.shape)
@@ -291,7 +252,30 @@ class Runner:
         if cache.states:
             state_tables = StateTables(cache.state_lengths, self._rows.tables.length if is_drafter else None, max_short)
         later_groups = [] if is_drafter else self._rows.later_groups
-        return cache, StepInputs(self.largest_shape, tables, self._config.block_size, works, later_groups, state_tables)
+        return cache, StepInputs(self.largest_shape, tables, self._block_size, works, later_groups, state_tables)
+
+    def _list_streams(self, tapped: torch.Tensor | None) -> list[torch.Tensor]:
+        """Return what a forward pass leaves for the pipeline's next stage."""
+        streams = [self._hidden] if tapped is None else [self._hidden, tapped]
+        if self.model.per_layer and not self._shard.stages.is_alone:
+            streams.append(self.model.per_layer.carry(len(self._hidden)))
+        if self.images and self.images.deepstack.numel():
+            streams.append(self.images.deepstack)
+        if self.routes:
+            streams.append(self.routes.recorded)
+        return streams
+
+    def _drafter_context(self, features: torch.Tensor) -> DrafterContext:
+        return DrafterContext(
+            kernels=self._kernels,
+            graphs=self.graphs,
+            sampler=self.sampler,
+            tables=self._rows.tables,
+            inputs=self._inputs,
+            embeds=self._embeds,
+            features=features,
+            add_model=self._add_model,
+        )
 
     def _export_drafts(self, step: Step) -> Callable[[], list[list[int]]]:
         drafts = download(self._rows.tables.token_ids[self._rows.draft_places(step)])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.core.config import LogprobsMode
+from tokenmill.core.config import EngineConfig
 from tokenmill.core.messages import Sampling
 from tokenmill.core.step import EXPORT, SAMPLE, Step, StepResult
 from tokenmill.kernels.batch import Batch
@@ -26,6 +26,7 @@ class Sampler:
 
     def __init__(
         self,
+        config: EngineConfig,
         kernels: Kernels,
         model: Model,
         loras: Loras,
@@ -34,8 +35,6 @@ class Sampler:
         graphs: Graphs,
         hidden: Tensor,  # [max_step_tokens, hidden_size]: where the forward pass leaves its result
         max_draws: int,
-        mode: LogprobsMode,
-        lists_candidates: bool,
     ) -> None:
         self._kernels = kernels
         self._model = model
@@ -45,9 +44,9 @@ class Sampler:
         self._graphs = graphs
         self._hidden = hidden
         self._device = hidden.device
-        self._scores_are_raw = mode.startswith("raw")
-        self._lists_candidates = lists_candidates
-        self._normalises = mode.endswith("logprobs")
+        self._scores_are_raw = config.logprobs_mode.startswith("raw")
+        self._lists_candidates = config.training.returns_candidates
+        self._normalises = config.logprobs_mode.endswith("logprobs")
         vocab_size = len(model.embeddings) if model.can_generate else 1
         self.logits = hidden.new_empty(max_draws, vocab_size, dtype=torch.float32)
         self._drawn = hidden.new_empty(max_draws, dtype=torch.int32)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
+from torch import Tensor
 
 from tokenmill.core.config import EngineConfig, Parallelism, Speculation, Training
 from tokenmill.core.errors import ConfigError
@@ -13,6 +14,7 @@ from tokenmill.core.log import logger
 from tokenmill.core.model_files import fetch, read_json
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
+from tokenmill.models.decoder import Decoder
 from tokenmill.models.draft_heads import load_draft_head
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.loading.hf_config import lift_text_config
@@ -30,6 +32,13 @@ class DrafterChoice:
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads
     weights: list[Weights] = dataclasses.field(default_factory=list)
     is_in_checkpoint: bool = False  # of the target, so that updates reach it too
+
+    def tap(self, target: Model, max_step_tokens: int) -> Tensor | None:
+        """Return where the target will leave the inputs of those layers, if there are any."""
+        if not self.taps:
+            return None
+        assert isinstance(target, Decoder)
+        return target.tap(list(self.taps), max_step_tokens)
 
 
 _NO_DRAFTER = DrafterChoice(make=lambda _: Drafter())

@@ -1,7 +1,10 @@
-"""Starts a worker: reads the model, sizes the cache and captures the graphs."""
+"""Starts a worker: reads the model, sizes the cache and captures the graphs.
+
+Ranks may have different devices, so every choice that shapes a step goes through `shard.least`.
+"""
 
 import time
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import torch
 from msgspec.structs import replace
@@ -14,7 +17,6 @@ from tokenmill.kernels.choose import choose_kernels, invariant_form_of
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.base import Model
 from tokenmill.models.blueprint import Blueprint
-from tokenmill.models.decoder import Decoder
 from tokenmill.models.identity import identify
 from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
@@ -34,6 +36,20 @@ from tokenmill.worker.worker import Worker
 _FULL_STEP_TOKENS = 512  # of a dense model, measured on an H200
 
 
+class _Loaded(NamedTuple):
+    """What a worker has once its weights are on the device."""
+
+    device: torch.device
+    shard: Shard
+    blueprint: Blueprint
+    dtype: DType
+    kernels: Kernels
+    model: Model
+    drafter: DrafterChoice
+    budget: MemoryBudget
+    weight_bytes: int
+
+
 def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> Worker:
     try:
         device = choose_device(config, rank)
@@ -51,8 +67,21 @@ def start_worker(config: EngineConfig, rank: int = 0, meeting: str = "") -> Work
 
 
 def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) -> Worker:
-    """Ranks may have different devices, so every choice that shapes a step goes through `shard.least`."""
     began = time.perf_counter()
+    loaded = _load(config, device, shard)
+    loaded_at = time.perf_counter()
+    model, drafter = loaded.model, loaded.drafter
+    limits = _agree_on_limits(config, loaded)
+    runner = Runner(config, loaded.kernels, model, shard, drafter, limits)
+    capacity, max_model_len = _warm_up(config, loaded, runner, limits)
+    info = _describe(config, loaded, runner, capacity, max_model_len, rank)
+    _log_start(config, info, loaded, runner.storage, loaded_at - began, time.perf_counter() - loaded_at)
+    updated = [*model.weights, *drafter.weights] if drafter.is_in_checkpoint else model.weights
+    updater = Updater(updated, device, config.parallelism.worker_index(rank))
+    return Worker(config, rank, runner, info, updater, Sleeper(runner, capacity, model.weights, drafter.weights))
+
+
+def _load(config: EngineConfig, device: torch.device, shard: Shard) -> _Loaded:
     blueprint = read_blueprint(config, shard)
     dtype = _agree_on_dtype(config, blueprint, device, shard)
     sums_on_gpus = device.type == "cuda" and not shard.tensor.is_alone
@@ -66,23 +95,24 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
         kernels = invariant_form_of(kernels)
     model = blueprint.build(kernels, device, getattr(torch, dtype), budget.check_weights)
     drafter = choose_drafter(config, kernels, model, shard, blueprint.max_model_len, budget.check_weights)
-    weight_bytes = budget.settle_weights()
-    loaded = time.perf_counter()
+    if not shard.lanes.is_alone and not model.routing:
+        logger.warning(
+            "This model has no experts to deal out, so enable_expert_parallel only makes its copies wait for each "
+            "other. Leave it out."
+        )
+    return _Loaded(device, shard, blueprint, dtype, kernels, model, drafter, budget, budget.settle_weights())
 
-    has_state = model.cache_plan.state_shape is not None
-    length = blueprint.max_model_len
-    own_limits = choose_step_limits(config, device, length, drafter.max_drafts, model.is_causal, has_state)
-    if model.sight and model.sight.spec.usual_span > own_limits.max_step_tokens:  # a span runs in one piece
-        own_limits = own_limits._replace(max_step_tokens=model.sight.spec.usual_span)
-    limits = StepLimits(*shard.least(list(own_limits), device))
-    runner = Runner(config, kernels, model, shard, drafter, limits)
-    graph_bytes = warm_up.rehearse(runner, kernels, shard, device) if device.type == "cuda" else 0
-    [uses_graphs] = shard.least([int(_wants_graphs(config, device, kernels, model, drafter))], device)
-    cache_bytes = config.kv_cache_memory_bytes or budget.cache_bytes(graph_bytes if uses_graphs else 0)
-    storage = runner.storage
-    capacity = _agree_on_capacity(size_cache(config, storage, limits, cache_bytes, model.is_causal), device, shard)
-    max_model_len = fit_context(config, blueprint.max_model_len, capacity)
-    storage.allocate(capacity.num_blocks, capacity.num_rows)
+
+def _warm_up(config: EngineConfig, loaded: _Loaded, runner: Runner, limits: StepLimits) -> tuple[Capacity, int]:
+    """Rehearse, give the cache what memory is left, and capture graphs. Also return the longest context that fits."""
+    device, shard, model = loaded.device, loaded.shard, loaded.model
+    graph_bytes = warm_up.rehearse(runner, loaded.kernels, shard, device) if device.type == "cuda" else 0
+    [uses_graphs] = shard.least([int(_wants_graphs(config, loaded))], device)
+    cache_bytes = config.kv_cache_memory_bytes or loaded.budget.cache_bytes(graph_bytes if uses_graphs else 0)
+    own_capacity = size_cache(config, runner.storage, limits, cache_bytes, model.is_causal)
+    capacity = _agree_on_capacity(own_capacity, device, shard)
+    max_model_len = fit_context(config, loaded.blueprint.max_model_len, capacity)
+    runner.storage.allocate(capacity.num_blocks, capacity.num_rows)
     runner.mover.pages.allocate(capacity.num_host_blocks)
     if config.swap_bytes or config.kv_transfer:
         runner.mover.time_link()
@@ -90,12 +120,29 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
         warm_up.capture_graphs(runner)
 
     plans_ahead = device.type == "cuda" if config.plan_ahead is None else config.plan_ahead
+    capacity = replace(
+        capacity,
+        max_steps_in_flight=max(2 if plans_ahead else 1, shard.stages.size),
+        full_step_tokens=_full_step_tokens(model) if uses_graphs else 0,
+        num_stages=shard.stages.size,
+        num_lanes=shard.lanes.size,
+        drafting=_describe_drafting(config, loaded.drafter, runner, limits.max_draws, max_model_len),
+        vision=runner.images.vision if runner.images else None,
+        num_lora_slots=config.max_loras,
+    )
+    return capacity, max_model_len
+
+
+def _describe(
+    config: EngineConfig, loaded: _Loaded, runner: Runner, capacity: Capacity, max_model_len: int, rank: int
+) -> EngineInfo:
+    blueprint, model = loaded.blueprint, loaded.model
     reports = rank == config.parallelism.reporting_rank()
     # Then a restart may be on another machine, whose copy of the model was written at another time.
     may_move = config.parallelism.uses_ray or config.parallelism.node is not None
-    info = EngineInfo(
-        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        dtype=dtype,
+    return EngineInfo(
+        device_name=torch.cuda.get_device_name(loaded.device) if runner.has_gpu else "cpu",
+        dtype=loaded.dtype,
         vocab_size=model.embeddings.shape[0],
         hidden_size=model.embeddings.shape[1],
         max_model_len=max_model_len,
@@ -103,28 +150,25 @@ def _start(config: EngineConfig, device: torch.device, shard: Shard, rank: int) 
         can_generate=model.can_generate,
         classifier=blueprint.classifier,
         num_token_types=blueprint.num_token_types,
-        route_shape=runner.route_shape,
+        route_shape=runner.routes.shape if runner.routes else None,
         quantization=blueprint.quantization,
-        capacity=replace(
-            capacity,
-            max_steps_in_flight=max(2 if plans_ahead else 1, shard.stages.size),
-            full_step_tokens=_full_step_tokens(model) if uses_graphs else 0,
-            num_stages=shard.stages.size,
-            num_lanes=shard.lanes.size,
-            drafting=_describe_drafting(config, drafter, runner, limits.max_draws, max_model_len),
-            vision=runner.images.vision if runner.images else None,
-            num_lora_slots=config.max_loras,
-        ),
+        capacity=capacity,
         lora_targets=runner.loras.targets,
         embedding_lengths=runner.loras.embedding_lengths,
-        block_layouts=storage.layouts,
-        identity=identify(config, dtype, blueprint.max_model_len) if config.kv_transfer and reports else {},
+        block_layouts=runner.storage.layouts,
+        identity=identify(config, loaded.dtype, blueprint.max_model_len) if config.kv_transfer and reports else {},
         file_stamps=stamp_files(blueprint.folder, with_times=not may_move),
     )
-    _log_start(config, info, kernels, storage, weight_bytes, loaded - began, time.perf_counter() - loaded)
-    updated = [*model.weights, *drafter.weights] if drafter.is_in_checkpoint else model.weights
-    updater = Updater(updated, device, config.parallelism.worker_index(rank))
-    return Worker(config, rank, runner, info, updater, Sleeper(runner, capacity, model.weights, drafter.weights))
+
+
+def _agree_on_limits(config: EngineConfig, loaded: _Loaded) -> StepLimits:
+    model = loaded.model
+    has_state = model.cache_plan.state_shape is not None
+    length = loaded.blueprint.max_model_len
+    own = choose_step_limits(config, loaded.device, length, loaded.drafter.max_drafts, model.is_causal, has_state)
+    if model.sight and model.sight.spec.usual_span > own.max_step_tokens:  # a span runs in one piece
+        own = own._replace(max_step_tokens=model.sight.spec.usual_span)
+    return StepLimits(*loaded.shard.least(list(own), loaded.device))
 
 
 def _agree_on_capacity(own: Capacity, device: torch.device, shard: Shard) -> Capacity:
@@ -149,19 +193,14 @@ def _agree_on_kernels(device: torch.device, shard: Shard) -> Kernels:
     return kernels if all_have_triton else Kernels()
 
 
-def _wants_graphs(
-    config: EngineConfig, device: torch.device, kernels: Kernels, model: Model, drafter: DrafterChoice
-) -> bool:
-    can_be_captured = kernels.can_be_captured and model.can_be_captured and drafter.can_be_captured
-    return device.type == "cuda" and can_be_captured and not config.enforce_eager
+def _wants_graphs(config: EngineConfig, loaded: _Loaded) -> bool:
+    can_be_captured = loaded.kernels.can_be_captured and loaded.model.can_be_captured and loaded.drafter.can_be_captured
+    return loaded.device.type == "cuda" and can_be_captured and not config.enforce_eager
 
 
 def _full_step_tokens(model: Model) -> int:
     """Return how many tokens keep the tensor cores busy while the weights are read. Each expert gets only some."""
-    if not isinstance(model, Decoder):
-        return 0
-    experts = model.spec.experts
-    return _FULL_STEP_TOKENS * (experts.routing.num_experts // experts.routing.top_k if experts else 1)
+    return _FULL_STEP_TOKENS * (model.routing.num_experts // model.routing.top_k if model.routing else 1)
 
 
 def _describe_drafting(
@@ -180,15 +219,9 @@ def _describe_drafting(
 
 
 def _log_start(
-    config: EngineConfig,
-    info: EngineInfo,
-    kernels: Kernels,
-    storage: Storage,
-    weight_bytes: int,
-    load_s: float,
-    warm_up_s: float,
+    config: EngineConfig, info: EngineInfo, loaded: _Loaded, storage: Storage, load_s: float, warm_up_s: float
 ) -> None:
-    weights = f" and {weight_bytes / GIB:.1f} GiB of weights" if weight_bytes else ""
+    weights = f" and {loaded.weight_bytes / GIB:.1f} GiB of weights" if loaded.weight_bytes else ""
     capacity = info.capacity
     cache = (
         f"The KV cache holds {capacity.num_slots:,} tokens ({capacity.num_blocks * storage.block_bytes / GIB:.1f} GiB)"
@@ -198,8 +231,8 @@ def _log_start(
         cache += f", and there is recurrent state for {capacity.num_rows} requests ({state_bytes / GIB:.1f} GiB)"
     logger.info(
         "%s",
-        f"{config.source.name} runs on {info.device_name} in {info.dtype} with {kernels.name} kernels{weights}. "
-        f"{cache}. Loading took {load_s:.1f} s, and warming up {warm_up_s:.1f} s.",
+        f"{config.source.name} runs on {info.device_name} in {info.dtype} with {loaded.kernels.name} "
+        f"kernels{weights}. {cache}. Loading took {load_s:.1f} s, and warming up {warm_up_s:.1f} s.",
     )
     if capacity.num_rows < (config.max_num_seqs or 0):
         logger.warning(

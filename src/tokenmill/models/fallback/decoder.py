@@ -10,10 +10,12 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.interface import Kernels
+from tokenmill.kernels.routing import Routing
 from tokenmill.models.cache_plan import LayerCache, plan_plain_cache
 from tokenmill.models.fallback.attention import IMPLEMENTATION, ForwardPass, rehearsal_batch
 from tokenmill.models.fallback.weights import TransformersWeights
 from tokenmill.models.layers.classifier import ClassifierHead
+from tokenmill.models.layers.per_layer import PerLayerInputs
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.sharding import slice_of
 from tokenmill.models.sight import Sight
@@ -30,6 +32,8 @@ class TransformersDecoder:
     is_causal = True
     classifier: ClassifierHead | None = None
     sight: Sight | None = None
+    routing: Routing | None = None
+    per_layer: PerLayerInputs | None = None
 
     def __init__(self, kernels: Kernels, model: Any, can_generate: bool) -> None:
         """Take a model with eager attention, and refuse it if paged attention gives other logits."""
