@@ -80,8 +80,8 @@ def _stream(
     STRIDE: gl.constexpr = NUM_WARPS * FOLDS * TILE_RUNS
     HEIGHT: gl.constexpr = TILE_OUTPUTS * FOLDS
     WIDTH: gl.constexpr = NUM_OUTPUTS if GATE is None else NUM_OUTPUTS // 2
-    IS_INTEGER: gl.constexpr = weight.codes.dtype.element_ty == gl.int32
-    SCALES_LAST: gl.constexpr = not IS_INTEGER and weight.GROUP_SIZE == NUM_INPUTS
+    IS_INTEGER: gl.constexpr = weight.codes.dtype.element_ty == gl.int32 and weight.output_scales is None
+    SCALES_LAST: gl.constexpr = weight.codes.dtype.element_ty != gl.int32 and weight.GROUP_SIZE == NUM_INPUTS
     SCALES_SUMS: gl.constexpr = IS_INTEGER and weight.GROUP_SIZE % (TILE_RUNS * RUN) == 0  # a stretch has one scale
     GROWTH: gl.constexpr = growth(x.dtype.element_ty)
     # Tensors are [warp, output or row, run, place in the run].
