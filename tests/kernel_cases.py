@@ -78,8 +78,8 @@ def make_batch(
     assert sorted((group.tolist(), length) for group, length in sharing) == list(prefixes)
     inputs.write(step, shape, sharing)
     if expands:
-        assert inputs.would_expand(step.counts, step.starts, is_small=False)
-        inputs.plan_expansion(step)
+        assert inputs.expansions.are_wanted(step.counts, step.starts, is_small=False)
+        inputs.expansions.plan(step)
     return inputs.batch(shape._replace(expands=expands)), cache
 
 

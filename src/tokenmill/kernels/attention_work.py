@@ -55,6 +55,12 @@ class Items(NamedTuple):
     counts: Ints
     starts: Ints  # positions. They only balance the load: the kernels read the true ones on the device
 
+    @classmethod
+    def of(cls, rows: list[int], counts: list[int], starts: list[int]) -> "Items":
+        sizes = np.array(counts, np.int32)
+        firsts = np.cumsum(sizes, dtype=np.int32) - sizes
+        return cls(np.array(rows, np.int32), firsts, sizes, np.array(starts, np.int32))
+
     def where(self, mask: NDArray[np.bool_]) -> "Items":
         return Items(self.rows[mask], self.firsts[mask], self.counts[mask], self.starts[mask])
 

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 from tokenmill.core.step import Step
-from tokenmill.kernels import expansion, recurrence
+from tokenmill.kernels import recurrence
 from tokenmill.kernels.attention_work import PIECE_WIDTH, AttentionWork, Ints, Items, Sharing
-from tokenmill.kernels.batch import NO_ROW, Batch, Expansion, RowTables
+from tokenmill.kernels.batch import NO_ROW, Batch, RowTables
 from tokenmill.kernels.recurrence import StateTables, StateWork
-from tokenmill.kernels.transfer import ALIGNED_WORDS, staged, upload
+from tokenmill.kernels.transfer import ALIGNED_WORDS, staged
+from tokenmill.worker.expansions import Expansions
 
 _BY_ITEM = ("rows", "ends", "draw_ends", "draw_rows", "draw_tokens", "actions")
 _FOR_STATES = ("long_items", "chunks")
@@ -53,7 +54,7 @@ class StepInputs:
         self._mixed_works = works
         self._decode_works = [work and replace(work, max_short=1, piece_tokens=1) for work in works]
         self.can_share = all(work is not None and work.group <= work.tile_queries for work in works)
-        self._expansion: Expansion | None = None
+        self.expansions = Expansions(works[0], tables, block_size)
         self._written_items: tuple[object, ...] = ()
         self._written_sharing: Sharing | None = None
 
@@ -81,7 +82,7 @@ class StepInputs:
         words = np.zeros(self._offsets[len(lengths) - 1, last] + lengths[-1][last], np.int32)
         host, *by_kind = self._split(words, lengths)
 
-        items = _items_of(step)
+        items = Items.of(step.rows, step.counts, step.starts)
         rows = items.rows
         counts = items.counts
         ends = items.firsts + counts
@@ -107,47 +108,6 @@ class StepInputs:
         self._written_sharing = sharing or None
         return is_same
 
-    def would_expand(self, counts: list[int], starts: list[int], is_small: bool) -> bool:
-        """Return whether latent attention is to expand keys in a step with these items."""
-        work = self._mixed_works[0]
-        if work is None or not work.latent_heads or max(counts, default=0) <= work.max_short:
-            return False
-        items = _items_of(Step(rows=[0] * len(counts), counts=counts, starts=starts))
-        expanded = items.where(expansion.is_worth_expanding(work, items))
-        return len(expanded.rows) > 0 and (not is_small or expansion.outweighs_graph(work, expanded))
-
-    def plan_expansion(self, step: Step) -> None:
-        """The rows' blocks must be written. Only drafts make a start uncertain, and an item with drafts is short."""
-        work = self._mixed_works[0]
-        assert work
-        items = _items_of(step)
-        counts = items.counts
-        ends = items.firsts + counts
-        is_expanded = expansion.is_worth_expanding(work, items)
-        expanded = items.where(is_expanded)
-        rounds = expansion.plan_rounds(expanded, expansion.max_round_keys(work))
-        other_work = work.prefill(items.where(~is_expanded & (counts > work.max_short)))
-        self._send_expansion(rounds, other_work, int(ends[~is_expanded].max(initial=0)))
-
-    def plan_largest_expansion(self, num_tokens: int) -> bool:
-        """For a step of padding, which then takes as much memory as any that expands."""
-        work = self._mixed_works[0]
-        if work is None or not work.latent_heads:
-            return False
-        keys = np.zeros(expansion.max_round_keys(work), np.int32)
-        padding = np.zeros((1, PIECE_WIDTH), np.int32)
-        self._send_expansion([expansion.Round(keys, keys, padding)] * 2, padding, num_tokens)
-        return True
-
-    def _send_expansion(self, rounds: list[expansion.Round], other_work: Ints, num_other_tokens: int) -> None:
-        sent = []
-        for each in rounds:
-            places = np.stack([each.rows, *divmod(each.positions, self._block_size)])
-            rows, blocks, offsets = upload(places, self._device)
-            slots = self._tables.blocks[rows, blocks] * self._block_size + offsets
-            sent.append((slots, upload(each.pieces, self._device)))
-        self._expansion = Expansion(sent, upload(other_work, self._device), num_other_tokens)
-
     def batch(self, shape: Shape) -> Batch:
         views, *by_kind = self._split(self._words, self._lengths(shape))
         for lists, work in zip(by_kind, self._works_for(shape), strict=True):
@@ -165,7 +125,7 @@ class StepInputs:
             slots=self._slots[: shape.num_tokens],
             next_positions=self._next_positions[: shape.num_items],
             trims=shape.trims,
-            expansion=self._expansion if shape.expands else None,
+            expansion=self.expansions.planned if shape.expands else None,
             states=states,
             later_groups=(),
             later_work=tuple(by_kind[1:]),
@@ -200,12 +160,6 @@ class StepInputs:
 
     def _zeros(self, length: int) -> torch.Tensor:
         return torch.zeros(length, dtype=torch.int32, device=self._device)
-
-
-def _items_of(step: Step) -> Items:
-    counts = np.array(step.counts, np.int32)
-    firsts = np.cumsum(counts, dtype=np.int32) - counts
-    return Items(np.array(step.rows, np.int32), firsts, counts, starts=np.array(step.starts, np.int32))
 
 
 def _attention_lengths(work: AttentionWork | None, shape: Shape) -> _Lengths:

@@ -180,7 +180,7 @@ class Runner:
 
     def rehearse_eager_work(self) -> None:
         """Run what a step may do outside its stages."""
-        if self._inputs.plan_largest_expansion(self.largest_shape.num_tokens):
+        if self._inputs.expansions.plan_largest(self.largest_shape.num_tokens):
             self.forward(self.largest_shape._replace(expands=True))
         if self.images:
             self.images.rehearse()
@@ -205,14 +205,15 @@ class Runner:
     def _run_forward(self, step: Step, shape: Shape) -> None:
         num_tokens = sum(step.counts)
         is_small = self.graphs.is_small(shape)
-        expands = self._inputs.would_expand(step.counts, step.starts, is_small)
+        expansions = self._inputs.expansions
+        expands = expansions.are_wanted(step.counts, step.starts, is_small)
         if expands:
-            self._inputs.plan_expansion(step)
+            expansions.plan(step)
         # A trimmed step's draws take the places of its first tokens, so none of those may be padding.
         trims = (expands or not is_small) and num_tokens > shape.num_items and not self._needs_all_states(step)
         shape = shape._replace(trims=trims, expands=expands)
         self._pipeline.receive(num_tokens)
-        if step.joint and any(self._inputs.would_expand(*items, is_small) for items in step.joint.long_items):
+        if step.joint and any(expansions.are_wanted(*items, is_small) for items in step.joint.long_items):
             self.forward(shape)  # a collective must be in a graph on all ranks, or on none
         else:
             self.graphs.run(self.forward, shape)
