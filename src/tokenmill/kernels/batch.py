@@ -1,7 +1,8 @@
 """The device tensors that tell the kernels about a step."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import MISSING, dataclass, field, fields, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -10,6 +11,8 @@ from tokenmill.kernels.recurrence import StateWork
 NO_ROW = -1  # an item that only pads the step to a graph's shape
 NO_SLOT = -1  # likewise, a token
 UNTIL_MIN_LENGTH = -1  # as a rule's prefix length: the rule holds while the row is shorter than its min_length
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,8 @@ class Batch:
     # For each further shape of heads, the fields from decode_work to piece_tokens.
     later_work: tuple[dict[str, Any], ...] = ()
 
-    # What the twins work out once per step and reuse in every layer.
-    memo: dict[Any, Any] = field(default_factory=dict)
+    # What one layer leaves for the later ones, mostly through `once`. Copies of a batch share it.
+    memo: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
     def bare(cls, blocks: Tensor, lengths: Tensor, ends: Tensor, **given: Tensor) -> "Batch":
@@ -106,6 +109,13 @@ class Batch:
         rows = ends.new_ones(len(ends)).cumsum(0, dtype=ends.dtype) - 1
         values |= {"tables": RowTables(**tables), "block_size": 1, "piece_tokens": 1, "rows": rows, "ends": ends}
         return cls(**values)
+
+    def once(self, work_out: Callable[..., Result], *args: Any, variant: Hashable = None) -> Result:
+        """Return what the step's first call of `work_out` gave. Layers whose results differ give a `variant`."""
+        key = work_out, variant
+        if key not in self.memo:
+            self.memo[key] = work_out(*args)
+        return self.memo[key]
 
     def in_all_groups(self, **changes: Any) -> "Batch":
         return replace(self, later_groups=tuple(replace(each, **changes) for each in self.later_groups), **changes)

@@ -25,17 +25,13 @@ def _by_row(operation: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 
 def _tokens_of(batch: Batch) -> list[tuple[slice, Batch]]:
     """Return each token, with the batch that RoPE and the cache need for it alone."""
-    if "single tokens" not in batch.memo:
-        singles = []
-        for index in range(len(batch.slots)):
-            token = slice(index, index + 1)
-            shifts = None if batch.rope_shifts is None else batch.rope_shifts[:, token]
-            own = replace(
-                batch, positions=batch.positions[token], slots=batch.slots[token], rope_shifts=shifts, memo={}
-            )
-            singles.append((token, own))
-        batch.memo["single tokens"] = singles
-    return batch.memo["single tokens"]
+    singles = []
+    for index in range(len(batch.slots)):
+        token = slice(index, index + 1)
+        shifts = None if batch.rope_shifts is None else batch.rope_shifts[:, token]
+        own = replace(batch, positions=batch.positions[token], slots=batch.slots[token], rope_shifts=shifts, memo={})
+        singles.append((token, own))
+    return singles
 
 
 def _each_assignment(assignment: Assignment) -> Iterator[tuple[slice, Assignment]]:
@@ -112,15 +108,14 @@ def _lora_up(terms: Tensor, weights: Tensor, widths: list[int], out: Tensor, ass
 
 
 def _rotate_and_cache(qkv: Tensor, kv_cache: Tensor, cos_sin: Tensor | None, batch: Batch, *rest: Any) -> Tensor:
-    return torch.cat(
-        [cache.rotate_and_cache(qkv[token], kv_cache, cos_sin, own, *rest) for token, own in _tokens_of(batch)]
-    )
+    singles = batch.once(_tokens_of, batch)
+    return torch.cat([cache.rotate_and_cache(qkv[token], kv_cache, cos_sin, own, *rest) for token, own in singles])
 
 
 def _cache_latent(
     tails: Tensor, latents: Tensor, kv_cache: Tensor, cos_sin: Tensor, batch: Batch, *rest: Any
 ) -> Tensor:
-    singles = _tokens_of(batch)
+    singles = batch.once(_tokens_of, batch)
     return torch.cat(
         [cache.cache_latent(tails[token], latents[token], kv_cache, cos_sin, own, *rest) for token, own in singles]
     )

@@ -25,22 +25,26 @@ class Selection(NamedTuple):
 
 
 def rows_by_token(batch: Batch) -> Tensor:  # [num_tokens], int32; undefined for the tokens that pad the step
-    if "rows by token" not in batch.memo:
-        tokens = torch.arange(len(batch.slots), dtype=torch.int32, device=batch.slots.device)
-        items = torch.searchsorted(batch.ends, tokens, right=True).clamp_(max=len(batch.ends) - 1)
-        batch.memo["rows by token"] = batch.rows[items]
-    return batch.memo["rows by token"]
+    return batch.once(_find_rows, batch)
 
 
 def as_batch(selection: Selection, batch: Batch, work: AttentionWork | None) -> Batch:
     """Attention reads these tables before it awaits its inputs, so another kernel must run between the two."""
-    if "token by token" not in batch.memo:
-        num_tokens, top_k = selection.slots.shape
-        ends = torch.arange(1, num_tokens + 1, dtype=torch.int32, device=batch.slots.device)
-        bare = Batch.bare(selection.slots, selection.last, ends, slots=batch.slots)
-        batch.memo["token by token"] = _with_pieces(bare, work, top_k) if work else bare
-    bare = batch.memo["token by token"]
+    bare = batch.once(_token_by_token, selection, batch.slots, work)
     return replace(bare, tables=replace(bare.tables, blocks=selection.slots, length=selection.last), memo={})
+
+
+def _find_rows(batch: Batch) -> Tensor:
+    tokens = torch.arange(len(batch.slots), dtype=torch.int32, device=batch.slots.device)
+    items = torch.searchsorted(batch.ends, tokens, right=True).clamp_(max=len(batch.ends) - 1)
+    return batch.rows[items]
+
+
+def _token_by_token(selection: Selection, slots: Tensor, work: AttentionWork | None) -> Batch:
+    num_tokens, top_k = selection.slots.shape
+    ends = torch.arange(1, num_tokens + 1, dtype=torch.int32, device=slots.device)
+    bare = Batch.bare(selection.slots, selection.last, ends, slots=slots)
+    return _with_pieces(bare, work, top_k) if work else bare
 
 
 def _with_pieces(batch: Batch, work: AttentionWork, top_k: int) -> Batch:

@@ -58,10 +58,8 @@ def attend_token_by_token(queries: Tensor, cache: Tensor, batch: Batch, settings
 
 def _attend(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSettings, is_bundled: bool) -> Tensor:
     can_be_in_place = is_bundled and in_place.can_attend(queries, cache, settings)
-    key = "attention", settings.window, settings.sees_ahead, can_be_in_place and (queries.shape, cache.shape)
-    if key not in batch.memo:
-        batch.memo[key] = _bundle(batch, queries, cache, settings, is_bundled, can_be_in_place)
-    bundles, places = batch.memo[key]
+    variant = settings.window, settings.sees_ahead, can_be_in_place and (queries.shape, cache.shape)
+    bundles, places = batch.once(_bundle, batch, queries, cache, settings, is_bundled, can_be_in_place, variant=variant)
     if not bundles:
         return torch.zeros_like(queries[..., : settings.latent_rank])
     results = [_attend_bundle(queries, cache, bundle, settings) for bundle in bundles]

@@ -62,22 +62,26 @@ def cache_latent(
 
 def _rotate(pairs: Tensor, cos_sin: Tensor, batch: Batch, axes: Tensor | None = None) -> Tensor:
     """Turn `pairs`, which is [num_tokens, num_heads, 2, num_pairs], in place."""
-    key = "rope", id(cos_sin)  # sliding layers may have a table of their own
-    if key not in batch.memo:
-        if axes is None or batch.rope_shifts is None:
-            angles = cos_sin[batch.positions]
-        else:
-            angles = cos_sin.gather(0, (batch.positions + batch.rope_shifts[axes.repeat(2)]).T.long())
-        cos, sin = angles[:, None].chunk(2, dim=-1)
-        batch.memo[key] = torch.stack([cos, cos], dim=2), torch.stack([-sin, sin], dim=2)
-    cos, sin = batch.memo[key]
+    # Sliding layers may have a table of their own.
+    cos, sin = batch.once(_look_up_turns, cos_sin, batch, axes, variant=id(cos_sin))
     return torch.addcmul(pairs.flip(2).mul_(sin), pairs, cos, out=pairs)
 
 
+def _look_up_turns(cos_sin: Tensor, batch: Batch, axes: Tensor | None) -> tuple[Tensor, Tensor]:
+    if axes is None or batch.rope_shifts is None:
+        angles = cos_sin[batch.positions]
+    else:
+        angles = cos_sin.gather(0, (batch.positions + batch.rope_shifts[axes.repeat(2)]).T.long())
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    return torch.stack([cos, cos], dim=2), torch.stack([-sin, sin], dim=2)
+
+
+def _real_slots(batch: Batch) -> Tensor:
+    return batch.slots[batch.slots != NO_SLOT].long()
+
+
 def _write(cache: Tensor, entries: Tensor, batch: Batch, settings: AttentionSettings) -> None:
-    if "slots" not in batch.memo:
-        batch.memo["slots"] = batch.slots[batch.slots != NO_SLOT].long()
-    slots = batch.memo["slots"]
+    slots = batch.once(_real_slots, batch)
     if cache.itemsize == 1:
         entries = entries.to(torch.float32, copy=True)
         largest = torch.finfo(cache.dtype).max

@@ -53,12 +53,12 @@ def locate_states(batch: Batch) -> None:
 
 def delta_net(inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
     """Convolve, run the recurrence, and return the gated, normalised outputs: [num_tokens, heads * value_dim]."""
-    return _delta_net(inputs, weights, state, batch, _list_items(batch))
+    return _delta_net(inputs, weights, state, batch, batch.once(_list_items, batch))
 
 
 def delta_net_token_by_token(inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, batch: Batch) -> Tensor:
     out = inputs.qkv.new_zeros(len(inputs.qkv), weights.shape.num_value_heads * weights.shape.value_dim)
-    for item in _list_items(batch):
+    for item in batch.once(_list_items, batch):
         length = item.length_before
         for position, index in enumerate(range(item.tokens.start, item.tokens.stop), item.position):
             single = _Item(item.row, slice(0, 1), position, length, item.length_after)
@@ -96,13 +96,11 @@ def _delta_net(
 
 def _list_items(batch: Batch) -> list[_Item]:
     assert batch.states
-    if "state items" not in batch.memo:
-        ends = batch.ends.tolist()
-        slices = map(slice, [0, *ends], ends)
-        positions = batch.tables.length[batch.rows].tolist()
-        columns = zip(batch.rows.tolist(), slices, positions, *batch.states.spans.T.tolist(), strict=True)
-        batch.memo["state items"] = [_Item(*each) for each in columns if each[0] != NO_ROW]
-    return batch.memo["state items"]
+    ends = batch.ends.tolist()
+    slices = map(slice, [0, *ends], ends)
+    positions = batch.tables.length[batch.rows].tolist()
+    columns = zip(batch.rows.tolist(), slices, positions, *batch.states.spans.T.tolist(), strict=True)
+    return [_Item(*each) for each in columns if each[0] != NO_ROW]
 
 
 def _convolve(qkv: Tensor, taps: Tensor, recent: Tensor, position: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenmill.core.errors import ConfigError
 from tokenmill.kernels.weights import Weight, in_blocks, join
 from tokenmill.models.formats import Stack, keep_rows, load_stack, skip_zero_biases, storage_of
-from tokenmill.models.layers.linear import load_biases
+from tokenmill.models.layers.linear import input_gatherer, load_biases
 from tokenmill.models.loading.loader import Loader, Source
 from tokenmill.models.sharding import WeightSlice, slice_of
 from tokenmill.models.spec import DecoderSpec
@@ -135,10 +135,7 @@ def _complete(
     projections: list[str],  # in the order of their rows
     tensors: tuple[str, ...],  # that were read for them
 ) -> ExpertWeight:
-    gather_inputs = None
-    if stack.input_orders is not None and weight_slice != weight_slice.with_all_columns:
-        widen = loader.shard.tensor.widen
-        gather_inputs = functools.partial(widen, columns=weight_slice.columns, width=weight_slice.num_inputs)
+    gather_inputs = None if stack.input_orders is None else input_gatherer(loader, weight_slice)
     weight = stack.weight if isinstance(stack.weight, Tensor) else in_blocks(stack.weight)
     complete = ExpertWeight(weight, stack.input_orders, gather_inputs, None if bias is None else bias.flatten())
     _keep_each_expert(loader, complete, weight_slice, projections, tensors)

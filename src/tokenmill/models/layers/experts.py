@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.branches import can_branch, side_by_side
+from tokenmill.kernels.collectives import Group
 from tokenmill.kernels.interface import Kernels
 from tokenmill.kernels.routing import Assignment, Biases
 from tokenmill.models.formats import load_dense
@@ -93,10 +94,9 @@ class Experts:
             self.routes[: len(x)] = self._route(logits, batch.slots, range(self._routing.num_experts)).experts
         if self._lanes.is_alone:
             return self._run_and_mix(x, self._route(logits, batch.slots, self._local_experts), shared)
-        if "slots of all lanes" not in batch.memo:
-            batch.memo["slots of all lanes"] = self._lanes.gather(batch.slots).flatten()
+        all_slots = batch.once(_gather_slots, self._lanes, batch)
         all_x, all_logits = self._lanes.gather_rows(x, logits)
-        assignment = self._route(all_logits, batch.memo["slots of all lanes"], self._local_experts)
+        assignment = self._route(all_logits, all_slots, self._local_experts)
         own = self._lanes.sum_own_rows(self._run_and_mix(all_x, assignment, shared=None))
         return own if shared is None else own.add_(shared)
 
@@ -117,6 +117,10 @@ class Experts:
         gate_and_up = products[0] if len(products) == 1 else torch.cat(products, dim=1)
         inner = self._kernels.activate(gate_and_up, self._activation, is_gated=True)
         return self._kernels.mix_experts(self._down(inner, assignment), assignment, shared)
+
+
+def _gather_slots(lanes: Group, batch: Batch) -> Tensor:
+    return lanes.gather(batch.slots).flatten()
 
 
 def _load_router(kernels: Kernels, loader: Loader, name: str, experts: ExpertsSpec, hidden_size: int) -> Linear:

@@ -18,6 +18,7 @@ from tokenmill.models.sharding import slice_of
 from tokenmill.models.spec import DecoderSpec
 
 _LATENT_EPS = 1e-6  # of the norms inside latent attention, whatever config.json says
+_SELECTED = "selected"  # in a batch's memo: the keys that the last indexer chose
 
 
 class LatentAttention:
@@ -77,8 +78,8 @@ class LatentAttention:
         )
         if self._indexer:
             work = self._kernels.attention_work(len(self._expansion), cache, x.dtype)
-            batch.memo["selected"] = as_batch(selection, batch, work)
-        seen = batch.memo["selected"] if self._is_sparse else batch  # a layer without an indexer takes the last one's
+            batch.memo[_SELECTED] = as_batch(selection, batch, work)
+        seen = batch.memo[_SELECTED] if self._is_sparse else batch  # a layer without an indexer takes the last one's
         values = self._kernels.attend_latent(plain, latent_queries, cache, self._expansion, seen, self._settings)
         return self._ranks.sum(self.output(values.flatten(1)))
 

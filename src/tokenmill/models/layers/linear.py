@@ -74,8 +74,8 @@ class Linear:
             skip_zero_bias(loader, name, weight_slice.num_outputs)
         lora_layer = LoraLayer(kernels, slices, output_order)
         loader.lora_layers.append(lora_layer)
-        # All slices have the same columns.
-        gather_inputs = input_gatherer(loader, [each.loaded for each in weights], weight_slice)
+        is_shuffled = any(_is_shuffled(each.loaded) for each in weights)
+        gather_inputs = input_gatherer(loader, weight_slice) if is_shuffled else None  # all have the same columns
         return cls(kernels, loader, weights, biases, lora_layer, gather_inputs)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -130,12 +130,13 @@ def name_slices(module: str, names: tuple[str, ...], slices: list[WeightSlice]) 
     return {f"{module}.{name}": weight_slice for name, weight_slice in zip(names, slices, strict=True)}
 
 
-def input_gatherer(
-    loader: Loader, weights: list[Weight], weight_slice: WeightSlice
-) -> Callable[[Tensor], Tensor] | None:
+def _is_shuffled(weight: Weight) -> bool:
+    return isinstance(weight, QuantizedWeight) and weight.input_order is not None
+
+
+def input_gatherer(loader: Loader, weight_slice: WeightSlice) -> Callable[[Tensor], Tensor] | None:
     """With act-order, a rank's columns multiply inputs of all ranks. Return the function that gathers those."""
-    is_shuffled = any(isinstance(weight, QuantizedWeight) and weight.input_order is not None for weight in weights)
-    if not is_shuffled or weight_slice == weight_slice.with_all_columns:
+    if weight_slice == weight_slice.with_all_columns:
         return None
     return functools.partial(loader.shard.tensor.widen, columns=weight_slice.columns, width=weight_slice.num_inputs)
 
