@@ -3,18 +3,29 @@
 import json
 import re
 import shutil
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
 from models.test_formats import GPTQ, GROUP, save_quantized, tensors_config
-from support import DEEPSEEK, ENGINE, HYBRID_EXPERTS, IDLE_GPU, save_tiny, start
+from support import DEEPSEEK, ENGINE, HYBRID_EXPERTS, IDLE_GPU, SPARSE, save_tiny, start
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
 from tokenmill import LLM, EngineArgs
+from tokenmill.cli.doctor.activations import peak_bytes
 from tokenmill.cli.doctor.fit import forecast
+from tokenmill.cli.doctor.footprint import META, _ShapeLoader, measure
 from tokenmill.cli.main import main
+from tokenmill.kernels.batch import Batch
+from tokenmill.kernels.collectives import Group
 from tokenmill.kernels.interface import Kernels
+from tokenmill.models.built_in import read_description
+from tokenmill.models.families import describe
+from tokenmill.models.layers.decoder_layer import load_layer
+from tokenmill.models.load import read_blueprint
+from tokenmill.models.sharding import Shard
 from tokenmill.settings.translate import translate
 
 GIB = 1 << 30
@@ -22,6 +33,11 @@ LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": 128256,
     "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
     "num_key_value_heads": 8, "max_position_embeddings": 131072,
+}  # fmt: skip
+DEEPSEEK_V32 = {
+    "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32", "dtype": "bfloat16",
+    "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 2, "first_k_dense_replace": 1,
+    "num_attention_heads": 128, "n_routed_experts": 32, "vocab_size": 129280,
 }  # fmt: skip
 
 
@@ -125,13 +141,90 @@ def test_ranks_split_all_but_the_embeddings(llama_8b):
     assert (whole.token_bytes, half.token_bytes) == (128 << 10, 64 << 10)
 
 
+def test_uneven_stages_are_weighed_as_they_load(tmp_path):
+    """The first stage has a dense layer and one with experts. The second must start at an indexer, and has four."""
+    changes = SPARSE | {"num_hidden_layers": 6, "index_topk_pattern": "FSFSSS"}
+    model = save_tiny(tmp_path, "glm_moe_dsa", **changes).model
+    config = translate(EngineArgs(tmp_path, **ENGINE, pipeline_parallel_size=2)).engine
+    body = model.model
+    stages = [[body.embed_tokens, body.layers[:2], body.norm], [body.embed_tokens, body.layers[2:], model.lm_head]]
+    expected = [sum(weight.nbytes for part in stage for weight in part.parameters()) for stage in stages]
+    checked = []
+    for stage in range(2):
+        shard = Shard(stages=AbsentRanks(2, stage))
+        read_blueprint(config, shard).build(Kernels(), torch.device("cpu"), torch.float32, checked.append)
+    assert checked == pytest.approx(expected, rel=1e-2)
+    assert foresee(tmp_path, pipeline_parallel_size=2).footprint.weight_bytes == pytest.approx(expected[1], rel=1e-2)
+
+
+class AbsentRanks(Group):
+    def __init__(self, size, rank=0):
+        super().__init__()
+        self.rank, self.size, self.is_alone = rank, size, size == 1
+
+    def sum(self, x):
+        return x
+
+    def gather(self, x):
+        return x.new_empty(self.size, *x.shape)
+
+    def sum_own_rows(self, x):
+        return x.new_empty(len(x) // self.size, x.shape[1])
+
+
+class PeakOfTensors(TorchDispatchMode):
+    """Adds up the tensors that are made within it, for as long as they are referred to."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.num_bytes = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        if isinstance(result, torch.Tensor) and not operation.is_view and not operation._schema.is_mutable:
+            self.storages.add(result.untyped_storage())
+            self.num_bytes = max(self.num_bytes, sum(each.nbytes() for each in self.storages))
+        return result
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there, the next test asks a real engine")
+@pytest.mark.parametrize(
+    ("tensor", "lanes", "num_tokens"),
+    [(8, 1, 1024), (1, 1, 4096), (1, 16, 1024)],
+    ids=["the indexer's scores", "latent queries", "the tokens of all lanes"],
+)
+def test_activations_are_what_the_launchers_of_a_gpus_kernels_ask_for(tmp_path, monkeypatch, tensor, lanes, num_tokens):
+    from tokenmill.kernels.gpu.interface import TritonKernels
+
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V32))
+    layout = {"tensor_parallel_size": tensor, "data_parallel_size": lanes, "enable_expert_parallel": lanes > 1}
+    config, length = translate(EngineArgs(tmp_path, **layout)).engine, 65536
+    spec = read_description(config, describe).spec
+    shard = Shard(AbsentRanks(tensor), splits_experts=lanes > 1, lanes=AbsentRanks(lanes))
+    loader = _ShapeLoader(None, spec.names, META, torch.bfloat16, None, show_progress=False, shard=shard)
+    with META:
+        layer = load_layer(TritonKernels(), loader, spec, 1, [torch.empty(length, 64)])
+        tokens, ends, blocks = (torch.empty(shape, dtype=torch.int32) for shape in (num_tokens, 1, (1, length)))
+        batch = Batch.bare(blocks, ends, ends, slots=tokens, positions=tokens)
+        cache = torch.empty(length, 1, 1, 704, dtype=torch.bfloat16)
+        with PeakOfTensors() as peak:
+            stream = torch.empty(num_tokens, spec.hidden_size, dtype=torch.bfloat16)
+            layer.feed_forward(stream, layer.attend(stream, torch.empty_like(stream), cache, batch), batch)
+        [footprint] = measure(config, read_blueprint(config, Shard()), torch.bfloat16)
+    assert peak_bytes(footprint.blocks, num_tokens, length, itemsize=2) == pytest.approx(peak.num_bytes, rel=0.1)
+
+
 @pytest.mark.gpu
-def test_the_forecast_for_a_gpu_is_the_engines_cache(llama_8b):
-    options = {"load_format": "dummy", "skip_tokenizer_init": True, "hf_overrides": {"num_hidden_layers": 2}}
-    options |= {"gpu_memory_utilization": (12 * GIB) / torch.cuda.mem_get_info()[1], "max_model_len": 32768}
-    found = forecast(translate(EngineArgs(llama_8b, **options)).engine, torch.device("cuda", 0))
-    capacity = LLM(llama_8b, **options).llm_engine.frontend.info.capacity
-    assert abs(found.num_slots - capacity.num_blocks * capacity.block_size) * found.token_bytes < 0.15 * GIB
+@pytest.mark.parametrize(("model", "gibibytes", "error"), [(LLAMA_8B, 12, 0.15), (DEEPSEEK_V32, 20, 1)])
+def test_the_forecast_for_a_gpu_is_the_engines_cache(tmp_path, model, gibibytes, error):
+    (tmp_path / "config.json").write_text(json.dumps(model | {"num_hidden_layers": 2}))
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 32768}
+    options["gpu_memory_utilization"] = gibibytes * GIB / torch.cuda.mem_get_info()[1]
+    found = forecast(translate(EngineArgs(tmp_path, **options)).engine, torch.device("cuda", 0))
+    engine = LLM(tmp_path, **options).llm_engine
+    engine.shutdown()
+    assert abs(found.num_slots - engine.frontend.info.capacity.num_slots) * found.token_bytes < error * GIB
 
 
 @pytest.mark.parametrize("size", [["--kv-cache-memory-bytes", "32G"], ["--num-gpu-blocks-override", "16384"]])

@@ -174,7 +174,7 @@ def quantize_saved(folder, name):
     for key, tensor in dense.items():
         if re.search(r"_proj|\.w\d\.", key) and key.endswith("weight") and tensor.ndim == 2:
             dense[key], stored = quantize(tensor.shape)
-            tensors |= {key.replace("weight", part): each.contiguous() for part, each in stored.items()}
+            tensors |= {key.removesuffix("weight") + part: each.contiguous() for part, each in stored.items()}
         else:
             tensors[key] = tensor
     save_file(dense, path)

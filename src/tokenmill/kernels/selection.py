@@ -10,6 +10,8 @@ from tokenmill.kernels import attention_work as fields
 from tokenmill.kernels.attention_work import AttentionWork
 from tokenmill.kernels.batch import Batch
 
+MAX_SCORES = 1 << 27  # that an indexer keeps at once on a GPU, so that a long step of long contexts is taken in parts
+
 
 class KeyNorm(NamedTuple):
     gain: Tensor

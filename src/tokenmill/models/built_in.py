@@ -68,6 +68,6 @@ def loading_weights(
         shard=shard,
         select=select,
     )
-    check_fit(loader.bytes_needed())
+    check_fit(loader.bytes_needed(description.spec))
     yield loader
     loader.finish()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
+from tokenmill.cli.doctor.activations import peak_bytes
 from tokenmill.cli.doctor.footprint import META, Footprint, measure
 from tokenmill.cli.doctor.machine import logged
 from tokenmill.core.config import EngineConfig, Parallelism
@@ -16,6 +17,7 @@ from tokenmill.models.load import read_blueprint
 from tokenmill.models.sharding import Shard
 from tokenmill.worker.cache.sizing import fit_context, longest_context, size_cache
 from tokenmill.worker.cache.storage import Storage
+from tokenmill.worker.graphs import Buckets
 from tokenmill.worker.hardware import StepLimits, choose_device, choose_dtype, choose_step_limits
 from tokenmill.worker.memory import CPU_SHARE, GIB, MemoryBudget
 from tokenmill.worker.rows import Rows
@@ -75,23 +77,29 @@ def describe(config: EngineConfig) -> Iterator[tuple[str, str]]:
 
 
 def forecast(config: EngineConfig, device: torch.device) -> Forecast:
-    """Follow `worker/start.py`, with an estimate where it measures."""
+    """Return that of the stage with the least room, since all stages get equally many blocks."""
     with META:  # its position tables are not needed
         blueprint = read_blueprint(config, Shard())
     with logged():
         dtype_name = choose_dtype(config.dtype, blueprint.stored_dtype, device, blueprint.overflows_float16)
-    length = blueprint.max_model_len
+    footprints = measure(config, blueprint, getattr(torch, dtype_name))
+    stages = [_forecast_stage(config, device, each, dtype_name, blueprint.max_model_len) for each in footprints]
+    return min(stages, key=lambda each: (each.refusal is None, each.num_slots, -each.footprint.weight_bytes))
+
+
+def _forecast_stage(
+    config: EngineConfig, device: torch.device, footprint: Footprint, dtype_name: str, length: int
+) -> Forecast:
+    """Follow `worker/start.py`, with an estimate where it measures."""
     dtype = getattr(torch, dtype_name)
-    num_workers = config.parallelism.num_workers
-    footprint = measure(config, blueprint, dtype)
-    budget = MemoryBudget(device, config)
-    with logged():
-        room = budget.cache_bytes()  # before anything is loaded
     max_drafts = config.speculation.max_drafts if config.speculation else 0
     has_state = footprint.cache_plan.state_shape is not None
     limits = choose_step_limits(config, device, length, max_drafts, footprint.is_causal, has_state)
+    budget = MemoryBudget(device, config)
+    with logged():
+        room = budget.cache_bytes(0 if config.enforce_eager else _graph_bytes(footprint, limits, dtype))
     if device.type == "cpu":  # all workers share one memory, and its pages are only taken on first use
-        weight_bytes = footprint.weight_bytes * num_workers
+        weight_bytes = footprint.weight_bytes * config.parallelism.num_workers
         max_cache_bytes = math.inf
         room -= int(footprint.weight_bytes * CPU_SHARE)
     else:
@@ -140,9 +148,15 @@ def _step_bytes(footprint: Footprint, limits: StepLimits, dtype: torch.dtype, bl
     buffers = 2 * footprint.hidden_size * column_bytes + limits.max_draws * logit_row_bytes
     num_features = min(limits.max_model_len, MAX_IMAGE_TOKENS) + limits.max_step_tokens
     buffers += num_features * footprint.feature_width * dtype.itemsize
-    activations = 3 * (footprint.hidden_size + footprint.mlp_width) * column_bytes
+    activations = peak_bytes(footprint.blocks, limits.max_step_tokens, limits.max_model_len, dtype.itemsize)
     scoring = (limits.max_draws + 3 * CHUNK_ROWS) * logit_row_bytes
     return rows.token_ids.untyped_storage().nbytes() + buffers + max(activations, scoring)
+
+
+def _graph_bytes(footprint: Footprint, limits: StepLimits, dtype: torch.dtype) -> int:
+    """Graphs keep the activations of their largest step in a pool of their own."""
+    largest = Buckets(limits.max_draws, limits.max_step_tokens, footprint.has_experts).mixed_shapes()[-1]
+    return peak_bytes(footprint.blocks, largest.num_tokens, limits.max_model_len, dtype.itemsize)
 
 
 def _advise(config: EngineConfig, device: torch.device, found: Forecast) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tokenmill.cli.doctor.activations import Block, blocks_of, mlp_block
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.model_files import fetch
 from tokenmill.images.processors import has_processor
 from tokenmill.kernels.collectives import Group
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.blueprint import Blueprint
-from tokenmill.models.built_in import read_description
+from tokenmill.models.built_in import Description, read_description
 from tokenmill.models.cache_plan import CachePlan, plan_cache, plan_plain_cache
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.families import describe
@@ -26,7 +27,7 @@ from tokenmill.models.loading.loader import Loader
 from tokenmill.models.loading.weights import Form
 from tokenmill.models.rope import rope_tables
 from tokenmill.models.sharding import Shard
-from tokenmill.models.spec import Names, NotBuiltInError
+from tokenmill.models.spec import DecoderSpec, Names, NotBuiltInError
 from tokenmill.models.vision.load import build_tower, wants_tower
 
 META = torch.device("meta")
@@ -39,7 +40,8 @@ class Footprint:
     cache_plan: CachePlan
     vocab_size: int
     hidden_size: int
-    mlp_width: int
+    blocks: list[Block]
+    has_experts: bool = False
     is_causal: bool = True
     can_quantize: bool = False
     takes: str = "text"
@@ -47,38 +49,40 @@ class Footprint:
     feature_width: int = 0  # of an image's token
 
 
-def measure(config: EngineConfig, blueprint: Blueprint, dtype: torch.dtype) -> Footprint:
-    """Measure a rank of the stage that has the most layers."""
+def measure(config: EngineConfig, blueprint: Blueprint, dtype: torch.dtype) -> list[Footprint]:
+    """Measure a rank of each stage."""
     if not config.uses_transformers:
         with contextlib.suppress(NotBuiltInError):
-            return _built_in(config, dtype)
-    return _through_transformers(config, blueprint, dtype)
+            description = read_description(config, describe)
+            rope_tables(description.spec, 1)  # a scaling may rule the family out
+            layer_bytes: dict[Hashable, int] = {}
+            stages = range(config.parallelism.pipeline)
+            return [_built_in(config, description, dtype, stage, layer_bytes) for stage in stages]
+    return [_through_transformers(config, blueprint, dtype)]
 
 
-def _built_in(config: EngineConfig, dtype: torch.dtype) -> Footprint:
-    description = read_description(config, describe)
+def _built_in(
+    config: EngineConfig, description: Description, dtype: torch.dtype, stage: int, layer_bytes: dict[Hashable, int]
+) -> Footprint:
+    """In `layer_bytes`, one layer of each kind stands for the rest: all of DeepSeek's experts would take minutes."""
     spec = description.spec
     quantization = description.quantization
-    rope_tables(spec, 1)  # a scaling may rule the family out
     layout = config.parallelism
-    shard = Shard(_one_of(layout.tensor), _one_of(layout.pipeline), layout.splits_experts, _one_of(layout.lanes))
-    loader = _ShapeLoader(None, spec.names, META, dtype, quantization, show_progress=False, shard=shard)
-    without_layers = replace(spec, windows=(), embedding_scale=None)
-    _, num_bytes = _weigh(Decoder, Kernels(), loader, without_layers, [])
-    # One layer of each kind stands for the rest: all of DeepSeek's experts would take minutes.
-    stages = (replace(shard, stages=_one_of(layout.pipeline, stage)) for stage in range(layout.pipeline))
-    held = max((stage.layers(spec) for stage in stages), key=len)
-    by_kind: dict[tuple[object, ...], list[int]] = {}
+    place = _one_of(layout.tensor), _one_of(layout.pipeline, stage), layout.splits_experts, _one_of(layout.lanes)
+    shard = Shard(*place)
+    bare = _WithoutLayers(*place)
+    loader = _ShapeLoader(None, spec.names, META, dtype, quantization, show_progress=False, shard=bare)
+    _, num_bytes = _weigh(Decoder, Kernels(), loader, replace(spec, windows=(), embedding_scale=None), [])
+    held = shard.layers(spec)
     for index in held:
         own = spec.of_layer(index)
         kind = spec.has_experts(index), spec.is_recurrent(index), own.head_dim, own.kv_parts, own.has_index_keys
-        by_kind.setdefault(kind, []).append(index)
-    for alike in by_kind.values():
-        _, layer_bytes = _weigh(load_layer, Kernels(), loader, spec, alike[0], [torch.empty(0)])
-        num_bytes += layer_bytes * len(alike)
+        if kind not in layer_bytes:
+            _, layer_bytes[kind] = _weigh(load_layer, Kernels(), loader, spec, index, [torch.empty(0)])
+        num_bytes += layer_bytes[kind]
     has_tower = wants_tower(config, description)
     tower_bytes = 0
-    if has_tower:
+    if has_tower and shard.is_first:
         tower_loader = _ShapeLoader(None, Names(), META, dtype, None, show_progress=False)
         build_tower(config, description, Kernels(), tower_loader)
         tower_bytes = tower_loader.num_elements * dtype.itemsize
@@ -88,7 +92,8 @@ def _built_in(config: EngineConfig, dtype: torch.dtype) -> Footprint:
         cache_plan=plan_cache(spec, shard, held),
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
-        mlp_width=spec.intermediate_size // layout.tensor,
+        blocks=blocks_of(spec, held, layout),
+        has_experts=spec.experts is not None,
         is_causal=not spec.is_encoder,
         can_quantize=quantization is None,
         takes="text and images" if has_tower else "text",
@@ -120,10 +125,15 @@ def _through_transformers(config: EngineConfig, blueprint: Blueprint, dtype: tor
         cache_plan=plan_plain_cache(text.num_hidden_layers, num_kv_heads, head_dim),
         vocab_size=text.vocab_size,
         hidden_size=text.hidden_size,
-        mlp_width=4 * text.hidden_size,
+        blocks=[mlp_block(text.hidden_size, 4 * text.hidden_size)],
         takes="text, and images if they pass a check at the start" if may_see else "text",
         feature_width=text.hidden_size if may_see else 0,
     )
+
+
+class _WithoutLayers(Shard):
+    def layers(self, spec: DecoderSpec) -> range:
+        return range(0)
 
 
 def _one_of(size: int, rank: int = 0) -> Group:

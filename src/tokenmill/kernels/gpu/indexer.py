@@ -13,9 +13,8 @@ from tokenmill.kernels.batch import Batch
 from tokenmill.kernels.gpu.attention import padded_dim
 from tokenmill.kernels.gpu.card import await_inputs, card_of
 from tokenmill.kernels.gpu.fp8 import for_kernel, store_scaled, widen
-from tokenmill.kernels.selection import KeyNorm, Selection, rows_by_token
+from tokenmill.kernels.selection import MAX_SCORES, KeyNorm, Selection, rows_by_token
 
-_MAX_SCORES = 1 << 27  # at once, so that a long step of long contexts is taken in parts
 _TILE_KEYS = 128
 _MIN_SPLITS = 16  # of a token's keys, so that one long context among short ones still has many programs
 _ABSENT = tl.constexpr(float("-inf"))
@@ -41,7 +40,7 @@ def select_keys(queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, t
     blocks = batch.tables.blocks
     max_keys = triton.cdiv(blocks.shape[1] * batch.block_size, _TILE_KEYS) * _TILE_KEYS
     group_size = _group_size(max_keys, top_k)
-    size = min(num_tokens, max(_MAX_SCORES // max_keys // 16, 1) * 16)  # every part is aligned alike
+    size = min(num_tokens, max(MAX_SCORES // max_keys // 16, 1) * 16)  # every part is aligned alike
     scores = queries.new_empty(size, max_keys, dtype=torch.float32)
     peaks = scores.new_empty(size, max_keys // group_size)
     selection = Selection(batch.slots.new_empty(num_tokens, top_k), torch.empty_like(batch.slots))

@@ -22,7 +22,7 @@ from tokenmill.models.loading.upload import Uploader
 from tokenmill.models.loading.weights import Form, Tensors, Weights, Writer
 from tokenmill.models.lora import LoraLayer
 from tokenmill.models.sharding import Shard
-from tokenmill.models.spec import Names
+from tokenmill.models.spec import DecoderSpec, Names
 
 # Tensors that checkpoints store but that follow from the config, or serve a feature that is off.
 _HARMLESS = re.compile(
@@ -135,15 +135,25 @@ class Loader:
             return f"{names.prefix}.{name}"
         return name
 
-    def bytes_needed(self) -> int:
+    def bytes_needed(self, spec: DecoderSpec) -> int:
         """Return about how much the unread weights will take on this rank."""
         rounds_to_fp8 = self.quantization is not None and self.quantization.method == "fp8 on load"
         float_size = 1 if rounds_to_fp8 else self.dtype.itemsize
+        shard = self.shard
+        held = shard.layers(spec)
+        embeddings = f"{spec.names.prefix}.{spec.names.embeddings}."
+        of_other_stages = (
+            *(f"{spec.names.layer(index)}." for index in range(spec.num_layers) if index not in held),
+            *([] if shard.is_last else [f"{spec.names.head}."]),
+            *([] if shard.is_first or shard.is_last else [embeddings]),
+        )
         total = 0
         for name, tensor in self._unread.items():
-            size = tensor.num_elements * (tensor.packed_dtype.itemsize if tensor.packed_dtype else float_size)
-            total += size // self.shard.lanes.size if ".experts." in name else size
-        return total // self.shard.tensor.size // self.shard.stages.size
+            if not name.startswith(of_other_stages):
+                size = tensor.num_elements * (tensor.packed_dtype.itemsize if tensor.packed_dtype else float_size)
+                num_holders = shard.tensor.size * (shard.lanes.size if ".experts." in name else 1)
+                total += size if name.startswith(embeddings) else size // num_holders
+        return total
 
     def has(self, name: str) -> bool:
         """Whether the checkpoint stores this tensor, and it is still unread."""
