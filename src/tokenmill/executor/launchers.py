@@ -10,7 +10,7 @@ import msgspec
 import zmq
 
 from tokenmill.core.children import describe_exit, make_socket_folder, start_child
-from tokenmill.core.config import EngineConfig, Parallelism
+from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import Cause
 from tokenmill.executor.rank import SEAT_FILE, Seat
 
@@ -22,10 +22,7 @@ class DeadRank(NamedTuple):
 
 
 class Launcher(Protocol):
-    secret: str
-    meeting: str  # see join_ranks
-
-    def start(self, config: EngineConfig, socket: zmq.Socket[bytes]) -> None:
+    def start(self, config: EngineConfig, socket: zmq.Socket[bytes], secret: str) -> None:
         """Bind the engine's socket, and start the ranks that will connect to it."""
 
     def find_dead(self) -> DeadRank | None: ...
@@ -34,18 +31,23 @@ class Launcher(Protocol):
 
 
 class RankProcesses:
-    """Those of an engine's ranks that run on this machine."""
+    """Those of an engine's ranks that run on this machine. If they all do, this is the Launcher."""
 
     def __init__(self) -> None:
         self._folder = make_socket_folder()
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
 
-    def spawn(self, layout: Parallelism, seat: Seat | None = None, env: dict[str, str] | None = None) -> None:
-        if seat:
-            Path(self._folder, SEAT_FILE).write_bytes(msgspec.msgpack.encode(seat))
+    def start(self, config: EngineConfig, socket: zmq.Socket[bytes], secret: str) -> None:
+        address = f"ipc://{self._folder}/engine"
+        socket.bind(address)
+        self.spawn(Seat(address, f"{self._folder}/meeting", secret, config), env={})
+
+    def spawn(self, seat: Seat, env: dict[str, str]) -> None:
+        Path(self._folder, SEAT_FILE).write_bytes(msgspec.msgpack.encode(seat))
+        layout = seat.config.parallelism
+        num_threads = max((os.cpu_count() or 1) // (2 * max(len(layout.local_workers), 1)), 1)
+        defaults = {"OMP_NUM_THREADS": str(num_threads)} | env
         for rank in layout.local_ranks:
-            num_threads = max((os.cpu_count() or 1) // (2 * len(layout.local_workers)), 1)
-            defaults = {"OMP_NUM_THREADS": str(num_threads)} | (env or {})
             self._processes[rank] = start_child("tokenmill.executor.rank", self._folder, str(rank), env=defaults)
 
     def find_dead(self) -> DeadRank | None:
@@ -61,16 +63,3 @@ class RankProcesses:
         for process in self._processes.values():
             process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
-
-
-class Subprocesses(RankProcesses):
-    """The Launcher for an engine whose ranks are all on its own machine."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.secret = ""  # only this user can reach the socket
-        self.meeting = f"{self._folder}/meeting"
-
-    def start(self, config: EngineConfig, socket: zmq.Socket[bytes]) -> None:
-        socket.bind(f"ipc://{self._folder}/engine")
-        self.spawn(config.parallelism)

@@ -24,20 +24,16 @@ from tokenmill.core.step import Step, StepResult
 from tokenmill.core.timeouts import BEAT_S
 from tokenmill.executor.parcels import open_shared
 
-SEAT_FILE = "seat"  # in FOLDER, if the engine has several nodes
-
-
-class Join(Struct, tag=True):
-    config: EngineConfig
-    meeting: str  # see join_ranks
+SEAT_FILE = "seat"  # in FOLDER
 
 
 class Seat(Struct):
-    """A node tells its own ranks what to load and where to connect, since anyone may answer at the head's address."""
+    """Whoever starts a rank tells it what to load and where to connect. Anyone may answer at a head's address."""
 
-    address: str  # of the engine
-    secret: str
-    join: Join
+    engine: str  # the address of its socket
+    meeting: str  # see join_ranks
+    secret: str  # by which the engine knows its ranks
+    config: EngineConfig
 
 
 class Launch(Struct, tag=True):
@@ -69,23 +65,22 @@ class Done(Struct, tag=True):
     outcome: Outcome
 
 
+Purpose = Literal["orders", "news"]
 RankOrder = Launch | Masks | Stage | Call
 News = Beat | Ready | Drafts | Finished | Done | Died
 
 
-def socket_name(secret: str, rank: int, purpose: Literal["orders", "news"]) -> bytes:
+def socket_name(secret: str, rank: int, purpose: Purpose) -> bytes:
     return f"{secret} {rank} {purpose}".encode()
 
 
 class Rank:
-    """The engine listens at `address`, and knows its ranks by their `secret`."""
-
-    def __init__(self, address: str, secret: str, rank: int, join: Join | None = None) -> None:
+    def __init__(self, seat: Seat, rank: int) -> None:
+        self._seat = seat
         self._rank = rank
-        self._join = join
         self._context = zmq.Context()
-        self._orders = self._connect(address, socket_name(secret, rank, "orders"))
-        self._news = self._connect(address, socket_name(secret, rank, "news"))
+        self._orders = self._connect("orders")
+        self._news = self._connect("news")
         self._news_lock = threading.Lock()
         self._in_flight: queue.SimpleQueue[Callable[[], StepResult]] = queue.SimpleQueue()
 
@@ -98,28 +93,28 @@ class Rank:
         self._reporting_death(self._serve)
         threading.Event().wait()
 
-    def _connect(self, address: str, name: bytes) -> zmq.Socket[bytes]:
+    def _connect(self, purpose: Purpose) -> zmq.Socket[bytes]:
         socket = self._context.socket(zmq.DEALER)
         socket.hwm = 0  # no limit on queued messages
-        socket.identity = name
-        socket.ipv6 = address.startswith("tcp://[")
-        socket.connect(address)
+        socket.identity = socket_name(self._seat.secret, self._rank, purpose)
+        socket.ipv6 = self._seat.engine.startswith("tcp://[")
+        socket.connect(self._seat.engine)
         return socket
 
     def _serve(self) -> None:
         with large_imports(owns_process=True):  # they take seconds, in which the beats have begun
             from tokenmill.worker.start import start_worker
 
-        self._orders.send(msgspec.msgpack.encode(Beat()))  # the engine can only answer a socket that it has heard from
-        answer = self._orders.recv()
-        join = self._join or msgspec.msgpack.decode(answer, type=Join)
-        layout = join.config.parallelism
+        self._orders.send(b"")  # the engine can only reach a socket that it has heard from
+        self._orders.recv()
+        config = self._seat.config
+        layout = config.parallelism
         reports = self._rank == layout.reporting_rank(self._rank // layout.lane_size)
         logs = self._rank == layout.reporting_rank()
         if not logs:
             logger.setLevel(max(logger.level, logging.ERROR))
-        config = msgspec.structs.replace(join.config, show_progress=join.config.show_progress and logs)
-        worker = start_worker(config, self._rank, join.meeting)
+        config = msgspec.structs.replace(config, show_progress=config.show_progress and logs)
+        worker = start_worker(config, self._rank, self._seat.meeting)
         runner = worker.runner
         self._tell(Ready(worker.info))
         decoder = msgspec.msgpack.Decoder(RankOrder)
@@ -171,9 +166,5 @@ class Rank:
 if __name__ == "__main__":
     socket_folder, own_rank, parent_pid = sys.argv[1:]
     die_with_parent(int(parent_pid), Path(socket_folder))
-    seat_file = Path(socket_folder, SEAT_FILE)
-    if seat_file.exists():
-        seat = msgspec.msgpack.decode(seat_file.read_bytes(), type=Seat)
-        Rank(seat.address, seat.secret, int(own_rank), seat.join).run()
-    else:
-        Rank(f"ipc://{socket_folder}/engine", secret="", rank=int(own_rank)).run()
+    own_seat = msgspec.msgpack.decode(Path(socket_folder, SEAT_FILE).read_bytes(), type=Seat)
+    Rank(own_seat, int(own_rank)).run()

@@ -1,5 +1,6 @@
 """Several workers, each in a process of its own. A step goes to all of its lane."""
 
+import secrets
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -12,25 +13,14 @@ from msgspec.structs import replace
 from tokenmill.core.calls import Action, Call, Outcome, join_outcomes
 from tokenmill.core.config import EngineConfig
 from tokenmill.core.errors import ConfigError, WorkerLostError
-from tokenmill.core.imports import large_imports
 from tokenmill.core.messages import Died, Ready
 from tokenmill.core.step import Step, StepResult
 from tokenmill.core.timeouts import BEAT_S, CALL, FIRST_WORD_S, SILENCE, START, STEP, seconds
-from tokenmill.executor.launchers import Launcher, Subprocesses
+from tokenmill.executor.launchers import Launcher, RankProcesses
+from tokenmill.executor.nodes.head import Nodes
 from tokenmill.executor.parcels import CAN_SHARE_MEMORY, Courier, find_shares, open_shared, shared_memory
-from tokenmill.executor.rank import (
-    Beat,
-    Done,
-    Drafts,
-    Finished,
-    Join,
-    Launch,
-    Masks,
-    News,
-    RankOrder,
-    Stage,
-    socket_name,
-)
+from tokenmill.executor.rank import Beat, Done, Drafts, Finished, Launch, Masks, News, RankOrder, Stage, socket_name
+from tokenmill.executor.ray_actors import RayActors
 
 _LIMITS: dict[type, str] = {Ready: START, Done: CALL}  # on the wait for news, if not that of a step
 
@@ -43,16 +33,16 @@ class RanksExecutor:
     def __init__(self, config: EngineConfig) -> None:
         layout = config.parallelism
         ranks = range(layout.num_ranks)
-        self._config = config
         self._layout = layout
         self._silence_s = seconds(SILENCE)
-        self._step_s = seconds(STEP)
+        self._limits_s = {variable: seconds(variable) for variable in (START, CALL, STEP)}
         self._launcher = _choose_launcher(config)
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.hwm = 0  # no limit on queued messages
-        self._names = [socket_name(self._launcher.secret, rank, "orders") for rank in ranks]
-        self._senders = {socket_name(self._launcher.secret, rank, "news"): rank for rank in ranks}
+        secret = secrets.token_hex()
+        self._names = [socket_name(secret, rank, "orders") for rank in ranks]
+        self._senders = {socket_name(secret, rank, "news"): rank for rank in ranks}
         self._decoder = msgspec.msgpack.Decoder(News)
         self._inbox: dict[tuple[type, int], deque[Any]] = defaultdict(deque)  # by kind of news and rank
         self._busy_in = [""] * len(ranks)
@@ -60,9 +50,9 @@ class RanksExecutor:
         self._in_flight: deque[Step] = deque()
         self._couriers: dict[int, Courier] = {}  # by lane
         try:
-            self._launcher.start(config, self._socket)
+            self._launcher.start(config, self._socket, secret)
             self._deadlines = [time.monotonic() + FIRST_WORD_S] * len(ranks)
-            infos = [self._await(Ready, rank, seconds(START)).info for rank in ranks]
+            infos = [self._await(Ready, rank).info for rank in ranks]
         except BaseException:
             self.close()
             raise
@@ -85,7 +75,7 @@ class RanksExecutor:
             self._order(Launch(replace(step, moves=[courier.with_part(move, place) for move in step.moves])), [rank])
 
     def read_drafts(self, lane: int) -> list[list[int]]:
-        return self._await(Drafts, self._layout.reporting_rank(lane), self._step_s).token_ids
+        return self._await(Drafts, self._layout.reporting_rank(lane)).token_ids
 
     def submit_masks(self, masks: dict[int, bytes], lane: int) -> None:
         self._order(Masks(masks), self._layout.ranks_of(lane))
@@ -94,8 +84,8 @@ class RanksExecutor:
         step = self._in_flight.popleft()
         reporter = self._layout.reporting_rank(step.lane)
         if not step.holds_parcels:
-            return self._await(Finished, reporter, self._step_s).result
-        results = {rank: self._await(Finished, rank, self._step_s).result for rank in self._layout.ranks_of(step.lane)}
+            return self._await(Finished, reporter).result
+        results = {rank: self._await(Finished, rank).result for rank in self._layout.ranks_of(step.lane)}
         if courier := self._couriers.get(step.lane):
             for place, result in enumerate(results.values()):
                 for move, part in zip(step.moves_to_peers, result.for_peers, strict=True):
@@ -111,7 +101,7 @@ class RanksExecutor:
             for rank, share in zip(ranks, self._shares, strict=True):
                 self._order(Stage(path, share), [rank])
             for rank in ranks:
-                self._await(Done, rank, seconds(CALL))
+                self._await(Done, rank)
             return open_shared(path)
 
     def stage_on_device(self, register: Callable[[int], bool]) -> int | None:
@@ -134,7 +124,7 @@ class RanksExecutor:
 
     def call(self, action: Action) -> Outcome:
         self._order(Call(0, action), range(len(self._names)))
-        return join_outcomes([self._await(Done, rank, seconds(CALL)).outcome for rank in range(len(self._names))])
+        return join_outcomes([self._await(Done, rank).outcome for rank in range(len(self._names))])
 
     def close(self) -> None:
         self._launcher.close()
@@ -145,14 +135,15 @@ class RanksExecutor:
         for rank in ranks:
             self._socket.send_multipart([self._names[rank], message], copy=False)
 
-    def _await(self, kind: type, rank: int, limit_s: float) -> Any:
+    def _await(self, kind: type, rank: int) -> Any:
         inbox = self._inbox[kind, rank]
+        variable = _LIMITS.get(kind, STEP)
+        limit_s = self._limits_s[variable]
         deadline = time.monotonic() + limit_s
         while not inbox:
             self._socket.poll(int(BEAT_S * 1000))
             self.check()
             if not inbox and time.monotonic() > deadline:
-                variable = _LIMITS.get(kind, STEP)
                 raise WorkerLostError(
                     f"The ranks did not finish in {limit_s:g} s ({variable}). {self._describe_hang()}", "hung"
                 )
@@ -165,10 +156,8 @@ class RanksExecutor:
 
     def _receive(self) -> None:
         name, *frames = self._socket.recv_multipart()
-        if name in self._names:
-            # Nodes have told their ranks, and the config may hold a token for the Hub.
-            join = None if self._config.parallelism.has_remote_ranks else Join(self._config, self._launcher.meeting)
-            self._socket.send_multipart([name, msgspec.msgpack.encode(join)])
+        if name in self._names:  # a rank waits to hear that its orders will arrive
+            self._socket.send_multipart([name, b""])
         rank = self._senders.get(name)
         if rank is None:
             return
@@ -191,14 +180,7 @@ class RanksExecutor:
 
 
 def _choose_launcher(config: EngineConfig) -> Launcher:
-    """Those for several machines import torch, which would delay ranks on this one by seconds."""
     layout = config.parallelism
     if layout.node and layout.has_remote_ranks:
-        with large_imports(owns_process=True):
-            from tokenmill.executor.nodes.head import Nodes
         return Nodes(layout.node)
-    if layout.uses_ray:
-        from tokenmill.executor.ray_actors import RayActors
-
-        return RayActors(has_replicas=layout.data > 1)
-    return Subprocesses()
+    return RayActors(has_replicas=layout.data > 1) if layout.uses_ray else RankProcesses()

@@ -2,15 +2,14 @@
 
 import importlib
 import os
-import secrets
 from typing import Any
 
 import zmq
-from torch import distributed
 
 from tokenmill.core.config import EngineConfig, Parallelism
 from tokenmill.core.errors import ConfigError
 from tokenmill.executor.launchers import DeadRank
+from tokenmill.executor.network import Meeting, seat_at
 from tokenmill.executor.rank import Rank
 
 _PLACEMENT_S = 120
@@ -32,18 +31,16 @@ class RayActors:
             self._ray.init(os.environ.get("RAY_ADDRESS", "auto") if has_replicas else None, ignore_reinit_error=True)
         except ConnectionError as error:
             raise ConfigError(f"No Ray cluster answers. Run `ray start --head` first. Ray said: {error}") from None
-        self._host = os.environ.get("VLLM_HOST_IP") or self._ray.util.get_node_ip_address()
-        self._store = distributed.TCPStore(self._host, 0, is_master=True, wait_for_workers=False)  # type: ignore[attr-defined]
-        self.secret = secrets.token_hex()
-        self.meeting = f"{self._host}:{self._store.port}"
-        self._placement_groups: list[Any] = []  # one for each stage
+        self._placement_groups: list[Any] = []  # one for each stage of each lane
         self._actors: list[Any] = []
         self._runs: list[Any] = []  # each actor's call of `run`, which only a failure ends
 
-    def start(self, config: EngineConfig, socket: zmq.Socket[bytes]) -> None:
+    def start(self, config: EngineConfig, socket: zmq.Socket[bytes], secret: str) -> None:
         ray = self._ray
         layout = config.parallelism
-        port = socket.bind_to_random_port(f"tcp://{self._host}")
+        host = os.environ.get("VLLM_HOST_IP") or ray.util.get_node_ip_address()
+        self._meeting = Meeting(host, socket)
+        seat = seat_at(host, self._meeting.engine_port, self._meeting.store_port, secret, config)
         uses_gpus = config.device == "cuda" or (not config.device and "GPU" in ray.cluster_resources())
         self._reserve("GPU" if uses_gpus else "CPU", layout)
         env = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
@@ -58,7 +55,7 @@ class RayActors:
                 num_gpus=int(uses_gpus),
                 runtime_env={"env_vars": env},
             )
-            actor = actor_class.remote(f"tcp://{self._host}:{port}", self.secret, rank)
+            actor = actor_class.remote(seat, rank)
             self._actors.append(actor)
             self._runs.append(actor.run.remote())
 

@@ -44,8 +44,7 @@ class Journal:
         folder = weights if isinstance(weights, InFolder) else None
         self._origins.update(dict.fromkeys(outcome.written, folder))
         if folder:
-            in_use = set(map(id, self._origins.values()))
-            self._folders = [each for each in (*self._folders, folder) if id(each) in in_use]
+            self._folders = [*self._folders_in_use(), folder]
         if outcome.patches_model and isinstance(action, RunOnWorkers):
             self._patches.append(action)
 
@@ -53,11 +52,9 @@ class Journal:
         """Return what makes a new engine like the lost one, unless it is so from its start."""
         if status == Status() and not self._origins and not self._patches:
             return None
-        in_use = set(map(id, self._origins.values()))
-        folders = [each for each in self._folders if id(each) in in_use]
         from_memory = [name for name, folder in self._origins.items() if folder is None]
         # Nobody knows how far an open update had got.
-        return Restore(status, folders, None if status.update else from_memory, self._patches)
+        return Restore(status, self._folders_in_use(), None if status.update else from_memory, self._patches)
 
     def note_command(self, command: Command) -> None:
         match command:
@@ -112,6 +109,10 @@ class Journal:
             requests.append(request)
             unanswered += entry.unanswered
         return requests + unanswered  # in this order, no leader is aborted before the others have its embeddings
+
+    def _folders_in_use(self) -> list[InFolder]:
+        in_use = set(map(id, self._origins.values()))
+        return [each for each in self._folders if id(each) in in_use]
 
     def _find(self, ids: Iterable[int]) -> list[Entry]:
         return [self.open[sequence_id] for sequence_id in ids if sequence_id in self.open]

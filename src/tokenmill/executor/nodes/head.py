@@ -2,34 +2,21 @@
 
 import contextlib
 import os
-import secrets
 import socket
 import threading
 import time
 from collections.abc import Iterable
 
 import zmq
-from torch import distributed
 
 from tokenmill.core.config import EngineConfig, Node, Parallelism
 from tokenmill.core.errors import ConfigError
 from tokenmill.core.log import logger
 from tokenmill.core.timeouts import NODE, seconds
 from tokenmill.executor.launchers import DeadRank, RankProcesses
-from tokenmill.executor.nodes.line import (
-    POLL_S,
-    Claim,
-    Ended,
-    Go,
-    Line,
-    LineLostError,
-    Refusal,
-    endpoint,
-    network_variables,
-    not_tokenmill,
-)
+from tokenmill.executor.network import Meeting, endpoint, listen, network_variables, seat_at
+from tokenmill.executor.nodes.line import POLL_S, Claim, Ended, Go, Line, LineLostError, Refusal, not_tokenmill
 from tokenmill.executor.nodes.terms import make_offer
-from tokenmill.executor.rank import Join, Seat
 
 _MAX_LINES = 256
 
@@ -41,13 +28,6 @@ class Nodes:
         self._deadline = time.monotonic() + seconds(NODE)
         self._first_port = node.head_port
         self._host = _resolve(os.environ.get("VLLM_HOST_IP") or node.head_host, self._deadline)
-        listener = _listen(self._host, 0)  # left to itself, the store would listen on every interface
-        self._meeting_port = listener.getsockname()[1]
-        self._store = distributed.TCPStore(  # type: ignore[attr-defined]
-            self._host, self._meeting_port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        self.secret = secrets.token_hex()
-        self.meeting = f"{self._host}:{self._meeting_port}"
         self._processes = RankProcesses()
         self._claims: dict[Line, list[int]] = {}  # the ranks of each node; none until it has agreed
         self._last_refusal = ""
@@ -55,16 +35,13 @@ class Nodes:
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="tokenmill-nodes", daemon=True)
 
-    def start(self, config: EngineConfig, socket: zmq.Socket[bytes]) -> None:
-        layout = config.parallelism
-        socket.ipv6 = ":" in self._host
-        socket.bind(f"tcp://{endpoint(self._host, '*')}")
-        address = socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        seat = Seat(address, self.secret, Join(config, self.meeting))
-        self._processes.spawn(layout, seat, network_variables(self._host))
+    def start(self, config: EngineConfig, socket: zmq.Socket[bytes], secret: str) -> None:
+        self._meeting = Meeting(self._host, socket)
+        ports = self._meeting.engine_port, self._meeting.store_port
+        self._processes.spawn(seat_at(self._host, *ports, secret, config), network_variables(self._host))
         self._gather(config)
         for line in self._claims:
-            line.send(Go(int(address.rpartition(":")[2]), self._meeting_port, self.secret))
+            line.send(Go(*ports, secret))
         self._watcher.start()
 
     def find_dead(self) -> DeadRank | None:
@@ -82,7 +59,7 @@ class Nodes:
         layout = config.parallelism
         port = self._first_port + layout.replica
         where = endpoint(self._host, port)
-        with _listen(self._host, port) as listener:
+        with listen(self._host, port) as listener:
             listener.setblocking(False)
             logger.info("Waiting at %s for the nodes with %s.", where, _name_workers(layout, self._unclaimed(layout)))
             while missing := self._unclaimed(layout):
@@ -179,14 +156,3 @@ def _resolve(name: str, deadline: float) -> str:
         else:
             _, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
             return str(address[0])
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise ConfigError(
-            f"The head cannot listen for nodes at {endpoint(host, port)}: {os.strerror(error.errno or 0)}. Give every "
-            "node an address of this machine as --master-addr, and a free port as --master-port. With several "
-            "replicas, the next ports must be free too."
-        ) from None

@@ -13,6 +13,7 @@ from tokenmill.core.errors import ConfigError, EngineDeadError
 from tokenmill.core.log import logger
 from tokenmill.core.timeouts import BEAT_S, NODE, SILENCE, seconds
 from tokenmill.executor.launchers import RankProcesses
+from tokenmill.executor.network import endpoint, network_variables, seat_at
 from tokenmill.executor.nodes.line import (
     POLL_S,
     Claim,
@@ -23,12 +24,9 @@ from tokenmill.executor.nodes.line import (
     Message,
     Offer,
     Refusal,
-    endpoint,
-    network_variables,
     not_tokenmill,
 )
 from tokenmill.executor.nodes.terms import agree
-from tokenmill.executor.rank import Join, Seat
 
 _CONNECT_S = 5
 
@@ -157,10 +155,9 @@ class _Agent:
             raise not_tokenmill()
 
     def _run_ranks(self, line: Line, config: EngineConfig, go: Go) -> None:
-        join = Join(config, f"{line.peer}:{go.meeting_port}")
-        seat = Seat(f"tcp://{endpoint(line.peer, go.engine_port)}", go.secret, join)
+        seat = seat_at(line.peer, go.engine_port, go.store_port, go.secret, config)
         with contextlib.closing(RankProcesses()) as processes:
-            processes.spawn(config.parallelism, seat, network_variables(line.own_host))
+            processes.spawn(seat, network_variables(line.own_host))
             logger.info("Joined the head at %s, as ranks %s.", self._where, config.parallelism.local_ranks)
             dead = None
             while not self._is_closed.wait(POLL_S):

@@ -5,7 +5,6 @@ import socket
 import time
 
 import msgspec
-import psutil
 from msgspec import Struct
 
 from tokenmill.core.errors import Cause
@@ -38,7 +37,7 @@ class Go(Struct, tag=True):
     """Every rank has a node. It names no host, so a head cannot send a node's ranks elsewhere."""
 
     engine_port: int
-    meeting_port: int
+    store_port: int
     secret: str
 
 
@@ -136,15 +135,3 @@ class Line:
 
 def not_tokenmill() -> LineLostError:
     return LineLostError("does not speak this version's protocol", "error")
-
-
-def endpoint(host: str, port: int | str) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def network_variables(own_host: str) -> dict[str, str]:
-    """Keep collectives on the network that joins the nodes. gloo would go by the host's name, often a loopback's."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address.partition("%")[0] == own_host for each in addresses):
-            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
-    return {}
