@@ -27,10 +27,19 @@ def identify(config: EngineConfig, dtype: str, max_model_len: int) -> dict[str, 
         "dtype": dtype,
         "kv_cache_dtype": config.kv_cache_dtype or "auto",
         "quantization on load": str(config.quantization == "fp8" and "quantization_config" not in hf_config),
-        "batch invariance": "on" if config.training.is_batch_invariant else "",  # as a peer that has no such key
+        "batch invariance": _describe_invariance(config),  # as a peer that has no such key
         "block_size": str(config.block_size),
         "max_model_len, which its RoPE depends on,": str(max_model_len if rope_follows_length else None),
     }
+
+
+def _describe_invariance(config: EngineConfig) -> str:
+    """Another layout adds in another order, so a request's bits would depend on where its prompt was computed."""
+    if not config.training.is_batch_invariant:
+        return ""
+    layout = config.parallelism
+    experts = f", experts dealt out over {layout.lanes} lanes" if layout.splits_experts else ""
+    return "on" if layout.num_ranks == 1 else f"on, with -tp {layout.tensor} -pp {layout.pipeline}{experts}"
 
 
 def _digest_weights(config: EngineConfig) -> str:
