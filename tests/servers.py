@@ -1,6 +1,7 @@
 """Starts real servers, each on a loopback port that the system picks."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -59,6 +60,16 @@ class Server:
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as unused:
         return unused.getsockname()[1]
+
+
+def free_ports(count):
+    """Return the first of some in a row. They lie below those that the system gives to the ranks."""
+    for first in itertools.count(20_000 + os.getpid() % 1000 * 10):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as taken:
+            for port in range(first, first + count):
+                taken.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+    return None
 
 
 def wait_until(condition):

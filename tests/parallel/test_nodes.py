@@ -1,7 +1,6 @@
 """The docs' commands for several machines, as real processes on loopback. A start is slow, so each test does much."""
 
 import contextlib
-import itertools
 import os
 import pickle
 import re
@@ -14,8 +13,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from servers import LOCAL, Server, wait_until
-from support import greedy, random_ids, tokens_of
+from servers import LOCAL, Server, free_ports, wait_until
+from support import DEEPSEEK, greedy, random_ids, reference_greedy, save_tiny, tokens_of
 
 from tokenmill.cli.main import main
 
@@ -57,8 +56,8 @@ class Machine(Server):
 def launch(tiny, tmp_path):
     machines = []
 
-    def start(command, *flags, env=None):
-        words = [str(tiny.folder), *command.replace("HEAD", "127.0.0.1").split(), *LOCAL, "--skip-tokenizer-init"]
+    def start(command, *flags, env=None, folder=tiny.folder):
+        words = [str(folder), *command.replace("HEAD", "127.0.0.1").split(), *LOCAL, "--skip-tokenizer-init"]
         log = tmp_path / f"{len(machines)}.log"
         with log.open("w") as file:
             process = subprocess.Popen(
@@ -82,16 +81,6 @@ def launch(tiny, tmp_path):
 @pytest.fixture(scope="module")
 def expected(tiny_llm):
     return [list(tokens) for tokens in tokens_of(tiny_llm.generate(PROMPTS, greedy(12), use_tqdm=False))]
-
-
-def free_ports(count):
-    """Return the first of some in a row. They lie below those that the system gives to the ranks."""
-    for first in itertools.count(20_000 + os.getpid() % 1000 * 10):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as taken:
-            for port in range(first, first + count):
-                taken.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
-    return None
 
 
 def have_ended(processes):
@@ -141,7 +130,7 @@ def test_a_model_on_two_nodes_outlives_a_killed_node_but_no_node_outlives_a_froz
 @pytest.mark.slow
 def test_replicas_on_two_nodes_outlive_a_frozen_node_which_waits_again_for_a_killed_head(launch, expected):
     port = free_ports(3)
-    head_command, node_command = (f"{each} --data-parallel-rpc-port {port}" for each in COMMANDS[2:])
+    head_command, node_command = (f"{each} --data-parallel-rpc-port {port}" for each in COMMANDS[2:4])
     head_command = head_command.replace("-dp 3", "-dp 2")
     node_command = node_command.replace("-dp 3", "-dp 2").replace("local 2", "local 1")
     node = launch(node_command)
@@ -164,6 +153,16 @@ def test_replicas_on_two_nodes_outlive_a_frozen_node_which_waits_again_for_a_kil
     assert ranks and have_ended(ranks)
     node.process.terminate()
     assert node.process.wait() == 0
+
+
+@pytest.mark.slow
+def test_lanes_on_two_nodes(launch, tmp_path):
+    tiny, port = save_tiny(tmp_path / "model", "deepseek_v3", **DEEPSEEK), free_ports(1)
+    commands = [each.replace("16", "2") for each in COMMANDS[4:]]
+    head, node = (launch(each, "--master-port", port, folder=tiny.folder) for each in commands)
+    head.serves()
+    assert head.complete() == [reference_greedy(tiny.model, prompt, 12) for prompt in PROMPTS]
+    node.says("as ranks [1]")
 
 
 @pytest.mark.slow

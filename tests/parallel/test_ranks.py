@@ -1,10 +1,13 @@
 """Real ranks, over gloo or NCCL, against one process. Each start is slow, so each test asks for many features."""
 
+import argparse
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import forked_ranks
 import pytest
 import torch
 from draft_heads import Eagle3
@@ -13,9 +16,13 @@ from models.test_formats import save_quantized, save_quantized_experts
 from support import SMOL, embed, greedy, metric, random_ids, reference_greedy, save_lora, save_tiny, start, tokens_of
 from transformers import AutoTokenizer
 
-from tokenmill import ConfigError, LoRARequest, SamplingParams, StructuredOutputsParams
+from tokenmill import ConfigError, EngineArgs, LoRARequest, SamplingParams, StructuredOutputsParams
+from tokenmill.cli import parsing, serve, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+PAGE = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
+LAYOUTS = re.findall(r"^tokenmill serve MODEL (.*?) +#", PAGE.split("\n## ")[1], re.MULTILINE)
+assert LAYOUTS
 FEW = list(range(3, 7))
 SMALL = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 30, "block_size": 4, "max_model_len": 80}
 
@@ -24,6 +31,11 @@ SMALL = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 30, "block_siz
 def _ranks_may_share_a_gpu(monkeypatch):
     if torch.cuda.device_count() < 4:
         monkeypatch.setenv("TOKENMILL_SHARE_GPUS", "1")
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    forked_ranks.install(monkeypatch)
 
 
 def assert_same_as_one_process(folder, model, layout, targets="all-linear", more=(), **options):
@@ -74,12 +86,14 @@ def test_tp2_with_act_order_gptq_and_a_draft_model(tmp_path):
     assert sorted(path.name.partition(".")[0] for path in (tmp_path / "traces").iterdir()) == ["dp0_rank0", "dp0_rank1"]
 
 
+@pytest.mark.usefixtures("forked")
 def test_tp4_with_copied_kv_heads_grouped_projections_and_a_host_tier(tmp_path):
     model, changes = save_internlm2(tmp_path)
     options = {"hf_overrides": changes, "swap_space": 0.01} | drafting(method="ngram")
     assert_same_as_one_process(tmp_path, model, {"tensor_parallel_size": 4}, None, **options)
 
 
+@pytest.mark.usefixtures("forked")
 def test_pp3_with_eagle_and_a_grammar(tmp_path):
     model = save_tiny(tmp_path, "llama", num_hidden_layers=7, tie_word_embeddings=True).model
     AutoTokenizer.from_pretrained(SMOL).train_new_from_iterator(["ab"], 280).save_pretrained(tmp_path)
@@ -89,13 +103,21 @@ def test_pp3_with_eagle_and_a_grammar(tmp_path):
     assert_same_as_one_process(tmp_path, model, {"pipeline_parallel_size": 3}, ["v_proj", "up_proj"], more, **options)
 
 
-@pytest.mark.parametrize(("name", "splits_experts"), [("awq", True), ("gptq-asymmetric-act-order", False)])
-def test_quantized_experts_whole_or_sliced(tmp_path, name, splits_experts):
+@pytest.mark.usefixtures("forked")
+@pytest.mark.parametrize("flags", LAYOUTS)
+def test_each_layout_in_the_docs_with_quantized_experts(tmp_path, flags):
+    parser = argparse.ArgumentParser()
+    serve.add_arguments(parser)
+    given = shared.engine_args(parsing.parse(parser, ["MODEL", *re.sub(r"\d+", "2", flags).split()]))
+    layout = {name: value for name, value in vars(given).items() if value != getattr(EngineArgs("MODEL"), name)}
+    assert layout
+    name = "awq" if given.enable_expert_parallel else "gptq-asymmetric-act-order"
     model = save_quantized_experts(tmp_path, name, moe_intermediate_size=64)
-    layout = {"tensor_parallel_size": 2, "enable_expert_parallel": splits_experts}
-    assert_same_as_one_process(tmp_path, model, layout, ["o_proj"])
+    more = [greedy(70)] * 4 * ("data_parallel_size" in layout)  # enough to fill two caches
+    assert_same_as_one_process(tmp_path, model, layout, ["o_proj"], more)
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_split_that_cannot_work_names_those_that_can(tiny):
     with pytest.raises(ConfigError, match=r"tensor_parallel_size=3 cannot split.*These sizes can: 1, 2, 4"):
         start(tiny.folder, tensor_parallel_size=3)
