@@ -17,7 +17,7 @@ from tokenmill.core.errors import ConfigError
 from tokenmill.core.progress import progress_bar
 from tokenmill.models.loading.checkpoint import StoredTensor, close_files, is_wide_float, read_all
 from tokenmill.models.loading.quantization import Quantization
-from tokenmill.models.loading.stacked_experts import find_stacks, unstack_experts
+from tokenmill.models.loading.renaming import Renamer
 from tokenmill.models.loading.upload import Uploader
 from tokenmill.models.loading.weights import Form, Tensors, Weights, Writer
 from tokenmill.models.lora import LoraLayer
@@ -93,17 +93,12 @@ class Loader:
         self.shard = shard or Shard()
         self.lora_layers: list[LoraLayer] = []  # the layers list here what LoRA can adapt
         self.is_dummy = stored is None
-        stored = select(stored or {})
-        self.lacks_prefix = f"{names.embeddings}.weight" in stored
-        self._names = names
-        self._select = select
-        self._aliases: dict[str, str] = {}
-        used = self._with_usual_names(stored)
-        self._stacks = find_stacks(used)
-        self._unread = self._with_separate_experts(used)
+        self._renamer = Renamer(stored or {}, names, select)
+        self.lacks_prefix = self._renamer.lacks_prefix
+        self._unread = self._renamer.rename(stored or {})
         self._skipped: set[str] = set()  # tensors and modules
         self._noted: list[str] | None = None  # the tensors that were read for the current `source`
-        self.weights = Weights(select=self._select_update, is_unused=self._is_unused, run=self._run_writers)
+        self.weights = Weights(select=self._renamer.rename, is_unused=self._is_unused, run=self._run_writers)
         self._uploader = Uploader(device)
         self._progress = progress_bar(
             desc="Loading weights",
@@ -112,28 +107,8 @@ class Loader:
             unit_scale=True,
             delay=1,
             leave=False,
-            disable=not (show_progress and stored),
+            disable=not (show_progress and self._unread),
         )
-
-    def _with_usual_names(self, stored: Tensors) -> Tensors:
-        renamed = {self._usual_name(name, self._names): tensor for name, tensor in stored.items()}
-        return {name: tensor for name, tensor in renamed.items() if not name.startswith(self._names.unused)}
-
-    def _with_separate_experts(self, stored: Tensors) -> Tensors:
-        separate = unstack_experts(stored, self._names.interleaves_experts, self._stacks)
-        for other, usual in self._names.renamed:
-            separate = {name.replace(other, usual): tensor for name, tensor in separate.items()}
-        return separate
-
-    def _usual_name(self, name: str, names: Names) -> str:
-        name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-        name = name.replace(f"language_model.{names.head}.", f"{names.head}.")
-        for prefix in names.other_prefixes:
-            if name.startswith(f"{prefix}."):
-                return names.prefix + name.removeprefix(prefix)
-        if self.lacks_prefix and not name.startswith((names.head, f"{names.prefix}.")):
-            return f"{names.prefix}.{name}"
-        return name
 
     def bytes_needed(self, spec: DecoderSpec) -> int:
         """Return about how much the unread weights will take on this rank."""
@@ -192,7 +167,7 @@ class Loader:
 
     def alias(self, name: str, same_as: str) -> None:
         """Let an update give a tensor under a second name."""
-        self._aliases[name] = same_as
+        self._renamer.aliases[name] = same_as
 
     def source(self, load: Callable[[], Loaded_co]) -> Source[Loaded_co]:
         """Call `load`, and note which tensors it reads. The caller gives `weights` a writer for them."""
@@ -281,11 +256,6 @@ class Loader:
         self.weights.forms[name] = form
         if self._noted is not None:
             self._noted.append(name)
-
-    def _select_update(self, given: Tensors) -> Tensors:
-        used = self._with_usual_names(self._select(given))
-        separate = self._with_separate_experts(used)
-        return {self._aliases.get(name, name): tensor for name, tensor in separate.items()}
 
     def _is_unused(self, name: str) -> bool:
         modules = itertools.accumulate(name.split("."), lambda module, child: f"{module}.{child}")
