@@ -69,7 +69,7 @@ def _built_in(config: EngineConfig, shard: Shard) -> Blueprint:
             model.weights.append(model.sight.weights)
         return model
 
-    method = description.quantization.method if description.quantization else None
+    quantization = description.quantization
     return Blueprint(
         folder=description.folder,
         max_model_len=length,
@@ -78,6 +78,6 @@ def _built_in(config: EngineConfig, shard: Shard) -> Blueprint:
         eos_token_ids=read_eos_token_ids(description.folder, description.hf_config),
         classifier=read_classifier(description.hf_config, spec.is_encoder),
         num_token_types=spec.num_token_types,
-        quantization=method if method != "fp8 on load" else None,
+        quantization=quantization.method if quantization and not quantization.is_on_load else None,
         build=build,
     )

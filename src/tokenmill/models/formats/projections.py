@@ -32,7 +32,7 @@ def load_stack(loader: Loader, names: list[str], weight_slice: WeightSlice) -> S
     if quantization and loader.is_dummy:
         quantization = quantization.of_module(stored.name)
     if quantization:
-        if loader.is_dummy or quantization.method == "fp8 on load":
+        if loader.is_dummy or quantization.is_on_load:
             return quantize_on_load(stored, quantization, weight_slice)
         if stored_format := format_of(loader, stored.name):
             return stored_format.read(stored, quantization, weight_slice)

@@ -112,7 +112,7 @@ class Loader:
 
     def bytes_needed(self, spec: DecoderSpec) -> int:
         """Return about how much the unread weights will take on this rank."""
-        rounds_to_fp8 = self.quantization is not None and self.quantization.method == "fp8 on load"
+        rounds_to_fp8 = self.quantization is not None and self.quantization.is_on_load
         float_size = 1 if rounds_to_fp8 else self.dtype.itemsize
         shard = self.shard
         held = shard.layers(spec)

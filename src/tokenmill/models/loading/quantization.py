@@ -32,6 +32,11 @@ class Quantization:
     fp4_group_size: int | None = None
     by_module: tuple[tuple[str, "Quantization | None"], ...] = ()  # exceptions, by a glob or by "re:" and a regex
 
+    @property
+    def is_on_load(self) -> bool:
+        """Whether the checkpoint has plain floats, which loading rounds."""
+        return self.method == "fp8 on load"
+
     def of_module(self, name: str) -> "Quantization | None":
         for pattern, own in self.by_module:
             module = pattern.replace("language_model.", "")

@@ -48,7 +48,7 @@ def load_sight(
     if not shard.is_first:
         return Sight(vision, None)
     quantization = description.quantization
-    if is_dummy or (quantization and quantization.method == "fp8 on load"):  # a tower computes in 16 bits anyway
+    if is_dummy or (quantization and quantization.is_on_load):  # a tower computes in 16 bits anyway
         quantization = None
     own = replace(description, spec=replace(description.spec, names=Names()), quantization=quantization)
     loading = loading_weights(
