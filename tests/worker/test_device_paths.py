@@ -125,8 +125,9 @@ def test_every_batch_size_gives_the_same_tokens_and_replays_graphs(tiny, monkeyp
 @pytest.mark.gpu
 @pytest.mark.parametrize("has_extras", [False, True])
 def test_no_kernel_compiles_after_the_start(has_extras, smol, tmp_path):
-    extras = {"enable_lora": True, "speculative_config": {"model": SMOL, "adaptive": False}} if has_extras else {}
+    extras = {"max_num_seqs": 8}  # a prompt's scores then have more rows than any step's draws
     if has_extras:
+        extras = {"enable_lora": True, "speculative_config": {"model": SMOL, "adaptive": False}}
         save_lora(tmp_path, smol, target_modules=["q_proj"])
     code = f"""
 import torch, triton

@@ -14,8 +14,9 @@ _MAX_CHUNKS = 16  # of one prompt, so that a long one's first token does not com
 
 def prompt_budget(full_step_tokens: int, running: list[Request], num_waiting: int, num_drafts: int) -> int | None:
     """A step of `full_step_tokens` keeps both memory and tensor cores busy. None means that there is no limit."""
-    prompts = [request for request in running if request.num_runnable() > 1]
-    num_streams = len(running) - len(prompts)
+    counts = [request.num_runnable() for request in running]
+    prompts = [request for request, count in zip(running, counts, strict=True) if count > 1]
+    num_streams = counts.count(1)
     if not num_streams:
         return None
     share = full_step_tokens * max(len(prompts) + num_waiting, 1) * max(_MANY_STREAMS / num_streams, 1)

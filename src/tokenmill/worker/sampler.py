@@ -21,6 +21,9 @@ from tokenmill.worker.rows import Rows
 from tokenmill.worker.scores import CHUNK_ROWS, PendingScores, group_draws, mark_candidates, read_candidates, score
 
 
+_SCORED_ROWS = (2, 4, 8, 16, 32, 64, CHUNK_ROWS)  # a prompt's scores meet the head with more rows than draws may
+
+
 class Sampler:
     """`project` and `draw` are stages with graphs. What only some requests want runs eagerly around them."""
 
@@ -115,6 +118,8 @@ class Sampler:
         raw_logits = [chunk.clone() for chunk in self.logits.split(CHUNK_ROWS)]
         logits = self.logits.new_zeros(CHUNK_ROWS, raw_logits[0].shape[1])
         zeros = self._drawn.new_zeros(CHUNK_ROWS)
+        for num_rows in _SCORED_ROWS if self._model.can_generate else ():
+            self._project(zeros[:num_rows], has_loras=False, out=logits[:num_rows])
         if self._lists_candidates or not self._scores_are_raw:
             logits = self._kernels.filtered_logits(logits, zeros, self._rows.tables)
         score(self._kernels, logits, zeros, num_top=1)

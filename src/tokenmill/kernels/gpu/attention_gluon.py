@@ -19,7 +19,7 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, settings: AttentionSett
         prefills = False
         has_tiles = (settings.latent_rank, head_dim) == _LATENT_SIZES
     else:
-        has_tiles = head_dim in (64, 128, 256)
+        has_tiles = head_dim in (64, 128, 256) and not (settings.sees_ahead and len(batch.prefill_work))
     num_queries = attention.group_of(queries.shape[1], cache) * batch.piece_tokens
     decodes = is_16_bits and has_tiles and settings.is_causal and num_queries <= decode.TILE_QUERIES.value
     return attention.attend_with(

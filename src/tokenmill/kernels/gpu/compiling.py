@@ -12,13 +12,14 @@ import torch
 import triton
 
 _MAX_THREADS = 8  # part of a compilation holds Python's lock, so more gain nothing
+_PATCHING = threading.Lock()  # two engines may start in one process
 
 
 def compile_kernels_of(work: Callable[[], None]) -> bool:
     """Run `work` without its kernels. Return whether all compiled: if not, a real launch will say why."""
     num_threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
     pool = ThreadPoolExecutor(num_threads, "compile", torch.cuda.set_device, (torch.cuda.current_device(),))
-    with pool:
+    with _PATCHING, pool:
         with triton.AsyncCompileMode(pool, ignore_errors=True), _compiling_only() as launches, _zeroing_new_tensors():
             work()
         loads = [pool.submit(_load, kernel) for kernel in set(launches.values())]
