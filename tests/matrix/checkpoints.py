@@ -25,6 +25,11 @@ from transformers import PreTrainedTokenizerFast
 
 _SPECIAL = ["<unk>", "<s>", "</s>"]
 LETTERS = {letter: token for token, letter in enumerate(string.ascii_lowercase, len(_SPECIAL))}
+# The reasoning's start has no token of its own, so a model cannot open its reasoning in a grammar's first place.
+END_OF_REASONING = len(_SPECIAL) + 256
+_PIECES = [*_SPECIAL, *LETTERS, *sorted(set(pre_tokenizers.ByteLevel.alphabet()) - set(LETTERS))]
+START_OF_REASONING = [_PIECES.index(each) for each in "<think>"]
+NUM_SOFT_TOKENS = 5
 # Widths are whole quantization groups on each of two ranks. With these sizes and the jobs' seeds, no token is near
 # a tie between two experts, which rounding would decide.
 _EXPERTS = {"moe_intermediate_size": 64, "num_experts": 8, "num_experts_per_tok": 2}
@@ -50,12 +55,14 @@ _FAMILIES = {
     "deepseek_v3": DEEPSEEK | {"intermediate_size": 128, "moe_intermediate_size": 64, "qk_nope_head_dim": 16},
     "glm4_moe": GLM | {"intermediate_size": 128, "moe_intermediate_size": 64, "use_qk_norm": True},
     "glm4_moe_lite": GLM_FLASH | {"intermediate_size": 128, "moe_intermediate_size": 64},
+    "deepseek_v32": SPARSE | {"qk_nope_head_dim": 16},
     "glm_moe_dsa": SPARSE | {"num_hidden_layers": 3, "index_topk_pattern": "FSF"},
     "minimax_m2": MINIMAX,
 }  # fmt: skip
 # One value that rounds the other way in an FP8 cache could change a token's experts, and then no tolerance would hold.
 _EVERY_EXPERT = {
     "deepseek_v3": {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1},
+    "deepseek_v32": {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1},
     "glm4_moe_lite": {"n_routed_experts": 4, "num_experts_per_tok": 4},
     "gemma4_text": {"num_experts": 2},
     "gpt_oss": {"num_local_experts": 2},
@@ -84,9 +91,9 @@ def save_case(folder, case):
         path: save_lora(path, model, seed, target_modules=modules).get_base_model()
         for seed, (path, modules) in enumerate(targets.items())
     }
-    soft_prompt = save_soft_prompt(folder / "soft", model).get_prompt(1)[0].detach()
+    soft_prompt = save_soft_prompt(folder / "soft", model, NUM_SOFT_TOKENS).get_prompt(1)[0].detach()
     drafting = _save_drafter(folder / "drafter", case, model) | {"num_speculative_tokens": 2, "adaptive": False}
-    tower = Tower(folder, case.family) if case.has_images else None
+    tower = Tower(folder, case.family) if "images" in case.builds else None
     return Checkpoint(folder, model, drafting, loras, folder / "soft", soft_prompt, tower)
 
 
@@ -96,6 +103,8 @@ def _save_model(folder, case):
     if case.family == "gpt_oss":
         return save_mxfp4_gpt_oss(folder, **num_layers | changes)
     if case.drafter == "MTP":
+        if "sparse attention" in case.builds:
+            del changes["num_hidden_layers"]  # the pattern's third layer is the head
         model = (QwenMtp if "recurrent state" in case.builds else Mtp)(folder, case.family, **changes).target
     else:
         model = save_tiny(folder, case.family, **num_layers | changes).model
@@ -116,8 +125,8 @@ def _save_drafter(folder, case, model):
 
 def _save_tokenizer(folder):
     """One token for each byte, so that a grammar's masks are plain to see."""
-    pieces = [*_SPECIAL, *LETTERS, *sorted(set(pre_tokenizers.ByteLevel.alphabet()) - set(LETTERS))]
-    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(_PIECES)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_tokens(["</think>"])
     special = dict(zip(("unk_token", "bos_token", "eos_token"), _SPECIAL, strict=True))
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)

@@ -3,8 +3,7 @@
 from collections import defaultdict
 
 from tokenmill.core.step import CONTINUE, NO_BLOCK
-from tokenmill.engine.scheduler import Scheduler
-from tokenmill.link import starting
+from tokenmill.engine.lanes import Lanes
 
 
 class Witness:
@@ -15,20 +14,23 @@ class Witness:
         self.num_steps = 0
         self._drafter = drafter
         self._admitted, self._interrupted = set(), set()
-        self._received_hashes, self._unclaimed_blocks, self._loaded_blocks = set(), set(), set()
-        plan = Scheduler.plan
+        self._received_hashes = set()
+        self._unclaimed_blocks, self._loaded_blocks = defaultdict(set), defaultdict(set)  # by lane
+        plan = Lanes.plan
 
-        def watched_plan(scheduler, num_drafts):
-            if not scheduler.consumer:
-                return plan(scheduler, num_drafts)
-            self._interrupt(scheduler)
-            made = plan(scheduler, num_drafts)
-            self._note(scheduler, made)
-            return made
+        def watched_plan(lanes):
+            if not lanes.schedulers[0].consumer:
+                return plan(lanes)
+            for scheduler in lanes.schedulers:
+                self._interrupt(scheduler)
+            plans = plan(lanes)
+            num_busy = sum(bool(each.requests) for each in plans)
+            self.num_steps += bool(num_busy)
+            for each in plans:
+                self._note(lanes.schedulers[each.step.lane], each, meets_other_lanes=num_busy > 1)
+            return plans
 
-        monkeypatch.setattr(Scheduler, "plan", watched_plan)
-        # An engine with several ranks would otherwise run in a child, out of sight. The ranks still do.
-        monkeypatch.setattr(starting, "runs_in_process", lambda *_: True)
+        monkeypatch.setattr(Lanes, "plan", watched_plan)
 
     def _interrupt(self, scheduler):
         """Preempt once within the prompt and once within the output. A full cache does too, but whom it hits varies."""
@@ -39,23 +41,25 @@ class Witness:
                 self._interrupted.add((request, is_decoding))
                 scheduler._preempt(request)
 
-    def _note(self, scheduler, plan):
+    def _note(self, scheduler, plan, meets_other_lanes):
         step, block_size = plan.step, scheduler.capacity.block_size
-        self.num_steps += bool(step.rows)
+        unclaimed, loaded = self._unclaimed_blocks[step.lane], self._loaded_blocks[step.lane]
         by_direction = {"from_host": set(), "from_peer": set()}
         for move in step.moves:
             by_direction.get(move.direction, set()).update(move.blocks)
         key_of_block = scheduler.cache.pool._key_by_block
         received = {block: key_of_block[block] for block in by_direction["from_peer"] if block in key_of_block}
-        self._loaded_blocks |= by_direction["from_host"]
+        loaded.update(by_direction["from_host"])
         self._received_hashes.update(received.values())
-        self._unclaimed_blocks.update(received)
+        unclaimed.update(received)
         starts = {start.row: start for start in step.new_rows}
         for item, request in enumerate(plan.requests):
             spec = request.spec
             events = self.events[spec.id if spec.queues_as is None else spec.queues_as]
             if step.actions[item] == CONTINUE:
                 events.add("chunking")
+            if meets_other_lanes:
+                events.add("lanes")
             if item in step.drafting:
                 events.add(self._drafter)
             if (start := starts.get(step.rows[item])) is None:
@@ -66,16 +70,16 @@ class Witness:
             ):
                 if block == NO_BLOCK:
                     continue
-                if block in self._loaded_blocks and block not in received:
+                if block in loaded and block not in received:
                     events.add("host tier")
                     if block_hash in self._received_hashes:
                         events.add("disaggregation")
-                elif block in self._unclaimed_blocks and block_hash in self._received_hashes:
+                elif block in unclaimed and block_hash in self._received_hashes:
                     events.add("disaggregation")
                 elif spec.id not in self._admitted and spec.queues_as is None:  # its own blocks would prove little
                     events.add("prefix hits")
-            self._unclaimed_blocks.difference_update(*start.blocks)
-            self._loaded_blocks.difference_update(*start.blocks)
+            unclaimed.difference_update(*start.blocks)
+            loaded.difference_update(*start.blocks)
             if spec.id in self._admitted:
                 events.add("preemption")
             self._admitted.add(spec.id)
