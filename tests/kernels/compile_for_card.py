@@ -142,6 +142,7 @@ for kernels, dtype, max_drafts in [(TRITON, torch.bfloat16, 0), (TRITON, torch.f
     shape = DeltaShape(num_key_heads=16, group=2, key_dim=128, value_dim=128, num_taps=4)
     delta_cases.Layer(shape, dtype, 2, 20, max_drafts, is_drafter=bool(max_drafts)).run(kernels, {0: 20, 1: 1})
 card.launch_nothing()
+TRITON.look_up(x, batch.rows)
 TRITON.locate_tokens(batch)
 TRITON.look_up_drafts(batch, 5)
 TRITON.mask_logits(torch.zeros(2, 151936), batch.rows.long(), batch.rows)

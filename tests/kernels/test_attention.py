@@ -123,6 +123,12 @@ def test_a_token_and_its_drafts_are_split_like_decoding(heads, options):
     check([(318, 5), (0, 40), (200, 1), (3, 5), (127, 3)], *heads, DTYPES[-1], num_drafts=4, **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "window"), [((8, 2, 128), None), ((6, 2, 64), 150)], ids=str)
+def test_drafts_that_fit_one_tile_of_queries(heads, window):
+    check([(918, 4), (0, 40), (200, 1), (3, 4), (127, 3)], *heads, DTYPES[-1], num_drafts=3, window=window)
+
+
 @pytest.mark.parametrize(
     ("heads", "options"),
     [((6, 2, 32), {}), ((20, 1, 16), {"window": 500}), ((20, 1, 16), {"cap": 2.0}), ((4, 1, 80), {"latent_rank": 64})],

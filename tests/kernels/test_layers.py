@@ -154,6 +154,11 @@ def test_few_rows_by_large_weights(shape, num_rows):
     assert_close(TRITON.gated_linear(x, weight, "silu"), TWINS.gated_linear(x, weight, "silu"), x.dtype)
 
 
+def test_look_up():
+    table, indices = randn(9, 1600)[:, :1500], torch.tensor([8, 0, 3, 8], dtype=torch.int32, device=DEVICE)
+    assert torch.equal(TRITON.look_up(table, indices), table[indices])
+
+
 @pytest.mark.parametrize("num_gates", [1, 1500])
 def test_gate(num_gates):
     x, gates = randn(3, 1500), randn(3, 1600)[:, :num_gates]

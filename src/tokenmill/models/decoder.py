@@ -94,7 +94,7 @@ class Decoder:
         return routes.flatten(1)
 
     def embed(self, token_ids: Tensor) -> Tensor:  # [num_tokens] -> [num_tokens, hidden_size]
-        embeds = self._embedding_lora.add_to_embeddings(token_ids, self.embeddings.index_select(0, token_ids))
+        embeds = self._embedding_lora.add_to_embeddings(token_ids, self._kernels.look_up(self.embeddings, token_ids))
         if self._embedding_scale:
             embeds.mul_(self._embedding_scale)
         return embeds

@@ -20,7 +20,6 @@ from tokenmill.worker.loras import Loras
 from tokenmill.worker.rows import Rows
 from tokenmill.worker.scores import CHUNK_ROWS, PendingScores, group_draws, mark_candidates, read_candidates, score
 
-
 _SCORED_ROWS = (2, 4, 8, 16, 32, 64, CHUNK_ROWS)  # a prompt's scores meet the head with more rows than draws may
 
 
@@ -52,7 +51,7 @@ class Sampler:
         self._normalises = config.logprobs_mode.endswith("logprobs")
         vocab_size = len(model.embeddings) if model.can_generate else 1
         self.logits = hidden.new_empty(max_draws, vocab_size, dtype=torch.float32)
-        self._drawn = hidden.new_empty(max_draws, dtype=torch.int32)
+        self._drawn = hidden.new_zeros(max_draws, dtype=torch.int32)  # a drafter's rehearsal embeds them unwritten
         self.patch_logits: Callable[[Tensor], Tensor] | None = None  # a trainer's edit of what the model gives
 
     def project(self, shape: Shape) -> None:
@@ -154,7 +153,7 @@ class Sampler:
     def _project(self, tokens: Tensor, has_loras: bool, out: Tensor) -> Tensor:
         lora_slots = self._loras.token_slots.index_select(0, tokens) if has_loras else None
         with self._loras.applied(lora_slots):
-            return self._model.head(self._hidden.index_select(0, tokens), out)
+            return self._model.head(self._kernels.look_up(self._hidden, tokens), out)
 
     def _mask(self, masks: dict[int, bytes]) -> None:
         draws = upload(np.array(list(masks)), self._device)
@@ -171,11 +170,11 @@ class Sampler:
         for item, (begin, end) in step.scored_positions.items():
             row = step.rows[item]
             offset = int(firsts[item]) - step.starts[item]  # from a position to its token in the batch
-            tokens = torch.arange(offset + begin, offset + end, device=self._device).split(CHUNK_ROWS)
+            tokens = torch.arange(offset + begin, offset + end, dtype=torch.int32, device=self._device)
             targets = self._rows.tables.token_ids[row, begin + 1 : end + 1].split(CHUNK_ROWS)
             num_top = self._rows.sampling[row].num_prompt_logprobs or 0
             pending[item] = []
-            for chunk, token_ids in zip(tokens, targets, strict=True):
+            for chunk, token_ids in zip(tokens.split(CHUNK_ROWS), targets, strict=True):
                 logits = self.logits.new_empty(len(chunk), self.logits.shape[1])
                 self._project(chunk, item in step.lora_slots, out=logits)
                 self._patch(logits)

@@ -13,6 +13,16 @@ _SWIGLU_SLOPE = tl.constexpr(SWIGLU_SLOPE)
 _ACTIVATION_TILE = 1024
 
 
+def look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """For a few int32 indices, torch takes two kernels and five times as long."""
+    width = table.shape[1]
+    out = table.new_empty(len(indices), width)
+    _look_up[len(indices), triton.cdiv(width, _ACTIVATION_TILE)](
+        table, indices, out, table.stride(0), width, _ACTIVATION_TILE, **card_of(out.device).chaining
+    )
+    return out
+
+
 def add_and_normalise(
     residual: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
 ) -> Tensor:
@@ -69,6 +79,18 @@ def gate(x: Tensor, gates: Tensor) -> Tensor:
     grid = (num_tokens, triton.cdiv(width, _ACTIVATION_TILE))
     _gate[grid](x, gates, *gates.expand_as(x).stride(), width, _ACTIVATION_TILE, **card_of(x.device).chaining)
     return x
+
+
+@triton.jit(do_not_specialize_on_alignment=["indices"])
+def _look_up(
+    table: tl.tensor, indices: tl.tensor, out: tl.tensor, ROW_STRIDE: tl.constexpr, WIDTH: tl.constexpr,
+    TILE: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    place = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    await_inputs(CHAINED)
+    row = tl.load(indices + place).to(tl.int64)
+    tl.store(out + place * WIDTH + column, tl.load(table + row * ROW_STRIDE + column, column < WIDTH), column < WIDTH)
 
 
 @triton.jit

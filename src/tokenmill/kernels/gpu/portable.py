@@ -36,6 +36,7 @@ class PortableKernels(Kernels):
     linear = staticmethod(linear.linear)
     quantized_linear = staticmethod(quantized.quantized_linear)
     quantized_mlp = staticmethod(quantized.quantized_mlp)
+    look_up = staticmethod(layers.look_up)
     add_and_normalise = staticmethod(layers.add_and_normalise)
     add_normalised = staticmethod(layers.add_normalised)
     mean_squares = staticmethod(layers.mean_squares)

@@ -31,6 +31,10 @@ class NormedUpdate(NamedTuple):
     term_gains: Tensor | None = None  # [2, hidden_size]
 
 
+def look_up(table: Tensor, indices: Tensor) -> Tensor:  # [num_rows, width], [count] -> [count, width]
+    return table[indices]
+
+
 def add_and_normalise(
     residual: Tensor,  # [num_tokens, hidden_size]
     update: Tensor | None,
