@@ -1,5 +1,7 @@
 """Data-parallel attention: each lane has its own requests, and the experts are spread over all."""
 
+import random
+
 import psutil
 import pytest
 from draft_heads import Mtp
@@ -31,6 +33,24 @@ def test_three_lanes_with_uneven_shares_of_the_experts_beside_an_mlp(tmp_path):
     model = save_tiny(tmp_path, CASES["gemma4-moe"][0], **CASES["gemma4-moe"][1]).model
     more = [greedy(70)] * 6
     assert_same_as_one_process(tmp_path, model, lanes(3), ["o_proj"], more, num_gpu_blocks_override=21)
+
+
+@pytest.mark.usefixtures("forked")
+def test_lanes_agree_on_an_adaptive_number_of_drafts_while_requests_come_and_go(tmp_path):
+    model = Mtp(tmp_path).target
+    drafts = {"method": "mtp", "num_speculative_tokens": 3}
+    engine = start(tmp_path, **lanes(2), speculative_config=drafts, max_num_batched_tokens=32).llm_engine
+    draw, expected, outputs = random.Random(0), {}, {}
+    for key in "012345":
+        prompt, count = random_ids(draw.randint(1, 60), key), draw.randint(20, 70)
+        expected[key] = reference_greedy(model, prompt, count)
+        engine.add_request(key, prompt, greedy(count))
+        for _ in range(draw.randint(1, 15)):
+            outputs |= {output.request_id: output for output in engine.step()}
+    while engine.has_unfinished_requests():
+        outputs |= {output.request_id: output for output in engine.step()}
+    assert {key: output.outputs[0].token_ids for key, output in outputs.items()} == expected
+    engine.shutdown()
 
 
 def test_an_idle_lane_and_a_lost_rank_in_a_hybrid(tmp_path):

@@ -97,8 +97,8 @@ def _load(config: EngineConfig, device: torch.device, shard: Shard) -> _Loaded:
     drafter = choose_drafter(config, kernels, model, shard, blueprint.max_model_len, budget.check_weights)
     if not shard.lanes.is_alone and not model.routing:
         logger.warning(
-            "This model has no experts to deal out, so enable_expert_parallel only makes its copies wait for each "
-            "other. Leave it out."
+            "Experts are dealt out only in a built-in family that has some. With this model, enable_expert_parallel "
+            "only makes the copies wait for each other. Leave it out."
         )
     return _Loaded(device, shard, blueprint, dtype, kernels, model, drafter, budget, budget.settle_weights())
 
