@@ -43,7 +43,7 @@ def test_the_best_keys_are_selected_and_the_earlier_wins_a_tie(
     items, top_k, num_heads, head_dim, cache_dtype, monkeypatch
 ):
     """Small integers make every score exact, and many of them equal."""
-    monkeypatch.setattr(indexer, "_MAX_SCORES", 1)
+    monkeypatch.setattr(indexer, "MAX_SCORES", 1)
     dtype = DTYPES[-1]
     batch, cache, num_real = located(items, 4, (1, 1, 32 + head_dim), dtype, cache_dtype=cache_dtype)
     keys = cache[:, 0, 0, 32:]
