@@ -116,6 +116,8 @@ def await_progress(server):
 def test_streams_outlive_a_killed_or_frozen_process(request, model, victim, flags):
     load = request.getfixturevalue(model)
     with serving(*load.arguments, *flags, env=ENV) as server:
+        libraries = [each.path for each in find(server, "tokenmill.engine.process").memory_maps()]
+        assert any("libtorch" in path for path in libraries) == (not flags)  # ranks would wait for its import
         with under_load(server, load.bodies):
             for fault, _ in itertools.product([signal.SIGKILL, signal.SIGSTOP], range(NUM_FAULTS)):
                 await_progress(server)
