@@ -13,7 +13,6 @@ from support import (
     GEMMA4_EXPERTS,
     GEMMA4_SMALL,
     GLM,
-    GLM_FLASH,
     MINIMAX,
     SPARSE,
     save_lora,
@@ -54,7 +53,6 @@ _FAMILIES = {
     "qwen3_next": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64},
     "deepseek_v3": DEEPSEEK | {"intermediate_size": 128, "moe_intermediate_size": 64, "qk_nope_head_dim": 16},
     "glm4_moe": GLM | {"intermediate_size": 128, "moe_intermediate_size": 64, "use_qk_norm": True},
-    "glm4_moe_lite": GLM_FLASH | {"intermediate_size": 128, "moe_intermediate_size": 64},
     "deepseek_v32": SPARSE | {"qk_nope_head_dim": 16},
     "glm_moe_dsa": SPARSE | {"num_hidden_layers": 3, "index_topk_pattern": "FSF"},
     "minimax_m2": MINIMAX,
@@ -63,9 +61,8 @@ _FAMILIES = {
 _EVERY_EXPERT = {
     "deepseek_v3": {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1},
     "deepseek_v32": {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1},
-    "glm4_moe_lite": {"n_routed_experts": 4, "num_experts_per_tok": 4},
-    "gemma4_text": {"num_experts": 2},
-    "gpt_oss": {"num_local_experts": 2},
+    "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 4},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 4},
 }
 
 

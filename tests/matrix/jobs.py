@@ -151,6 +151,8 @@ class Job:
             settings |= {"thinking_token_budget": _BUDGET, "max_tokens": settings["max_tokens"] + len(self.reasoning)}
         if has("logits processor"):
             settings["logits_processors"] = [process_logits]
+            if not self.places:  # each token takes two steps
+                settings["max_tokens"] = 6
         if has("pooling"):
             settings["max_tokens"] = 1
         if has("logprobs"):
