@@ -1,6 +1,7 @@
 """Starts an engine where it belongs, and meanwhile reads what the caller's side needs of the model."""
 
 import functools
+import gc
 from typing import Any, NamedTuple
 
 from tokenmill.core.config import EngineInfo
@@ -47,6 +48,8 @@ def start_engine(config: FrontendConfig, offline: bool) -> Started:
         parsers = Parsers()
         if tokenizer:
             parsers = choose_parsers(tokenizer, config.reasoning_parser, config.tool_call_parser)
+        if offline and not in_process:  # after the imports a full collection is due, and here it delays nothing
+            gc.collect()
         info = _wait_until_ready(client)
     except BaseException:
         client.close()
