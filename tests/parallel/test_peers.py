@@ -137,6 +137,18 @@ def test_another_model_is_named_and_its_blocks_are_not_used(tiny, tmp_path, capl
     )
 
 
+@pytest.mark.slow
+def test_batch_invariance_takes_no_blocks_from_another_layout(tiny, caplog, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_SHARE_GPUS", "1")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    port = free_port()
+    producer = start_peer(tiny.folder, "kv_producer", port, tensor_parallel_size=2)
+    consumer = start_peer(tiny.folder, "kv_consumer", port)
+    producer.generate(PROMPT, greedy(1))
+    assert consumer.generate(PROMPT, greedy(1))[0].num_cached_tokens == 0
+    assert any("its batch invariance is" in line and "-tp 2" in line for line in caplog.messages)
+
+
 @contextlib.contextmanager
 def relay(target_port, spoil):
     """Stand between a consumer and its producer, and let `spoil` change what comes back for all but the first piece."""

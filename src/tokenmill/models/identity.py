@@ -27,7 +27,7 @@ def identify(config: EngineConfig, dtype: str, max_model_len: int) -> dict[str, 
         "dtype": dtype,
         "kv_cache_dtype": config.kv_cache_dtype or "auto",
         "quantization on load": str(config.quantization == "fp8" and "quantization_config" not in hf_config),
-        "batch invariance": _describe_invariance(config),  # as a peer that has no such key
+        "batch invariance": _describe_invariance(config),
         "block_size": str(config.block_size),
         "max_model_len, which its RoPE depends on,": str(max_model_len if rope_follows_length else None),
     }
