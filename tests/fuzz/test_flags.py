@@ -259,7 +259,8 @@ def test_damaged_mooncake_files(read_mooncake):
                 continue
             refused[False] += 1
             assert_usable(transfer)
-            assert all(text.isprintable() for text in msgspec.structs.astuple(transfer.mooncake))
+            *texts, uses_gpu = msgspec.structs.astuple(transfer.mooncake)
+            assert all(text.isprintable() for text in texts) and uses_gpu is None
             assert transfer.mooncake.metadata.partition("://")[0] in ("etcd", "P2PHANDSHAKE")
     assert refused[True] and refused[False]
 

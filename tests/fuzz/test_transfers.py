@@ -7,6 +7,7 @@ import time
 from collections import Counter
 
 import msgspec
+import numpy as np
 import pytest
 from fuzzing import cases, damage_bytes, damage_value, showing
 from parallel.test_peers import start_peer
@@ -107,13 +108,19 @@ def fetch(tiny, mock, port):
     consumer.frontend.shut_down()
 
 
-def test_a_producer_answers_nonsense_with_true_blocks_or_none(port, mock, fetch):
+def test_a_producer_answers_nonsense_with_true_blocks_or_none(tiny, port, mock, fetch):
     blocks, sizes = exchange(port, framed(mock.ask))[1], Counter()
-    true_blocks = {blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]}
+    num_stretches = tiny.model.config.num_key_value_heads * tiny.model.config.num_hidden_layers
+
+    def blocks_in(parcel):
+        """Its blocks lie side by side for each head and layer."""
+        parts = np.frombuffer(parcel, np.uint8).reshape(num_stretches, -1, len(blocks) // 2 // num_stretches)
+        return {block.tobytes() for block in parts.swapaxes(0, 1)}
+
     for rng in cases(300):  # more than it has connections, so that it must give each back
         with showing(ask := garble(rng, mock.ask)):
-            sent, size = exchange(port, ask)[1], len(blocks) // 2
-            assert {sent[first : first + size] for first in range(0, len(sent), size)} <= true_blocks
+            sent = exchange(port, ask)[1]
+            assert blocks_in(sent) <= blocks_in(blocks)
             sizes[len(sent)] += 1
     assert sizes[0] and sizes[len(blocks)]
 

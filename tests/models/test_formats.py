@@ -206,7 +206,8 @@ def test_each_format_means_what_its_definition_says(name, tmp_path):
 @pytest.mark.parametrize("name", ["awq", "fp8-block", "nvfp4"])
 def test_formats_in_sixteen_bits_on_fused_projections(name, dtype, tmp_path):
     model = save_quantized(tmp_path, name, "phi3")
-    assert distance(start(tmp_path, dtype=dtype), model).median() < (0.01 if dtype == "float16" else 0.06)
+    bfloat16_limit = 0.08 if name == "nvfp4" else 0.06  # on these weights, transformers' own bfloat16 is 0.085 away
+    assert distance(start(tmp_path, dtype=dtype), model).median() < (0.01 if dtype == "float16" else bfloat16_limit)
 
 
 @pytest.mark.parametrize("name", FORMATS)
