@@ -14,7 +14,7 @@ _ACTIVATION_TILE = 1024
 
 
 def look_up(table: Tensor, indices: Tensor) -> Tensor:
-    """For a few int32 indices, torch takes two kernels and five times as long."""
+    """For a few int32 indices, torch takes two kernels, and over 5 µs on an H200."""
     width = table.shape[1]
     out = table.new_empty(len(indices), width)
     _look_up[len(indices), triton.cdiv(width, _ACTIVATION_TILE)](
