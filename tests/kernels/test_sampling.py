@@ -76,6 +76,17 @@ def test_ties_masks_and_broken_logits(kernels):
     assert set(drawn[6:-1]) == {3, 500, 8195}
 
 
+@pytest.mark.parametrize("top_p", [1.0, 0.8])
+def test_draws_from_a_few_allowed_tokens_that_lie_far_apart(top_p):
+    cases = [Sampling(seed=seed, temperature=1, top_p=top_p) for seed in range(24)]
+    tables, rows, positions = make_rows(20011, [([1], [], case) for case in cases])
+    logits = torch.full((len(rows), 20011), -torch.inf, device=DEVICE)
+    logits[:, [5, 9000, 20010]] = torch.tensor([-40.0, -39.5, -41.0], device=DEVICE)
+    drawn = draw(TRITON, logits, tables, rows, positions)
+    assert drawn == draw(TWINS, logits, tables, rows, positions)
+    assert set(drawn[:-1]) == ({5, 9000, 20010} if top_p == 1 else {5, 9000})
+
+
 @pytest.mark.parametrize("varies", ["seed", "position"])
 def test_the_noise_gives_the_distribution(varies):
     count, probabilities = 60000, torch.tensor([0.5, 0.2, 0.1, 0.1, 0.05, 0.03, 0.015, 0.005])

@@ -6,6 +6,7 @@ from triton import language as tl
 
 from tokenmill.core import step
 from tokenmill.kernels.batch import NO_SLOT, Batch
+from tokenmill.kernels.gpu.card import await_inputs, card_of
 
 _SAMPLE = tl.constexpr(step.SAMPLE)
 _EXPORT = tl.constexpr(step.EXPORT)
@@ -30,7 +31,7 @@ def advance_rows(batch: Batch, drawn: Tensor) -> None:
     num_items = len(batch.rows)
     _advance_rows[(triton.cdiv(num_items, _TILE.value),)](
         batch.rows, batch.actions, batch.draw_ends, batch.next_positions, drawn, tables.length, tables.token_ids,
-        num_items, tables.token_ids.stride(0),
+        num_items, tables.token_ids.stride(0), **card_of(drawn.device).chaining,
     )  # fmt: skip
 
 
@@ -70,7 +71,7 @@ def _locate_tokens(
 @triton.jit(do_not_specialize=["num_items", "token_stride"])
 def _advance_rows(
     rows: tl.tensor, actions: tl.tensor, draw_ends: tl.tensor, next_positions: tl.tensor, drawn: tl.tensor,
-    lengths: tl.tensor, row_tokens: tl.tensor, num_items: int, token_stride: int,
+    lengths: tl.tensor, row_tokens: tl.tensor, num_items: int, token_stride: int, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     item = tl.program_id(0) * _TILE + tl.arange(0, _TILE)
     row = tl.load(rows + item, item < num_items, other=-1).to(tl.int64)
@@ -79,6 +80,7 @@ def _advance_rows(
     end = tl.load(draw_ends + item, row >= 0, other=0)
     last = first
     position = tl.load(next_positions + last, row >= 0, other=0)
+    await_inputs(CHAINED)
     token = tl.load(drawn + last, row >= 0, other=0)
     for offset in range(1, tl.max(end - first)):
         is_draft = first + offset < end
