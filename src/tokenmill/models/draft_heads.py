@@ -52,7 +52,7 @@ class DraftHead(abc.ABC):
         self.embed: Callable[[Tensor], Tensor] = target.embed
         if loader.has(f"{names.embeddings}.weight") or has_other_width:
             embeddings = loader.load(f"{names.embeddings}.weight", target_vocab_size, spec.hidden_size)
-            self.embed = lambda token_ids: embeddings.index_select(0, token_ids)
+            self.embed = lambda token_ids: kernels.look_up(embeddings, token_ids)
         self._project: Callable[[Tensor, Tensor], Tensor] = target.head
         if loader.has(f"{names.head}.weight") or has_other_width or spec.vocab_size != target_vocab_size:
             self._project = _load_linear(kernels, loader, names.head, spec.vocab_size, spec.hidden_size)

@@ -13,7 +13,7 @@ from triton import language as tl
 from tokenmill.kernels.attention_settings import AttentionSettings
 from tokenmill.kernels.attention_work import PREFILL_QUERIES, AttentionWork, max_shared_parts
 from tokenmill.kernels.batch import Batch
-from tokenmill.kernels.branches import side_by_side
+from tokenmill.kernels.branches import at_once
 from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.fp8 import for_kernel, widen
 from tokenmill.kernels.gpu.heads import add_sink, last_seen
@@ -131,7 +131,7 @@ def attend_with(
 
     attend_few_queries = partial(decode, queries, cache, out, parts, group, batch, settings)
     if len(batch.prefill_work):  # one is bound by arithmetic and the other by memory
-        side_by_side(queries, attend_many_queries, attend_few_queries, max_rows=num_tokens)
+        at_once(queries.device, attend_many_queries, attend_few_queries)
     else:
         attend_many_queries()
         attend_few_queries()
