@@ -1,6 +1,6 @@
 """Time the Triton kernels with candidate tiles, on this GPU. The rules in kernels/gpu come from its output.
 
-python benchmarks/tiles.py [vector few_rows stream narrow unpacking tiles experts choice decode prefill sample]
+python benchmarks/tiles.py [vector few_rows stream narrow slim unpacking tiles experts choice decode prefill sample]
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import math
 import multiprocessing
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -35,6 +35,7 @@ from tokenmill.kernels.gpu import (
     router,
     rows,
     sampling,
+    slim_hopper,
     stream,
     unpacking_hopper,
 )
@@ -85,6 +86,7 @@ NARROW_TILES = [
     (64, 128, 4, 1, 4, 4), (128, 128, 4, 1, 4, 8),
 ]  # fmt: skip
 EXPERT_TILES = [(32, 128, 1, 2, 4), (64, 128, 2, 1, 4), (64, 256, 4, 1, 3), (128, 128, 4, 1, 2), (128, 128, 4, 1, 3)]
+SLIM_TILES = [(16, 64, 4, 5, 4), (32, 64, 4, 4, 4), (32, 64, 2, 4, 4, 2), (64, 64, 2, 6, 4), (64, 128, 2, 4, 8)]
 UNPACKING_TILES = [(64, 128, 3, 1, 2), (64, 128, 3, 2), (64, 128, 3, 4), (128, 128, 3), (128, 128, 3, 4)]
 GLUON_DECODE_TILES = [(2, 16, 3), (4, 16, 2), (4, 16, 3)]
 
@@ -163,9 +165,11 @@ def quantized_calls(kind: str, num_rows: int, shape: tuple[int, int]) -> Calls:
     return [partial(products_gluon.quantized_linear, x, random_weight(kind, *shape)) for _ in range(num_copies)]
 
 
-def quantized_trials(row_counts: list[int], candidates: dict[str, dict[str, Any]]) -> Iterator[Trial]:
-    for kind, shapes in QUANTIZED_WEIGHTS.items():
-        for shape, num_rows in itertools.product(shapes, row_counts):
+def quantized_trials(
+    row_counts: list[int], candidates: dict[str, dict[str, Any]], kinds: Iterable[str] = QUANTIZED_WEIGHTS
+) -> Iterator[Trial]:
+    for kind in kinds:
+        for shape, num_rows in itertools.product(QUANTIZED_WEIGHTS[kind], row_counts):
             for name, patches in ({"current": {}} | candidates).items():
                 yield Trial(
                     f"{kind} {num_rows} x {shape}", name, partial(quantized_calls, kind, num_rows, shape), patches
@@ -254,6 +258,7 @@ def trials(names: list[str]) -> list[Trial]:
     prefills = {"prefill 2 x 4096 (275 GFLOP)": [(0, 4096)] * 2, "prefill 16 x 512": [(0, 512)] * 16}
     narrow_tiles = [narrow._Tiles(*tiles) for tiles in NARROW_TILES]
     expert_tiles = [narrow._Tiles(*tiles) for tiles in EXPERT_TILES]
+    slim_tiles = by_tiles(Product.SLIM, slim_hopper._dense_tiles, [slim_hopper._Tiles(*tiles) for tiles in SLIM_TILES])
     unpacking_tiles = [unpacking_hopper._Tiles(*tiles) for tiles in UNPACKING_TILES]
     portable_tiles = [quantized._Tiles(*tiles) for tiles in (*THIN_TILES, *WIDE_TILES)]
     decode_tiles = by_attention_tiles(attention._decode_tiles, DECODE_TILES)
@@ -266,6 +271,7 @@ def trials(names: list[str]) -> list[Trial]:
             quantized_trials([4], by_tiles(Product.STREAM, stream._plain_tiles, plain_tiles)),
         ),
         "narrow": quantized_trials([16], by_tiles(Product.NARROW, narrow._dense_tiles, narrow_tiles)),
+        "slim": quantized_trials([16, 64, 160], slim_tiles, kinds=("fp8", "fp8-block")),
         "unpacking": quantized_trials(
             [64, 128, 256], by_tiles(Product.UNPACKING, unpacking_hopper._dense_tiles, unpacking_tiles)
         ),

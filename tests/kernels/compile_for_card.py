@@ -109,7 +109,7 @@ for num_tokens in (1, 16, 1000):
     TRITON.expert_mlp(x.new_zeros(num_tokens, 2880), up, down, "clamped_swiglu", assignment, None, biases)
 for kernels, kind, num_tokens in [
     *itertools.product([TRITON], ("dense", "int4", "fp8-block+rounds"), (1, 8, 100, 1000)),
-    (TRITON, "fp8+rounds", 1000),
+    *itertools.product([TRITON], ["fp8+rounds"], (24, 60, 1000)),
     (PORTABLE, "int4", 8),
 ]:
     routing = Routing(num_experts=16, top_k=4, num_groups=4, top_groups=2, sums_two_best=True)
@@ -130,6 +130,15 @@ for kind, dtype, sizes in [
         TRITON.quantized_mlp(torch.zeros(num_rows, 512, dtype=dtype), up, down, "gelu" if kind == "int8" else "silu")
     for kernels in (TRITON, PORTABLE):
         kernels.quantized_linear(torch.zeros(16, 8192, dtype=dtype), down, torch.zeros(512, dtype=dtype))
+up, down = (make_weight("fp8-block+rounds", *shape, torch.bfloat16) for shape in [(24576, 256), (256, 12288)])
+for num_rows in (32, 64):
+    TRITON.quantized_mlp(torch.zeros(num_rows, 256, dtype=torch.bfloat16), up, down, "silu")
+    TRITON.quantized_linear(
+        torch.zeros(num_rows, 256, dtype=torch.bfloat16), make_weight("fp8+rounds", 6144, 256, torch.bfloat16)
+    )
+for num_rows in (16, 200):  # a router
+    x = torch.zeros(num_rows, 4096, dtype=torch.bfloat16)
+    TRITON.linear(x, x.new_zeros(128, 4096), out=torch.zeros(num_rows, 128))
 for num_outputs, num_rows in [(3072, 16), (6144, 16), (6144, 32)]:  # small groups take the most shared memory
     weight = make_quantized("int8", num_outputs, 2048, torch.float16, group_size=32)
     TRITON.quantized_linear(torch.zeros(num_rows, 2048, dtype=torch.float16), weight)

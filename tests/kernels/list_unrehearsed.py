@@ -73,6 +73,7 @@ def expert_layer(kind, num_experts, top_k, hidden, width):
 
     def run(num_rows):
         logits, slots = empty(num_rows, num_experts, dtype=torch.float32), empty(num_rows, dtype=torch.int32)
+        KERNELS.linear(empty(num_rows, hidden), empty(num_experts, hidden), out=logits)
         assignment = KERNELS.route(logits, None, slots, routing, range(num_experts))
         KERNELS.expert_mlp(empty(num_rows, hidden), up, down, "silu", assignment, None)
 
@@ -85,7 +86,7 @@ layers = {}
 for kind in ("dense", "int4", "nvfp4", "fp8", "fp8-block"):
     for shape in [(4096, 6144, 14336), (1024, 4096, 3072), (3584, 4608, 18944), (2048, 5120, 2816), (8192, 1280, 3584)]:
         layers[f"{kind} {shape}"] = dense_layer(kind, *shape)
-for kind in ("dense", "int4", "nvfp4", "fp8-block"):
+for kind in ("dense", "int4", "nvfp4", "fp8", "fp8-block"):
     for shape in MIXTURES if kind in ("dense", "nvfp4") else MIXTURES[:-1]:  # the last has no whole groups of 128
         layers[f"{kind} experts {shape}"] = expert_layer(kind, *shape)
 

@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 CARDS = [(80, 163), (89, 99), (90, 227), (100, 227), (120, 99)]
 
 
-ONLY_ON_HOPPER = ["_prefill", "_unpacking", "_wide", "_place_pairs", "_spread_rows", "_round_groups"]
+ONLY_ON_HOPPER = ["_prefill", "_slim", "_unpacking", "_wide", "_place_pairs", "_spread_rows", "_round_groups"]
 
 
 def run_script(name, *arguments):

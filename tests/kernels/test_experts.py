@@ -151,11 +151,11 @@ def test_gpt_oss_sizes(kind, num_tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["dense", "int4", "nvfp4", "fp8+rounds", "fp8-block+rounds", "fp8-block"])
-@pytest.mark.parametrize("num_tokens", [1, 12, 60, 200, 5000])
+@pytest.mark.parametrize("num_tokens", [1, 12, 60, 200, 500, 5000])
 def test_real_sizes(kind, num_tokens):
     width = 384 if "block" in kind else 352
     error = mlp_error(kind, num_tokens, torch.bfloat16, Routing(num_experts=64, top_k=6), 896, width)
-    is_rounded = kind.endswith("+rounds") and num_tokens == 5000 and torch.cuda.get_device_capability() == (9, 0)
+    is_rounded = kind.endswith("+rounds") and num_tokens >= 60 and torch.cuda.get_device_capability() == (9, 0)
     assert 0.02 < error < 0.08 if is_rounded else error < 0.02
 
 

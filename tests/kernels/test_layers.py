@@ -154,6 +154,16 @@ def test_few_rows_by_large_weights(shape, num_rows):
     assert_close(TRITON.gated_linear(x, weight, "silu"), TWINS.gated_linear(x, weight, "silu"), x.dtype)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_rows", [2, 16, 50, 256])
+@pytest.mark.parametrize("shape", [(1, 2048), (32, 2880), (160, 4096), (256, 7168)], ids=str)
+def test_a_routers_logits(shape, num_rows):
+    x, weight = randn(num_rows, shape[1], dtype=DTYPES[-1]), randn(*shape, dtype=DTYPES[-1]) / shape[1] ** 0.5
+    bias = randn(shape[0], dtype=x.dtype)
+    logits = TRITON.linear(x, weight, bias, out=randn(num_rows, shape[0]))
+    torch.testing.assert_close(logits.double(), x.double() @ weight.double().T + bias, atol=1e-3, rtol=0)
+
+
 def test_look_up():
     table, indices = randn(9, 1600)[:, :1500], torch.tensor([8, 0, 3, 8], dtype=torch.int32, device=DEVICE)
     assert torch.equal(TRITON.look_up(table, indices), table[indices])

@@ -101,7 +101,7 @@ def test_published_layouts(kind, num_rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_rows", [1, 24, 64])
+@pytest.mark.parametrize("num_rows", [1, 24, 64, 150])
 @pytest.mark.parametrize("shape", [(2560, 8192), (4096, 4096), (8192, 1040), (14336, 2048)], ids=str)
 def test_fp8_products_of_every_tile(shape, num_rows):
     torch.manual_seed(0)
@@ -109,6 +109,19 @@ def test_fp8_products_of_every_tile(shape, num_rows):
     bias = randn(shape[0], dtype=x.dtype)
     error = worst_row_error(*(each.quantized_linear(x, weight, bias) for each in (TRITON, TWINS)))
     assert error < (0.05 if num_rows > 16 else 0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_rows", [17, 61, 101, 250])
+@pytest.mark.parametrize(("kind", "width"), [("fp8+rounds", 12336), ("fp8-block+rounds", 12416)])
+def test_fp8_mlps_that_are_wide_enough_to_round_in_the_first_product(kind, width, num_rows):
+    torch.manual_seed(0)
+    up, down = (make_weight(kind, *shape, torch.bfloat16) for shape in [(2 * width, 1152), (1152, width)])
+    x = randn(num_rows, 1152, dtype=torch.bfloat16)
+    torch.full((1 << 22,), torch.nan, device=DEVICE)  # what the allocator hands out next is no longer zeros
+    got = TRITON.quantized_mlp(x, up, down, "silu")
+    assert worst_row_error(got, TWINS.quantized_mlp(x, up, down, "silu")) < 0.08
+    assert all(TRITON.quantized_mlp(x, up, down, "silu").equal(got) for _ in range(5))  # a race would change it
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Chooses how to multiply by a weight, from its layout, the number of rows and the card. Dense or experts alike."""
 
+import math
 from enum import Enum, auto
 
 import torch
@@ -15,7 +16,7 @@ _CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
 
 class Product(Enum):
     VECTOR = auto()  # linear.py: one row by a 16-bit weight
-    FEW_ROWS = auto()  # few_rows.py; by an FP8 weight, with the inputs rounded
+    FEW_ROWS = auto()  # few_rows.py: a few dozen rows by such a weight
     TILES = auto()  # quantized.py and experts.py: any layout on any card
     CUBLAS = auto()  # on an unpacked copy, if the weight is quantized
     CUBLAS_FP8 = auto()  # with the inputs rounded
@@ -23,6 +24,7 @@ class Product(Enum):
     STREAM = auto()  # stream.py
     NARROW = auto()  # narrow.py
     UNPACKING = auto()  # unpacking_hopper.py
+    SLIM = auto()  # slim_hopper.py; by an FP8 weight, with the inputs rounded
     WIDE = auto()  # wide_hopper.py; by an FP8 weight, with the inputs rounded
 
 
@@ -38,9 +40,19 @@ def choose_product(x: Tensor, weight: Weight, experts: Assignment | None = None,
         return _for_experts(card, weight, experts.mean_pairs, weight.shape[0] // experts.num_experts, in_gluon)
     if not isinstance(weight, Tensor):
         return _for_quantized(card, weight, len(x), in_gluon)
-    if len(x) == 1:
+    return _for_dense(card, weight, len(x), in_gluon)
+
+
+def _for_dense(card: Card, weight: Tensor, num_rows: int, in_gluon: bool) -> Product:
+    num_outputs, num_inputs = weight.shape
+    if num_rows == 1:
         return Product.VECTOR
-    return Product.FEW_ROWS if len(x) <= (64 if card.capability == 90 else 16) else Product.CUBLAS
+    if card.capability != 90:
+        return Product.FEW_ROWS if num_rows <= 16 else Product.CUBLAS
+    # A router's weight is so small that much of it arrives while the kernel before still runs.
+    if in_gluon and num_outputs <= 256 and num_rows <= (256 if num_inputs <= 4096 else 16):
+        return Product.NARROW
+    return Product.FEW_ROWS if num_rows <= 64 else Product.CUBLAS
 
 
 def _for_experts(card: Card, weight: Weight, mean_rows: float, num_outputs: int, in_gluon: bool) -> Product:
@@ -52,10 +64,10 @@ def _for_experts(card: Card, weight: Weight, mean_rows: float, num_outputs: int,
         if mean_rows <= 6:
             return Product.NARROW
         return Product.WIDE if mean_rows > 104 and num_outputs % 16 == 0 else Product.UNPACKING
-    if mean_rows <= (13 if isinstance(weight, Fp4Weight) else 26):
-        return Product.NARROW
     has_whole_blocks = _rounds_by_block(weight) and num_outputs % FP8_BLOCK == 0
-    return Product.WIDE if has_whole_blocks or _rounds_by_row(card, weight, num_outputs) else Product.UNPACKING
+    if mean_rows > 3 and (has_whole_blocks or _rounds_by_row(card, weight, num_outputs)):
+        return Product.SLIM if mean_rows <= 60 else Product.WIDE
+    return Product.NARROW if mean_rows <= (13 if isinstance(weight, Fp4Weight) else 26) else Product.UNPACKING
 
 
 def _for_quantized(card: Card, weight: QuantizedWeight, num_rows: int, in_gluon: bool) -> Product:
@@ -67,12 +79,16 @@ def _for_quantized(card: Card, weight: QuantizedWeight, num_rows: int, in_gluon:
         streams_badly = weight.bits == 8 and num_outputs <= 40 * card.num_multiprocessors
     if in_gluon and num_rows <= (4 if weight.bits == 4 else 8) and not streams_badly:
         return Product.STREAM
+    may_round = num_outputs % 16 == 0 and (_rounds_by_block(weight) or _rounds_by_row(card, weight, num_outputs))
+    if on_hopper and may_round and num_rows > 16:
+        num_slices = math.ceil(num_outputs / 128)
+        if num_rows <= 64 or math.ceil(num_rows / 64) * num_slices <= card.num_multiprocessors:
+            return Product.SLIM
+        if num_rows <= 256 and num_slices >= 1.4 * card.num_multiprocessors:
+            return Product.WIDE
     is_small = weight.bits == 4 and num_outputs * num_inputs < 16 << 20
     if in_gluon and num_rows <= (16 if on_hopper and not is_small else 32):
         return Product.NARROW
-    max_few_rows = 128 if num_outputs <= 64 * card.num_multiprocessors else 64
-    if on_hopper and num_rows <= max_few_rows and _rounds_by_row(card, weight, num_outputs):
-        return Product.FEW_ROWS
 
     # Rounding takes a kernel, and the other products in FP8 leave part of the card idle until they have many tiles.
     if not on_hopper:

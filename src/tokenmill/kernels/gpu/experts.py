@@ -137,13 +137,18 @@ def _mix_experts(
     """This is not part of the second product, whose programs would add in an order that changes from run to run."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * _MIX_TILE + tl.arange(0, _MIX_TILE)
-    await_inputs(CHAINED)
-    total = tl.zeros((_MIX_TILE,), tl.float32)
+    # The products have pushed the choices out of the cache, so they travel while the last one still runs.
+    choices: tl.tuple = ()
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
         place = pair if places is None else tl.maximum(tl.load(places + pair), 0).to(tl.int64)
+        choices += ((place, tl.load(experts + pair) >= 0, tl.load(weights + pair)),)
+    await_inputs(CHAINED)
+    total = tl.zeros((_MIX_TILE,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        place, is_held, weight = choices[choice]
         result = tl.load(results + place * WIDTH + column, column < WIDTH).to(tl.float32)
-        total += tl.where(tl.load(experts + pair) >= 0, result, 0) * tl.load(weights + pair)
+        total += tl.where(is_held, result, 0) * weight
     if shared is not None:
         total += tl.load(shared + token * WIDTH + column, column < WIDTH).to(tl.float32)
     tl.store(out + token * WIDTH + column, total, column < WIDTH)

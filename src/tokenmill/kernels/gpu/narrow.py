@@ -18,6 +18,7 @@ from tokenmill.kernels.gpu.card import Card, await_inputs, card_of
 from tokenmill.kernels.gpu.gating import activate_tile, own_outputs
 from tokenmill.kernels.gpu.layouts import along
 from tokenmill.kernels.gpu.parts import add_parts
+from tokenmill.kernels.gpu.sorting import find_pairs
 from tokenmill.kernels.gpu.unpacking import (
     Matrix,
     describe,
@@ -43,13 +44,16 @@ class _Tiles(NamedTuple):
     num_parts: int = 1  # programs that share a tile by its inputs
 
 
-def multiply(x: Tensor, weight: Weight, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
+def multiply(
+    x: Tensor, weight: Weight, bias: Tensor | None, gate: Activation | None = None, out: Tensor | None = None
+) -> Tensor:
     """With a `gate`, return the product's gated activation."""
     card = card_of(x.device)
     matrix = describe(weight)
     tile_rows = min(max(triton.next_power_of_2(len(x)), 8), 32)
     tiles = _dense_tiles(card, matrix, tile_rows, gate is not None)
-    out = x.new_empty(len(x), weight.shape[0] // (2 if gate else 1))
+    if out is None:
+        out = x.new_empty(len(x), weight.shape[0] // (2 if gate else 1))
     grid = triton.cdiv(len(x), tile_rows) * triton.cdiv(weight.shape[0], tiles.outputs), tiles.num_parts
     parts = x.new_empty(tiles.num_parts, *out.shape, dtype=torch.float32) if tiles.num_parts > 1 else None
     _narrow[grid](
@@ -93,6 +97,8 @@ def _dense_tiles(card: Card, matrix: Matrix, tile_rows: int, is_gated: bool) -> 
     num_outputs = matrix.NUM_OUTPUTS.value
     outputs_each = num_outputs / card.num_multiprocessors
     is_8_bits = matrix.BITS.value == 8
+    if matrix.BITS.value == 16:  # a router
+        return _Tiles(16, 256, 1, 4, 3) if tile_rows <= 16 else _Tiles(16, 128, 1, 4, 4)
     if outputs_each >= 128 and tile_rows == 8 and not is_8_bits:
         return _Tiles(32, 128, 2, 2, 4)
     if outputs_each >= 128 and tile_rows <= 16:
@@ -203,7 +209,7 @@ def _narrow(
     lane, column, input_ring = _ring(dtype, STAGES, INPUT_WARPS, TILE_ROWS, WARP_INPUTS, K_WIDTH // 2)
     is_real = lane < count
     input_column = begin + column
-    inputs = x + _find_pairs(order, first, lane, count) // PAIRS_PER_ROW * NUM_INPUTS + input_column
+    inputs = x + find_pairs(order, first, lane, count) // PAIRS_PER_ROW * NUM_INPUTS + input_column
 
     # The first weights travel while the kernel before this one still runs.
     for step in gl.static_range(STAGES):
@@ -224,7 +230,7 @@ def _narrow(
     offset = 0.0 if bias is None else gl.load(bias + first_row + own).to(gl.float32)
     STORES: gl.constexpr = gl.BlockedLayout([4, 1], [4, 8], [INPUT_WARPS * OUTPUT_WARPS, 1], [0, 1])
     result_lane = gl.arange(0, TILE_ROWS, gl.SliceLayout(0, STORES))[None, :]
-    result_row = gl.program_id(1) * num_rows + _find_pairs(order, first, result_lane, count)
+    result_row = gl.program_id(1) * num_rows + find_pairs(order, first, result_lane, count)
 
     total = gl.zeros((INPUT_WARPS, TILE_OUTPUTS, TILE_ROWS), gl.float32, SUMS)
     for step in range(NUM_STEPS):
@@ -278,12 +284,6 @@ def _read_tile(
         first = gl.load(tiles + tile * 3 + 1)
         count = gl.load(tiles + tile * 3 + 2)
     return expert, first, count
-
-
-@gluon.jit
-def _find_pairs(order: gl.tensor, first: int, lane: gl.tensor, count: int) -> gl.tensor:
-    pair = first + lane if order is None else gl.load(order + first + lane, lane < count, other=0)
-    return pair.to(gl.int64)
 
 
 @gluon.jit

@@ -16,6 +16,7 @@ from tokenmill.kernels.routing import NO_EXPERT, Assignment
 _NO_EXPERT = tl.constexpr(NO_EXPERT)
 _TILE = tl.constexpr(1024)
 _LONG_TILE = tl.constexpr(8192)
+_FEW_PAIRS = 512
 
 
 class Placement(NamedTuple):
@@ -34,12 +35,12 @@ def sorted_into_tiles(assignment: Assignment, tile_pairs: int) -> Assignment:
     order = experts.new_empty(num_pairs)
     tiles = experts.new_empty(min(num_pairs // tile_pairs + num_experts, num_pairs), 3)
     num_tiles = experts.new_empty(())
-    # Small tiles mean few pairs. Then each program counts all experts' pairs, which saves a kernel.
-    counts = _count(assignment) if tile_pairs > 64 else None
-    tile = 256 if tile_pairs <= 8 else 2048
+    # With few pairs, each program counts those of all experts, which saves a kernel.
+    has_few = num_pairs <= _FEW_PAIRS
     _sort_pairs[(num_experts,)](
-        experts, counts, order, tiles, num_tiles, num_pairs, len(tiles), tile_pairs,
-        max(triton.next_power_of_2(num_experts), 32), tile, num_warps=tile // 128, **card_of(experts.device).chaining,
+        experts, None if has_few else _count(assignment), order, tiles, num_tiles, num_pairs, len(tiles), tile_pairs,
+        max(triton.next_power_of_2(num_experts), 32), _FEW_PAIRS if has_few else 2048,
+        num_warps=4 if has_few else 8, **card_of(experts.device).chaining,
     )  # fmt: skip
     return replace(assignment, order=order, tiles=tiles, num_tiles=num_tiles, tile_pairs=tile_pairs)
 
@@ -83,16 +84,14 @@ def _sort_pairs(
     experts: tl.tensor, counts: tl.tensor, order: tl.tensor, tiles: tl.tensor, num_tiles: tl.tensor, num_pairs: int,
     max_tiles: int, tile_pairs: int, TILE_EXPERTS: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per expert."""
+    """One program per expert. Without `counts`, all pairs must fit one tile."""
     expert = tl.program_id(0)
     other = tl.arange(0, TILE_EXPERTS)
     lane = tl.arange(0, TILE)
     await_inputs(CHAINED)
     if counts is None:
-        sizes = tl.zeros((TILE_EXPERTS,), tl.int32)
-        for start in range(0, num_pairs, TILE):
-            chosen = _load_experts(experts, start + lane, num_pairs)
-            sizes += tl.histogram(tl.maximum(chosen, 0), TILE_EXPERTS, chosen >= 0)
+        chosen = _load_experts(experts, lane, num_pairs)
+        sizes = tl.histogram(tl.maximum(chosen, 0), TILE_EXPERTS, chosen >= 0)
     else:
         sizes = tl.load(counts + other, other <= expert, other=0)
     first = tl.sum(tl.where(other < expert, sizes, 0))
@@ -120,8 +119,15 @@ def read_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Return a tile's expert, each lane's pair, which lanes have one, and their number."""
     count = tl.load(tiles + tile * 3 + 2)
-    pair = tl.load(order + tl.load(tiles + tile * 3 + 1) + lane, lane < count, other=0)
-    return tl.load(tiles + tile * 3).to(tl.int64), pair.to(tl.int64), lane < count, count
+    pair = find_pairs(order, tl.load(tiles + tile * 3 + 1), lane, count)
+    return tl.load(tiles + tile * 3).to(tl.int64), pair, lane < count, count
+
+
+@triton.jit
+def find_pairs(order: tl.tensor, first: int, lane: tl.tensor, count: int) -> tl.tensor:
+    """Return each lane's pair in a tile that has `count` of them. Without an `order`, they are simply rows."""
+    pair = first + lane if order is None else tl.load(order + first + lane, lane < count, other=0)
+    return pair.to(tl.int64)
 
 
 @triton.jit
