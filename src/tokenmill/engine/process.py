@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from tokenmill.core import sharing
 from tokenmill.core.calls import Call, Reply
 from tokenmill.core.children import die_with_parent
+from tokenmill.core.frames import from_frames
 from tokenmill.core.log import configure_logging
 from tokenmill.core.messages import Command, Event, Pulse, Ready
 from tokenmill.core.timeouts import BEAT_S
@@ -26,7 +26,6 @@ class _Connection:
         self._events = context.socket(zmq.PUSH)
         self._events.hwm = 0
         self._events.connect(f"ipc://{socket_folder}/events")
-        self._decoder = msgspec.msgpack.Decoder(list[Command | sharing.Sibling])
         self._send_lock = threading.Lock()
         self._is_waiting = False
         self._num_busy_beats = 0
@@ -36,8 +35,7 @@ class _Connection:
         arrived: list[Command] = []
         self._is_waiting = True
         while self._commands.poll(None if patience_s is None else round(patience_s * 1000)):
-            packed = self._decoder.decode(self._commands.recv(copy=False).buffer)  # embeddings stay in the frame
-            arrived += sharing.unpack(packed)
+            arrived += from_frames([frame.buffer for frame in self._commands.recv_multipart(copy=False)])
             patience_s = 0
         self._is_waiting = False
         self._num_busy_beats = 0

@@ -12,9 +12,10 @@ from typing import Protocol
 import msgspec
 import zmq
 
-from tokenmill.core import openmp, sharing, timeouts
+from tokenmill.core import openmp, timeouts
 from tokenmill.core.calls import Action, Outcome, Reply, Status
 from tokenmill.core.children import Origin, describe_exit, make_socket_folder, start_child
+from tokenmill.core.frames import to_frames
 from tokenmill.core.messages import Command, Died, Event, NewRequest, Pulse, Start, Stop
 from tokenmill.core.timeouts import CALL, FIRST_WORD_S, SILENCE, START, STEP
 from tokenmill.link.calls import Calls
@@ -130,10 +131,10 @@ class ProcessClient:
         self._process = start_child("tokenmill.engine.process", self._folder, origin=origin)
 
     def send(self, commands: list[Command]) -> None:
-        message = msgspec.msgpack.encode(sharing.pack(commands))
+        frames = to_frames(commands)
         with self._send_lock:
             if not self._is_closed:
-                self._commands.send(message, copy=False)
+                self._commands.send_multipart(frames, copy=False)
 
     def receive(self) -> Event | Reply:
         """Wait for the next event. An engine that is gone, frozen or stuck gives Died."""
