@@ -301,6 +301,22 @@ def test_prompts_are_cut_finer_the_more_streams_wait_for_them(num_streams, lengt
     assert steps == first_steps
 
 
+@pytest.mark.parametrize(("keeps_spans_whole", "chunks"), [(False, [48, 48, 48, 48, 8]), (True, [48, 92, 48, 12])])
+def test_a_prompt_with_an_image_is_paced_too(keeps_spans_whole, chunks, monkeypatch):
+    vision = Vision(max_tokens=256, keeps_spans_whole=keeps_spans_whole)
+    engine, device = make_engine(999, num_rows=20, max_step_tokens=512, depth=1, full_step_tokens=64, vision=vision)
+    for index in range(16):
+        engine.handle(request(index, [0], max_tokens=20))
+    engine.step()
+    steps, submit = [], device.submit
+    monkeypatch.setattr(device, "submit", lambda step: (steps.append(sum(step.counts) - 16), submit(step)))
+    engine.handle(Image(b"cat", {}, 80, cost=10))
+    engine.handle(request(16, [10] * 200, max_tokens=1, spans=[Span(60, 140, b"cat", 0, 0)]))
+    for _ in chunks:
+        engine.step()
+    assert steps == chunks
+
+
 def test_an_encoders_prompts_stay_whole_while_earlier_ones_are_in_flight(monkeypatch):
     engine, device = make_engine(
         num_blocks=999, num_rows=20, max_step_tokens=256, full_step_tokens=64, splits_prompts=False

@@ -18,6 +18,12 @@ class ImagePlanner:
         self._vision = vision
         self._held: OrderedDict[bytes, int] = OrderedDict()  # the number of tokens, by digest
 
+    def with_rest_of_span(self, request: Request, num_tokens: int) -> int:
+        """Return this many next tokens, or more if they end within a span that must run in one piece."""
+        end = request.num_scheduled + num_tokens
+        spans = spans_within(request.spec.spans, end - 1, end) if self._vision.keeps_spans_whole else ()
+        return spans[0].end - request.num_scheduled if spans else num_tokens
+
     def cut(self, request: Request, num_tokens: int, plan: Plan) -> int:
         """Return how many of these next tokens the step may compute. Alone in a step, a request always gets on."""
         start = request.num_scheduled

@@ -234,12 +234,7 @@ class Scheduler:
 
     def _extend(self, request: Request, plan: Plan) -> bool:
         """Add as many of a running request's next tokens as fit. Return whether any did."""
-        num_tokens = min(request.num_runnable(), plan.budget)
-        if self.images and request.images and num_tokens:
-            num_tokens = self.images.cut(request, num_tokens, plan)
-        elif num_tokens > 1 and plan.prompt_budget is not None:
-            num_tokens = min(num_tokens, plan.prompt_budget)
-            plan.prompt_budget -= num_tokens
+        num_tokens = self._cut(request, plan)
         if not num_tokens:
             return False
         snapshots = self.cache.snapshots
@@ -262,6 +257,17 @@ class Scheduler:
         if snapshots:
             snapshots.note_progress(request)
         return True
+
+    def _cut(self, request: Request, plan: Plan) -> int:
+        """Return how many tokens the step's budgets and the request's images allow."""
+        num_tokens = min(request.num_runnable(), plan.budget)
+        limit = plan.prompt_budget if num_tokens > 1 else None
+        paced = num_tokens if limit is None else min(num_tokens, limit)
+        if self.images and request.images and paced:
+            paced = self.images.cut(request, min(self.images.with_rest_of_span(request, paced), num_tokens), plan)
+        if limit is not None:
+            plan.prompt_budget = max(limit - paced, 0)
+        return paced
 
     def _grow(self, request: Request, length: int, plan: Plan) -> None:
         """Find blocks for a longer sequence. That may preempt others, and last of all the request itself."""
