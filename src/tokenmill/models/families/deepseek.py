@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenmill.kernels.routing import Routing
 from tokenmill.models.families.llama_like import llama
-from tokenmill.models.families.reading import read_size, require
+from tokenmill.models.families.reading import mtp_layers_of, names_without, read_size, require
 from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.rope import yarn_gain
 from tokenmill.models.spec import DecoderSpec, ExpertsSpec, LatentSpec
@@ -77,13 +77,11 @@ def _with_experts(spec: DecoderSpec, config: HfConfig) -> DecoderSpec:
     )
     width = read_size(config, "moe_intermediate_size")
     num_shared_experts = config.get("n_shared_experts", 2) or 0
-    # A checkpoint stores its layers for multi-token prediction after the others. Only a drafter reads them.
-    mtp_layers = range(spec.num_layers, spec.num_layers + (config.get("num_nextn_predict_layers") or 0))
+    mtp_layers = mtp_layers_of(spec, config, "num_nextn_predict_layers")
     experts = ExpertsSpec(
         routing=routing,
         layers=frozenset(range(config.get("first_k_dense_replace", 0), mtp_layers.stop)),
         width=width,
         shared_width=width * num_shared_experts,
     )
-    names = replace(spec.names, unused=tuple(f"{spec.names.layer(index)}." for index in mtp_layers))
-    return replace(spec, experts=experts, names=names, has_mtp_layer=bool(mtp_layers))
+    return replace(spec, experts=experts, names=names_without(spec, mtp_layers), has_mtp_layer=bool(mtp_layers))

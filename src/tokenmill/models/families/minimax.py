@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenmill.models.families.llama_like import mixtral
-from tokenmill.models.families.reading import read_rotary_dim, require
+from tokenmill.models.families.reading import mtp_layers_of, names_without, read_rotary_dim, require
 from tokenmill.models.loading.hf_config import HfConfig
 from tokenmill.models.spec import DecoderSpec
 
@@ -25,6 +25,5 @@ def minimax_m2(config: HfConfig) -> DecoderSpec:
     experts = replace(spec.experts, routing=routing, choice_bias="e_score_correction_bias")
     rotary_dim = read_rotary_dim(spec, default_factor=(config.get("rotary_dim") or spec.head_dim) / spec.head_dim)
     # The published checkpoints count MTP layers that they do not hold. A trainer's copy may hold them.
-    mtp_layers = range(spec.num_layers, spec.num_layers + (config.get("num_mtp_modules") or 0))
-    names = replace(spec.names, unused=tuple(f"{spec.names.layer(index)}." for index in mtp_layers))
+    names = names_without(spec, mtp_layers_of(spec, config, "num_mtp_modules"))
     return replace(spec, experts=experts, rotary_dim=rotary_dim, spanning_norms=True, names=names)

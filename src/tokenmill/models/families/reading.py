@@ -1,8 +1,10 @@
 """What every family needs to read config.json."""
 
+from dataclasses import replace
+
 from tokenmill.core.errors import ConfigError
 from tokenmill.models.loading.hf_config import HfConfig
-from tokenmill.models.spec import DecoderSpec, NotBuiltInError
+from tokenmill.models.spec import DecoderSpec, Names, NotBuiltInError
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
@@ -28,6 +30,15 @@ def read_rotary_dim(spec: DecoderSpec, default_factor: float) -> int:
     if rotary_dim % 2 or not 0 < rotary_dim <= spec.head_dim:
         raise ConfigError("In config.json, partial_rotary_factor must give an even part of head_dim.")
     return rotary_dim
+
+
+def mtp_layers_of(spec: DecoderSpec, config: HfConfig, key: str) -> range:
+    """A checkpoint stores its layers for multi-token prediction after the others. Only a drafter reads them."""
+    return range(spec.num_layers, spec.num_layers + (config.get(key) or 0))
+
+
+def names_without(spec: DecoderSpec, layers: range) -> Names:
+    return replace(spec.names, unused=tuple(f"{spec.names.layer(index)}." for index in layers))
 
 
 def require(config: HfConfig, **values: object) -> None:

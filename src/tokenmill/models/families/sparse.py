@@ -30,10 +30,10 @@ def glm_moe_dsa(config: HfConfig) -> DecoderSpec:
 
 
 def _with_indexer(config: HfConfig, rotates_neighbours: bool, shared_layers: frozenset[int]) -> DecoderSpec:
-    kinds = config.get("mlp_layer_types")
-    spec = (
-        with_dense_layers(deepseek_v3(config | {"first_k_dense_replace": 0}), kinds) if kinds else deepseek_v3(config)
-    )
+    if kinds := config.get("mlp_layer_types"):
+        spec = with_dense_layers(deepseek_v3(config | {"first_k_dense_replace": 0}), kinds)
+    else:
+        spec = deepseek_v3(config)
     indexer = IndexerSpec(
         num_heads=read_size(config, "index_n_heads"),
         head_dim=read_size(config, "index_head_dim", 128),

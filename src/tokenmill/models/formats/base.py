@@ -5,10 +5,7 @@ from dataclasses import dataclass
 
 from tokenmill.models.formats.stack import Stack, StoredStack
 from tokenmill.models.loading.loader import Loader
-from tokenmill.models.loading.quantization import (
-    Quantization,
-    Settings,
-)
+from tokenmill.models.loading.quantization import Quantization, Settings
 from tokenmill.models.sharding import WeightSlice
 
 

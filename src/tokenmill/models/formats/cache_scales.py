@@ -25,7 +25,6 @@ def _refuse_change(loader: Loader, attention: str) -> None:
 
 
 def _read(loader: Loader, attention: str) -> tuple[float, float]:
-
     def read(kind: str, default: float) -> float:
         names = [f"{attention}.{module}{kind}_scale" for module in ("", "attn.", f"{kind}_proj.")]
         scales = [loader.read(name, None).max().item() for name in names if loader.has(name)]

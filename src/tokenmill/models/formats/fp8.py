@@ -10,11 +10,7 @@ from tokenmill.kernels.weights import Fp8Weight
 from tokenmill.models.formats.base import Format
 from tokenmill.models.formats.stack import Stack, StoredStack
 from tokenmill.models.loading.loader import Loader
-from tokenmill.models.loading.quantization import (
-    Quantization,
-    Settings,
-    read_block_shape,
-)
+from tokenmill.models.loading.quantization import Quantization, Settings, read_block_shape
 from tokenmill.models.sharding import WeightSlice
 
 

@@ -10,9 +10,7 @@ from torch.nn import functional
 from tokenmill.kernels.weights import FP4_VALUES, Fp8Weight, pack_fp4
 from tokenmill.models.formats.integers import repack
 from tokenmill.models.formats.stack import Stack, StoredStack
-from tokenmill.models.loading.quantization import (
-    Quantization,
-)
+from tokenmill.models.loading.quantization import Quantization
 from tokenmill.models.sharding import WeightSlice, slice_of
 
 
