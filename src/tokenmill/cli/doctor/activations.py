@@ -63,5 +63,4 @@ def _latent_blocks(spec: DecoderSpec, layout: Parallelism) -> list[Block]:
         return [Block(attending)]
     selected_bytes = 4 * indexer.top_k
     selecting = with_queries + indexer.num_heads * indexer.head_dim
-    part_bytes = 4 * num_heads * latent.rank  # each token is a piece of attention, with room for a partial result
-    return [Block(attending, selected_bytes + part_bytes), Block(selecting, 2 * selected_bytes, scores_keys=True)]
+    return [Block(attending, selected_bytes), Block(selecting, 2 * selected_bytes, scores_keys=True)]

@@ -117,7 +117,7 @@ def attend_with(
     head_dim = settings.latent_rank or key_dim
     group = group_of(num_heads, cache)
     out = queries.new_empty(num_tokens, num_heads, head_dim)
-    parts = _new_parts(out, len(batch.decode_work) * batch.piece_tokens)
+    parts = _new_parts(out, len(batch.decode_work) * batch.piece_tokens if len(batch.merge_work) else 1)
     shared_parts = None
     if len(batch.shared_work) and not settings.window:
         shared_parts = _new_parts(out, max_shared_parts(len(batch.sharers)))

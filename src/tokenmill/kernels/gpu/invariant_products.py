@@ -149,11 +149,9 @@ def _multiply_by_head(
     for start in range(0, NUM_INPUTS, 32):
         column = start + tl.arange(0, 32)
         inside = column < NUM_INPUTS
-        inputs = tl.load(
-            x + token * X_TOKEN + head * X_HEAD + column[None, :], (token < num_tokens) & inside[None, :], 0
-        )
+        source = x + token * X_TOKEN + head * X_HEAD + column[None, :]
+        inputs = tl.load(source, (token < num_tokens) & inside[None, :], other=0)
         place = weights + head * WEIGHT_HEAD + column[:, None] * WEIGHT_INPUT + output * WEIGHT_OUTPUT
-        total = tl.dot(
-            inputs, tl.load(place, inside[:, None] & (output < NUM_OUTPUTS), 0), total, input_precision="ieee"
-        )
+        weight = tl.load(place, inside[:, None] & (output < NUM_OUTPUTS), other=0)
+        total = tl.dot(inputs, weight, total, input_precision="ieee")
     tl.store(out + token * OUT_TOKEN + head * OUT_HEAD + output, total, (token < num_tokens) & (output < NUM_OUTPUTS))

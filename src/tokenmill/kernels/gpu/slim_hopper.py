@@ -151,9 +151,9 @@ def _tall_tiles(rows: int, is_gated: bool) -> _Tiles:
 
 def _mean_registers(tiles: _Tiles, is_gated: bool) -> int:
     """If some are left over, the next kernel can start beside this one."""
-    if is_gated and tiles.rows == 64:
-        return 168
-    return 128 if tiles.programs_each == 1 else 96
+    if tiles.programs_each == 2:
+        return 96
+    return 168 if tiles.num_warps == 4 or (is_gated and tiles.rows == 64) else 128
 
 
 @gluon.jit(do_not_specialize=["num_input_rows", "num_rows"])
