@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -22,8 +22,24 @@ def compile_kernels_of(work: Callable[[], None]) -> bool:
     with _PATCHING, pool:
         with triton.AsyncCompileMode(pool, ignore_errors=True), _compiling_only() as launches, _zeroing_new_tensors():
             work()
-        loads = [pool.submit(_load, kernel) for kernel in set(launches.values())]
-    return not any(load.exception() for load in loads)
+        return load_kernels(set(launches.values()), pool)
+
+
+def load_kernels(kernels: Iterable[Any], pool: ThreadPoolExecutor) -> bool:
+    """Return whether all could be loaded.
+
+    Triton 3.6 compiles a launcher in C for each, which takes about as long as the kernel did. It imports them all under
+    one name, so a thread can get another's. The threads therefore only fill Triton's cache, and are done before any
+    kernel takes its launcher from there.
+    """
+    builds = [pool.submit(_build_launcher, kernel) for kernel in kernels]
+    wait(builds)
+    try:
+        for build in builds:
+            build.result()[1, 1, 1]  # preparing a launch loads the kernel
+    except Exception:  # such as a kernel that needs too much shared memory
+        return False
+    return True
 
 
 @contextmanager
@@ -66,7 +82,7 @@ def _zeroing_new_tensors() -> Iterator[None]:
         yield
 
 
-def _load(kernel: Any) -> None:
-    """Loading may compile a launcher in C, which takes about as long as the kernel did."""
+def _build_launcher(kernel: Any) -> Any:
     compiled = kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
-    compiled[1, 1, 1]  # preparing a launch loads it
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+    return compiled
