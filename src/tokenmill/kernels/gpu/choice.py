@@ -16,7 +16,7 @@ _CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
 
 class Product(Enum):
     VECTOR = auto()  # linear.py: one row by a 16-bit weight
-    FEW_ROWS = auto()  # few_rows.py: a few dozen rows by such a weight
+    FEW_ROWS = auto()  # few_rows.py; by an FP8 weight, with the inputs rounded
     TILES = auto()  # quantized.py and experts.py: any layout on any card
     CUBLAS = auto()  # on an unpacked copy, if the weight is quantized
     CUBLAS_FP8 = auto()  # with the inputs rounded
@@ -79,8 +79,10 @@ def _for_quantized(card: Card, weight: QuantizedWeight, num_rows: int, in_gluon:
         streams_badly = weight.bits == 8 and num_outputs <= 40 * card.num_multiprocessors
     if in_gluon and num_rows <= (4 if weight.bits == 4 else 8) and not streams_badly:
         return Product.STREAM
-    may_round = num_outputs % 16 == 0 and (_rounds_by_block(weight) or _rounds_by_row(card, weight, num_outputs))
-    if on_hopper and may_round and num_rows > 16:
+    rounds_by_row = _rounds_by_row(card, weight, num_outputs)
+    if on_hopper and rounds_by_row and 16 < num_rows <= 32:
+        return Product.FEW_ROWS
+    if on_hopper and num_rows > 16 and (rounds_by_row or (_rounds_by_block(weight) and num_outputs % 16 == 0)):
         num_slices = math.ceil(num_outputs / 128)
         if num_rows <= 64 or math.ceil(num_rows / 64) * num_slices <= card.num_multiprocessors:
             return Product.SLIM
@@ -97,7 +99,7 @@ def _for_quantized(card: Card, weight: QuantizedWeight, num_rows: int, in_gluon:
         is_worth_rounding = num_rows > (128 if num_outputs >= 4096 else 256)
     else:
         is_worth_rounding = num_rows > (64 if num_outputs >= 6144 else 128)
-    if is_worth_rounding and _rounds_by_row(card, weight, num_outputs):
+    if is_worth_rounding and rounds_by_row:
         return Product.CUBLAS_FP8
     if is_worth_rounding and _rounds_by_block(weight) and card.capability == 90:
         fills_the_card = num_rows * num_outputs >= 4 * 128 * 256 * card.num_multiprocessors

@@ -37,8 +37,7 @@ def gated_linear(x: Tensor, gate_and_up: Tensor, activation: Activation) -> Tens
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gate: Activation | None) -> Tensor:
     if choose_product(x, weight) is Product.FEW_ROWS:
-        few_rows.multiply(x, weight, bias, out, gate)
-        return out
+        return few_rows.multiply(x, weight, bias, gate, out)
     num_outputs, num_inputs = weight.shape
     tile_outputs, tile_inputs, num_warps = _vector_tiles(num_inputs)
     # Left alone, Triton 3.9 gives this tile 71 registers, and then only seven programs fit a multiprocessor.

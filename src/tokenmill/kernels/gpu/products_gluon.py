@@ -2,7 +2,16 @@
 
 from torch import Tensor
 
-from tokenmill.kernels.gpu import experts, narrow, quantized, slim_hopper, stream, unpacking_hopper, wide_hopper
+from tokenmill.kernels.gpu import (
+    experts,
+    few_rows,
+    narrow,
+    quantized,
+    slim_hopper,
+    stream,
+    unpacking_hopper,
+    wide_hopper,
+)
 from tokenmill.kernels.gpu import linear as dense
 from tokenmill.kernels.gpu.choice import Product, choose_product
 from tokenmill.kernels.gpu.layers import activate
@@ -14,6 +23,7 @@ from tokenmill.kernels.weights import FP8_BLOCK, Fp8Weight, QuantizedWeight, Wei
 
 # These take 16-bit inputs, and can apply a gated activation.
 _FOR_FEW_ROWS = {
+    Product.FEW_ROWS: few_rows.multiply,
     Product.STREAM: stream.multiply,
     Product.NARROW: narrow.multiply,
     Product.UNPACKING: unpacking_hopper.multiply,
