@@ -79,38 +79,41 @@ def _for_quantized(card: Card, weight: QuantizedWeight, num_rows: int, in_gluon:
         streams_badly = weight.bits == 8 and num_outputs <= 40 * card.num_multiprocessors
     if in_gluon and num_rows <= (4 if weight.bits == 4 else 8) and not streams_badly:
         return Product.STREAM
-    rounds_by_row = _rounds_by_row(card, weight, num_outputs)
-    if on_hopper and rounds_by_row and 16 < num_rows <= 32:
-        return Product.FEW_ROWS
-    if on_hopper and num_rows > 16 and (rounds_by_row or (_rounds_by_block(weight) and num_outputs % 16 == 0)):
+    is_worth_rounding = num_rows > (32 if in_gluon and not on_hopper else 16)  # that takes a kernel
+    if is_worth_rounding and (product := _for_rounded_rows(card, weight, num_rows, on_hopper)):
+        return product
+    is_small = weight.bits == 4 and num_outputs * num_inputs < 16 << 20
+    if in_gluon and num_rows <= (16 if on_hopper and not is_small else 32):
+        return Product.NARROW
+    if on_hopper and num_rows <= 1024:
+        return Product.UNPACKING
+    return Product.TILES if num_rows <= 256 else Product.CUBLAS
+
+
+def _for_rounded_rows(card: Card, weight: QuantizedWeight, num_rows: int, on_hopper: bool) -> Product | None:
+    """Return a product in FP8, if the weight allows one and the card has one that suits."""
+    num_outputs, num_inputs = weight.shape
+    by_row = _rounds_by_row(card, weight, num_outputs)
+    by_block = _rounds_by_block(weight) and card.capability == 90 and num_outputs % 16 == 0
+    if not by_row and not by_block:
+        return None
+    if on_hopper:  # cuBLAS leaves part of the card idle until it has many tiles
         num_slices = math.ceil(num_outputs / 128)
+        if by_row and num_rows <= 32:
+            return Product.FEW_ROWS
         if num_rows <= 64 or math.ceil(num_rows / 64) * num_slices <= card.num_multiprocessors:
             return Product.SLIM
         if num_rows <= 256 and num_slices >= 1.4 * card.num_multiprocessors:
             return Product.WIDE
-    is_small = weight.bits == 4 and num_outputs * num_inputs < 16 << 20
-    if in_gluon and num_rows <= (16 if on_hopper and not is_small else 32):
-        return Product.NARROW
-
-    # Rounding takes a kernel, and the other products in FP8 leave part of the card idle until they have many tiles.
-    if not on_hopper:
-        is_worth_rounding = num_rows > 16
-    elif num_outputs * num_inputs < 12 << 20:
-        is_worth_rounding = num_rows > (128 if num_outputs >= 4096 else 256)
-    else:
-        is_worth_rounding = num_rows > (64 if num_outputs >= 6144 else 128)
-    if is_worth_rounding and rounds_by_row:
+        if num_rows <= 128 and num_outputs * num_inputs < 12 << 20:
+            return None
+    if by_row:
         return Product.CUBLAS_FP8
-    if is_worth_rounding and _rounds_by_block(weight) and card.capability == 90:
-        fills_the_card = num_rows * num_outputs >= 4 * 128 * 256 * card.num_multiprocessors
-        suits_cublas = _CUBLAS_SCALES_BLOCKS and num_outputs % FP8_BLOCK == 0 and num_inputs % (4 * FP8_BLOCK) == 0
-        if on_hopper and num_outputs % 16 == 0 and (fills_the_card or (not suits_cublas and num_rows > 512)):
-            return Product.WIDE
-        if suits_cublas:
-            return Product.CUBLAS_FP8
-    if on_hopper and num_rows <= 1024:
-        return Product.UNPACKING
-    return Product.TILES if num_rows <= 256 else Product.CUBLAS
+    fills_the_card = num_rows * num_outputs >= 4 * 128 * 256 * card.num_multiprocessors
+    suits_cublas = _CUBLAS_SCALES_BLOCKS and num_outputs % FP8_BLOCK == 0 and num_inputs % (4 * FP8_BLOCK) == 0
+    if on_hopper and (fills_the_card or (not suits_cublas and num_rows > 512)):
+        return Product.WIDE
+    return Product.CUBLAS_FP8 if suits_cublas else None
 
 
 def _rounds_by_row(card: Card, weight: QuantizedWeight, num_outputs: int) -> bool:
