@@ -136,7 +136,7 @@ for num_rows in (32, 64):
     TRITON.quantized_linear(
         torch.zeros(num_rows, 256, dtype=torch.bfloat16), make_weight("fp8+rounds", 6144, 256, torch.bfloat16)
     )
-for num_rows in (16, 200):  # a router
+for num_rows in (16, 200) if capability == 90 else (16,):  # a router
     x = torch.zeros(num_rows, 4096, dtype=torch.bfloat16)
     TRITON.linear(x, x.new_zeros(128, 4096), out=torch.zeros(num_rows, 128))
 for num_outputs, num_rows in [(3072, 16), (6144, 16), (6144, 32)]:  # small groups take the most shared memory
