@@ -109,7 +109,9 @@ def test_a_server_that_restarted_holds_nothing():
             assert send(proxy, *chat("", texts[:1])) == stays.url
             assert send_past(proxy, stays, *chat("", texts[:3])) == leaves.url
             leaves.__exit__()
-            wait_until(lambda: "is down: ClientConnectorError" in proxy.log.read_text())
+            wait_until(lambda: f"{leaves.url} is down" in proxy.log.read_text())
+            for _ in range(3):  # the check that was under way may have been cut off. Later ones are refused
+                wait_for_checks(stays)
             with Mock(leaves.server_port) as restarted:
                 wait_for_checks(restarted)
                 assert send(proxy, *chat("", texts)) == stays.url
