@@ -18,7 +18,11 @@ def pack_weight(weight: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    if choose_product(x, weight) is Product.CUBLAS:
+    return multiply(choose_product(x, weight), x, weight, bias, out)
+
+
+def multiply(product: Product, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    if product is Product.CUBLAS:
         if out is None:
             return functional.linear(x, weight, bias)
         if x.dtype == out.dtype:
@@ -26,17 +30,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
         else:
             torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
         return out if bias is None else out.add_(bias)
-    return _multiply(x, weight, bias, x.new_empty(len(x), len(weight)) if out is None else out, None)
+    return _launch(product, x, weight, bias, x.new_empty(len(x), len(weight)) if out is None else out, None)
 
 
 def gated_linear(x: Tensor, gate_and_up: Tensor, activation: Activation) -> Tensor:
-    if choose_product(x, gate_and_up) is Product.CUBLAS:
+    product = choose_product(x, gate_and_up)
+    if product is Product.CUBLAS:
         return activate(functional.linear(x, gate_and_up), activation, is_gated=True)
-    return _multiply(x, gate_and_up, None, x.new_empty(len(x), len(gate_and_up) // 2), activation)
+    return _launch(product, x, gate_and_up, None, x.new_empty(len(x), len(gate_and_up) // 2), activation)
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gate: Activation | None) -> Tensor:
-    if choose_product(x, weight) is Product.FEW_ROWS:
+def _launch(
+    product: Product, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gate: Activation | None
+) -> Tensor:
+    if product is Product.FEW_ROWS:
         return few_rows.multiply(x, weight, bias, gate, out)
     num_outputs, num_inputs = weight.shape
     tile_outputs, tile_inputs, num_warps = _vector_tiles(num_inputs)

@@ -33,9 +33,10 @@ _FOR_ROUNDED_ROWS = (Product.SLIM, Product.WIDE)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    if choose_product(x, weight, in_gluon=True) is Product.NARROW:
+    product = choose_product(x, weight, in_gluon=True)
+    if product is Product.NARROW:
         return narrow.multiply(x, weight, bias, out=out)
-    return dense.linear(x, weight, bias, out)
+    return dense.multiply(product, x, weight, bias, out)
 
 
 def quantized_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
